@@ -1,0 +1,83 @@
+"""The rules and fixes that exist. An entry here is a rule's or a fix's one registration."""
+
+from typing import NamedTuple
+
+
+class RuleEntry(NamedTuple):
+    module: str
+    holds_when: str
+
+
+class FixEntry(NamedTuple):
+    module: str
+    defect: str
+    cost: str
+
+
+RULES = {
+    "kv.written": RuleEntry(
+        "infersan.invariants.kv_written",
+        "Every position a step reads was written for that request's own tokens",
+    ),
+    "kv.identity": RuleEntry(
+        "infersan.invariants.kv_identity",
+        "A cache hit was produced from the same tokens, embeddings, media, salt and weights",
+    ),
+    "kv.ownership": RuleEntry(
+        "infersan.invariants.kv_ownership",
+        "No block is writable by two requests, or free while in use",
+    ),
+    "step.inputs": RuleEntry(
+        "infersan.invariants.step_inputs",
+        "The worker's rows, lengths, block tables and sampling state match the schedule",
+    ),
+    "step.progress": RuleEntry(
+        "infersan.invariants.step_progress",
+        "Queued work gets scheduled, and dispatched steps end",
+    ),
+    "spec.rollback": RuleEntry(
+        "infersan.invariants.spec_rollback",
+        "After verification, counts and caches reflect accepted tokens only",
+    ),
+}
+
+# Names that are part of the interface but have no rule in this version. INFERSAN_SKIP accepts
+# them, so that one configuration serves a fleet of mixed versions.
+RESERVED_RULES = (
+    "state.continuity",
+    "transfer.order",
+    "transfer.lease",
+    "transfer.outcome",
+    "transfer.geometry",
+    "transfer.identity",
+    "transfer.content",
+    "stage.sizes",
+    "collective.sequence",
+    "collective.stall",
+    "collective.agreement",
+    "graph.batch",
+    "graph.addresses",
+    "graph.shadow",
+    "graph.invariance",
+    "device.slots",
+    "device.finite",
+    "device.indices",
+)
+
+FIXES = {
+    "preemption-cache": FixEntry(
+        "infersan.fixes.preemption_cache",
+        "Priority preemption leaves blocks that no step wrote in the prefix cache",
+        "One pass over the request's blocks at each preemption",
+    ),
+    "lora-reload": FixEntry(
+        "infersan.fixes.lora_reload",
+        "An adapter reloaded under the same name hits KV computed with its old weights",
+        "A reloaded adapter starts with a cold prefix cache",
+    ),
+    "embedding-mask": FixEntry(
+        "infersan.fixes.embedding_mask",
+        "The mask that picks token or embedding for each position is not in the block hash",
+        "One more hash key for each block of a prompt that mixes tokens and embeddings",
+    ),
+}

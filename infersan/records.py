@@ -1,0 +1,117 @@
+"""What is written down: the records of a trace, which are also what logs and alerts are made of.
+
+No record holds text, token ids or a fingerprint of either. Fields are only ever appended, with a
+default; see docs/trace-format.md.
+"""
+
+from typing import Literal
+
+import msgspec
+
+Severity = Literal["corruption", "hazard", "stall"]
+Action = Literal["reported", "recomputed", "failed"]
+Phase = Literal["prefill", "decode", "verify", "mixed", "empty"]
+RunKind = Literal["live", "warmup", "capture", "dummy"]
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    """Base of all records. `time` fields are nanoseconds since the epoch."""
+
+
+class Admitted(Record, tag="admitted"):
+    """Names a sequence: one stay of a request in the batch. A resumed request is a new one.
+
+    Repeated now and then for long stays, so that the name outlives the ring's wrap.
+    """
+
+    engine: int
+    step: int
+    sequence: int
+    request: str  # the id that the client knows
+    known: int  # tokens known at admission
+    cached: int  # of those, how many were not computed again
+
+
+class Step(Record, tag="step"):
+    """The scheduler dispatched a step. The three lists are parallel, one entry a row."""
+
+    engine: int
+    step: int
+    time: int
+    phase: Phase
+    sequences: list[int]
+    starts: list[int]
+    counts: list[int]
+    drafts: int
+    blocks: list[tuple[int, tuple[list[int], ...]]]  # (sequence, ids appended in each group)
+    released: list[int]  # sequences that finished or were preempted before this step
+
+
+class StepDone(Record, tag="done"):
+    """A step's output reached the scheduler."""
+
+    engine: int
+    step: int
+    time: int
+
+
+class Forward(Record, tag="forward"):
+    """One rank ran the model. `step` is 0 unless `kind` is live."""
+
+    engine: int
+    step: int
+    time: int
+    rank: int
+    kind: RunKind
+    path: str  # eager, compiled, piecewise or full
+    rows: int
+    tokens: int
+    padded_rows: int
+    padded_tokens: int
+
+
+class Violation(Record, tag="violation"):
+    """A broken rule. Records of one run with the same `id` are one violation: the one with the
+    highest `revision` stands. A worker writes revision 0; the scheduler then adds the action."""
+
+    id: str
+    revision: int
+    time: int
+    invariant: str
+    severity: Severity
+    run: str
+    engine: int
+    step: int
+    requests: list[str]
+    ranks: list[int]  # the culprits; empty when the fault is the engine core's
+    message: str
+    expected: str
+    actual: str
+    details: list[str] = []
+    action: Action = "reported"
+    action_detail: str = ""  # such as: evicted 2 blocks and recomputed "low"
+    tokens_escaped: int = 0
+    fix: str = ""  # the fix for the known defect that this looks like
+
+
+class Gap(Record, tag="gap"):
+    """Something that is not covered, and why."""
+
+    invariant: str
+    reason: str
+
+
+class InternalError(Record, tag="error"):
+    """An error of infersan's own, which switched `where` off. Holds no exception text."""
+
+    time: int
+    where: str
+    error: str  # the exception's type and the line that raised it
+
+
+class FixState(Record, tag="fix"):
+    """What became of a fix that was asked for."""
+
+    name: str
+    applied: bool
+    reason: str
