@@ -1,0 +1,114 @@
+"""Runs a scenario in a forked child: patches and engines die with it, and imports are paid once."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import importlib.util
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+
+_HEAVY = ["lab.driver", "lab.models", "lab.oracle", "vllm.v1.engine.core"]
+
+
+class ChildExited(Exception):
+    """The child ended without a result. `code` is its exit status, or minus the signal."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(code)
+        self.code = code
+
+
+class ChildTraceback(Exception):
+    """Carries the child's traceback, as the cause of the exception that it raised."""
+
+
+def isolated(
+    fn: Callable[..., T], *args: Any, env: Mapping[str, str] | None = None, timeout: float = 180
+) -> T:
+    """Returns `fn(*args)` from a child in which `env` is set and no plugin has loaded yet."""
+    _preload()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with tempfile.TemporaryFile() as channel:
+        pid = os.fork()
+        if pid == 0:
+            _child(functools.partial(fn, *args), env or {}, channel)
+        code = _wait(pid, timeout)
+        channel.seek(0)
+        reply = channel.read()
+    if code or not reply:
+        raise ChildExited(code)
+    value, trace = pickle.loads(reply)
+    if trace is not None:
+        raise value from ChildTraceback(f"\n{trace}")
+    return value
+
+
+def _preload() -> None:
+    for module in _HEAVY:
+        importlib.import_module(module)
+    if sys.modules["vllm.plugins"].plugins_loaded:
+        raise RuntimeError(
+            "vLLM's plugins are loaded in this process, so a child would ignore its INFERSAN and "
+            "LAB_FAULT; build engines and EngineArgs only inside isolated()"
+        )
+    # Otherwise the child's collector walks, and so copies, every page of the imported modules.
+    gc.freeze()
+
+
+def _child(call: Callable[[], object], env: Mapping[str, str], channel: IO[bytes]) -> NoReturn:
+    code = 1
+    try:
+        os.setpgid(0, 0)  # so that the parent can end the engine's workers with it
+        os.environ.update(env)
+        channel.write(_reply(call))
+        channel.flush()
+        code = 0
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    finally:
+        with contextlib.suppress(BaseException):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(code)
+
+
+def _reply(call: Callable[[], object]) -> bytes:
+    try:
+        return pickle.dumps((call(), None))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        trace = traceback.format_exc()
+        try:
+            reply = pickle.dumps((error, trace))
+            pickle.loads(reply)  # many exceptions can be pickled but not rebuilt
+        except Exception:
+            reply = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+        return reply
+
+
+def _wait(pid: int, timeout: float) -> int:
+    deadline = time.monotonic() + timeout
+    try:
+        # WNOWAIT leaves the child unreaped, so its id cannot be reused before the kill below.
+        while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the child gave no result in {timeout} s")
+            time.sleep(0.01)
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        _, status = os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(status)

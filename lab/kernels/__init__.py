@@ -1,0 +1,16 @@
+"""Plain PyTorch in place of the compiled CPU operators that vLLM's CUDA wheel lacks."""
+
+import os
+
+
+def register() -> None:
+    if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
+        return
+    # Imported late: vLLM only logs a plugin that fails to import, but stops for one that raises.
+    from lab.kernels import attention, interpreter, platform, recurrent, sampling
+
+    platform.register()
+    interpreter.register()
+    attention.register()
+    recurrent.register()
+    sampling.register()

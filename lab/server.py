@@ -1,0 +1,84 @@
+"""Real `vllm serve` on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab.driver import DEFAULTS
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # without /v1
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+class ServerFailed(RuntimeError):
+    """The server did not become healthy; the message ends with its log."""
+
+
+@contextlib.contextmanager
+def serve(
+    model: str, *cli_args: str, env: Mapping[str, str] | None = None, timeout: float = 400
+) -> Iterator[Server]:
+    """Serves `model` with the driver's defaults, which `cli_args` override. The log is kept."""
+    port = _free_port()
+    command = ["vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *_flags(), *cli_args]
+    # driver.start sets this variable for the whole process; a server has its core apart.
+    variables = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "1", **(env or {})}
+    with tempfile.NamedTemporaryFile(prefix="lab-serve-", suffix=".log", delete=False) as log:
+        process = subprocess.Popen(
+            command,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+    try:
+        _wait_until_healthy(server, timeout)
+        yield server
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _flags() -> Iterator[str]:
+    for name, value in DEFAULTS.items():
+        yield f"--{name.replace('_', '-')}"
+        if value is not True:
+            yield value if isinstance(value, str) else json.dumps(value)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait_until_healthy(server: Server, timeout: float) -> None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + timeout
+    while server.process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), direct.open(f"{server.url}/health", timeout=2):
+            return
+        time.sleep(0.2)
+    code = server.process.returncode
+    problem = f"was not healthy after {timeout} s" if code is None else f"exited with {code}"
+    tail = server.log.read_text(errors="replace")[-8000:]
+    raise ServerFailed(f"vllm serve {problem}; {server.log} ends:\n{tail}")

@@ -1,0 +1,28 @@
+"""What the installed vLLM offers, found without importing it."""
+
+import os
+from dataclasses import dataclass
+from importlib import metadata
+
+VLLM = tuple(int(part) for part in metadata.version("vllm").split(".")[:2])
+
+
+@dataclass(frozen=True)
+class Runner:
+    """One of vLLM's model runners, and the environment variables that select it."""
+
+    name: str
+    env: dict[str, str]
+
+
+def runners() -> list[Runner]:
+    if VLLM > (0, 32):
+        return [Runner("v2", {})]
+    return [
+        Runner("v2", {"VLLM_USE_V2_MODEL_RUNNER": "1"}),
+        Runner("v1", {"VLLM_USE_V2_MODEL_RUNNER": "0"}),
+    ]
+
+
+def runner() -> str:
+    return "v1" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0" else "v2"
