@@ -1,0 +1,5 @@
+import sys
+
+from infersan.cli import main
+
+sys.exit(main())

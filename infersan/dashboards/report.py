@@ -1,0 +1,147 @@
+"""What a set of runs found, checked, missed and lost."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+
+from infersan import catalog
+from infersan.dashboards.text import as_json, counted, describe, printable
+from infersan.records import Record, Violation
+from infersan.trace.format import VERSION
+from infersan.trace.reader import Run
+
+_SHOWN_PER_RULE = 5
+_SHOWN_PER_SECTION = 30
+_LOSSES = {
+    "records": "records that the ring could not hold",
+    "violations": "violations past the room kept for them",
+    "revisions": "violation records with the action taken, past the room kept for them",
+    "details": "findings that were shortened to fit",
+    "notes": "coverage gaps, internal errors or fix states past the room kept for them",
+    "histories": "copies of the steps around a violation",
+    "counters": "counters past the room kept for them",
+}
+
+
+def summarize(runs: Sequence[Run]) -> dict[str, Any]:
+    """The JSON of `infersan report`."""
+    counters: Counter[str] = Counter()
+    for run in runs:
+        counters.update(run.counters)
+    summaries = [summarize_run(run) for run in runs]
+    return {
+        "format": VERSION,
+        "steps": counters["steps"],
+        "internal_errors": sum(summary["internal_errors"] for summary in summaries),
+        "violations": [as_json(violation) for run in runs for violation in run.violations],
+        "violations_seen": sum(summary["violations"] for summary in summaries),
+        "checks": _family(counters, "checks/"),
+        "paths": _family(counters, "paths/"),
+        "not_live": _family(counters, "runs/"),
+        "not_covered": _distinct(gap for run in runs for gap in run.gaps),
+        "errors": _distinct(error for run in runs for error in run.errors),
+        "fixes": _distinct(fix for run in runs for fix in run.fixes),
+        "lost": {what: number for what, number in _family(counters, "lost/").items() if number},
+        "problems": [problem for run in runs for problem in run.problems],
+        "complete": all(process.complete for run in runs for process in run.processes),
+        "runs": summaries,
+    }
+
+
+def summarize_run(run: Run) -> dict[str, Any]:
+    counters = run.counters
+    kept = len(run.violations)
+    return {
+        "id": run.id,
+        "started": _timestamp(run.started),
+        "live": run.live,
+        "steps": counters["steps"],
+        "violations": max(counters["violations"], kept + counters["lost/violations"]),
+        "internal_errors": max(counters["internal_errors"], len(run.errors)),
+        "processes": [
+            {**process.info, "file": str(process.path), "live": process.live}
+            for process in run.processes
+        ],
+    }
+
+
+def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
+    """The report for a terminal. `summary` is `summarize(runs)`."""
+    live = sum(run.live for run in runs)
+    totals = [
+        counted(len(runs), "run") + (f" ({live} live)" if live else ""),
+        counted(summary["steps"], "step"),
+        counted(sum(summary["checks"].values()), "check"),
+        counted(summary["violations_seen"], "violation"),
+        counted(summary["internal_errors"], "internal error"),
+    ]
+    checks = dict.fromkeys(catalog.RULES, 0) | summary["checks"] if runs else {}
+    sections = {
+        "Checks": _tally(checks),
+        "Paths run live": _tally(summary["paths"]),
+        "Forward passes that were not live": _tally(summary["not_live"]),
+        "Fixes": [
+            f"{fix['name']}: {'applied' if fix['applied'] else 'not applied'}"
+            + (f" ({fix['reason']})" if fix["reason"] else "")
+            for fix in summary["fixes"]
+        ],
+        "Not covered": [f"{gap['invariant']}: {gap['reason']}" for gap in summary["not_covered"]],
+        "Internal errors (each switched a part of infersan off)": list(
+            dict.fromkeys(f"{error['where']}: {error['error']}" for error in summary["errors"])
+        ),
+        "Lost": [f"{_LOSSES.get(what, what)}: {n:,}" for what, n in summary["lost"].items()],
+        "Damaged or unreadable": summary["problems"],
+    }
+    blocks = [", ".join(totals), *_violations(runs)]
+    blocks += [_section(title, lines) for title, lines in sections.items() if lines]
+    return "\n\n".join(blocks)
+
+
+def _violations(runs: Sequence[Run]) -> Iterator[str]:
+    """The first few of each rule, from the newest run back: the first is usually the cause."""
+    shown: Counter[str] = Counter()
+    hidden: Counter[str] = Counter()
+    for run in reversed(runs):
+        chosen: list[Violation] = []
+        for violation in run.violations:
+            if shown[violation.invariant] < _SHOWN_PER_RULE:
+                shown[violation.invariant] += 1
+                chosen.append(violation)
+            else:
+                hidden[violation.invariant] += 1
+        if chosen:
+            started = _timestamp(run.started)
+            yield f"Run {printable(run.id)}" + (f", started {started}" if started else "")
+            yield from map(describe, chosen)
+    if hidden:
+        yield _section("More violations (--json lists them)", _tally(hidden))
+
+
+def _section(title: str, lines: list[str]) -> str:
+    shown = [printable(line) for line in lines[:_SHOWN_PER_SECTION]]
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown):,} more (--json lists them)")
+    return "\n  ".join([title, *shown])
+
+
+def _tally(numbers: dict[str, int]) -> list[str]:
+    width = max(map(len, numbers), default=0)
+    return [f"{name:<{width}}  {number:>11,}" for name, number in numbers.items()]
+
+
+def _family(counters: Counter[str], prefix: str) -> dict[str, int]:
+    names = sorted(name for name in counters if name.startswith(prefix))
+    return {name.removeprefix(prefix): counters[name] for name in names}
+
+
+def _distinct(records: Iterable[Record]) -> list[dict[str, Any]]:
+    return list({repr(record): msgspec.structs.asdict(record) for record in records}.values())
+
+
+def _timestamp(nanoseconds: int) -> str | None:
+    if not 0 < nanoseconds < 1 << 63:
+        return None
+    return f"{datetime.fromtimestamp(nanoseconds // 10**9, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"

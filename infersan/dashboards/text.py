@@ -1,0 +1,71 @@
+"""A violation, for people and for programs."""
+
+from typing import Any
+
+import msgspec
+
+from infersan.records import Violation
+
+_MAX_LINE = 500
+_MAX_DETAILS = 12
+_MAX_NAMES = 8
+_MAX_NAME = 100
+
+
+def printable(text: str, limit: int = _MAX_LINE) -> str:
+    """One bounded line with no control characters. Request ids are whatever a client sent."""
+    shown = "".join(
+        char if char.isprintable() else char.encode("unicode_escape").decode()
+        for char in text[: limit + 1]
+    )
+    return shown if len(shown) <= limit else shown[:limit] + "..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe(violation: Violation) -> str:
+    """Reads like a compiler's error: a headline, then the evidence and what was done."""
+    lines = violation.details[:_MAX_DETAILS]
+    if len(violation.details) > _MAX_DETAILS:
+        lines.append(f"and {counted(len(violation.details) - _MAX_DETAILS, 'more line')}")
+    shown = printable(violation.message)
+    names = [f'"{printable(name, _MAX_NAME)}"' for name in violation.requests]
+    if any(name not in shown for name in names):
+        lines.append(f"requests: {_some(names)}")
+    if violation.expected:
+        lines.append(f"expected: {violation.expected}")
+    if violation.actual:
+        lines.append(f"actual:   {violation.actual}")
+    lines.append(f"action: {_action(violation)}")
+    if violation.fix:
+        lines.append(f"known defect: set INFERSAN_FIXES={violation.fix}")
+    headline = f"{printable(violation.invariant)}: {shown}  ({_place(violation)})"
+    return "\n  ".join([headline, *map(printable, lines)])
+
+
+def as_json(violation: Violation) -> dict[str, Any]:
+    """Every field, by name. Text is left as it is: escaping it is the JSON encoder's job."""
+    return msgspec.structs.asdict(violation)
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMES
+    return ", ".join(names[:_MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _place(violation: Violation) -> str:
+    ranks = [str(rank) for rank in violation.ranks]
+    culprit = f"rank{'s' * (len(ranks) > 1)} {_some(ranks)}" if ranks else "engine core"
+    engine = f"engine {violation.engine}, " if violation.engine else ""
+    return f"step {violation.step}, {engine}{culprit}"
+
+
+def _action(violation: Violation) -> str:
+    action = printable(violation.action_detail or violation.action, _MAX_LINE - 100)
+    if violation.tokens_escaped:
+        verb = "was" if violation.tokens_escaped == 1 else "were"
+        return f"{action}; {counted(violation.tokens_escaped, 'suspect token')} {verb} sent"
+    # When nothing was held back, suspect tokens may leave after this record was written.
+    return action if violation.action == "reported" else f"{action}; no suspect token was sent"

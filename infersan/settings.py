@@ -1,0 +1,210 @@
+"""The environment, read once into a frozen object.
+
+Imported even when infersan is off, so it needs only the standard library and the catalog.
+"""
+
+import difflib
+import enum
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from infersan import catalog
+
+VARIABLES = (
+    "INFERSAN_ALERT_URL",
+    "INFERSAN_DEEP",
+    "INFERSAN_DIR",
+    "INFERSAN_FIXES",
+    "INFERSAN_MAX_DISK",
+    "INFERSAN_RUN",
+    "INFERSAN_SKIP",
+    "INFERSAN_STALL_SECONDS",
+)
+
+
+class Mode(enum.Enum):
+    OFF = "off"
+    REPORT = "report"
+    CONTAIN = "contain"
+    STRICT = "strict"
+
+
+class SettingsError(ValueError):
+    """A variable has a wrong value. The message lists the right ones."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: Mode
+    directory: Path
+    fixes: tuple[str, ...] = ()
+    fixes_auto: bool = False
+    skip: frozenset[str] = frozenset()
+    deep: float = 0.0
+    stall_seconds: float = 120.0
+    alert_url: str | None = field(default=None, repr=False)  # may hold a password or a token
+    max_bytes: int = 1 << 30
+    warnings: tuple[str, ...] = ()
+
+
+_NO = ("", "0", "off", "false", "no", "n", "none", "disable", "disabled")
+_YES = ("1", "on", "true", "yes", "y", "enable", "enabled")
+_MODES = {
+    **dict.fromkeys(_NO, Mode.OFF),
+    **dict.fromkeys(_YES, Mode.REPORT),
+    **{mode.value: mode for mode in Mode},
+}
+_SHARES = {"": 1, "%": 0.01}
+_SECONDS = {
+    "ms": 0.001,
+    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+_NUMBER = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z%]*)")
+
+
+def read(environ: Mapping[str, str] = os.environ) -> Settings:
+    """Raises SettingsError for a wrong value. When infersan is off, only INFERSAN is looked at."""
+    word = _value(environ, "INFERSAN")
+    mode = _MODES.get(word.lower())
+    if mode is None:
+        raise _wrong("INFERSAN", word, "0 or off, 1 or report, contain, or strict", _MODES)
+    if mode is Mode.OFF:
+        idle = "INFERSAN_FIXES is set but INFERSAN is off, so no fix is applied; set INFERSAN=1"
+        asked = _words(environ, "INFERSAN_FIXES")
+        return Settings(mode, directory(environ), warnings=(idle,) if asked else ())
+
+    fixes, fixes_auto = _fixes(environ)
+    deep = _number(
+        environ, "INFERSAN_DEEP", _SHARES, 0, 1, "a share from 0 to 1, such as 0.05 or 5%"
+    )
+    stall_seconds = _number(
+        environ, "INFERSAN_STALL_SECONDS", _SECONDS, 0.001, 1e9, "a time above 0, such as 30s or 2m"
+    )
+    max_bytes = _number(
+        environ, "INFERSAN_MAX_DISK", _BYTES, 1e6, 1e18, "a size from 1MB up, such as 500MB or 2g"
+    )
+    return Settings(
+        mode=mode,
+        directory=directory(environ),
+        fixes=fixes,
+        fixes_auto=fixes_auto,
+        skip=_skip(environ),
+        deep=deep or Settings.deep,
+        stall_seconds=stall_seconds or Settings.stall_seconds,
+        alert_url=_alert_url(environ),
+        max_bytes=int(max_bytes or Settings.max_bytes),
+        warnings=tuple(
+            f"{name} is not a setting of infersan; did you mean {_nearest_variable(name)}?"
+            for name in sorted(environ)
+            if name.upper().startswith("INFERSAN_") and name not in VARIABLES
+        ),
+    )
+
+
+def directory(environ: Mapping[str, str] = os.environ) -> Path:
+    """Where runs are kept, as an absolute path, whether infersan is on or off."""
+    path = _value(environ, "INFERSAN_DIR")
+    if not path:
+        state = environ.get("XDG_STATE_HOME", "")
+        # The XDG specification says to ignore a relative path.
+        path = os.path.join(state if os.path.isabs(state) else "~/.local/state", "infersan")
+    if path.partition("/")[0] == "~" and environ.get("HOME"):
+        path = environ["HOME"] + path[1:]
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _value(environ: Mapping[str, str], name: str) -> str:
+    # Env files hand over quotes, padding and carriage returns verbatim.
+    return environ.get(name, "").strip().strip("\"'").strip()
+
+
+def _words(environ: Mapping[str, str], name: str) -> list[str]:
+    words = re.split(r"[\s,;\"'\[\]]+", _value(environ, name).lower())
+    return [word for word in words if word not in _NO]
+
+
+def _wrong(name: str, value: str, right: str, choices: Iterable[str] = ()) -> SettingsError:
+    near = difflib.get_close_matches(value.lower(), list(choices), n=1)
+    hint = f" (did you mean {near[0]}?)" if near else ""
+    return SettingsError(f"{name}: {value!r} is not valid{hint}. Use {right}.")
+
+
+def _nearest_variable(name: str) -> str:
+    # The shared prefix would make every name look alike.
+    choices = {known.removeprefix("INFERSAN_"): known for known in VARIABLES}
+    choices["MODE"] = choices["ENABLED"] = "INFERSAN"
+    del choices["RUN"]
+    suffix = name.upper().removeprefix("INFERSAN_")
+    return choices[difflib.get_close_matches(suffix, list(choices), n=1, cutoff=0)[0]]
+
+
+def _fixes(environ: Mapping[str, str]) -> tuple[tuple[str, ...], bool]:
+    words = [word.replace("_", "-") for word in _words(environ, "INFERSAN_FIXES")]
+    names: list[str] = []
+    for word in words:
+        if word != "auto" and word not in catalog.FIXES:
+            right = f"auto, or any of {', '.join(catalog.FIXES)}, separated by commas"
+            raise _wrong("INFERSAN_FIXES", word, right, catalog.FIXES)
+        names += catalog.FIXES if word == "auto" else [word]
+    return tuple(dict.fromkeys(names)), "auto" in words
+
+
+def _skip(environ: Mapping[str, str]) -> frozenset[str]:
+    rules = [*catalog.RULES, *catalog.RESERVED_RULES]
+    skipped: set[str] = set()
+    for word in _words(environ, "INFERSAN_SKIP"):
+        name = re.sub("[_-]", ".", word).rstrip(".*")
+        matches = [rule for rule in rules if name in (rule, rule.partition(".")[0])]
+        if not matches:
+            families = dict.fromkeys(rule.partition(".")[0] for rule in rules)
+            right = f"rules ({', '.join(rules)}) or families ({', '.join(families)})"
+            raise _wrong("INFERSAN_SKIP", word, right, [*rules, *families])
+        skipped.update(matches)
+    return frozenset(skipped)
+
+
+def _number(
+    environ: Mapping[str, str],
+    name: str,
+    units: Mapping[str, float],
+    least: float,
+    most: float,
+    right: str,
+) -> float | None:
+    text = _value(environ, name)
+    if not text:
+        return None
+    match = _NUMBER.fullmatch(text.lower())
+    if match and match[2] in units:
+        number = float(match[1]) * units[match[2]]
+        if least <= number <= most:
+            return number
+    raise _wrong(name, text, right)
+
+
+def _alert_url(environ: Mapping[str, str]) -> str | None:
+    url = _value(environ, "INFERSAN_ALERT_URL")
+    if url.lower() in _NO:
+        return None
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # its text quotes the URL, so it must not be chained to our error
+        valid = False
+    if not valid or re.search(r"\s", url):
+        raise SettingsError(
+            "INFERSAN_ALERT_URL is not valid (not shown, as it may hold a secret). "
+            "Use http://HOST[:PORT]/PATH or https://HOST[:PORT]/PATH."
+        )
+    return url

@@ -1,0 +1,112 @@
+"""The bytes of a trace file: a header, then regions that hold counters or checksummed frames."""
+
+import fcntl
+import struct
+from collections.abc import Iterator
+from typing import Annotated, BinaryIO
+from zlib import crc32
+
+import msgspec
+
+from infersan.records import Record
+
+VERSION = 1
+SUFFIX = ".infersan"
+MAGIC = b"INFERSAN"
+# Neither MessagePack nor UTF-8 uses 0xC1, so no request id can pass for the start of a frame.
+MARKER = b"\xc1ISF"
+FRAME = struct.Struct("<4sII")  # marker, payload length, CRC-32 of the payload
+_PREAMBLE = struct.Struct("<8sIII")  # magic, version, header length, CRC-32 of the header
+_MAX_HEADER = 1 << 20
+
+KINDS: dict[str, type[Record]] = {
+    str(kind.__struct_config__.tag): kind for kind in Record.__subclasses__()
+}
+
+_Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+
+
+class TraceError(Exception):
+    """A path cannot be read as a trace."""
+
+
+class NewerFormatError(TraceError):
+    """The file is laid out in a way that this version does not know."""
+
+
+class Header(msgspec.Struct):
+    format: int
+    run: str
+    info: dict[str, str | int]
+    started: int
+    ended: int  # 0 unless the process closed its trace
+    schema: dict[str, list[str]]  # the fields of each kind of record, in order
+    regions: dict[str, tuple[_Size, _Size]]  # offset from the end of the header, and length
+
+
+def schema() -> dict[str, list[str]]:
+    return {tag: list(kind.__struct_fields__) for tag, kind in KINDS.items()}
+
+
+def lay_out(sizes: dict[str, int]) -> dict[str, tuple[int, int]]:
+    """Places regions end to end."""
+    regions, offset = {}, 0
+    for name, size in sizes.items():
+        regions[name] = (offset, size)
+        offset += size
+    return regions
+
+
+def pack_header(header: Header) -> bytes:
+    text = msgspec.json.encode(header)
+    # The counters come next, and only an aligned one is read whole by another process.
+    text += b" " * (-(_PREAMBLE.size + len(text)) % 8)
+    return _PREAMBLE.pack(MAGIC, header.format, len(text), crc32(text)) + text
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Leaves `file` at the end of the header."""
+    preamble = file.read(_PREAMBLE.size)
+    if len(preamble) < _PREAMBLE.size or not preamble.startswith(MAGIC):
+        raise TraceError("not a trace, or its header is damaged")
+    _, version, length, checksum = _PREAMBLE.unpack(preamble)
+    if version > VERSION:
+        raise NewerFormatError(
+            f"trace format {version} is newer than this infersan reads ({VERSION}); "
+            "upgrade infersan"
+        )
+    text = file.read(min(length, _MAX_HEADER))
+    try:
+        if crc32(text) == checksum:
+            return msgspec.json.decode(text, type=Header)
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    raise TraceError("its header is damaged")
+
+
+def pack_frame(payload: bytes) -> bytes:
+    return FRAME.pack(MARKER, len(payload), crc32(payload)) + payload
+
+
+def scan_frames(data: bytes) -> Iterator[tuple[int, memoryview]]:
+    """Yields the offset and payload of each intact frame, stepping over anything else."""
+    view = memoryview(data)
+    offset = data.find(MARKER)
+    while 0 <= offset <= len(data) - FRAME.size:
+        _, length, checksum = FRAME.unpack_from(data, offset)
+        end = offset + FRAME.size + length
+        payload = view[offset + FRAME.size : end]
+        if length and end <= len(data) and crc32(payload) == checksum:
+            yield offset, payload
+        else:
+            end = offset + 1
+        offset = data.find(MARKER, end)
+
+
+def is_live(file: BinaryIO) -> bool:
+    """Whether a process still writes `file`. The kernel drops a writer's lock when it dies."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False

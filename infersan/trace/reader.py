@@ -1,0 +1,120 @@
+"""Finds the runs under a path, and joins the processes of each."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from infersan.records import FixState, Gap, InternalError, Record, Violation
+from infersan.trace.format import SUFFIX, TraceError
+from infersan.trace.process import Process, read_process
+
+__all__ = ["Process", "Run", "TraceError", "read"]
+
+_R = TypeVar("_R", bound=Record)
+
+
+@dataclass
+class Run:
+    """One start of a server, with all its processes."""
+
+    id: str
+    processes: list[Process] = field(default_factory=list)
+
+    @property
+    def started(self) -> int:
+        return min((process.started for process in self.processes if process.started), default=0)
+
+    @property
+    def live(self) -> bool:
+        return any(process.live for process in self.processes)
+
+    @property
+    def violations(self) -> list[Violation]:
+        """Each violation once, at its highest revision, oldest first."""
+        revisions = sorted(self._kept(Violation), key=lambda violation: violation.revision)
+        latest = {violation.id: violation for violation in revisions}
+        return sorted(latest.values(), key=lambda violation: (violation.time, violation.step))
+
+    @property
+    def counters(self) -> Counter[str]:
+        total: Counter[str] = Counter()
+        for process in self.processes:
+            total.update(process.counters)
+        return total
+
+    @property
+    def gaps(self) -> list[Gap]:
+        return self._kept(Gap)
+
+    @property
+    def errors(self) -> list[InternalError]:
+        return self._kept(InternalError)
+
+    @property
+    def fixes(self) -> list[FixState]:
+        return self._kept(FixState)
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{each.path}: {problem}" for each in self.processes for problem in each.problems]
+
+    def records(self) -> Iterator[Record]:
+        """The preserved and ring records of each process in turn, oldest first within each."""
+        for process in self.processes:
+            yield from process.records()
+
+    def _kept(self, kind: type[_R]) -> list[_R]:
+        """The records of one kind; once each, though every rank may have written the same."""
+        kept = (record for process in self.processes for record in process.kept)
+        return list({repr(each): each for each in kept if isinstance(each, kind)}.values())
+
+
+def read(path: str | os.PathLike[str]) -> list[Run]:
+    """The runs in a file, or at any depth under a folder, oldest first.
+
+    Raises TraceError if `path` itself cannot be opened. Damage further in is in `Run.problems`.
+    """
+    processes: dict[tuple[str, str], Process] = {}
+    for process in _processes(Path(path)):
+        # A run that was also copied elsewhere under the path counts once.
+        processes.setdefault((process.run, process.path.name), process)
+    runs: dict[str, Run] = {}
+    for process in sorted(processes.values(), key=lambda process: process.started):
+        runs.setdefault(process.run, Run(process.run)).processes.append(process)
+    return sorted(runs.values(), key=lambda run: run.started)
+
+
+def _processes(root: Path) -> Iterator[Process]:
+    try:
+        if root.is_file():
+            yield read_process(root)
+            return
+        os.scandir(root).close()
+    except OSError as error:
+        raise TraceError(f"cannot read {root}: {error.strerror}") from None
+
+    refused: list[OSError] = []
+    for folder, subfolders, names in os.walk(root, onerror=refused.append):
+        subfolders.sort()
+        for path in (Path(folder, name) for name in sorted(names) if name.endswith(SUFFIX)):
+            # Opening a pipe would block. A file that is listed but cannot be examined is reported.
+            if os.path.isfile(path) or not os.path.exists(path):
+                process = read_process(path)
+                # A starting server may have deleted an old run since it was listed.
+                if process.complete or path.name in _names(folder):
+                    yield process
+    for failure in refused:
+        path = Path(failure.filename)
+        # Another user's run could hold violations. The root of a volume always has lost+found.
+        if isinstance(failure, PermissionError) and path.name != "lost+found":
+            yield Process(path, path.name, problems=[str(failure.strerror)], complete=False)
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
