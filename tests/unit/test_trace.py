@@ -1,0 +1,249 @@
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from infersan.records import Admitted, FixState, Gap, InternalError, Step
+from infersan.trace import NullWriter
+from infersan.trace.reader import TraceError, read
+from tests.unit.traces import INFO, SMALL, record_run, start, step, violation
+
+
+def steps(run):
+    return [record.step for record in run.records() if isinstance(record, Step)]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_what_is_written_is_read_back(tmp_path, closed):
+    writer = start(tmp_path)
+    ring = [Admitted(0, 1, 1, "low", 5, 0), step(1, rows=3)]
+    gap, error, fix = Gap("kv.written", "why"), InternalError(1, "a", "b"), FixState("f", True, "")
+    for record in ring:
+        writer.write(record)
+    for record in (violation(), gap, error, fix):
+        writer.keep(record)
+    writer.counts[writer.counter("steps")] += 3
+    if closed:
+        writer.close()
+
+    (run,) = read(tmp_path)
+    assert (run.id, run.live, run.processes[0].info) == ("run", not closed, INFO)
+    assert list(run.records()) == ring
+    assert (run.violations, run.gaps, run.errors, run.fixes) == (
+        [violation()],
+        [gap],
+        [error],
+        [fix],
+    )
+    assert (run.counters["steps"], run.problems) == (3, [])
+
+
+def test_the_ring_keeps_the_newest_records_in_order(tmp_path):
+    writer = start(tmp_path)
+    for number in range(5000):
+        writer.write(step(number, rows=1 + number * 7 % 300))
+    writer.close()
+    (run,) = read(tmp_path)
+    kept = steps(run)
+    assert 10 < len(kept) < 5000
+    assert kept == list(range(kept[0], 5000))
+    assert run.problems == []
+
+
+def test_records_that_cannot_be_stored_are_dropped_and_counted(tmp_path):
+    writer = start(tmp_path)
+    for record in (step(1), step(2, rows=50_000), Admitted(0, 1, 1, "\ud800", 1, 0), step(3)):
+        writer.write(record)
+    (run,) = read(tmp_path)
+    assert (steps(run), run.counters["lost/records"]) == ([1, 3], 2)
+
+
+def test_evidence_survives_sigkill_in_mid_write(tmp_path):
+    code = """
+import itertools, pathlib, sys
+from tests.unit.traces import start, step, violation
+writer = start(pathlib.Path(sys.argv[1]))
+slot = writer.counter("steps")
+for number in itertools.count(1):
+    writer.write(step(number, rows=50))
+    writer.counts[slot] += 1
+    if number == 2000:
+        writer.keep(violation())
+        print(flush=True)
+"""
+    command = [sys.executable, "-c", code, tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
+        try:
+            child.stdout.readline()
+            child.send_signal(signal.SIGSTOP)
+            (hung,) = read(tmp_path)
+            assert hung.live
+            assert hung.violations == [violation()]
+        finally:
+            child.kill()
+    (run,) = read(tmp_path)
+    assert not run.live
+    assert run.violations == [violation()]
+    assert steps(run)[-1] - run.counters["steps"] in (0, 1)
+    assert run.problems == []
+
+
+@pytest.mark.parametrize("at", [100, *range(3000, 4500, 250)])
+def test_the_steps_around_a_violation_outlive_the_ring(tmp_path, at):
+    writer = start(tmp_path, max_bytes=16 * SMALL)
+    for number in range(10_000):
+        writer.write(step(number, rows=50))
+        if number == at:
+            writer.keep(violation())
+    kept = steps(read(tmp_path)[0])
+    assert set(range(at - 64, at + 3)) <= set(kept)
+    assert at + 500 not in kept
+    assert kept == sorted(set(kept))
+
+
+def test_history_is_preserved_across_the_wrap(tmp_path):
+    for at in range(100, 700, 7):
+        writer = start(tmp_path / str(at))
+        for number in range(at + 1500):
+            writer.write(step(number))
+            if number == at:
+                writer.keep(violation())
+        assert set(range(at - 10, at + 1)) <= set(steps(read(tmp_path / str(at))[0]))
+
+
+def test_a_flood_keeps_the_first_and_leaves_room_for_the_rest(tmp_path):
+    writer = start(tmp_path)
+    for number in range(5000):
+        writer.keep(violation(f"v{number}", time=number))
+        writer.keep(InternalError(number, "hook", "KeyError"))
+    writer.keep(violation("v0", time=0, revision=1, action="recomputed"))
+    writer.keep(violation("other", time=9999, invariant="step.inputs"))
+    writer.keep(Gap("kv.identity", "why"))
+
+    (run,) = read(tmp_path)
+    *flood, other = run.violations
+    assert [each.id for each in flood] == [f"v{number}" for number in range(len(flood))]
+    assert len(flood) + run.counters["lost/violations"] == 5000
+    assert (flood[0].action, other.id) == ("recomputed", "other")
+    assert (len(run.gaps), len(run.errors)) == (1, 1)
+    assert writer.path.stat().st_size <= SMALL // 16
+
+
+def test_a_huge_violation_is_shortened_rather_than_lost(tmp_path):
+    writer = start(tmp_path)
+    writer.keep(violation(requests=["\ud800" + "x" * 100_000] * 100, message="m" * 100_000))
+    (run,) = read(tmp_path)
+    assert run.violations[0].requests[0].startswith("\\ud800xxx")
+    assert run.counters["lost/details"] == 1
+
+
+def test_threads_can_keep_at_once(tmp_path):
+    writer = start(tmp_path, max_bytes=1024 * SMALL)
+
+    def keep(thread):
+        for number in range(200):
+            writer.keep(violation(f"{thread}-{number}"))
+
+    threads = [threading.Thread(target=keep, args=(thread,)) for thread in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(read(tmp_path)[0].violations) == 800
+
+
+def test_processes_of_a_run_are_joined(tmp_path):
+    record_run(tmp_path, violation(revision=1, action="failed"), Gap("a", "b"))
+    record_run(tmp_path, violation(), Gap("a", "b"))
+    (run,) = read(tmp_path)
+    assert [each.action for each in run.violations] == ["failed"]
+    assert (len(run.processes), run.counters["steps"], len(run.gaps)) == (2, 20, 1)
+
+
+def test_any_level_of_the_tree_can_be_read_and_copies_count_once(tmp_path):
+    file = record_run(tmp_path / "host" / "traces")
+    shutil.copytree(tmp_path / "host", tmp_path / "copy")
+    for path in (file, file.parent, file.parents[1], tmp_path):
+        assert [(run.id, run.counters["steps"]) for run in read(path)] == [("run", 10)]
+    with pytest.raises(TraceError, match="No such file"):
+        read(tmp_path / "missing")
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_files_are_private_and_stay_in_the_folder(tmp_path, closed):
+    writer = start(tmp_path / "traces", run="../escape")
+    if closed:
+        writer.close()
+    assert writer.path.resolve().parents[1] == tmp_path / "traces"
+    paths = (writer.path, *writer.path.parents[:2])
+    assert [path.stat().st_mode & 0o777 for path in paths] == [0o600, 0o700, 0o700]
+
+
+def test_a_full_disk_raises_and_leaves_nothing(tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
+    with pytest.raises(OSError, match="No space"):
+        start(tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_deleted_folder_does_no_harm(tmp_path):
+    writer = start(tmp_path / "traces")
+    shutil.rmtree(tmp_path / "traces")
+    writer.write(step(1))
+    writer.keep(violation())
+    writer.close()
+    assert read(tmp_path) == []
+
+
+def test_closing_shrinks_the_file_and_later_calls_are_harmless(tmp_path):
+    writer = start(tmp_path, max_bytes=1024 * SMALL)
+    writer.write(step(1))
+    writer.close()
+    writer.write(step(2, rows=10_000))
+    writer.keep(violation())
+    writer.counts[writer.counter("steps")] += 1
+    writer.close()
+    assert writer.path.stat().st_size < 4096
+    assert steps(read(tmp_path)[0]) == [1]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_close_its_parents_trace(tmp_path):
+    writer = start(tmp_path)
+    if (child := os.fork()) == 0:
+        try:
+            writer.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    writer.write(step(1))
+    (run,) = read(tmp_path)
+    assert (run.live, steps(run)) == (True, [1])
+
+
+def test_too_many_counters_do_not_disturb_the_others(tmp_path):
+    writer = start(tmp_path)
+    for number in range(1000):
+        writer.counts[writer.counter(f"paths/{number}")] += 1
+    counters = read(tmp_path)[0].counters
+    named = [number for name, number in counters.items() if name.startswith("paths/")]
+    assert set(named) == {1}
+    assert len(named) + counters["lost/counters"] == 1000
+
+
+def test_the_null_writer_counts_in_memory():
+    writer = NullWriter()
+    writer.write(step(1))
+    writer.keep(violation())
+    writer.counts[writer.counter("steps")] += 2
+    writer.close()
+    assert (writer.counts[writer.counter("steps")], writer.counts[writer.counter("b")]) == (2, 0)
