@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 from vllm import LLM, RequestOutput, SamplingParams
 from vllm.lora.request import LoRARequest
-
-from lab.versions import runner
+from vllm.model_executor.models import registry
 
 DEFAULTS: Mapping[str, Any] = {
     "enforce_eager": True,
@@ -20,6 +20,7 @@ DEFAULTS: Mapping[str, Any] = {
     "max_num_batched_tokens": 512,
     "enable_prefix_caching": True,
     "num_gpu_blocks_override": 256,
+    "use_tqdm_on_load": False,
     "compilation_config": {"custom_ops": ["none"]},
 }
 
@@ -51,11 +52,13 @@ class StepLimitReached(RuntimeError):
 def start(model: str, **llm_kwargs: Any) -> LLM:
     """Starts an engine whose core runs in this process."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    return LLM(model, **{**DEFAULTS, **llm_kwargs})
+    # vLLM inspects a new architecture in a fresh interpreter, to keep CUDA out of this one.
+    with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
+        return LLM(model, **{**DEFAULTS, **llm_kwargs})
 
 
 def ngram(k: int) -> dict[str, Any]:
-    """The `speculative_config` that drafts `k` tokens by prompt lookup on this engine."""
+    """The `speculative_config` that drafts `k` tokens by prompt lookup; see `Runner.has_ngram`."""
     return {
         "method": "ngram",
         "num_speculative_tokens": k,

@@ -1,10 +1,10 @@
 """Runs a scenario in a forked child: patches and engines die with it, and imports are paid once."""
 
+import atexit
 import contextlib
 import functools
 import gc
 import importlib
-import importlib.util
 import os
 import pickle
 import signal
@@ -17,7 +17,24 @@ from typing import IO, Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
-_HEAVY = ["lab.driver", "lab.models", "lab.oracle", "vllm.v1.engine.core"]
+# What starting an engine would import in every child. Not every release has every one.
+_HEAVY = (
+    "lab.driver",
+    "lab.models",
+    "lab.oracle",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.model_runner",
+    "vllm.v1.attention.backends.cpu_attn",
+    "vllm.entrypoints.common.cli_args",
+    "vllm.distributed.elastic_ep.elastic_execute",
+    "vllm.model_executor.layers.mamba.ops.ssd_combined",
+    "vllm.model_executor.models.granitemoehybrid",
+    "vllm.model_executor.models.mistral",
+    "vllm.model_executor.models.transformers.causal",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.ministral.modeling_ministral",
+)
 
 
 class ChildExited(Exception):
@@ -37,6 +54,11 @@ def isolated(
 ) -> T:
     """Returns `fn(*args)` from a child in which `env` is set and no plugin has loaded yet."""
     _preload()
+    if sys.modules["vllm.plugins"].plugins_loaded:
+        raise RuntimeError(
+            "vLLM's plugins are loaded in this process, so a child would ignore its INFERSAN and "
+            "LAB_FAULT; build engines and EngineArgs only inside isolated()"
+        )
     sys.stdout.flush()
     sys.stderr.flush()
     with tempfile.TemporaryFile() as channel:
@@ -54,16 +76,21 @@ def isolated(
     return value
 
 
+@functools.cache
 def _preload() -> None:
     for module in _HEAVY:
-        importlib.import_module(module)
-    if sys.modules["vllm.plugins"].plugins_loaded:
-        raise RuntimeError(
-            "vLLM's plugins are loaded in this process, so a child would ignore its INFERSAN and "
-            "LAB_FAULT; build engines and EngineArgs only inside isolated()"
-        )
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if not module.startswith(error.name or ""):
+                raise
+    # Checking a model's quantization imports every method.
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    get_quantization_config("fp8")
     # Otherwise the child's collector walks, and so copies, every page of the imported modules.
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report leaks at exit
 
 
 def _child(call: Callable[[], object], env: Mapping[str, str], channel: IO[bytes]) -> NoReturn:

@@ -63,6 +63,7 @@ def tiny(kind: str) -> str:
         raise ValueError(f"unknown kind of model {kind!r}; choose from {', '.join(KINDS)}")
 
     def build(folder: Path) -> None:
+        transformers.utils.logging.disable_progress_bar()
         config = transformers.AutoConfig.for_model(**_COMMON, **_CONFIGS[kind])
         with torch.random.fork_rng():
             torch.manual_seed(0)

@@ -34,8 +34,8 @@ def serve(
     """Serves `model` with the driver's defaults, which `cli_args` override. The log is kept."""
     port = _free_port()
     command = ["vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *_flags(), *cli_args]
-    # driver.start sets this variable for the whole process; a server has its core apart.
-    variables = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "1", **(env or {})}
+    # Left alone, `vllm serve` spawns, and each of its processes imports vLLM anew.
+    variables = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork", **(env or {})}
     with tempfile.NamedTemporaryFile(prefix="lab-serve-", suffix=".log", delete=False) as log:
         process = subprocess.Popen(
             command,
@@ -60,8 +60,8 @@ def serve(
 
 def _flags() -> Iterator[str]:
     for name, value in DEFAULTS.items():
-        yield f"--{name.replace('_', '-')}"
-        if value is not True:
+        yield f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        if not isinstance(value, bool):
             yield value if isinstance(value, str) else json.dumps(value)
 
 

@@ -1,6 +1,5 @@
 """What the installed vLLM offers, found without importing it."""
 
-import os
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -13,16 +12,13 @@ class Runner:
 
     name: str
     env: dict[str, str]
+    has_ngram: bool = True
 
 
 def runners() -> list[Runner]:
     if VLLM > (0, 32):
         return [Runner("v2", {})]
     return [
-        Runner("v2", {"VLLM_USE_V2_MODEL_RUNNER": "1"}),
+        Runner("v2", {"VLLM_USE_V2_MODEL_RUNNER": "1"}, has_ngram=VLLM >= (0, 32)),
         Runner("v1", {"VLLM_USE_V2_MODEL_RUNNER": "0"}),
     ]
-
-
-def runner() -> str:
-    return "v1" if os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "0" else "v2"

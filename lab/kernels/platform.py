@@ -1,7 +1,9 @@
-"""Lets vLLM's CPU platform start from the CUDA wheel, and schedule as it does on a GPU."""
+"""Lets vLLM's CPU platform start from the CUDA wheel, and run as it does on a GPU."""
 
+import os
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -10,7 +12,8 @@ from lab.kernels.operators import supply
 
 def register() -> None:
     supply(init_cpu_memory_env, silu_and_mul)
-    _keep_async_scheduling()
+    _hide_instruction_sets()
+    _keep_gpu_layout()
 
 
 def init_cpu_memory_env(*_: object) -> None:
@@ -23,15 +26,25 @@ def silu_and_mul(out: Tensor, x: Tensor) -> None:
     out.copy_(silu(gate) * up)
 
 
-def _keep_async_scheduling() -> None:
-    """The CPU platform switches async scheduling off; on a GPU it is the default."""
+def _hide_instruction_sets() -> None:
+    """vLLM picks more compiled kernels on CPUs that have these; the lab runs alike on all."""
+    torch.cpu._is_amx_tile_supported = lambda: False
+    torch.cpu._is_avx512_bf16_supported = lambda: False
+
+
+def _keep_gpu_layout() -> None:
+    """The CPU platform forces sync scheduling, a worker process and spawn; a GPU does not."""
     from vllm.platforms.cpu import CpuPlatform
 
     original = CpuPlatform.check_and_update_config.__func__
 
     def check_and_update_config(cls: type, config: Any) -> None:
-        wanted = config.scheduler_config.async_scheduling
+        asynchronous = config.scheduler_config.async_scheduling
+        executor = config.parallel_config.distributed_executor_backend
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         original(cls, config)
-        config.scheduler_config.async_scheduling = wanted
+        config.scheduler_config.async_scheduling = asynchronous
+        config.parallel_config.distributed_executor_backend = executor
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
     CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
