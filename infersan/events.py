@@ -1,0 +1,197 @@
+"""What hooks tell the rules, in no engine's terms, and what the rules answer.
+
+Events live in memory only and may hold token ids. What is written down is in `records`.
+An event carries one step's arrays; hooks hand over the engine's own lists without copying,
+so a consumer copies what it keeps.
+"""
+
+from array import array
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from infersan.records import Severity
+
+RequestId: TypeAlias = str  # the engine's id, which is not always the client's
+BlockId: TypeAlias = int
+Tables: TypeAlias = tuple[list[BlockId], ...]  # one list a cache group
+Tokens: TypeAlias = "array[int]"
+
+
+class CacheGroup(Struct, frozen=True):
+    """Layers that share a block table. No rule reads the blocks of an `unknown` group."""
+
+    kind: Literal["full", "sliding", "chunked", "unknown"]
+    block_size: int
+    span: int = 0  # the window or the chunk, in tokens
+
+    def first_read(self, position: int) -> int:
+        """The earliest position that the token at `position` attends to."""
+        if self.kind == "sliding":
+            return max(0, position - self.span + 1)
+        if self.kind == "chunked":
+            return position - position % self.span
+        return 0
+
+
+class CacheLayout(Struct, frozen=True):
+    groups: tuple[CacheGroup, ...]
+    num_blocks: int
+    null_block: BlockId
+    max_tokens: int
+    hit_unit: int  # prefix hits are multiples of this many tokens; 0 without prefix caching
+    has_loads: bool  # a connector may fill blocks, and rewind a request when it fails to
+
+
+class Adapter(Struct, frozen=True):
+    id: int
+    name: str
+
+
+class Origin(Struct):
+    """A request as the client sent it. One object serves all its stays in the batch."""
+
+    name: str
+    salt: str | None
+    adapter: Adapter | None
+    mixes_embeddings: bool = False
+    recomputed: int = 0
+
+
+class Admission(Struct):
+    """A request enters the batch, new or resumed, with `start` positions taken as computed."""
+
+    request: RequestId
+    origin: Origin
+    tokens: Tokens  # where an embedding or a media item stands, a negative digest of it
+    start: int
+    tables: Tables
+
+
+class PoolJournal(Struct):
+    """What the block pool did since the last step."""
+
+    granted: list[BlockId] = []
+    freed: list[BlockId] = []
+    loaded: list[BlockId] = []  # handed to a connector to fill
+
+
+class Schedule(Struct):
+    """One step as the workers receive it. `running`, `starts` and `appended` are parallel."""
+
+    running: Sequence[RequestId]
+    starts: Sequence[int]
+    appended: Sequence[Tables | None]
+    admissions: Sequence[Admission]
+    counts: Mapping[RequestId, int]
+    drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
+    finished: Collection[RequestId]
+    preempted: Collection[RequestId]
+    copies: Mapping[BlockId, BlockId] | None  # destination: source
+    journal: PoolJournal | None
+
+
+class Stamp(Struct, array_like=True):
+    """Travels with a step from the scheduler to its workers."""
+
+    run: str
+    replica: str  # unique to one scheduler
+    engine: int
+    step: int
+    names: dict[RequestId, str] | None  # the clients' ids of the requests that it admits
+    relayed: bool  # whether every rank's verdict can reach the scheduler
+
+
+class Enrolment(Struct):
+    """What a worker is told about a request that enters its batch."""
+
+    request: RequestId
+    start: int
+    tables: Tables
+    state: Mapping[str, object] | None  # None when the worker is to use what it was told before
+
+
+class Orders(Struct):
+    """A step as one worker received it; the fields are those of `Schedule`."""
+
+    stamp: Stamp
+    running: Sequence[RequestId]
+    starts: Sequence[int]
+    appended: Sequence[Tables | None]
+    enrolments: Sequence[Enrolment]
+    counts: Mapping[RequestId, int]
+    drafts: Mapping[RequestId, list[int]]
+    finished: Collection[RequestId]
+
+
+class Slot(Struct):
+    """What a worker holds for one request."""
+
+    tables: Sequence[Tokens]  # in kernel blocks
+    state: Mapping[str, object]  # those keys of `Enrolment.state` that the host can see
+
+
+class Prepared(Struct):
+    """The batch that a worker built from its orders. The lists have one entry a row."""
+
+    requests: list[RequestId]
+    starts: list[int]
+    counts: list[int]
+    lengths: list[int]
+    slots: list[int]  # where the worker keeps each row's tables and sampling state
+    changed: Collection[int]  # slots whose content changed since the last step
+    read: Callable[[int], Slot]
+    kernel_blocks: Sequence[tuple[int, int]]  # for each group: their size, and how many a block
+    trims_drafts: bool  # the worker may leave scheduled drafts out
+
+
+class Pending(Struct):
+    """A request that the engine owes an answer and is not excused from working on."""
+
+    request: RequestId
+    name: str
+    state: Literal["running", "waiting", "lost"]
+    position: int
+
+
+class Poll(Struct):
+    """The watchdog's look at a scheduler."""
+
+    elapsed: float  # seconds since the last look
+    limit: float
+    dispatched: int  # the number of the last step scheduled
+    ended: int  # of the last one whose output arrived
+    worked: int  # of the last one that had tokens
+    in_flight: list[RequestId]  # the rows of the oldest step that has not ended
+    inside_step: bool  # the engine's thread is in a step, not idle or on other business
+    has_room: bool  # the last step left most of the token budget unused
+    census: Callable[[], Sequence[Pending]]
+
+
+class Finding(Struct):
+    """A rule's verdict, with what containment needs to know."""
+
+    invariant: str
+    requests: list[RequestId]
+    message: str
+    expected: str
+    actual: str
+    details: list[str] = []
+    severity: Severity = "corruption"
+    fix: str = ""
+    taints: bool = True  # what these requests compute from now on is wrong
+    spoiled: list[BlockId] = []  # blocks that are overwritten: their other readers suffer too
+    evict: list[BlockId] = []  # cache entries that do not hold what they promise
+    remedy: Literal["recompute", "recompute-uncached", "fail"] = "recompute"
+    ranks: list[int] = []
+    recorded: bool = False  # a worker has written it down, and the scheduler owes it an action
+    step: int = 0  # when it is not the step being checked
+
+
+class Verdict(Struct):
+    """Travels with a step's output from one worker to the scheduler, when it has news."""
+
+    rank: int
+    findings: list[Finding] = []
+    adapters: dict[int, int] = {}  # id: digest of the weights just loaded under it

@@ -1,0 +1,1 @@
+"""Hooks that turn an engine's calls into events. One subpackage an engine."""

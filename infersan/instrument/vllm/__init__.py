@@ -1,0 +1,66 @@
+"""Hooks for vLLM 0.30 to 0.35. Differences between releases are in `compat`."""
+
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+from infersan.catalog import RULES
+from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.instrument.vllm import relay, requests, runner_v2, scheduler, worker
+from infersan.monitor.process import Monitor
+
+_WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
+
+
+def describe() -> dict[str, str]:
+    try:
+        return {"engine": "vllm", "engine_version": metadata.version("vllm")}
+    except metadata.PackageNotFoundError:
+        return {"engine": "vllm", "engine_version": "unknown"}
+
+
+def install(monitor: Monitor) -> None:
+    """Each process attaches to the parts that it goes on to create."""
+    origins = Guard(monitor, "the hook on new requests", ["kv.identity"])
+
+    def after(attach: Callable[[Monitor, Any], None], where: str, rules: list[str]) -> Any:
+        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+            result = wrapped(*args, **kwargs)
+            Guard(monitor, where, rules)(attach, monitor, instance)
+            return result
+
+        return wrapper
+
+    def preprocess(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        incoming = args[0] if args else kwargs.get("request")
+        arrival = origins(requests.Arrival, incoming)
+        result = wrapped(*args, **kwargs)
+        origins(requests.remember, result, arrival)
+        return result
+
+    def rpc(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
+        if (args[0] if args else kwargs.get("method")) in _WEIGHT_UPDATES:
+            origins(scheduler.weights_changed, core)
+        return wrapped(*args, **kwargs)
+
+    every = list(RULES)
+    in_scheduler = after(scheduler.attach, "the scheduler hook", every)
+    in_core = after(scheduler.confirm, "the engine core hook", [])
+    in_worker = after(worker.attach, "the worker hook", worker.RULES)
+    core, workers = "vllm.v1.engine.core", "vllm.v1.worker"
+    for module, name, wrapper, rules in (
+        ("vllm.v1.core.sched.scheduler", "Scheduler.__init__", in_scheduler, every),
+        (core, "EngineCore.preprocess_add_request", preprocess, ["kv.identity"]),
+        (core, "EngineCore.collective_rpc", rpc, ["kv.identity"]),
+        (core, "EngineCore.get_supported_tasks", in_core, []),
+        (f"{workers}.worker_base", "WorkerWrapperBase.init_device", in_worker, worker.RULES),
+        (
+            f"{workers}.gpu.model_runner",
+            "dispatch_cg_and_sync_dp",
+            runner_v2.on_dispatch,
+            ["paths"],
+        ),
+        (relay.EXECUTOR, "MultiprocExecutor.collective_rpc", relay.ask_every_rank, worker.RULES),
+        ("vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", worker.on_adapter, []),
+    ):
+        wrap_on_import(monitor, module, name, wrapper, rules)

@@ -1,0 +1,81 @@
+"""Where vLLM's releases differ. Each branch probes for the feature and names the releases."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from infersan.events import Tables
+
+
+def window(manager: Any, name: str) -> int:
+    """A cache group's `sliding_window` or `attention_chunk_size`, as the model declared it."""
+    config = getattr(manager, "manager_config", None)  # 0.35; earlier, the layers' spec
+    return int(getattr(config.params if config else manager.kv_cache_spec, name))
+
+
+def split_resumed(
+    cached: Any,
+) -> tuple[
+    Sequence[str], Sequence[int], Sequence[Tables | None], Sequence[tuple[str, int, Tables]]
+]:
+    """The ids, starts and new blocks of running requests, and apart from them the resumed ones.
+
+    For the V1 runner (through 0.32) a resumed request comes among the running, with a block list
+    that replaces the old one. Otherwise it comes as a new request.
+    """
+    resumed = getattr(cached, "resumed_req_ids", None)
+    if not resumed:
+        return cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, ()
+    rows = list(zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True))
+    running = [row for row in rows if row[0] not in resumed]
+    ids, starts, blocks = zip(*running, strict=True) if running else ((), (), ())
+    return ids, starts, blocks, [row for row in rows if row[0] in resumed]
+
+
+def skip_prefix_cache(request: Any) -> None:
+    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
+        request.prefix_cache_hit_limit = 0
+    else:
+        request.skip_reading_prefix_cache = True
+
+
+def forget_last_step(scheduler: Any, request_id: str) -> None:
+    """Through 0.32, a request's tokens are sent again only if it missed the last step."""
+    getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request_id)
+
+
+def explain_error(output: Any, message: str) -> None:
+    """From 0.35 a failed request can say why."""
+    if hasattr(output, "error"):
+        from vllm.outputs import RequestError
+
+        output.error = RequestError(code="infersan", message=message)
+
+
+def staged_writes(tensor: Any) -> Iterator[tuple[int, int, Any]]:
+    """The row, the offset and the values of each write that a V2 `StagedWriteTensor` holds."""
+    # 0.35 keeps long values in chunks of their own.
+    chunks = [*getattr(tensor, "_staged_write_chunks", ()), tensor._staged_write_contents]
+    values = np.concatenate([np.asarray(chunk, np.int32) for chunk in chunks])
+    begin = 0
+    for row, offset, end in zip(
+        tensor._staged_write_indices,
+        tensor._staged_write_starts,
+        tensor._staged_write_cu_lens,
+        strict=True,
+    ):
+        yield row, offset, values[begin:end]
+        begin = end
+
+
+def kernel_blocks(tables: Any) -> list[tuple[int, int]]:
+    """For each group of the V2 runner, the size of a kernel block and how many make a block."""
+    sizes = getattr(tables, "kernel_block_sizes", tables.block_sizes)  # 0.35 does not split
+    return [(small, big // small) for small, big in zip(sizes, tables.block_sizes, strict=True)]
+
+
+def logits_state(sampler: Any, attribute: str) -> Any:
+    """The part of the V2 sampler that has `attribute`: a field through 0.32, then a processor."""
+    parts = [*vars(sampler).values(), *getattr(sampler, "logits_processors", ())]
+    return next((getattr(part, attribute) for part in parts if hasattr(part, attribute)), None)

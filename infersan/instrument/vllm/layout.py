@@ -1,0 +1,45 @@
+"""Reads the shape of a scheduler's cache, and says what the rules cannot follow in it."""
+
+from typing import Any
+
+from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.vllm import compat
+from infersan.monitor.process import Monitor
+
+KV_RULES = ("kv.written", "kv.identity", "kv.ownership")
+
+
+def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
+    cache = scheduler.kv_cache_manager
+    pool = cache.block_pool
+    replays = bool(getattr(scheduler, "prefix_replay_tokens", 0))
+    if replays:
+        monitor.not_covered(KV_RULES, "the model replays the end of each prefix hit")
+    groups = []
+    for manager in cache.coordinator.single_type_managers:
+        group = _group(manager) if manager.block_pool is pool and not replays else None
+        if group is None and not replays:
+            monitor.not_covered(KV_RULES, f"cache groups kept by {type(manager).__name__}")
+        groups.append(group or CacheGroup("unknown", manager.block_size))
+    if scheduler.connector is not None:
+        monitor.not_covered(KV_RULES[:2], "the content of blocks that a KV connector loads")
+    return CacheLayout(
+        groups=tuple(groups),
+        num_blocks=len(pool.blocks),
+        null_block=pool.null_block.block_id,
+        max_tokens=scheduler.max_model_len,
+        hit_unit=pool.hash_block_size if cache.enable_caching else 0,
+        has_loads=scheduler.connector is not None,
+    )
+
+
+def _group(manager: Any) -> CacheGroup | None:
+    # By exact class: the subclasses are circular buffers, sinks and tiers, with other rules.
+    kind, size = type(manager).__name__, manager.block_size
+    if kind == "FullAttentionManager":
+        return CacheGroup("full", size)
+    if kind == "SlidingWindowManager":
+        return CacheGroup("sliding", size, compat.window(manager, "sliding_window"))
+    if kind == "ChunkedLocalAttentionManager":
+        return CacheGroup("chunked", size, compat.window(manager, "attention_chunk_size"))
+    return None

@@ -1,0 +1,86 @@
+"""Containment through vLLM's own scheduler operations."""
+
+import time
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from infersan.events import BlockId, RequestId
+from infersan.instrument.vllm import compat
+
+_MESSAGE = "The server detected corrupted data for this request and withheld the answer."
+
+
+class SchedulerLevers:
+    """Implements `containment.Levers`. `scheduler` is a weak proxy."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.unannounced: dict[RequestId, Any] = {}  # failed, and their clients do not know yet
+
+    def is_open(self, request: RequestId) -> bool:
+        found = self._scheduler.requests.get(request)
+        return found is not None and not found.is_finished()
+
+    def mend_pool(self) -> None:
+        # Otherwise the second holder's release takes a count below zero, and the engine asserts.
+        cache = self._scheduler.kv_cache_manager
+        pool = cache.block_pool
+        references = Counter(
+            block.block_id
+            for manager in cache.coordinator.single_type_managers
+            if manager.block_pool is pool
+            for table in manager.req_to_blocks.values()
+            for block in table
+            if not block.is_null
+        )
+        for block_id, count in references.items():
+            block = pool.blocks[block_id]
+            if block.prev_free_block is not None:
+                pool.free_block_queue.remove(block)
+            block.ref_cnt = max(block.ref_cnt, count)
+
+    def recompute(self, request: RequestId, *, use_cache: bool) -> bool:
+        from vllm.v1.request import RequestStatus
+
+        scheduler = self._scheduler
+        found = scheduler.requests[request]
+        if found.status == RequestStatus.RUNNING:
+            scheduler.running.remove(found)
+            scheduler._preempt_request(found, time.monotonic(), drop_stale_output=True)
+        elif found.status == RequestStatus.PREEMPTED:
+            found.drop_stale_output = True  # it holds no KV, but its last step is still to deliver
+        else:
+            return False
+        compat.forget_last_step(scheduler, request)
+        if not use_cache:
+            compat.skip_prefix_cache(found)
+        return True
+
+    def fail(self, request: RequestId) -> None:
+        from vllm.v1.request import RequestStatus
+
+        # This tells the client nothing; `announce` does.
+        ended = self._scheduler.finish_requests(request, RequestStatus.FINISHED_ERROR)
+        self.unannounced[request] = ended[0] if ended else self.unannounced.get(request)
+
+    def evict(self, blocks: Collection[BlockId]) -> int:
+        pool = self._scheduler.kv_cache_manager.block_pool
+        ids = (block for block in blocks if 0 <= block < len(pool.blocks))
+        cached = {block for block in ids if pool.blocks[block].block_hash is not None}
+        pool.evict_blocks(cached)
+        return len(cached)
+
+    def announce(self, outputs: dict[int, Any]) -> None:
+        """Put an error for each failed request among a step's outputs, in place of its tokens."""
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+        failed, self.unannounced = self.unannounced, {}
+        clients = {r: request.client_index for r, request in failed.items() if request}
+        for client, batch in outputs.items():
+            clients |= {o.request_id: client for o in batch.outputs if o.request_id in failed}
+            batch.outputs = [o for o in batch.outputs if o.request_id not in failed]
+        for request, client in clients.items():
+            error = EngineCoreOutput(request, [], finish_reason=FinishReason.ERROR)
+            compat.explain_error(error, _MESSAGE)
+            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(error)

@@ -1,0 +1,64 @@
+"""The scheduler as the watchdog's thread sees it. Nothing here changes it, or takes a lock."""
+
+import sys
+import traceback
+from typing import Any, Literal
+
+from infersan.events import Pending
+from infersan.instrument.vllm.requests import arrival_of
+
+_STEP_FUNCTIONS = ("step", "step_with_batch_queue")
+# Other statuses wait for a client, a grammar or a transfer, not for the scheduler.
+_OWED: dict[str, Literal["running", "waiting"]] = {
+    "RUNNING": "running",
+    "WAITING": "waiting",
+    "PREEMPTED": "waiting",
+}
+
+
+class SchedulerQueues:
+    """Implements `watchdog.Queues`. `scheduler` is a weak proxy."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self.thread = 0  # that last scheduled
+        self.tokens = 0  # in the last step
+
+    def inside_step(self) -> bool:
+        frame = sys._current_frames().get(self.thread)
+        return frame is not None and any(
+            caller.f_code.co_name in _STEP_FUNCTIONS
+            and caller.f_globals.get("__name__") == "vllm.v1.engine.core"
+            for caller, _ in traceback.walk_stack(frame)
+        )
+
+    def has_room(self) -> bool:
+        return bool(2 * self.tokens < self._scheduler.max_num_scheduled_tokens)
+
+    def census(self) -> list[Pending]:
+        try:
+            return self._census()
+        except (ReferenceError, RuntimeError):  # the engine is gone, or changed a queue under us
+            return []
+
+    def _census(self) -> list[Pending]:
+        from vllm.v1.core.sched.request_queue import RequestQueue
+
+        scheduler = self._scheduler
+        if scheduler._pause_state.name != "UNPAUSED":
+            return []
+        unfinished = [r for r in list(scheduler.requests.values()) if not r.is_finished()]
+        lost = set()
+        if len(unfinished) > sum(scheduler.get_request_counts()):
+            queues = [q for q in list(vars(scheduler).values()) if isinstance(q, RequestQueue)]
+            lost = set(unfinished).difference(scheduler.running, *queues)
+        return [
+            Pending(
+                request.request_id,
+                arrival_of(request).origin.name,
+                "lost" if request in lost else _OWED[request.status.name],
+                request.num_computed_tokens + request.num_tokens,
+            )
+            for request in unfinished
+            if request in lost or request.status.name in _OWED
+        ]

@@ -1,0 +1,74 @@
+"""What a request is made of, taken as the client sent it."""
+
+import zlib
+from array import array
+from typing import Any
+
+from infersan.events import Adapter, Origin, Tokens
+
+_ATTRIBUTE = "_infersan"
+
+
+class Arrival:
+    """Made from an `EngineCoreRequest` on the input thread, before the engine has touched it.
+
+    A scheduler that is driven directly has only its `Request`, which has the same fields.
+    """
+
+    __slots__ = ("embeddings", "origin")
+
+    def __init__(self, request: Any) -> None:
+        lora = request.lora_request
+        self.origin = Origin(
+            name=getattr(request, "external_req_id", None) or request.request_id,
+            salt=request.cache_salt or None,
+            adapter=Adapter(lora.lora_int_id, lora.lora_name) if lora else None,
+            mixes_embeddings=request.prompt_is_token_ids is not None,
+        )
+        self.embeddings = _embedding_digests(request) if request.prompt_embeds is not None else {}
+
+    def tokens(self, request: Any) -> Tokens:
+        """The request's tokens so far, with a digest wherever the model gets other input."""
+        tokens = array("i", request._all_token_ids)
+        for position, digest in self.embeddings.items():
+            tokens[position] = digest
+        for item in request.mm_features:
+            # Marking an item's first position changes the fingerprint of every prefix past it.
+            place = item.mm_position
+            if place.offset < len(tokens):
+                mark = f"{item.identifier}/{tokens[place.offset]}"
+                tokens[place.offset] = _digest(mark.encode(errors="replace"))
+        return tokens
+
+
+def remember(preprocessed: tuple[Any, int], arrival: Arrival) -> None:
+    setattr(preprocessed[0], _ATTRIBUTE, arrival)
+
+
+def arrival_of(request: Any) -> Arrival:
+    arrival: Arrival | None = getattr(request, _ATTRIBUTE, None)
+    if arrival is None:
+        arrival = Arrival(request)
+        setattr(request, _ATTRIBUTE, arrival)
+    return arrival
+
+
+def host_bytes(tensor: Any) -> Any:
+    """A host tensor of any dtype as a numpy array of bytes."""
+    import torch
+
+    return tensor.detach().contiguous().view(torch.uint8).numpy()
+
+
+def _embedding_digests(request: Any) -> dict[int, int]:
+    is_token = request.prompt_is_token_ids
+    return {
+        position: _digest(row)
+        for position, row in enumerate(host_bytes(request.prompt_embeds))
+        if is_token is None or not is_token[position]
+    }
+
+
+def _digest(data: Any) -> int:
+    """Negative, so that it equals no token."""
+    return -1 - (zlib.crc32(data) >> 1)

@@ -1,0 +1,153 @@
+"""Reads the V2 model runner, whose tables, prompts and positions live on the device.
+
+The host sees them only on their way there, so this keeps a copy of each write that was applied.
+"""
+
+import functools
+import weakref
+import zlib
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from infersan.events import Prepared, Slot
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.runner import RunnerReader
+from infersan.instrument.vllm.sampling import Columns
+from infersan.monitor.rank import Rank
+
+_SAMPLER_COLUMNS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
+    **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
+    "seed": "seeds",
+    "number of allowed tokens": "num_allowed_token_ids",
+    "number of logit biases": "num_logit_bias",
+    "number of bad words": "num_bad_words",
+}
+_running: "V2Reader | None" = None
+
+
+def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the function that settles a step's path and padding, data-parallel peers included."""
+    decision = wrapped(*args, **kwargs)
+    if reader := _running:
+        reader.guard(lambda: reader.ran(decision[0].cg_mode, args[1], args[2], decision[0]))
+    return decision
+
+
+class V2Reader(RunnerReader):
+    def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+        super().__init__(runner, rank, guard)
+        self._block_tables: Callable[[], Any] = lambda: None
+        execute, prepare_attn = original(runner, "execute_model"), original(runner, "prepare_attn")
+
+        def on_execute(*args: Any, **kwargs: Any) -> Any:
+            global _running
+            _running = self
+            try:
+                return execute(*args, **kwargs)
+            finally:
+                _running = None
+
+        def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.checking:
+                self.checking = False
+                guard(self._prepared, input_batch)
+            return prepare_attn(input_batch, *args, **kwargs)
+
+        runner.execute_model, runner.prepare_attn = on_execute, on_batch
+
+    def prompt_of(self, new: Any) -> Any:
+        return new.prefill_token_ids
+
+    def before_step(self) -> None:
+        runner = self.runner
+        tables = runner.block_tables
+        if tables is self._block_tables():
+            return
+        self._block_tables = weakref.ref(tables)
+        slots = runner.max_num_reqs
+        self._changed: list[int] = []
+        self._tables = [np.zeros(table.gpu.shape, np.int32) for table in tables.block_tables]
+        self._lengths = tables.num_blocks.np
+        self._kernel_blocks = compat.kernel_blocks(tables)
+        self._prompts = [0] * slots
+        # The device advances each position itself, by its tokens less the drafts it rejects.
+        self._least = np.zeros(slots, np.int32)
+        self._most = np.zeros(slots, np.int32)
+
+        columns = {"adapter": runner.lora_state.lora_ids}
+        for name, attribute in _SAMPLER_COLUMNS.items() if runner.sampler else ():
+            if hasattr(column := compat.logits_state(runner.sampler, attribute), "np"):
+                columns[name] = column.np
+        self._columns = Columns(columns)
+        self._seeded = runner.sampler and compat.logits_state(runner.sampler, "seeds_set")
+
+        for copy, table in zip(self._tables, tables.block_tables, strict=True):
+            self._follow(table, functools.partial(self._wrote_table, copy))
+        self._follow(runner.req_states.all_token_ids, self._wrote_prompt)
+        self._follow(runner.req_states.num_computed_tokens, self._wrote_position)
+
+    def _follow(self, tensor: Any, wrote: Callable[[int, int, Any], None]) -> None:
+        """A staged tensor clears its writes right after launching the kernel that applies them."""
+        clear, staged = original(tensor, "clear_staged_writes"), weakref.proxy(tensor)
+
+        def apply() -> None:
+            for slot, offset, values in compat.staged_writes(staged):
+                wrote(slot, offset, values)
+                self._changed.append(slot)
+
+        def on_clear() -> None:
+            if staged._staged_write_indices:
+                self.guard(apply)
+            clear()
+
+        tensor.clear_staged_writes = on_clear
+
+    @staticmethod
+    def _wrote_table(copy: Any, slot: int, offset: int, values: Any) -> None:
+        copy[slot, offset : offset + len(values)] = values
+
+    def _wrote_prompt(self, slot: int, offset: int, values: Any) -> None:
+        self._prompts[slot] = zlib.crc32(values, self._prompts[slot] if offset else 0)
+
+    def _wrote_position(self, slot: int, _: int, values: Any) -> None:
+        self._least[slot] = self._most[slot] = values[0]
+
+    def _prepared(self, batch: Any) -> None:
+        slots, rows = batch.idx_mapping_np, batch.num_reqs
+        counts = batch.num_scheduled_tokens
+        if getattr(self.runner, "adaptive_verification", None) is None:  # else the device decides
+            edges = batch.query_start_loc_np
+            counts = edges[1 : rows + 1] - edges[:rows]
+        host, least, most = batch.num_computed_tokens_np, self._least[slots], self._most[slots]
+        starts = np.minimum(np.maximum(host, least), most)
+        drafts = batch.num_draft_tokens_per_req
+        self._least[slots] = least + counts if drafts is None else least + counts - drafts
+        self._most[slots] = most + counts
+        changed, self._changed = self._changed + self._columns.changed(), []
+        self.rank.prepared(
+            Prepared(
+                requests=batch.req_ids,
+                starts=starts.tolist(),
+                counts=counts.tolist(),
+                lengths=(batch.seq_lens_cpu_upper_bound.numpy()[:rows] + starts - host).tolist(),
+                slots=slots.tolist(),
+                changed=changed,
+                read=self._read,
+                kernel_blocks=self._kernel_blocks,
+                trims_drafts=False,
+            )
+        )
+
+    def _read(self, slot: int) -> Slot:
+        state = self._columns.at(slot)
+        state["prompt"] = self._prompts[slot]
+        if "seed" in state:
+            state["seed"] = int(state["seed"]) % 2**64 if self._seeded[slot] else None
+        lengths = self._lengths[:, slot].tolist()
+        tables = (table[slot, :n] for table, n in zip(self._tables, lengths, strict=True))
+        return Slot([array("i", table.tobytes()) for table in tables], state)

@@ -1,0 +1,58 @@
+"""A request's per-row state in the form that both runners' readers report it."""
+
+import zlib
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FLOATS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
+
+
+def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
+    """What a worker should hold for the `NewRequestData` `new`."""
+    state: dict[str, object] = {"adapter": new.lora_request.lora_int_id if new.lora_request else 0}
+    if prompt is not None and new.prompt_embeds is None:
+        state["prompt"] = zlib.crc32(array("i", prompt))
+    params = new.sampling_params
+    if params is None:
+        return state
+    state.update({name: np.float32(getattr(params, name)) for name in _FLOATS})
+    state["top_k"] = params.top_k if 0 < params.top_k < vocabulary else vocabulary
+    if params.temperature:
+        state["seed"] = None if params.seed is None else params.seed % 2**64
+    allowed = params.allowed_token_ids or ()
+    state["allowed tokens"] = sorted(set(allowed))
+    state["number of allowed tokens"] = len(allowed)
+    state["number of logit biases"] = len(params.logit_bias or ())
+    state["number of bad words"] = len(params.bad_words_token_ids or ())
+    return state
+
+
+class Columns:
+    """Host arrays with one entry a slot, and which slots changed since the last look."""
+
+    def __init__(self, columns: dict[str, NDArray[Any]]) -> None:
+        self._columns = columns
+        self._seen = [column.tobytes() for column in columns.values()]
+
+    def changed(self) -> list[int]:
+        now = [column.tobytes() for column in self._columns.values()]
+        slots: list[int] = []
+        if now != self._seen:
+            for column, old, new in zip(self._columns.values(), self._seen, now, strict=True):
+                if old != new:
+                    slots += np.flatnonzero(np.frombuffer(old, column.dtype) != column).tolist()
+            self._seen = now
+        return slots
+
+    def at(self, slot: int) -> dict[str, Any]:
+        return {name: column[slot] for name, column in self._columns.items()}

@@ -1,0 +1,142 @@
+"""Hooks on a worker: the orders that it gets, why it runs the model, and its answer."""
+
+import weakref
+import zlib
+from typing import Any
+
+from infersan.events import Enrolment, Orders, Stamp
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat, relay, sampling
+from infersan.instrument.vllm.requests import host_bytes
+from infersan.instrument.vllm.runner import RunnerReader
+from infersan.instrument.vllm.runner_v1 import V1Reader
+from infersan.instrument.vllm.runner_v2 import V2Reader
+from infersan.monitor.process import Monitor
+from infersan.monitor.rank import Rank
+from infersan.records import RunKind
+
+RULES = ["step.inputs"]
+_READERS: dict[str, type[RunnerReader]] = {
+    "vllm.v1.worker.gpu_model_runner": V1Reader,
+    "vllm.v1.worker.gpu.model_runner": V2Reader,
+}
+_watches: "weakref.WeakSet[WorkerWatch]" = weakref.WeakSet()
+
+
+def attach(monitor: Monitor, wrapper: Any) -> None:
+    worker = wrapper.worker
+    monitor.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
+    runner = type(worker.model_runner)
+    readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
+    if readers:
+        _watches.add(WorkerWatch(monitor, worker, readers[0]))
+    else:
+        monitor.not_covered(RULES, f"the model runner {runner.__name__} is not known")
+
+
+def on_adapter(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    adapter = wrapped(*args, **kwargs)
+    for watch in _watches:
+        watch.adapter_guard(watch.loaded, manager, adapter)
+    return adapter
+
+
+class WorkerWatch:
+    """Live steps are those that carry a scheduler's stamp: warm-up sends invented ones."""
+
+    def __init__(self, monitor: Monitor, worker: Any, reader: type[RunnerReader]) -> None:
+        config, runner = worker.vllm_config, worker.model_runner
+        self._monitor = monitor
+        self._vocabulary = config.model_config.get_vocab_size()
+        self._guard = Guard(monitor, "the worker hook", RULES)
+        self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
+        self._rank = Rank(monitor, worker.rank, config.parallel_config.data_parallel_index)
+        self._reader = reader(runner, self._rank, self._guard)
+        self._checks = True
+        if config.parallel_config.prefill_context_parallel_size > 1:
+            self._checks = False
+            monitor.not_covered(RULES, "prefill context parallelism splits the rows")
+        self._checks &= not getattr(config.model_config, "is_diffusion", False)
+
+        execute, sample = original(worker, "execute_model"), original(worker, "sample_tokens")
+        rank, guard = self._rank, self._guard
+
+        def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            stamp = getattr(scheduler_output, "infersan", None)
+            if stamp is None:
+                return execute(scheduler_output, *args, **kwargs)
+            guard(self._ordered, scheduler_output, stamp)
+            rank.kind = "live"
+            try:
+                output = execute(scheduler_output, *args, **kwargs)
+            finally:
+                rank.kind = "dummy"
+            return self._answer(output)
+
+        def on_sample(*args: Any, **kwargs: Any) -> Any:
+            output = sample(*args, **kwargs)
+            return output if rank.kind == "warmup" else self._answer(output)
+
+        worker.execute_model, worker.sample_tokens = on_execute, on_sample
+        self._label(worker, "execute_dummy_batch", "dummy")
+        self._label(runner, "capture_model", "capture")
+        self._label(runner, "profile_cudagraph_memory", "capture")
+
+    def _label(self, owner: Any, method: str, kind: RunKind) -> None:
+        if not hasattr(owner, method):
+            return
+        call, rank = original(owner, method), self._rank
+
+        def labelled(*args: Any, **kwargs: Any) -> Any:
+            before, rank.kind = rank.kind, kind
+            try:
+                return call(*args, **kwargs)
+            finally:
+                rank.kind = before
+
+        setattr(owner, method, labelled)
+
+    def _ordered(self, step: Any, stamp: Stamp) -> None:
+        reader = self._reader
+        if reader.checking:
+            self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
+        reader.before_step()
+        reader.checking = self._checks and step.total_num_scheduled_tokens > 0
+        running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
+        enrolments = [Enrolment(request, start, tables, None) for request, start, tables in resumed]
+        for new in step.scheduled_new_reqs:
+            state = sampling.wanted(new, reader.prompt_of(new), self._vocabulary)
+            enrolments.append(Enrolment(new.req_id, new.num_computed_tokens, new.block_ids, state))
+        self._rank.ordered(
+            Orders(
+                stamp,
+                running,
+                starts,
+                appended,
+                enrolments,
+                step.num_scheduled_tokens,
+                step.scheduled_spec_decode_tokens,
+                step.finished_req_ids,
+            )
+        )
+
+    def _answer(self, output: Any) -> Any:
+        """A step that samples answers None first; its verdict waits for the real output."""
+        if output is None or (verdict := self._rank.take_verdict()) is None:
+            return output
+        return self._guard(relay.attach, output, [verdict]) or output
+
+    def loaded(self, manager: Any, adapter: Any) -> None:
+        if getattr(self._reader.runner, "lora_manager", None) is manager:
+            self._rank.loaded_adapter(adapter.id, _digest(adapter))
+
+
+def _digest(adapter: Any) -> int:
+    """Of the weights as they were read, on the host, so the same files give the same digest."""
+    digest = 0
+    modules = {**adapter.loras, **getattr(adapter, "modules_to_save", {})}
+    for _, module in sorted(modules.items()):
+        for name, value in sorted(vars(module).items()):
+            data = host_bytes(value) if hasattr(value, "numpy") else f"{name}={value}".encode()
+            digest = zlib.crc32(data, digest)
+    return digest

@@ -1,0 +1,133 @@
+"""kv.written: every position a step reads was written for that request's own tokens."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from infersan.events import BlockId, Finding
+from infersan.invariants.facts import Dispatched, Hit, Jump, Stretch, Unbacked
+from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
+
+
+class _Flaw(NamedTuple):
+    start: int
+    end: int
+    blocks: list[BlockId]
+    what: str
+    history: list[str]
+    fix: str = ""
+
+
+class KvWritten(Rule):
+    """A hit is checked once, at admission. After that a row need only go on where it left off:
+    `kv.ownership` sees to it that nobody takes what it has written."""
+
+    name = "kv.written"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Dispatched: self.on_dispatch}
+
+    def on_dispatch(self, step: Dispatched) -> list[Finding]:
+        self.count(len(step.rows))
+        if not (step.hits or step.jumps or step.unbacked):
+            return []
+        findings = [finding for hit in step.hits if (finding := self._judge_hit(hit))]
+        findings += [
+            self._skipped(jump)
+            for jump in step.jumps
+            if jump.start > jump.expected and not jump.sequence.speculated  # else spec.rollback's
+        ]
+        return findings + [self._unbacked(unbacked) for unbacked in step.unbacked]
+
+    def _judge_hit(self, hit: Hit) -> Finding | None:
+        flaws = [flaw for stretch in hit.stretches if (flaw := _flaw(stretch))]
+        if not flaws:
+            return None
+        first = min(flaws, key=lambda flaw: flaw.start)
+        end = max(flaw.end for flaw in flaws if flaw.what == first.what)
+        return Finding(
+            self.name,
+            [hit.reader.request],
+            f'request "{hit.reader.name}" reads {span("position", first.start, end)}, {first.what}',
+            expected=f"{hit.reader.cached} cached positions, each written by a step that ran",
+            actual=f"sound up to position {first.start}",
+            details=list(dict.fromkeys(line for flaw in flaws for line in flaw.history))[:6],
+            fix=next((flaw.fix for flaw in flaws if flaw.fix), ""),
+            evict=[block for flaw in flaws for block in flaw.blocks],
+        )
+
+    def _skipped(self, jump: Jump) -> Finding:
+        skipped = span("position", jump.expected, jump.start)
+        return Finding(
+            self.name,
+            [jump.sequence.request],
+            f'request "{jump.sequence.name}" reads {skipped}, {_UNWRITTEN}',
+            expected=f"the step starts at position {jump.expected}, where the last one ended",
+            actual=f"it starts at position {jump.start}",
+        )
+
+    def _unbacked(self, unbacked: Unbacked) -> Finding:
+        positions = span("position", unbacked.start, unbacked.end)
+        return Finding(
+            self.name,
+            [unbacked.sequence.request],
+            f'request "{unbacked.sequence.name}" computes {positions} with no block to keep them',
+            expected=f"blocks for {unbacked.end} positions",
+            actual=f"blocks for {unbacked.start}",
+        )
+
+
+_UNWRITTEN = "which no step wrote"
+
+
+def _flaw(stretch: Stretch) -> _Flaw | None:
+    writer, start, end, ids = stretch.writer, stretch.start, stretch.end, stretch.blocks
+    if stretch.content == "missing":
+        return _Flaw(start, end, [], "for which it has no block", [])
+    if stretch.content == "spoiled":
+        history = [f"see the earlier violation that names {blocks(ids)}"]
+        return _Flaw(start, end, ids, "which an earlier fault overwrote", history)
+    if stretch.content == "blank":
+        return _blank(stretch)
+    if writer is None or stretch.content == "loaded" or writer.unknown:
+        return None
+    if stretch.content == "moved":
+        history = [f'"{writer.name}" wrote {blocks(ids)} for other positions or layers']
+        return _Flaw(start, end, ids, "which were written for another place", history)
+    if writer.bad_from < min(end, writer.written):
+        start = max(start, writer.bad_from)
+        ids = stretch.blocks_from(start)
+        history = [f'"{writer.name}" wrote {blocks(ids)} after it broke {writer.cause}']
+        return _Flaw(start, end, ids, "which descend from an earlier fault", history)
+    if writer.written < end:
+        start = max(start, writer.written)
+        ids = stretch.blocks_from(start)
+        history = [
+            f'{blocks(ids)}: cached, though "{writer.name}" ran only {writer.written} tokens'
+        ]
+        if writer.preempted:
+            history.append(f'"{writer.name}" was preempted at step {writer.preempted}')
+        return _Flaw(start, end, ids, _UNWRITTEN, history, _PREEMPTION if writer.preempted else "")
+    return None
+
+
+_PREEMPTION = "preemption-cache"
+
+
+def _blank(stretch: Stretch) -> _Flaw:
+    where, history, fix = blocks(stretch.blocks), [], ""
+    if withdrawal := stretch.withdrawal:
+        fix = _PREEMPTION
+        history = [
+            f"{where} entered the prefix cache on allocation, at step {withdrawal.step}",
+            f"{quoted(withdrawal.names)} was preempted in that step, before it ran",
+        ]
+    if writer := stretch.writer:
+        history.append(
+            f'{where}: last written by "{writer.name}", admitted at step {writer.admitted}'
+        )
+    else:
+        history.append(f"no request has ever written {where}")
+    return _Flaw(stretch.start, stretch.end, stretch.blocks, _UNWRITTEN, history, fix)
+
+
+RULE = KvWritten

@@ -1,0 +1,49 @@
+"""Who and what descends from a fault."""
+
+from infersan.events import BlockId, Finding
+from infersan.invariants.ledger import Ledger
+from infersan.invariants.sequence import SOUND, Sequence
+
+
+def condemn(
+    ledger: Ledger, finding: Finding, victims: list[Sequence]
+) -> tuple[list[Sequence], set[BlockId]]:
+    """Mark the damage in the books. Returns the sequences affected and the blocks to evict.
+
+    Sequences admitted from now on need no search: a hit on a marked block is a violation.
+    """
+    affected = dict.fromkeys(victims)
+    blocks = {*finding.evict, *finding.spoiled}
+    if not finding.taints:
+        return victims, blocks
+
+    candidates = ledger.open_sequences()
+    ledger.blocks.spoil(finding.spoiled)
+    affected.update(dict.fromkeys(ledger.blocks.holders_of(finding.spoiled, candidates)))
+    for sequence in affected:
+        sequence.bad_from = min(sequence.bad_from, _first_unsettled(ledger, sequence))
+    for sequence in candidates:  # oldest first, so that one pass reaches grandchildren
+        if any(source in affected and source.bad_from < end for source, end in sequence.sources):
+            sequence.bad_from = min(sequence.bad_from, sequence.cached)
+            affected[sequence] = None
+    for sequence in affected:
+        blocks.update(_descendant_blocks(ledger, sequence))
+    return list(affected), blocks
+
+
+def _first_unsettled(ledger: Ledger, sequence: Sequence) -> int:
+    """Where the sequence's oldest step in flight began, or else where its next one will."""
+    for step in ledger.in_flight:
+        for other, start in zip(step.rows.values(), step.starts, strict=True):
+            if other is sequence:
+                # Under async speculation the scheduled start runs ahead of the true one.
+                return max(0, min(start, sequence.done - 1 if sequence.speculated else SOUND))
+    return sequence.done
+
+
+def _descendant_blocks(ledger: Ledger, sequence: Sequence) -> list[BlockId]:
+    blocks = ledger.blocks.written_by(sequence, sequence.bad_from)
+    for table, group in zip(sequence.tables, ledger.layout.groups, strict=True):
+        if group.kind == "unknown":  # no books: evicting a sound block costs only a recompute
+            blocks += table
+    return blocks

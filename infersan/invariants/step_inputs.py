@@ -1,0 +1,199 @@
+"""step.inputs: the worker's rows, lengths, block tables and sampling state match the schedule."""
+
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from infersan.events import BlockId, Finding, Orders, Prepared, RequestId, Slot, Tokens
+from infersan.invariants import delivery
+from infersan.invariants.facts import Delivered, Sampled
+from infersan.invariants.plan import Plan, Planned
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
+
+_MOST_DETAILS = 6
+
+
+class _Mismatch(NamedTuple):
+    what: str
+    expected: str
+    actual: str
+    taints: bool = True
+
+
+class StepInputs(Rule):
+    """In a worker: rows and lengths on every step; tables and state whenever either side of the
+    comparison has changed. In the scheduler: each row's tokens go to its own request."""
+
+    name = "step.inputs"
+
+    def __init__(self, count: Callable[[int], None]) -> None:
+        super().__init__(count)
+        self._plan = Plan()
+        self._orders: Orders | None = None
+        self._occupants: dict[int, Planned] = {}
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {
+            Orders: self.on_orders,
+            Prepared: self.on_batch,
+            Sampled: self.on_output,
+            Delivered: self.on_delivery,
+        }
+
+    def on_orders(self, orders: Orders) -> list[Finding]:
+        self._orders = orders
+        self._plan.follow(orders)
+        return []
+
+    def on_batch(self, batch: Prepared) -> list[Finding]:
+        orders, plans = self._orders, self._plan.requests
+        assert orders is not None
+        self.count(len(batch.requests))
+        for slot in batch.changed:
+            if (occupant := self._occupants.pop(slot, None)) and occupant.slot == slot:
+                occupant.slot = -1
+        counts = orders.counts
+        if len(batch.requests) != len(counts) or counts.keys() != set(batch.requests):
+            return [self._wrong_rows(orders, batch)]
+
+        wrong: dict[RequestId, list[_Mismatch]] = {}
+        spoiled: list[BlockId] = []
+        for request, start, count, length, slot in zip(
+            batch.requests, batch.starts, batch.counts, batch.lengths, batch.slots, strict=True
+        ):
+            planned = plans[request]
+            if (
+                planned.slot == slot
+                and planned.start == start
+                and counts[request] == count
+                and length == start + count
+            ):
+                continue
+            trimmable = len(orders.drafts.get(request, ())) if batch.trims_drafts else 0
+            held = batch.read(slot)
+            mismatches = [
+                *_extent(planned.start, counts[request], trimmable, start, count, length),
+                *_tables(planned, held, batch),
+                *_state(planned, held),
+            ]
+            if mismatches:
+                wrong[request] = mismatches
+                spoiled += _stray_writes(planned, held, batch, start, count)
+            else:
+                self._seat(planned, slot)
+        return [self._describe(wrong, spoiled)] if wrong else []
+
+    def on_output(self, output: Sampled) -> list[Finding]:
+        if not output.misplaced:
+            return []
+        return list(delivery.misplaced(self.name, output, with_drafts=False))
+
+    def on_delivery(self, delivered: Delivered) -> list[Finding]:
+        return [
+            finding
+            for request, tokens in delivered.altered
+            if request not in delivered.sampled.dispatched.proposals
+            for finding in delivery.misdelivered(self.name, delivered, request, tokens)
+        ]
+
+    def _seat(self, planned: Planned, slot: int) -> None:
+        if (occupant := self._occupants.get(slot)) and occupant.slot == slot:
+            occupant.slot = -1
+        self._occupants[slot] = planned
+        planned.slot = slot
+
+    def _names(self, requests: list[RequestId]) -> str:
+        plans = self._plan.requests
+        return quoted(plans[request].name if request in plans else request for request in requests)
+
+    def _wrong_rows(self, orders: Orders, batch: Prepared) -> Finding:
+        odd = sorted(
+            request
+            for request in {*orders.counts, *batch.requests}
+            if batch.requests.count(request) != (request in orders.counts)
+        )
+        return Finding(
+            self.name,
+            list(dict.fromkeys([*odd, *orders.counts])),
+            f"the worker's batch and the schedule disagree about request {self._names(odd)}",
+            expected=f"one row for each of {len(orders.counts)} scheduled requests",
+            actual=f"{len(batch.requests)} rows for {len(set(batch.requests))} requests",
+        )
+
+    def _describe(self, wrong: dict[RequestId, list[_Mismatch]], spoiled: list[BlockId]) -> Finding:
+        (request, first), *others = [(r, m) for r, mismatches in wrong.items() for m in mismatches]
+        details = [
+            f"{self._names([r])} also has the wrong {m.what}: {m.actual}, not {m.expected}"
+            for r, m in others[:_MOST_DETAILS]
+        ]
+        if spoiled:
+            details.append(f"the step overwrites {blocks(spoiled)}")
+        return Finding(
+            self.name,
+            list(wrong),
+            f"request {self._names([request])} runs with the wrong {first.what}",
+            first.expected,
+            first.actual,
+            details,
+            taints=any(m.taints for mismatches in wrong.values() for m in mismatches),
+            spoiled=spoiled,
+        )
+
+
+def _extent(
+    want_start: int, want_count: int, trimmable: int, start: int, count: int, length: int
+) -> Iterator[_Mismatch]:
+    if start != want_start:
+        yield _Mismatch("first position", f"position {want_start}", f"position {start}")
+    if not want_count - trimmable <= count <= want_count:
+        yield _Mismatch("number of tokens", f"{want_count} tokens", f"{count} tokens")
+    if length != start + count:
+        yield _Mismatch("context length", f"{start + count} tokens", f"{length} tokens")
+
+
+def _in_kernel_blocks(table: Tokens, split: int) -> Tokens:
+    if split == 1:
+        return table
+    pieces = np.array(table, np.int32)[:, None] * split + np.arange(split, dtype=np.int32)
+    return array("i", pieces.tobytes())
+
+
+def _tables(planned: Planned, held: Slot, batch: Prepared) -> Iterator[_Mismatch]:
+    groups = zip(planned.tables, held.tables, batch.kernel_blocks, strict=False)
+    for g, (table, found, (_, split)) in enumerate(groups):
+        wanted = _in_kernel_blocks(table, split)
+        if wanted.tobytes() == found.tobytes():
+            continue
+        shared = min(len(wanted), len(found))
+        at = next((i for i in range(shared) if wanted[i] != found[i]), shared)
+        expected, actual = (
+            f"block {t[at] // split}" if at < len(t) else "no block" for t in (wanted, found)
+        )
+        yield _Mismatch("block table", f"{expected} at entry {at // split} of group {g}", actual)
+
+
+def _state(planned: Planned, held: Slot) -> Iterator[_Mismatch]:
+    for key, found in held.state.items():
+        if key in planned.state and (wanted := planned.state[key]) != found:
+            if key in ("prompt", "allowed tokens"):  # the values derive from user content
+                yield _Mismatch(key, f"its own {key}", "other data", taints=key == "prompt")
+            else:
+                yield _Mismatch(key, f"{key} {wanted}", f"{key} {found}", taints=key == "adapter")
+
+
+def _stray_writes(
+    planned: Planned, held: Slot, batch: Prepared, start: int, count: int
+) -> Iterator[BlockId]:
+    """The blocks that the row really writes, other than those that it was free to."""
+    for table, found, (size, split) in zip(
+        planned.tables, held.tables, batch.kernel_blocks, strict=False
+    ):
+        own = set(table[planned.start // (size * split) :])
+        for kernel_block in found[max(0, start) // size : -(-(start + count) // size)]:
+            if kernel_block // split not in own:
+                yield kernel_block // split
+
+
+RULE = StepInputs

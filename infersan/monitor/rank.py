@@ -1,0 +1,91 @@
+"""Follows one worker: records what it runs, checks it, and prepares its verdicts."""
+
+import time
+
+from infersan.events import Finding, Orders, Prepared, RequestId, Stamp, Verdict
+from infersan.monitor.process import Monitor
+from infersan.monitor.response import worker_violation_id
+from infersan.monitor.rules import Rules
+from infersan.records import Forward, RunKind
+
+
+class Rank:
+    """A worker never acts on a finding: a rank that acted alone would hang the others."""
+
+    def __init__(self, monitor: Monitor, rank: int, engine: int) -> None:
+        self.kind: RunKind = "warmup"  # of what the model is being run for; the hooks set it
+        self._monitor = monitor
+        self._open()
+        self._rank = rank
+        self._engine = engine
+        self._stamp: Stamp | None = None
+        self._names: dict[RequestId, str] = {}
+        self._named: set[tuple[RequestId, str]] = set()
+        # The first verdict is sent even if empty: it tells the scheduler that we are here.
+        self._verdict: Verdict | None = Verdict(rank)
+
+    def _open(self) -> None:
+        self._writer = self._monitor.open("worker")
+        self._rules = Rules(self._monitor, self._writer)
+        self._slots: dict[tuple[RunKind, str], int] = {}
+
+    def ordered(self, orders: Orders) -> None:
+        if self._stamp is None and orders.stamp.run != self._monitor.run:
+            self._monitor.join(orders.stamp.run)
+            self._open()
+        self._stamp = orders.stamp
+        for request in orders.finished:
+            self._names.pop(request, None)
+        if orders.stamp.names:
+            self._names.update(orders.stamp.names)
+        if self._named and (orders.finished or orders.enrolments):
+            over = {*orders.finished, *(enrolment.request for enrolment in orders.enrolments)}
+            self._named = {entry for entry in self._named if entry[0] not in over}
+        self._rules.check(orders)
+
+    def prepared(self, batch: Prepared) -> None:
+        for finding in self._rules.check(batch):
+            self._report(finding)
+
+    def ran(self, path: str, rows: int, tokens: int, padded_rows: int, padded_tokens: int) -> None:
+        kind, writer = self.kind, self._writer
+        slot = self._slots.get((kind, path))
+        if slot is None:
+            name = f"paths/{path}" if kind == "live" else f"runs/{kind}"
+            slot = self._slots[kind, path] = writer.counter(name)
+        writer.counts[slot] += 1
+        step = self._stamp.step if self._stamp and kind == "live" else 0
+        sizes = rows, tokens, padded_rows, padded_tokens
+        writer.write(Forward(self._engine, step, time.time_ns(), self._rank, kind, path, *sizes))
+
+    def loaded_adapter(self, adapter: int, digest: int) -> None:
+        self._news().adapters[adapter] = digest
+
+    def take_verdict(self) -> Verdict | None:
+        verdict, self._verdict = self._verdict, None
+        return verdict
+
+    def _news(self) -> Verdict:
+        if self._verdict is None:
+            self._verdict = Verdict(self._rank)
+        return self._verdict
+
+    def _report(self, finding: Finding) -> None:
+        stamp = self._stamp
+        assert stamp is not None
+        finding.ranks = [self._rank]
+        if stamp.relayed:
+            self._news().findings.append(finding)
+        named = {(request, finding.invariant) for request in finding.requests}
+        if named <= self._named:
+            return
+        self._named |= named
+        finding.recorded = True
+        # Written here and now, in case the fault goes on to crash or hang the step.
+        identifier = worker_violation_id(stamp.replica, stamp.step, finding.invariant)
+        names = [self._names.get(request, request) for request in finding.requests]
+        violation = self._monitor.violation(identifier, stamp.engine, stamp.step, finding, names)
+        if stamp.relayed:
+            self._monitor.keep(violation)
+        else:
+            self._monitor.announce(violation)

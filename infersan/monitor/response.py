@@ -1,0 +1,98 @@
+"""Turns a replica's findings into violations, and acts on them."""
+
+import copy
+import itertools
+from collections.abc import Iterable, Mapping
+
+from infersan.events import Finding, RequestId
+from infersan.invariants import lineage
+from infersan.invariants.facts import Dispatched
+from infersan.invariants.ledger import Ledger
+from infersan.invariants.rule import quoted
+from infersan.invariants.sequence import SOUND, Sequence
+from infersan.monitor.containment import Containment, Levers
+from infersan.monitor.process import Monitor
+from infersan.records import Violation
+from infersan.settings import Mode
+
+
+def worker_violation_id(replica: str, step: int, invariant: str) -> str:
+    """The same on every rank and in the scheduler, so that their records merge."""
+    return f"{replica}-{step}-{invariant}"
+
+
+class Response:
+    """A request is named once: what follows from its first fault is no new violation."""
+
+    def __init__(
+        self, monitor: Monitor, ledger: Ledger, levers: Levers, replica: str, engine: int
+    ) -> None:
+        self._monitor = monitor
+        self._ledger = ledger
+        self._replica = replica
+        self._engine = engine
+        self._numbers = itertools.count(1)
+        self._containment = None
+        if monitor.settings.mode is Mode.CONTAIN:
+            self._containment = Containment(ledger, levers)
+        # Requests left running on suspect data, and the violations that count their tokens.
+        self.escaping: dict[RequestId, list[Violation]] = {}
+
+    def handle(self, finding: Finding, step: Dispatched) -> None:
+        sequences = (step.rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
+        victims = [sequence for sequence in sequences if sequence]
+        if finding.severity != "corruption":
+            self.announce(finding, step.step, [victim.name for victim in victims])
+            return
+
+        sound = {s for s in self._ledger.open_sequences() if s.bad_from == SOUND}
+        affected, blocks = lineage.condemn(self._ledger, finding, victims)
+        news = [s for s in affected if s in sound and _is_news(finding, s)]
+        for sequence in news:
+            sequence.cause = finding.invariant
+        outcome = self._containment and self._containment.contain(finding, affected, blocks)
+        if victims and not news and not finding.recorded:
+            return
+
+        violation = self._violation(finding, step.step, [s.name for s in affected])
+        if others := [s.name for s in affected if s not in victims]:
+            violation.details = [*violation.details, f"{quoted(others)} read the same data"]
+        if outcome:
+            violation.action, violation.action_detail = outcome
+        else:
+            for sequence in affected:
+                self.escaping.setdefault(sequence.request, []).append(violation)
+        self._monitor.announce(copy.copy(violation))  # the original goes on counting
+
+    def announce(self, finding: Finding, step: int, names: list[str]) -> None:
+        """For what is never contained. Touches no books, so the watchdog may call it."""
+        self._monitor.announce(self._violation(finding, step, names))
+
+    def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
+        """The count is written at the first token and at each request's end."""
+        for request, tokens in sent.items():
+            for violation in self.escaping.get(request, ()):
+                violation.tokens_escaped += tokens
+                if violation.tokens_escaped == tokens > 0:
+                    self._revise(violation)
+        for request in ended:
+            for violation in self.escaping.pop(request, ()):
+                self._revise(violation)
+
+    def _revise(self, violation: Violation) -> None:
+        violation.revision += 1
+        self._monitor.keep(violation)
+
+    def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
+        if finding.ranks:
+            identifier = worker_violation_id(self._replica, step, finding.invariant)
+        else:
+            identifier = f"{self._replica}-{next(self._numbers)}"
+        violation = self._monitor.violation(identifier, self._engine, step, finding, names)
+        violation.revision = 1  # 0 is a worker's own record
+        return violation
+
+
+def _is_news(finding: Finding, sequence: Sequence) -> bool:
+    """A fault that leaves the KV sound may be seen on step after step."""
+    return finding.taints or sequence.cause != finding.invariant

@@ -1,0 +1,50 @@
+"""Runs the rules, each behind its own guard."""
+
+import importlib
+from collections.abc import Callable, Iterable
+
+from infersan.catalog import RULES
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Rule
+from infersan.monitor.process import Monitor
+from infersan.trace.writer import BaseWriter
+
+
+class Rules:
+    """The catalog's rules, less those skipped, for one scheduler or one worker."""
+
+    def __init__(self, monitor: Monitor, writer: BaseWriter, without: Iterable[str] = ()) -> None:
+        self._monitor = monitor
+        self._handlers: dict[type, list[tuple[str, Handler]]] = {}
+        skipped = monitor.settings.skip
+        monitor.not_covered([name for name in RULES if name in skipped], "INFERSAN_SKIP")
+        self.names = [name for name in RULES if name not in skipped and name not in without]
+        for name in self.names:
+            rule: Rule = importlib.import_module(RULES[name].module).RULE(_counter(writer, name))
+            for kind, handler in rule.handlers().items():
+                self._handlers.setdefault(kind, []).append((name, handler))
+
+    def check(self, event: object) -> list[Finding]:
+        findings: list[Finding] = []
+        for name, handler in self._handlers.get(type(event), ()):
+            try:
+                findings += handler(event)
+            except Exception as error:
+                self._switch_off(name, error)
+        return findings
+
+    def _switch_off(self, name: str, error: Exception) -> None:
+        self._handlers = {
+            kind: [entry for entry in handlers if entry[0] != name]
+            for kind, handlers in self._handlers.items()
+        }
+        self._monitor.broke(f"the rule {name}", error, [name])
+
+
+def _counter(writer: BaseWriter, rule: str) -> Callable[[int], None]:
+    counts, slot = writer.counts, writer.counter(f"checks/{rule}")
+
+    def count(checks: int) -> None:
+        counts[slot] += checks
+
+    return count

@@ -1,0 +1,75 @@
+"""A thread that looks at a scheduler from outside, so that it works while the engine is stuck."""
+
+import threading
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from infersan.events import Pending, Poll
+from infersan.monitor.process import Monitor
+from infersan.monitor.replica import Replica
+
+
+class Queues(Protocol):
+    """A scheduler, as seen from another thread. Raises ReferenceError once it is gone."""
+
+    def inside_step(self) -> bool: ...
+
+    def has_room(self) -> bool: ...
+
+    def census(self) -> Sequence[Pending]: ...
+
+
+class Watchdog:
+    def __init__(self, monitor: Monitor, replica: Replica, queues: Queues) -> None:
+        self._monitor = monitor
+        self._replica = replica
+        self._queues = queues
+        self._limit = monitor.settings.stall_seconds
+        self._period = min(1.0, max(0.02, self._limit / 16))
+        self._stopped = threading.Event()
+        self._names: dict[str, str] = {}
+        threading.Thread(target=self._run, name="infersan-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        before = time.monotonic()
+        while not self._stopped.wait(self._period):
+            now = time.monotonic()
+            # A process that was suspended, this thread with it, has not been stuck all that time.
+            elapsed, before = min(now - before, 4 * self._period), now
+            try:
+                self._poll(elapsed)
+            except ReferenceError:
+                return
+            except Exception as error:
+                self._monitor.broke("the watchdog", error, ["step.progress"])
+                return
+
+    def _poll(self, elapsed: float) -> None:
+        replica = self._replica
+        dispatched, in_flight = replica.ledger.step, replica.ledger.in_flight.copy()
+        inside_step = self._queues.inside_step()
+        rows = list(in_flight[0].rows.values()) if in_flight else []
+        self._names = {row.request: row.name for row in rows}
+        poll = Poll(
+            elapsed=elapsed,
+            limit=self._limit,
+            dispatched=dispatched,
+            ended=in_flight[0].step - 1 if in_flight else dispatched,
+            worked=replica.worked,
+            in_flight=list(self._names),
+            inside_step=inside_step,
+            has_room=self._queues.has_room(),
+            census=self._census,
+        )
+        for finding in replica.rules.check(poll):
+            names = [self._names[request] for request in finding.requests]
+            replica.response.announce(finding, dispatched, names)
+
+    def _census(self) -> Sequence[Pending]:
+        census = self._queues.census()
+        self._names.update((pending.request, pending.name) for pending in census)
+        return census
