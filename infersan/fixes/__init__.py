@@ -1,0 +1,62 @@
+"""Corrections for known defects of vLLM, each applied only where a probe shows its defect.
+
+A fix is a module, named in `catalog.FIXES`, with `present() -> bool` and `hooks() -> list[Hook]`.
+"""
+
+import importlib
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from infersan.catalog import FIXES
+from infersan.fixes.patching import Patches
+from infersan.records import FixState
+
+# A forked child inherits this along with the patches that it describes.
+_states: dict[str, FixState] = {}
+
+
+def install(names: Sequence[str], on_state: Callable[[FixState], None]) -> None:
+    """Applies the named fixes, and tells `on_state` what became of each.
+
+    `on_state` hears of a fix once more if an error later switches it off.
+    """
+    for name in names:
+        if name not in _states:
+            _states[name] = _install(name, on_state)
+        on_state(_states[name])
+
+
+def _install(name: str, on_state: Callable[[FixState], None]) -> FixState:
+    def switched_off(error: Exception) -> None:
+        was_applied = name in _states
+        _states[name] = FixState(name, False, f"switched off by {_describe(error)}")
+        if was_applied:
+            on_state(_states[name])
+
+    if name not in FIXES:
+        return FixState(name, False, f"no such fix; there are {', '.join(FIXES)}")
+    try:
+        fix = importlib.import_module(FIXES[name].module)
+        if not fix.present():
+            return FixState(name, False, "the defect is absent from this engine")
+    except Exception as error:
+        return FixState(name, False, f"could not probe for the defect: {_describe(error)}")
+
+    patches = Patches(switched_off)
+    try:
+        for hook in fix.hooks():
+            patches.add(hook)
+        if not fix.present() and name not in _states:
+            return FixState(name, True, f"the defect was present. Cost: {FIXES[name].cost}")
+        problem = _states[name].reason if name in _states else "the probe still shows it"
+    except Exception as error:
+        problem = _describe(error)
+    patches.undo()
+    return FixState(name, False, f"the defect is present and the fix did not work: {problem}")
+
+
+def _describe(error: Exception) -> str:
+    """Leaves out the exception's text, which may quote a prompt."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"

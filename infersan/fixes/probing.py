@@ -1,0 +1,101 @@
+"""vLLM's real scheduler with no model behind it, on which the probes provoke their defects."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.request import Request
+
+BLOCK = 16
+_LIMIT = 64 * BLOCK
+
+
+class Blank(SimpleNamespace):
+    """A configuration with every feature off that it does not name.
+
+    A real `VllmConfig` needs a model, and building one logs and changes global state.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return 0 if name.startswith("num_") else None
+
+
+@contextlib.contextmanager
+def scheduler(blocks: int = 16, chunk: int = 0) -> Iterator[Any]:
+    """A priority scheduler with `blocks` usable blocks and at most `chunk` tokens to a row."""
+    with _no_traces():
+        yield Scheduler(_config(blocks + 1, chunk), _cache(blocks + 1), mock.MagicMock(), BLOCK)
+
+
+def request(name: str, tokens: Sequence[int], **fields: Any) -> Any:
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
+    params = SamplingParams(max_tokens=1)
+    return Request(name, list(tokens), params, None, block_hasher=hasher, **fields)
+
+
+def cached_tokens(scheduler: Any, request: Any) -> int:
+    return int(scheduler.kv_cache_manager.get_computed_blocks(request)[1])
+
+
+@contextlib.contextmanager
+def _no_traces() -> Iterator[None]:
+    """Undoes what the scheduler does to the process: the engine proper has yet to start."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        stack.enter_context(mock.patch.object(kv_cache_utils, "NONE_HASH", b"", create=True))
+        # 0.30 fills this registry once, at first use, from the configuration of that moment.
+        with contextlib.suppress(ImportError):
+            from vllm.v1 import kv_cache_spec_registry as registry
+
+            for name, table in vars(registry).items():
+                if name.startswith("_REGISTRY") and isinstance(table, dict):
+                    stack.enter_context(mock.patch.dict(table))
+        yield
+
+
+def _config(blocks: int, chunk: int) -> Blank:
+    return Blank(
+        model_config=Blank(max_model_len=_LIMIT),
+        cache_config=Blank(num_gpu_blocks=blocks, block_size=BLOCK, enable_prefix_caching=True),
+        scheduler_config=Blank(
+            policy="priority",
+            max_num_seqs=4,
+            max_num_batched_tokens=_LIMIT,
+            enable_chunked_prefill=True,
+            long_prefill_token_threshold=chunk,
+            watermark=0.0,
+        ),
+        parallel_config=Blank(
+            pipeline_parallel_size=1,
+            decode_context_parallel_size=1,
+            prefill_context_parallel_size=1,
+        ),
+        lora_config=Blank(max_loras=4),
+        observability_config=Blank(per_request_spec_decode_metrics="none"),
+        ec_manager_config=Blank(get_encoder_cache_manager_obj=lambda: None),
+        aux_output_config=Blank(),
+        profiler_config=Blank(),
+    )
+
+
+def _cache(blocks: int) -> Any:
+    layout = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(specs, "KVCacheGroupSpec"):  # 0.30: the spec holds the policy too
+        group = specs.KVCacheGroupSpec(["layer"], specs.FullAttentionSpec(**layout))
+    else:
+        layer = FullAttentionManager.layer_config(specs.AttentionSpec(**layout))
+        group = specs.KVCacheGroup.from_layers({"layer": layer})
+    return specs.KVCacheConfig(blocks, [], [group])
