@@ -73,7 +73,8 @@ FIXES = {
     "lora-reload": FixEntry(
         "infersan.fixes.lora_reload",
         "An adapter reloaded under the same name hits KV computed with its old weights",
-        "A reloaded adapter starts with a cold prefix cache",
+        "The engine core reads an adapter's files once a load and hashes each LoRA prompt twice; "
+        "changed weights start with a cold prefix cache",
     ),
     "embedding-mask": FixEntry(
         "infersan.fixes.embedding_mask",

@@ -117,6 +117,6 @@ class AdapterKeys:
             new = old if old.startswith(prefix) else prefix + uuid.uuid4().hex
         if new != key(request):
             setattr(request, _KEY, new)
-            # This also drops hashes that a 0.35 front end computed. Published blocks keep theirs.
+            # This also drops hashes that a front end computed. Published blocks keep theirs.
             request.block_hashes.clear()
             request.update_block_hashes()

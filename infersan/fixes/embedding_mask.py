@@ -47,7 +47,7 @@ def _add_mask(keys: list[Any], request: Any, start: int, end: int, *_: Any, **__
 
 
 def _replace_frontend_hashes(_result: None, request: Any, *_: Any, **fields: Any) -> None:
-    # In 0.35 a front end that is not Python may send the prompt's hashes, made without our key.
+    # From 0.34 a front end that is not Python may send the prompt's hashes, made without our key.
     if request.prompt_is_token_ids is not None and fields.get("block_hashes"):
         request.block_hashes.clear()
         request.update_block_hashes()

@@ -1,6 +1,6 @@
 """Adds the version of an adapter's weights to the block hash.
 
-vLLM hashes only the adapter's name, and from 0.32 its path.
+vLLM hashes only the adapter's name, and from 0.31 its path.
 """
 
 import tempfile

@@ -56,7 +56,7 @@ def _no_traces() -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.WARNING)
         stack.enter_context(mock.patch.object(kv_cache_utils, "NONE_HASH", b"", create=True))
-        # 0.30 fills this registry once, at first use, from the configuration of that moment.
+        # Before 0.35 vLLM fills this registry once, at first use, from the configuration it finds.
         with contextlib.suppress(ImportError):
             from vllm.v1 import kv_cache_spec_registry as registry
 
@@ -93,7 +93,7 @@ def _config(blocks: int, chunk: int) -> Blank:
 
 def _cache(blocks: int) -> Any:
     layout = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-    if hasattr(specs, "KVCacheGroupSpec"):  # 0.30: the spec holds the policy too
+    if hasattr(specs, "KVCacheGroupSpec"):  # through 0.34 the spec holds the policy too
         group = specs.KVCacheGroupSpec(["layer"], specs.FullAttentionSpec(**layout))
     else:
         layer = FullAttentionManager.layer_config(specs.AttentionSpec(**layout))
