@@ -21,7 +21,6 @@ DEFAULTS: Mapping[str, Any] = {
     "enable_prefix_caching": True,
     "num_gpu_blocks_override": 256,
     "use_tqdm_on_load": False,
-    "compilation_config": {"custom_ops": ["none"]},
 }
 
 

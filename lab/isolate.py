@@ -15,6 +15,8 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NoReturn, TypeVar
 
+from lab.processes import end_group
+
 T = TypeVar("T")
 
 # What starting an engine would import in every child. Not every release has every one.
@@ -135,7 +137,6 @@ def _wait(pid: int, timeout: float) -> int:
             time.sleep(0.01)
     finally:
         os.kill(pid, signal.SIGKILL)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
         _, status = os.waitpid(pid, 0)
+        end_group(pid)
     return os.waitstatus_to_exitcode(status)

@@ -1,4 +1,7 @@
-"""The right answer, from transformers, which shares no cache or scheduler with the engine."""
+"""The right answer, from transformers, which shares no cache or scheduler with the engine.
+
+Ask it outside `isolated`: a running engine may have patched transformers' model classes.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -1,9 +1,7 @@
 """Real `vllm serve` on loopback."""
 
 import contextlib
-import json
 import os
-import signal
 import socket
 import subprocess
 import tempfile
@@ -14,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab.driver import DEFAULTS
+from lab.processes import end_group
 
 
 @dataclass(frozen=True)
@@ -53,16 +52,16 @@ def serve(
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(20)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
         process.wait()
+        end_group(process.pid)
 
 
 def _flags() -> Iterator[str]:
     for name, value in DEFAULTS.items():
         yield f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
         if not isinstance(value, bool):
-            yield value if isinstance(value, str) else json.dumps(value)
+            yield str(value)
 
 
 def _free_port() -> int:

@@ -14,6 +14,7 @@ def register() -> None:
     supply(init_cpu_memory_env, silu_and_mul)
     _hide_instruction_sets()
     _keep_gpu_layout()
+    _run_uncompiled()
 
 
 def init_cpu_memory_env(*_: object) -> None:
@@ -48,3 +49,22 @@ def _keep_gpu_layout() -> None:
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
     CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def _run_uncompiled() -> None:
+    """Everything runs as plain PyTorch, whatever the command line says.
+
+    On a CPU, torch.compile needs a C++ compiler and takes ten seconds for the smallest helper.
+    """
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    original = CpuPlatform.check_and_update_config.__func__
+
+    def check_and_update_config(cls: type, config: Any) -> None:
+        config.compilation_config.mode = CompilationMode.NONE
+        config.compilation_config.custom_ops = ["none"]
+        original(cls, config)
+
+    CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+    torch.compiler.set_stance("force_eager")
