@@ -56,7 +56,9 @@ class Origin(Struct):
     salt: str | None
     adapter: Adapter | None
     mixes_embeddings: bool = False
+    continues: bool = False  # the client may add input later, so its tokens may be rewritten
     recomputed: int = 0
+    history: "Tokens | None" = None  # its tokens as of its last preemption
 
 
 class Admission(Struct):

@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 
 from infersan.events import BlockId, CacheLayout, PoolJournal
-from infersan.invariants.facts import Conflict, Content, Stretch, Withdrawal
+from infersan.invariants.facts import Conflict, Content, Snapshot, Stretch, Withdrawal
 from infersan.invariants.sequence import Sequence
 
 # A block's place is its index in its writer's table, combined with the group, or one of these.
@@ -50,46 +51,56 @@ class Blocks:
             return [Conflict("freed", freed, self.holders_of(freed, self._live.values()))]
         return []
 
-    def adopt(self, sequence: Sequence, copies: Mapping[BlockId, BlockId]) -> list[Stretch]:
+    def snapshot(self, block: BlockId) -> Snapshot:
+        writer = self._writer[block]
+        return Snapshot(block, writer, self._place[block], writer.written if writer else 0)
+
+    def adopt(self, sequence: Sequence, copies: Mapping[BlockId, Snapshot]) -> list[Stretch]:
         """Take hold of the blocks of a prefix hit, and say what they contain.
 
         A block that the hit ends inside is read here, through its source if it is a copy, but
         is left for `claim`, since the sequence goes on writing it.
         """
         stretches: list[Stretch] = []
+        holders, end = self._holders, sequence.cached
         for g, group in self.groups:
             size, table = group.block_size, sequence.tables[g]
-            first = group.first_read(sequence.cached) // size
+            first, last = group.first_read(end) // size, -(-end // size)
             sequence.held_from[g] = first
-            for block in table[first : sequence.cached // size]:
-                self._holders[block] += 1
-            last = -(-sequence.cached // size)
+            for block in table[first : end // size]:
+                holders[block] += 1
             read = table[first:last]
             read += [self._null] * (last - first - len(read))
-            if read and copies:
-                read[-1] = copies.get(read[-1], read[-1])
-            stretches += self._stretches(g, size, first, read, sequence.cached)
+            if read and (source := copies.get(read[-1])):
+                read.pop()
+                content = self._content(source.block, source.place, (last - 1) * self._stride + g)
+                tail = Stretch((last - 1) * size, end, size, [source.block], content, source.writer)
+                tail.copied_at = source.written
+                stretches.append(tail)
+            stretches += self._stretches(g, size, first, read, end)
         return stretches
 
     def _stretches(
         self, g: int, size: int, first: int, read: list[BlockId], end: int
     ) -> Iterator[Stretch]:
-        stretch = None
-        for index, block in enumerate(read, first):
-            writer, place = self._writer[block], self._place[block]
-            content: Content = "own"
-            if place != index * self._stride + g:
-                content = "missing" if block == self._null else _CONTENT.get(place, "moved")
-            if stretch is not None and stretch.writer is writer and stretch.content == content:
-                stretch.blocks.append(block)
-                continue
-            if stretch is not None:
-                stretch.end = index * size
-                yield stretch
-            withdrawal = self._withdrawn.get(block) if content == "blank" else None
-            stretch = Stretch(index * size, end, size, [block], content, writer, withdrawal)
-        if stretch is not None:
-            yield stretch
+        writers = [self._writer[block] for block in read]
+        places = [self._place[block] for block in read]
+        wanted = range(first * self._stride + g, (first + len(read)) * self._stride, self._stride)
+        contents: list[Content] = ["own"] * len(read)
+        if places != list(wanted):
+            contents = list(map(self._content, read, places, wanted))
+        at = 0
+        for (writer, content), run in groupby(zip(writers, contents, strict=True)):
+            blocks = read[at : at + len(list(run))]
+            start, at = (first + at) * size, at + len(blocks)
+            withdrawal = self._withdrawn.get(blocks[0]) if content == "blank" else None
+            stop = min(end, (first + at) * size)
+            yield Stretch(start, stop, size, blocks, content, writer, withdrawal)
+
+    def _content(self, block: BlockId, place: int, wanted: int) -> Content:
+        if place == wanted:
+            return "own"
+        return "missing" if block == self._null else _CONTENT.get(place, "moved")
 
     def claim(self, sequence: Sequence, g: int, first: int) -> list[BlockId]:
         """Make `sequence` the writer of its table from index `first`. Returns blocks in use."""

@@ -22,6 +22,15 @@ class Withdrawal(Struct, frozen=True):
     names: list[str]
 
 
+class Snapshot(Struct):
+    """A block's books at the start of a step, when copies are made."""
+
+    block: BlockId
+    writer: Sequence | None
+    place: int
+    written: int
+
+
 class Stretch(Struct):
     """Consecutive blocks of a hit that share one history. They stand for [start, end)."""
 
@@ -32,6 +41,14 @@ class Stretch(Struct):
     content: Content
     writer: Sequence | None  # the last sequence that wrote them, whatever they hold now
     withdrawal: Withdrawal | None = None
+    copied_at: int | None = None  # read through a copy, made when the writer had written this much
+
+    @property
+    def written(self) -> int:
+        """How far the writer had got, for this reader."""
+        if self.copied_at is not None:
+            return self.copied_at
+        return self.writer.written if self.writer else 0
 
     def blocks_from(self, position: int) -> list[BlockId]:
         return self.blocks[max(0, position - self.start) // self.block_size :]
@@ -84,7 +101,9 @@ class Dispatched(Struct):
     admitted: list[Sequence] = []
     released: list[Sequence] = []
     appended: list[tuple[int, tuple[list[BlockId], ...]]] = []
+    orphans: list[RequestId] = []  # rows whose request ended while the step was in flight
     hits: list[Hit] = []
+    rewritten: list[Sequence] = []  # resumed with tokens that were not sampled for them
     jumps: list[Jump] = []
     unbacked: list[Unbacked] = []
     conflicts: list[Conflict] = []

@@ -105,7 +105,7 @@ def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference |
         return ("an adapter" if theirs.adapter else "no adapter"), ""
     if hit.printer is None:
         return None
-    end = min(stretch.end, writer.written)
+    end = min(stretch.end, stretch.written)
     wanted, found = (s.fingerprint(end, hit.printer) for s in (hit.reader, writer))
     if end <= stretch.start or wanted is None or found is None or wanted == found:
         return None

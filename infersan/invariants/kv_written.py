@@ -93,16 +93,16 @@ def _flaw(stretch: Stretch) -> _Flaw | None:
     if stretch.content == "moved":
         history = [f'"{writer.name}" wrote {blocks(ids)} for other positions or layers']
         return _Flaw(start, end, ids, "which were written for another place", history)
-    if writer.bad_from < min(end, writer.written):
+    if writer.bad_from < min(end, stretch.written):
         start = max(start, writer.bad_from)
         ids = stretch.blocks_from(start)
         history = [f'"{writer.name}" wrote {blocks(ids)} after it broke {writer.cause}']
         return _Flaw(start, end, ids, "which descend from an earlier fault", history)
-    if writer.written < end:
-        start = max(start, writer.written)
+    if stretch.written < end:
+        start = max(start, stretch.written)
         ids = stretch.blocks_from(start)
         history = [
-            f'{blocks(ids)}: cached, though "{writer.name}" ran only {writer.written} tokens'
+            f'{blocks(ids)}: cached, though "{writer.name}" ran only {stretch.written} tokens'
         ]
         if writer.preempted:
             history.append(f'"{writer.name}" was preempted at step {writer.preempted}')
@@ -119,8 +119,10 @@ def _blank(stretch: Stretch) -> _Flaw:
         fix = _PREEMPTION
         history = [
             f"{where} entered the prefix cache on allocation, at step {withdrawal.step}",
-            f"{quoted(withdrawal.names)} was preempted in that step, before it ran",
+            f"that step then preempted {quoted(withdrawal.names)} instead of running it",
         ]
+    if stretch.copied_at is not None:
+        history.append(f"{where} is copied at the start of the step, before anything fills it")
     if writer := stretch.writer:
         history.append(
             f'{where}: last written by "{writer.name}", admitted at step {writer.admitted}'

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 
-from infersan.events import Admission, CacheLayout, RequestId, Schedule, Tables
+from infersan.events import Admission, BlockId, CacheLayout, RequestId, Schedule, Tables
 from infersan.invariants.blocks import Blocks
 from infersan.invariants.facts import (
     Conflict,
@@ -11,6 +11,7 @@ from infersan.invariants.facts import (
     Hit,
     Jump,
     Sampled,
+    Snapshot,
     Unbacked,
     Withdrawal,
 )
@@ -45,6 +46,9 @@ class Ledger:
         step = Dispatched(self.step, schedule.drafts)
         if schedule.finished or schedule.preempted or schedule.admissions or schedule.journal:
             self._turn_over(schedule, step)
+        copies = {}
+        if schedule.copies:  # all made at once, before the step writes anything
+            copies = {to: self.blocks.snapshot(source) for to, source in schedule.copies.items()}
 
         rows, serials, sizes = step.rows, step.serials, step.counts
         step.starts += schedule.starts
@@ -64,7 +68,7 @@ class Ledger:
                 self._extend(sequence, start, end, appended, step)
             sequence.cursor = end
         for admission in schedule.admissions:
-            self._admit(admission, schedule, step)
+            self._admit(admission, counts[admission.request], copies, step)
         for request, proposal in schedule.drafts.items():
             sequence = rows[request]
             sequence.speculated = True
@@ -93,6 +97,8 @@ class Ledger:
         for sequence in step.admitted:
             if adapter := sequence.origin.adapter:
                 sequence.adapter_digest = sorted(self.adapters.get(adapter.id, {}).items()) or None
+        if step.orphans:  # their tokens are for nobody, not for a new request with the same id
+            tokens = {r: sampled for r, sampled in tokens.items() if r not in step.orphans}
         return Sampled(step, tokens, misplaced)
 
     def retire(self) -> None:
@@ -112,8 +118,13 @@ class Ledger:
             if sequence := self._release(request, step):
                 sequence.preempted = step.step
                 withdrawn.append(sequence.name)
+                if not (sequence.unknown or sequence.origin.continues):
+                    sequence.origin.history = sequence.tokens  # steps in flight still add to it
         for request in schedule.finished:
             self._release(request, step)
+            for earlier in self.in_flight:
+                if request in earlier.rows:
+                    earlier.orphans.append(request)
         for admission in schedule.admissions:  # a streaming session returns without leaving
             self._release(admission.request, step)
         if schedule.journal:
@@ -127,12 +138,17 @@ class Ledger:
             step.released.append(sequence)
         return sequence
 
-    def _admit(self, admission: Admission, schedule: Schedule, step: Dispatched) -> None:
+    def _admit(
+        self, admission: Admission, count: int, copies: Mapping[BlockId, Snapshot], step: Dispatched
+    ) -> None:
         self._serial += 1
         sequence = Sequence(self._serial, step.step, admission, self.weights_epoch)
-        start, count = admission.start, schedule.counts[admission.request]
+        start = admission.start
+        history, sequence.origin.history = sequence.origin.history, None
+        if history is not None and history[: sequence.known] != sequence.tokens:
+            step.rewritten.append(sequence)
         if start:
-            stretches = self.blocks.adopt(sequence, schedule.copies or {})
+            stretches = self.blocks.adopt(sequence, copies)
             sequence.sources = [
                 (s.writer, s.end) for s in stretches if s.content == "own" and s.writer
             ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from infersan.events import BlockId, Finding, Orders, Prepared, RequestId, Slot, Tokens
 from infersan.invariants import delivery
-from infersan.invariants.facts import Delivered, Sampled
+from infersan.invariants.facts import Delivered, Dispatched, Sampled
 from infersan.invariants.plan import Plan, Planned
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
@@ -38,6 +38,7 @@ class StepInputs(Rule):
         return {
             Orders: self.on_orders,
             Prepared: self.on_batch,
+            Dispatched: self.on_dispatch,
             Sampled: self.on_output,
             Delivered: self.on_delivery,
         }
@@ -84,6 +85,21 @@ class StepInputs(Rule):
             else:
                 self._seat(planned, slot)
         return [self._describe(wrong, spoiled)] if wrong else []
+
+    def on_dispatch(self, step: Dispatched) -> list[Finding]:
+        if not step.rewritten:
+            return []
+        return [
+            Finding(
+                self.name,
+                [sequence.request],
+                f'request "{sequence.name}" resumes with tokens that were not sampled for it',
+                expected="its prompt and the tokens that it had when it was preempted",
+                actual=f"{sequence.known} tokens that differ",
+                remedy="fail",  # the engine's own copy of the request is wrong
+            )
+            for sequence in step.rewritten
+        ]
 
     def on_output(self, output: Sampled) -> list[Finding]:
         if not output.misplaced:

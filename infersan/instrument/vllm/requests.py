@@ -24,6 +24,7 @@ class Arrival:
             salt=request.cache_salt or None,
             adapter=Adapter(lora.lora_int_id, lora.lora_name) if lora else None,
             mixes_embeddings=request.prompt_is_token_ids is not None,
+            continues=bool(request.resumable),
         )
         self.embeddings = _embedding_digests(request) if request.prompt_embeds is not None else {}
 

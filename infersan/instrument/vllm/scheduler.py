@@ -128,6 +128,9 @@ class SchedulerWatch:
         copies = None
         if step.kv_cache_block_copies:
             copies = {c.dst_block_id: c.src_block_id for c in step.kv_cache_block_copies}
+        if step.new_block_ids_to_zero and self._scheduler.connector is None:
+            # To the books, zeroing a block is handing it out. A connector's loads exempt some.
+            pool.open_journal().granted += step.new_block_ids_to_zero
         journal, pool.journal = pool.journal, None
         step.infersan = self.replica.dispatch(
             Schedule(

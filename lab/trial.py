@@ -1,0 +1,40 @@
+"""Runs a scenario under infersan in its own process, and reads what was recorded."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from infersan.dashboards.report import summarize
+from infersan.trace.reader import read
+from lab.isolate import isolated
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Trial(Generic[T]):
+    value: T
+    report: dict[str, Any]  # as `infersan report --json` prints it
+    records: list[Any]
+
+    @property
+    def violations(self) -> list[dict[str, Any]]:
+        return self.report["violations"]
+
+
+def trial(
+    scenario: Callable[[], T],
+    mode: str,
+    env: Mapping[str, str] | None = None,
+    *,
+    internal_errors: int = 0,
+) -> Trial[T]:
+    """infersan swallows its own errors to spare its host; here they fail the test."""
+    with tempfile.TemporaryDirectory() as folder:
+        value = isolated(scenario, env={"INFERSAN": mode, "INFERSAN_DIR": folder, **(env or {})})
+        runs = read(Path(folder))
+        report = summarize(runs)
+        assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
+        return Trial(value, report, [record for run in runs for record in run.records()])

@@ -1,0 +1,169 @@
+"""What each mode does about a fault: retries, descendants, stalls, strict, and errors of ours."""
+
+import time
+
+import pytest
+
+from infersan.cli import main
+from lab import driver, faults, models, oracle
+from lab.driver import Job
+from lab.faults import scheduler, worker
+from lab.isolate import ChildExited, isolated
+from lab.scenarios import prompt
+from lab.trial import trial
+
+VICTIM = Job("victim", prompt(12, 100), 12)
+NEIGHBOUR = Job("neighbour", prompt(11, 90), 12)
+
+
+def with_fault(fault, jobs, **engine):
+    def scenario():
+        model = models.tiny("llama")
+        llm = driver.start(model, **engine)
+        fault()
+        results = driver.run(llm, jobs)
+        return results, {job.name: oracle.greedy(model, job.prompt, job.tokens) for job in jobs}
+
+    return scenario
+
+
+def test_a_fault_that_keeps_returning_fails_its_request_and_no_other(runner):
+    scenario = with_fault(
+        scheduler.skipped_chunk,
+        [NEIGHBOUR, Job("victim", prompt(12, 300), 12)],
+        long_prefill_token_threshold=32,
+    )
+    run = trial(scenario, "contain", {**runner.env, "LAB_FAULT_TIMES": "100"})
+    results, right = run.value
+    assert (results["victim"].finish_reason, results["victim"].tokens) == ("error", [])
+    assert results["neighbour"].tokens == right["neighbour"]
+    written = [v for v in run.violations if v["invariant"] == "kv.written"]
+    assert [violation["action"] for violation in written] == ["recomputed", "recomputed", "failed"]
+    assert "came back" in written[-1]["action_detail"]
+
+
+def test_requests_that_hit_a_bad_steps_blocks_before_its_verdict_are_recomputed_too(runner):
+    # The heir is admitted while the step that wrote the victim's third block is still in flight.
+    heir = Job("heir", VICTIM.prompt[:96] + prompt(13, 9), 12, wait=3)
+    scenario = with_fault(
+        worker.foreign_prompt, [NEIGHBOUR, VICTIM, heir], long_prefill_token_threshold=32
+    )
+    run = trial(scenario, "contain", runner.env)
+    results, right = run.value
+    assert results["heir"].cached_tokens == 96
+    assert {name: result.tokens for name, result in results.items()} == right
+    assert run.violations[0]["requests"] == ["victim", "heir"]
+
+
+def test_a_fault_on_a_rank_that_does_not_answer_steps_is_named_and_contained():
+    scenario = with_fault(lambda: None, [NEIGHBOUR, VICTIM], tensor_parallel_size=2)
+    env = {
+        "LAB_FAULT": "lab.faults.worker:foreign_block",
+        "LAB_FAULT_RANK": "1",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    }
+    run = trial(scenario, "contain", env)
+    results, right = run.value
+    assert {name: result.tokens for name, result in results.items()} == right
+    assert [(v["requests"], v["ranks"], v["action"]) for v in run.violations] == [
+        (["victim"], [1], "recomputed")
+    ]
+    assert len(run.report["runs"]) == 1
+
+
+def test_a_skipped_rule_stays_quiet_and_is_reported_as_not_covered():
+    scenario = with_fault(scheduler.double_allocation, [NEIGHBOUR, VICTIM])
+    run = trial(scenario, "1", {"INFERSAN_SKIP": "kv"})
+    assert run.violations == []
+    assert {gap["invariant"] for gap in run.report["not_covered"]} == {
+        "kv.written",
+        "kv.identity",
+        "kv.ownership",
+    }
+
+
+STALLS = {
+    "stuck_step": (worker.stuck_step, "has not ended", {"victim", "neighbour"}),
+    "never_admits": (scheduler.never_admits, "empty steps", {"victim"}),
+    "lost_request": (scheduler.lost_request, "none of the scheduler's queues", {"victim"}),
+    "starved_request": (scheduler.starved_request, "left out of steps", {"victim"}),
+}
+STALL_ENV = {"INFERSAN_STALL_SECONDS": "3", "LAB_FAULT_SECONDS": "7"}
+
+
+def stalling(fault):
+    def scenario():
+        llm = driver.start(models.tiny("llama"))
+        fault()
+        engine = llm.llm_engine
+        with pytest.raises(driver.StepLimitReached):
+            driver.run(llm, [NEIGHBOUR, VICTIM], max_steps=10)
+        end = time.monotonic() + (0 if fault is worker.stuck_step else 7)
+        while time.monotonic() < end:
+            engine.step()
+            time.sleep(0.002)
+        return faults.fired[fault.__name__]
+
+    return scenario
+
+
+@pytest.mark.parametrize("name", STALLS)
+def test_a_stall_is_reported_once_and_not_contained(name):
+    fault, words, requests = STALLS[name]
+    run = trial(stalling(fault), "contain", STALL_ENV)
+    assert run.value
+    [stall] = run.violations
+    assert (stall["invariant"], stall["severity"]) == ("step.progress", "stall")
+    assert words in stall["message"]
+    assert (set(stall["requests"]), stall["action"]) == (requests, "reported")
+
+
+def test_an_engine_that_is_idle_or_not_being_stepped_is_not_stalled():
+    def scenario():
+        llm = driver.start(models.tiny("llama"), max_num_seqs=1)
+        with pytest.raises(driver.StepLimitReached):  # leaves a step in flight and a queue
+            driver.run(llm, [NEIGHBOUR, VICTIM], max_steps=3)
+        time.sleep(5)
+        while llm.llm_engine.has_unfinished_requests():
+            llm.llm_engine.step()
+
+    run = trial(scenario, "1", STALL_ENV)
+    assert run.violations == []
+    assert run.report["checks"]["step.progress"] > 0
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [with_fault(worker.foreign_block, [NEIGHBOUR, VICTIM]), stalling(worker.stuck_step)],
+    ids=["corruption", "stall"],
+)
+def test_strict_ends_the_process_and_leaves_the_evidence(scenario, tmp_path):
+    env = {"INFERSAN": "strict", "INFERSAN_DIR": str(tmp_path), **STALL_ENV}
+    with pytest.raises(ChildExited) as stop:
+        isolated(scenario, env=env)
+    assert stop.value.code == 1
+    assert main(["report", str(tmp_path)]) == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "lost"),
+    [
+        ("infersan.invariants.kv_written:KvWritten._judge_hit", "kv.written"),
+        ("infersan.invariants.ledger:Ledger.commit", "kv.ownership"),
+        ("infersan.instrument.vllm.sampling:wanted", "step.inputs"),
+    ],
+    ids=["rule", "scheduler", "worker"],
+)
+def test_an_error_of_ours_switches_that_part_off_and_serving_goes_on(target, lost):
+    def break_us():
+        @faults.patch(target)
+        def _(*_):
+            raise ValueError("a prompt")
+
+    jobs = [NEIGHBOUR, Job("twin", NEIGHBOUR.prompt, 4, wait=2)]
+    run = trial(with_fault(break_us, jobs), "contain", internal_errors=1)
+    results, right = run.value
+    assert {name: result.tokens for name, result in results.items()} == right
+    assert lost in {gap["invariant"] for gap in run.report["not_covered"]}
+    assert run.violations == []
+    assert "a prompt" not in str(run.report)

@@ -1,0 +1,234 @@
+"""The scheduler-side rules on short event sequences, in legitimate and broken pairs."""
+
+import logging
+from array import array
+
+import pytest
+
+from infersan.events import Admission, CacheGroup, CacheLayout, Origin, PoolJournal, Schedule
+from infersan.monitor import containment
+from infersan.monitor.process import Monitor
+from infersan.monitor.replica import Replica
+from infersan.settings import Mode, Settings
+from infersan.trace.reader import read
+
+FULL, WINDOW, CHUNKS = (
+    CacheGroup("full", 4),
+    CacheGroup("sliding", 4, 5),
+    CacheGroup("chunked", 4, 8),
+)
+TEXT = list(range(1, 10))
+
+
+class Levers:
+    def __init__(self):
+        self.recomputed, self.failed, self.evicted = [], [], set()
+
+    def is_open(self, request):
+        return request not in self.failed
+
+    def mend_pool(self):
+        pass
+
+    def recompute(self, request, *, use_cache):
+        self.recomputed.append(request)
+        return True
+
+    def fail(self, request):
+        self.failed.append(request)
+
+    def evict(self, blocks):
+        self.evicted |= set(blocks)
+        return len(blocks)
+
+
+class Engine:
+    """Plays a scheduler with one cache group of four-token blocks."""
+
+    def __init__(self, folder, group=FULL, mode=Mode.REPORT, unit=4, has_loads=False):
+        self.folder, self.levers, self.stamps = folder, Levers(), []
+        monitor = Monitor(Settings(mode, folder), "run", {}, logging.getLogger("test"))
+        layout = CacheLayout((group,), 64, 0, 128, unit, has_loads)
+        self.replica = Replica(monitor, 0, layout, self.levers, relayed=True)
+
+    def send(self, *new, run=(), drafts=None, finished=(), preempted=(), copies=None, **journal):
+        """`new`: (name, tokens, start, table). `run`: (name, start, count, new blocks)."""
+        admissions = [
+            Admission(name, Origin(name, None, None), array("i", tokens), start, (table,))
+            for name, tokens, start, table in new
+        ]
+        counts = {row[0]: row[2] for row in run} | {n[0]: len(n[1]) - n[2] for n in new}
+        schedule = Schedule(
+            [row[0] for row in run],
+            [row[1] for row in run],
+            [(row[3],) if row[3] else None for row in run],
+            admissions,
+            counts,
+            drafts or {},
+            finished,
+            preempted,
+            copies,
+            PoolJournal(**journal),
+        )
+        self.stamps.append(self.replica.dispatch(schedule))
+
+    def back(self, **tokens):
+        self.replica.delivered(self.replica.sampled(self.stamps.pop(0), tokens, None), [])
+
+    def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
+        self.send((name, tokens, 0, list(table)), granted=list(table))
+        self.back(**{name: [10]})
+
+    @property
+    def found(self):
+        [run] = read(self.folder)
+        assert not run.errors
+        return [(violation.invariant, violation.requests) for violation in run.violations]
+
+
+@pytest.fixture
+def engine(tmp_path):
+    return Engine(tmp_path)
+
+
+def test_a_block_may_be_hit_in_the_step_that_writes_it(engine):
+    engine.send(("a", TEXT, 0, [1, 2, 3]), ("b", TEXT, 8, [1, 2, 4]), granted=[1, 2, 3, 4])
+    assert engine.found == []
+
+
+@pytest.mark.parametrize(
+    ("tokens", "table", "granted", "found"),
+    [
+        (TEXT, [1, 2, 4], [4], None),
+        (TEXT, [1, 2, 4], [2, 4], "kv.written"),
+        (TEXT, [2, 1, 4], [4], "kv.written"),
+        (TEXT, [0, 2, 4], [4], "kv.written"),
+        ([7, *TEXT[1:]], [1, 2, 4], [4], "kv.identity"),
+        ([*TEXT[:8], 77], [1, 2, 4], [4], None),
+    ],
+    ids=["intact", "handed-out-since", "out-of-order", "null", "other-prefix", "other-tail"],
+)
+def test_a_hit_on_a_finished_requests_blocks(engine, tokens, table, granted, found):
+    engine.prefill()
+    engine.send(("b", tokens, 8, table), finished=["a"], freed=[1, 2, 3], granted=granted)
+    assert engine.found == ([(found, ["b"])] if found else [])
+
+
+@pytest.mark.parametrize(("copies", "found"), [({5: 2}, []), (None, [("kv.written", ["b"])])])
+def test_a_hit_that_ends_inside_a_block_needs_its_copy(tmp_path, copies, found):
+    engine = Engine(tmp_path, unit=2)
+    engine.prefill()
+    engine.send(("b", [*TEXT[:6], 77], 6, [1, 5]), copies=copies, granted=[5])
+    assert engine.found == found
+
+
+def test_a_block_that_the_same_step_fills_cannot_be_copied(tmp_path):
+    engine = Engine(tmp_path, unit=2)
+    engine.prefill()
+    hits = [(name, [*TEXT[:6], 77], 6, [1, block]) for name, block in (("b", 5), ("c", 6))]
+    engine.send(*hits, copies={5: 2, 6: 5}, granted=[5, 6])
+    assert engine.found == [("kv.written", ["c"])]
+
+
+def test_a_token_in_flight_is_not_for_a_new_request_with_the_same_id(engine):
+    engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
+    engine.send(("a", [5], 0, [4]), finished=["a"], freed=[1, 2, 3], granted=[4])
+    assert engine.replica.sampled(engine.stamps[0], {"a": [10]}, None).tokens == {}
+
+
+def test_writing_on_in_a_shared_block_is_a_conflict(tmp_path):
+    engine = Engine(tmp_path, unit=2)
+    engine.prefill()
+    engine.send(("b", [*TEXT[:6], 77], 6, [1, 2]))
+    assert engine.found[0] == ("kv.ownership", ["a", "b"])
+
+
+def test_a_block_may_be_reused_while_its_last_step_is_in_flight(engine):
+    engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
+    engine.send(("b", [5] * 9, 0, [3, 2, 1]), preempted=["a"], freed=[1, 2, 3], granted=[3, 2, 1])
+    engine.back(a=[10])
+    engine.back(b=[10])
+    assert engine.found == []
+
+
+@pytest.mark.parametrize(
+    ("group", "freed", "broken"),
+    [
+        (FULL, [1], True),
+        (WINDOW, [1], False),
+        (WINDOW, [1, 2], True),
+        (CHUNKS, [1, 2], False),
+        (CHUNKS, [1, 2, 3], True),
+    ],
+)
+def test_only_blocks_behind_the_window_may_be_freed(tmp_path, group, freed, broken):
+    engine = Engine(tmp_path, group)
+    engine.prefill()
+    engine.send(run=[("a", 9, 1, None)], freed=freed)
+    assert engine.found == [("kv.ownership", ["a"])] * broken
+
+
+@pytest.mark.parametrize(("start", "broken"), [(13, False), (15, True), (12, True)])
+def test_a_step_scheduled_ahead_of_verification_is_rolled_back_once(engine, start, broken):
+    engine.prefill(table=[1, 2, 3, 4, 5])
+    engine.send(run=[("a", 9, 3, None)], drafts={"a": [-1, -1]})
+    engine.send(run=[("a", 12, 3, None)], drafts={"a": [-1, -1]})
+    engine.back(a=[11])
+    engine.send(run=[("a", start, 3, None)], drafts={"a": [-1, -1]})
+    assert engine.found == [("spec.rollback", ["a"])] * broken
+
+
+@pytest.mark.parametrize(("sampled", "broken"), [([11, 12, 13], False), ([11, 99], True)])
+def test_a_block_that_ends_in_a_draft_is_written_only_if_it_was_accepted(engine, sampled, broken):
+    engine.prefill()
+    engine.send(run=[("a", 9, 3, None)], drafts={"a": [11, 12]})
+    engine.back(a=sampled)
+    engine.send(("b", [*TEXT, 10, *sampled[:2], 50], 12, [1, 2, 3, 4]), granted=[4])
+    assert engine.found == [("kv.written", ["b"])] * broken
+
+
+def test_a_step_needs_a_block_for_every_position(engine):
+    engine.prefill(tokens=TEXT[:8], table=[1, 2])
+    engine.send(run=[("a", 8, 1, None)])
+    assert engine.found == [("kv.written", ["a"])]
+
+
+def test_a_row_may_not_sample_in_the_middle_of_its_prompt(engine):
+    engine.prefill()
+    engine.send(run=[("a", 9, 1, None)])
+    engine.back(a=[11, 12])
+    assert engine.found == [("step.inputs", ["a"])]
+
+
+def test_what_a_connector_loads_or_rewinds_is_unknown_and_never_fires(tmp_path):
+    engine = Engine(tmp_path, has_loads=True)
+    engine.send(("a", TEXT, 8, [1, 2, 3]), granted=[1, 2, 3], loaded=[1, 2, 3])
+    engine.back(a=[10])
+    engine.send(run=[("a", 4, 5, None)])
+    engine.back(a=[11])
+    assert engine.found == []
+
+
+def test_containment_reaches_children_and_grandchildren_and_no_one_else(tmp_path):
+    engine = Engine(tmp_path, WINDOW, Mode.CONTAIN)
+    engine.prefill("other", [3] * 9, [21, 22, 23])
+    long = list(range(1, 30))
+    # Each hit lies wholly in what the one before wrote: only the first reads the blank block.
+    engine.send(
+        ("parent", long[:9], 4, [1, 2, 3]),
+        ("child", long[:13], 8, [0, 2, 4, 5]),
+        ("grandchild", long[:17], 12, [0, 0, 4, 6, 7]),
+        granted=[1, 2, 3, 4, 5, 6, 7],
+    )
+    assert engine.found == [("kv.written", ["parent", "child", "grandchild"])]
+    assert engine.levers.recomputed == ["parent", "child", "grandchild"]
+    assert engine.levers.evicted == {1, 2, 3, 4, 5, 6, 7}
+
+
+def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(containment, "RECOMPUTES_PER_MINUTE", 2)
+    engine = Engine(tmp_path, mode=Mode.CONTAIN)
+    engine.send(*[(f"r{i}", TEXT[:5], 4, [2 * i + 1, 2 * i + 2]) for i in range(4)])
+    assert (engine.levers.recomputed, engine.levers.failed) == (["r0", "r1"], ["r2", "r3"])
+    details = [violation.action_detail for violation in read(tmp_path)[0].violations]
+    assert ["a minute are spent" in detail for detail in details] == [False, False, True, False]
