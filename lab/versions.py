@@ -16,7 +16,7 @@ class Runner:
 
 
 def runners() -> list[Runner]:
-    if VLLM > (0, 32):
+    if VLLM >= (0, 34):
         return [Runner("v2", {})]
     return [
         Runner("v2", {"VLLM_USE_V2_MODEL_RUNNER": "1"}, has_ngram=VLLM >= (0, 32)),
