@@ -39,8 +39,6 @@ class CacheLayout(Struct, frozen=True):
     groups: tuple[CacheGroup, ...]
     num_blocks: int
     null_block: BlockId
-    max_tokens: int
-    hit_unit: int  # prefix hits are multiples of this many tokens; 0 without prefix caching
     has_loads: bool  # a connector may fill blocks, and rewind a request when it fails to
 
 
@@ -71,7 +69,7 @@ class Admission(Struct):
     tables: Tables
 
 
-class PoolJournal(Struct):
+class PoolJournal(Struct, gc=False):
     """What the block pool did since the last step."""
 
     granted: list[BlockId] = []
@@ -79,30 +77,42 @@ class PoolJournal(Struct):
     loaded: list[BlockId] = []  # handed to a connector to fill
 
 
-class Schedule(Struct):
-    """One step as the workers receive it. `running`, `starts` and `appended` are parallel."""
+class Reshuffle(Struct, gc=False):
+    """Who leaves and who enters the batch in a step."""
 
-    running: Sequence[RequestId]
-    starts: Sequence[int]
-    appended: Sequence[Tables | None]
-    admissions: Sequence[Admission]
-    counts: Mapping[RequestId, int]
-    drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
     finished: Collection[RequestId]
     preempted: Collection[RequestId]
-    copies: Mapping[BlockId, BlockId] | None  # destination: source
+    admissions: Sequence[Admission]
+    copies: Mapping[BlockId, BlockId]  # destination: source
+
+
+class Schedule(Struct, gc=False):
+    """One step as the workers receive it. `running`, `starts` and `appended` are parallel."""
+
+    running: list[RequestId]
+    starts: list[int]
+    appended: Sequence[Tables | None]
+    counts: Mapping[RequestId, int]
+    drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
     journal: PoolJournal | None
+    reshuffle: Reshuffle | None = None
 
 
-class Stamp(Struct, array_like=True):
-    """Travels with a step from the scheduler to its workers."""
+class Identity(Struct, array_like=True, frozen=True):
+    """Of a scheduler."""
 
     run: str
-    replica: str  # unique to one scheduler
+    replica: str  # unique to it
     engine: int
+    relayed: bool  # whether every rank's verdict can reach it
+
+
+class Stamp(Struct, array_like=True, gc=False):
+    """Travels with a step from the scheduler to its workers."""
+
+    sender: Identity
     step: int
-    names: dict[RequestId, str] | None  # the clients' ids of the requests that it admits
-    relayed: bool  # whether every rank's verdict can reach the scheduler
+    names: dict[RequestId, str] | None = None  # the clients' ids of the requests that it admits
 
 
 class Enrolment(Struct):

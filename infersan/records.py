@@ -4,6 +4,7 @@ No record holds text, token ids or a fingerprint of either. Fields are only ever
 default; see docs/trace-format.md.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -42,17 +43,27 @@ class Step(Record, tag="step"):
     sequences: list[int]
     starts: list[int]
     counts: list[int]
-    drafts: int
-    blocks: list[tuple[int, tuple[list[int], ...]]]  # (sequence, ids appended in each group)
-    released: list[int]  # sequences that finished or were preempted before this step
+    drafts: int = 0
+    blocks: Sequence[tuple[int, tuple[list[int], ...]]] = ()  # (sequence, new ids in each group)
+    released: Sequence[int] = ()  # sequences that finished or were preempted before this step
 
 
-class StepDone(Record, tag="done"):
-    """A step's output reached the scheduler."""
+class Decodes(Record, tag="decodes"):
+    """Consecutive decode steps of the same rows, from `step` on. Readers turn it into `Step`s."""
 
     engine: int
     step: int
-    time: int
+    times: list[int]
+    sequences: list[int]
+    starts: list[int]  # in the first step; each later one is a position further
+    blocks: list[tuple[int, list[tuple[int, tuple[list[int], ...]]]]]  # (step, its `blocks`)
+
+    def steps(self) -> Iterator[Step]:
+        blocks, counts = dict(self.blocks), [1] * len(self.starts)
+        for offset, time in enumerate(self.times):
+            step, starts = self.step + offset, [start + offset for start in self.starts]
+            rows = self.sequences, starts, counts
+            yield Step(self.engine, step, time, "decode", *rows, 0, blocks.get(step, []), [])
 
 
 class Forward(Record, tag="forward"):

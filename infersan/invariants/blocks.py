@@ -1,10 +1,9 @@
 """The ledger's account of each block: who holds it, who wrote it, and for which positions."""
 
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
-from infersan.events import BlockId, CacheLayout, PoolJournal
+from infersan.events import BlockId, CacheLayout, PoolJournal, Tables
 from infersan.invariants.facts import Conflict, Content, Snapshot, Stretch, Withdrawal
 from infersan.invariants.sequence import Sequence
 
@@ -20,22 +19,24 @@ class Blocks:
         self.groups = [
             (g, group) for g, group in enumerate(layout.groups) if group.kind != "unknown"
         ]
+        self._sizes = [0 if g.kind == "unknown" else g.block_size for g in layout.groups]
         self._stride = len(layout.groups)
         self._windowed = [(g, group) for g, group in self.groups if group.kind != "full"]
         self._null = layout.null_block
         self._live = live
         self._holders = [0] * layout.num_blocks
         self._writer: list[Sequence | None] = [None] * layout.num_blocks
-        self._place = array("i", [_BLANK]) * layout.num_blocks
+        self._place = [_BLANK] * layout.num_blocks
         self._withdrawn: dict[BlockId, Withdrawal] = {}
 
-    def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> list[Conflict]:
+    def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> Conflict | None:
         """Call after the step's releases and before its claims."""
         holders, place = self._holders, self._place
-        granted = self._still_held([block for block in journal.granted if holders[block]])
-        freed = self._still_held([block for block in journal.freed if holders[block]])
+        granted = []
         for block in journal.granted:
             place[block] = _BLANK
+            if holders[block]:
+                granted.append(block)
         for block in journal.loaded:
             if place[block] == _BLANK:
                 place[block] = _LOADED
@@ -45,11 +46,11 @@ class Blocks:
         if withdrawal is not None:
             for block in set(journal.granted).intersection(journal.freed):
                 self._withdrawn[block] = withdrawal
-        if granted:
-            return [Conflict("granted", granted, self.holders_of(granted, self._live.values()))]
-        if freed:
-            return [Conflict("freed", freed, self.holders_of(freed, self._live.values()))]
-        return []
+        if granted and (granted := self._still_held(granted)):
+            return Conflict("granted", granted, self.holders_of(granted, self._live.values()))
+        if journal.freed and (freed := self._still_held([b for b in journal.freed if holders[b]])):
+            return Conflict("freed", freed, self.holders_of(freed, self._live.values()))
+        return None
 
     def snapshot(self, block: BlockId) -> Snapshot:
         writer = self._writer[block]
@@ -83,12 +84,16 @@ class Blocks:
     def _stretches(
         self, g: int, size: int, first: int, read: list[BlockId], end: int
     ) -> Iterator[Stretch]:
-        writers = [self._writer[block] for block in read]
-        places = [self._place[block] for block in read]
+        writer_of, place_of = self._writer, self._place
+        writers, places = [writer_of[b] for b in read], [place_of[b] for b in read]
         wanted = range(first * self._stride + g, (first + len(read)) * self._stride, self._stride)
         contents: list[Content] = ["own"] * len(read)
-        if places != list(wanted):
+        if places != list(wanted) or self._null in read:
             contents = list(map(self._content, read, places, wanted))
+        elif read and writers.count(writers[0]) == len(read):  # the usual hit, in one piece
+            stop = min(end, (first + len(read)) * size)
+            yield Stretch(first * size, stop, size, read, "own", writers[0])
+            return
         at = 0
         for (writer, content), run in groupby(zip(writers, contents, strict=True)):
             blocks = read[at : at + len(list(run))]
@@ -98,32 +103,40 @@ class Blocks:
             yield Stretch(start, stop, size, blocks, content, writer, withdrawal)
 
     def _content(self, block: BlockId, place: int, wanted: int) -> Content:
-        if place == wanted:
-            return "own"
-        return "missing" if block == self._null else _CONTENT.get(place, "moved")
+        if block == self._null:
+            return "missing"
+        return "own" if place == wanted else _CONTENT.get(place, "moved")
 
-    def claim(self, sequence: Sequence, g: int, first: int) -> list[BlockId]:
-        """Make `sequence` the writer of its table from index `first`. Returns blocks in use."""
-        holders, writer, place, stride = self._holders, self._writer, self._place, self._stride
-        taken = []
-        at = first * stride + g
-        for block in sequence.tables[g][first:]:
-            if holders[block] and block != self._null and place[block] != _LOADED:
-                taken += self._still_held([block])
-            holders[block] += 1
-            writer[block] = sequence
-            place[block] = at
-            at += stride
-        writer[self._null], place[self._null] = None, _BLANK
-        return taken
-
-    def capacity(self, sequence: Sequence, first: int, limit: int) -> int:
-        """How far from position `first` the sequence has real blocks in every group."""
+    def claim(self, sequence: Sequence) -> list[BlockId]:
+        """Make a new sequence the writer of its blocks past its hit. Returns those in use."""
+        rest: list[list[BlockId]] = [[] for _ in sequence.tables]
         for g, group in self.groups:
-            ahead = sequence.tables[g][first // group.block_size :]
-            usable = ahead.index(self._null) if self._null in ahead else len(ahead)
-            limit = min(limit, (first // group.block_size + usable) * group.block_size)
-        return limit
+            table, first = sequence.tables[g], sequence.cached // group.block_size
+            rest[g] = table[first:]
+            del table[first:]
+            sequence.backed[g] = len(table) * group.block_size
+        return self.append(sequence, tuple(rest))
+
+    def append(self, sequence: Sequence, appended: Tables) -> list[BlockId]:
+        """Extend its tables, and make it the writer of the new blocks. Returns those in use."""
+        holders, writer, place, stride = self._holders, self._writer, self._place, self._stride
+        null, taken = self._null, []
+        for g, size in enumerate(self._sizes):
+            table, blocks = sequence.tables[g], appended[g]
+            at = len(table) * stride + g
+            if size:
+                if sequence.backed[g] == len(table) * size:  # else a gap came before
+                    usable = blocks.index(null) if null in blocks else len(blocks)
+                    sequence.backed[g] += usable * size
+                for block in blocks:
+                    if holders[block] and place[block] != _LOADED:
+                        taken += self._still_held([block])
+                    holders[block] += 1
+                    writer[block] = sequence
+                    place[block] = at
+                    at += stride
+            table += blocks
+        return taken
 
     def release(self, sequence: Sequence) -> None:
         holders = self._holders

@@ -5,8 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, RequestId
-from infersan.invariants.fingerprint import Fingerprinter
+from infersan.events import BlockId, RequestId, Tables
 from infersan.invariants.sequence import Sequence
 
 # own: `writer` wrote these positions here. moved: it wrote other positions here.
@@ -59,7 +58,6 @@ class Hit(Struct):
 
     reader: Sequence
     stretches: list[Stretch]
-    printer: Fingerprinter | None
 
 
 class Jump(Struct):
@@ -87,39 +85,76 @@ class Conflict(Struct):
     claimant: Sequence | None = None
 
 
-class Dispatched(Struct):
-    """A step on its way to the workers. `serials`, `starts` and `counts` follow `rows`."""
+class Rewritten(Struct):
+    """A request resumes with tokens that were not sampled for it."""
 
-    step: int
-    proposals: Mapping[RequestId, list[int]]
-    rows: dict[RequestId, Sequence] = {}
-    serials: list[int] = []
-    starts: list[int] = []
-    counts: list[int] = []
-    prefills: int = 0
-    drafts: int = 0
+    sequence: Sequence
+
+
+class Verified(Struct):
+    """The rows of a step that had drafts: each one's drafts, and the tokens that came back."""
+
+    rows: list[tuple[Sequence, list[int], list[int]]]
+
+
+class Misplaced(Struct):
+    """A row sampled although it did not end on its last token, but `ahead` of it."""
+
+    sequence: Sequence
+    ahead: int
+
+
+class AdapterHit(Struct):
+    """A hit under an adapter, once the step has run and the adapter's weights are known."""
+
+    hit: Hit
+
+
+class Altered(Struct):
+    """The engine is about to send a client something other than exactly what was sampled."""
+
+    request: RequestId
+    name: str
+    had_drafts: bool
+    sampled: list[int]
+    sent: list[int]
+
+
+class Notes(Struct, gc=False):
+    """All that is out of the ordinary in a step."""
+
+    facts: list[object] = []  # for the rules, in order
+    conflicts: list[Conflict] = []  # on their way to the head of `facts`
     admitted: list[Sequence] = []
     released: list[Sequence] = []
-    appended: list[tuple[int, tuple[list[BlockId], ...]]] = []
-    orphans: list[RequestId] = []  # rows whose request ended while the step was in flight
-    hits: list[Hit] = []
-    rewritten: list[Sequence] = []  # resumed with tokens that were not sampled for them
-    jumps: list[Jump] = []
-    unbacked: list[Unbacked] = []
-    conflicts: list[Conflict] = []
+    appended: list[tuple[int, Tables]] = []  # by serial
+    prefills: int = 0
+    orphans: tuple[RequestId, ...] = ()  # rows whose request ended while it was in flight
 
 
-class Sampled(Struct):
-    """A step's output, before the engine has acted on it."""
+class Rows(Struct, gc=False):
+    """The rows of a step, in three parallel lists. Steps with the same rows share one."""
 
-    dispatched: Dispatched
-    tokens: Mapping[RequestId, list[int]]
-    # Rows that sampled although they did not end on their last token, and how far off they were.
-    misplaced: list[tuple[Sequence, int]]
+    requests: list[RequestId]
+    sequences: list[Sequence]
+    serials: list[int]
+
+    def by_request(self) -> dict[RequestId, Sequence]:
+        return dict(zip(self.requests, self.sequences, strict=True))
 
 
-class Delivered(Struct):
-    """The engine is about to send its clients something other than exactly what was sampled."""
+class Dispatched(Struct, gc=False):
+    """A step in flight. Its lists follow `rows`."""
 
-    sampled: Sampled
-    altered: list[tuple[RequestId, list[int]]]
+    step: int
+    rows: Rows
+    starts: list[int]
+    counts: list[int]
+    drafts: Mapping[RequestId, list[int]]
+    notes: Notes | None = None  # None when every row is a plain decode
+    sampled: list[list[int]] | None = None  # what each row's client may be sent
+
+    def note(self) -> Notes:
+        if self.notes is None:
+            self.notes = Notes()
+        return self.notes

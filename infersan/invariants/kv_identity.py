@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from infersan.events import Finding
-from infersan.invariants.facts import Dispatched, Hit, Sampled, Stretch
+from infersan.invariants.facts import AdapterHit, Hit, Stretch
 from infersan.invariants.rule import Handler, Rule, blocks, span
 from infersan.invariants.sequence import Sequence
 
@@ -14,7 +14,7 @@ Difference = tuple[str, str]
 class KvIdentity(Rule):
     """Compares the reader with each writer, input by input, without the engine's hashes.
 
-    Tokens, embeddings and media are compared by a fingerprint of the whole prefix. Adapter
+    Tokens, embeddings and media are compared over the whole prefix. Adapter
     weights wait for the step's output, because the worker may load them during the step.
     """
 
@@ -25,22 +25,16 @@ class KvIdentity(Rule):
         self._epoch_reported = 0
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Dispatched: self.on_dispatch, Sampled: self.on_output}
+        return {Hit: self.on_hit, AdapterHit: self.on_adapter_hit}
 
-    def on_dispatch(self, step: Dispatched) -> list[Finding]:
-        if not step.hits:
-            return []
-        self.count(sum(any(_sources(hit)) for hit in step.hits))
-        findings = [
-            self._judge(hit, _inputs_differ) or self._older_weights(hit) for hit in step.hits
-        ]
-        return [finding for finding in findings if finding]
+    def on_hit(self, hit: Hit) -> list[Finding]:
+        self.count(any(_sources(hit)))
+        finding = self._judge(hit, _inputs_differ) or self._older_weights(hit)
+        return [finding] if finding else []
 
-    def on_output(self, output: Sampled) -> list[Finding]:
-        if not output.dispatched.hits:
-            return []
-        hits = (hit for hit in output.dispatched.hits if hit.reader.origin.adapter)
-        return [finding for hit in hits if (finding := self._judge(hit, _adapters_differ))]
+    def on_adapter_hit(self, fact: AdapterHit) -> list[Finding]:
+        finding = self._judge(fact.hit, _adapters_differ)
+        return [finding] if finding else []
 
     def _judge(
         self, hit: Hit, compare: Callable[[Hit, Stretch, Sequence], Difference | None]
@@ -103,11 +97,8 @@ def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference |
         return "another cache salt", ""
     if (ours.adapter is None) != (theirs.adapter is None):
         return ("an adapter" if theirs.adapter else "no adapter"), ""
-    if hit.printer is None:
-        return None
     end = min(stretch.end, stretch.written)
-    wanted, found = (s.fingerprint(end, hit.printer) for s in (hit.reader, writer))
-    if end <= stretch.start or wanted is None or found is None or wanted == found:
+    if end <= stretch.start or hit.reader.agrees_with(writer, end):
         return None
     if ours.mixes_embeddings or theirs.mixes_embeddings:
         return "other tokens or embeddings", "embedding-mask"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from infersan.events import Finding
-from infersan.invariants.facts import Conflict, Dispatched
+from infersan.invariants.facts import Conflict
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
 
@@ -14,18 +14,10 @@ class KvOwnership(Rule):
     """
 
     name = "kv.ownership"
+    routine = "table change"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Dispatched: self.on_dispatch}
-
-    def on_dispatch(self, step: Dispatched) -> list[Finding]:
-        if step.appended or step.released:
-            self.count(len(step.appended) + len(step.released))
-        if not step.conflicts:
-            return []
-        # Claims first: they name both parties, and make the grants before them old news.
-        ordered = sorted(step.conflicts, key=lambda conflict: conflict.claimant is None)
-        return [self._describe(conflict) for conflict in ordered]
+        return {Conflict: lambda conflict: [self._describe(conflict)]}
 
     def _describe(self, conflict: Conflict) -> Finding:
         where = blocks(conflict.blocks)

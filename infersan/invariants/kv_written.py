@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
-from infersan.invariants.facts import Dispatched, Hit, Jump, Stretch, Unbacked
+from infersan.invariants.facts import Hit, Jump, Stretch, Unbacked
 from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
+
+_UNWRITTEN = "which no step wrote"
+_PREEMPTION = "preemption-cache"
 
 
 class _Flaw(NamedTuple):
@@ -22,61 +25,52 @@ class KvWritten(Rule):
     `kv.ownership` sees to it that nobody takes what it has written."""
 
     name = "kv.written"
+    routine = "row"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Dispatched: self.on_dispatch}
+        return {Hit: self.on_hit, Jump: self.on_jump, Unbacked: self.on_unbacked}
 
-    def on_dispatch(self, step: Dispatched) -> list[Finding]:
-        self.count(len(step.rows))
-        if not (step.hits or step.jumps or step.unbacked):
-            return []
-        findings = [finding for hit in step.hits if (finding := self._judge_hit(hit))]
-        findings += [
-            self._skipped(jump)
-            for jump in step.jumps
-            if jump.start > jump.expected and not jump.sequence.speculated  # else spec.rollback's
-        ]
-        return findings + [self._unbacked(unbacked) for unbacked in step.unbacked]
-
-    def _judge_hit(self, hit: Hit) -> Finding | None:
+    def on_hit(self, hit: Hit) -> list[Finding]:
         flaws = [flaw for stretch in hit.stretches if (flaw := _flaw(stretch))]
         if not flaws:
-            return None
+            return []
         first = min(flaws, key=lambda flaw: flaw.start)
-        end = max(flaw.end for flaw in flaws if flaw.what == first.what)
-        return Finding(
+        positions = span("position", first.start, max(f.end for f in flaws if f.what == first.what))
+        finding = Finding(
             self.name,
             [hit.reader.request],
-            f'request "{hit.reader.name}" reads {span("position", first.start, end)}, {first.what}',
+            f'request "{hit.reader.name}" reads {positions}, {first.what}',
             expected=f"{hit.reader.cached} cached positions, each written by a step that ran",
             actual=f"sound up to position {first.start}",
             details=list(dict.fromkeys(line for flaw in flaws for line in flaw.history))[:6],
             fix=next((flaw.fix for flaw in flaws if flaw.fix), ""),
             evict=[block for flaw in flaws for block in flaw.blocks],
         )
+        return [finding]
 
-    def _skipped(self, jump: Jump) -> Finding:
+    def on_jump(self, jump: Jump) -> list[Finding]:
+        if jump.start < jump.expected or jump.sequence.speculated:
+            return []  # computing again is sound here, and drafts are `spec.rollback`'s
         skipped = span("position", jump.expected, jump.start)
-        return Finding(
+        finding = Finding(
             self.name,
             [jump.sequence.request],
             f'request "{jump.sequence.name}" reads {skipped}, {_UNWRITTEN}',
             expected=f"the step starts at position {jump.expected}, where the last one ended",
             actual=f"it starts at position {jump.start}",
         )
+        return [finding]
 
-    def _unbacked(self, unbacked: Unbacked) -> Finding:
+    def on_unbacked(self, unbacked: Unbacked) -> list[Finding]:
         positions = span("position", unbacked.start, unbacked.end)
-        return Finding(
+        finding = Finding(
             self.name,
             [unbacked.sequence.request],
             f'request "{unbacked.sequence.name}" computes {positions} with no block to keep them',
             expected=f"blocks for {unbacked.end} positions",
             actual=f"blocks for {unbacked.start}",
         )
-
-
-_UNWRITTEN = "which no step wrote"
+        return [finding]
 
 
 def _flaw(stretch: Stretch) -> _Flaw | None:
@@ -108,9 +102,6 @@ def _flaw(stretch: Stretch) -> _Flaw | None:
             history.append(f'"{writer.name}" was preempted at step {writer.preempted}')
         return _Flaw(start, end, ids, _UNWRITTEN, history, _PREEMPTION if writer.preempted else "")
     return None
-
-
-_PREEMPTION = "preemption-cache"
 
 
 def _blank(stretch: Stretch) -> _Flaw:

@@ -3,19 +3,32 @@
 from collections import deque
 from collections.abc import Mapping
 
-from infersan.events import Admission, BlockId, CacheLayout, RequestId, Schedule, Tables
+from infersan.events import (
+    Admission,
+    BlockId,
+    CacheLayout,
+    PoolJournal,
+    RequestId,
+    Reshuffle,
+    Schedule,
+    Tables,
+)
 from infersan.invariants.blocks import Blocks
 from infersan.invariants.facts import (
+    AdapterHit,
     Conflict,
     Dispatched,
     Hit,
     Jump,
-    Sampled,
+    Misplaced,
+    Notes,
+    Rewritten,
+    Rows,
     Snapshot,
     Unbacked,
+    Verified,
     Withdrawal,
 )
-from infersan.invariants.fingerprint import Fingerprinter
 from infersan.invariants.sequence import Sequence
 
 
@@ -35,107 +48,136 @@ class Ledger:
         self.weights_epoch = 0
         self.adapters: dict[int, dict[int, int]] = {}  # id: each rank's digest of its weights
         self._serial = 0
+        self._rows = Rows([], [], [])  # of the last step
         self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
-        self._printer = None
-        if layout.hit_unit:
-            self._printer = Fingerprinter(layout.max_tokens, layout.hit_unit)
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
-        self.step += 1
-        counts, live = schedule.counts, self.live
-        step = Dispatched(self.step, schedule.drafts)
-        if schedule.finished or schedule.preempted or schedule.admissions or schedule.journal:
-            self._turn_over(schedule, step)
-        copies = {}
-        if schedule.copies:  # all made at once, before the step writes anything
-            copies = {to: self.blocks.snapshot(source) for to, source in schedule.copies.items()}
+        self.step = number = self.step + 1
+        rows, counts, reshuffle = self._rows, schedule.counts, schedule.reshuffle
+        if reshuffle or rows.requests != schedule.running:
+            sequences = [self.live[request] for request in schedule.running]
+            self._rows = rows = Rows([*schedule.running], sequences, [s.serial for s in sequences])
+        sizes = [*map(counts.__getitem__, rows.requests)]
+        step = Dispatched(number, rows, schedule.starts, sizes, schedule.drafts)
+        if reshuffle:
+            step.starts = [*step.starts]  # admissions are added to it
+            copies = self._turn_over(reshuffle, schedule.journal, step)
+        elif schedule.journal and (conflict := self.blocks.apply(schedule.journal, None)):
+            step.note().conflicts.append(conflict)
 
-        rows, serials, sizes = step.rows, step.serials, step.counts
-        step.starts += schedule.starts
-        for request, start, appended in zip(
-            schedule.running, schedule.starts, schedule.appended, strict=True
+        for sequence, start, count, appended in zip(
+            rows.sequences, step.starts, sizes, schedule.appended
         ):
-            rows[request] = sequence = live[request]
-            serials.append(sequence.serial)
-            sizes.append(count := counts[request])
             end = start + count
-            if (
-                appended is not None
-                or start != sequence.cursor
-                or end > sequence.capacity
-                or start < sequence.known
-            ):
+            if appended is not None or start != sequence.cursor or end > sequence.plain_until:
                 self._extend(sequence, start, end, appended, step)
             sequence.cursor = end
-        for admission in schedule.admissions:
-            self._admit(admission, counts[admission.request], copies, step)
-        for request, proposal in schedule.drafts.items():
-            sequence = rows[request]
-            sequence.speculated = True
-            sequence.drafts += len(proposal)
-            step.drafts += len(proposal)
+        if reshuffle:
+            for admission in reshuffle.admissions:
+                self._admit(admission, counts[admission.request], copies, step)
+
+        if step.drafts:
+            for request, drafts in step.drafts.items():
+                sequence = self.live[request]
+                sequence.speculated = True
+                sequence.drafts += len(drafts)
+        if (notes := step.notes) and notes.conflicts:
+            # Causes before effects; and a claim names both parties, which a grant cannot.
+            notes.facts[:0] = sorted(notes.conflicts, key=lambda c: c.claimant is None)
         self.in_flight.append(step)
         return step
 
-    def commit(self, tokens: Mapping[RequestId, list[int]]) -> Sampled:
-        """Settle the oldest step in flight with the tokens that its rows sampled."""
-        step = self.in_flight[0]
-        proposals, misplaced = step.proposals, []
-        for (request, sequence), count in zip(step.rows.items(), step.counts, strict=True):
-            sampled = tokens.get(request)
-            if proposals and (proposal := proposals.get(request)):
-                sequence.drafts -= len(proposal)
-                rejected = len(proposal) + 1 - len(sampled) if sampled else 0
-                sequence.cursor -= rejected
-                count -= rejected
-            sequence.done = done = sequence.done + count
-            if sampled:
-                own = sequence.tokens
-                own.fromlist(sampled)
-                if done + 1 != len(own) and not sequence.unknown:
-                    misplaced.append((sequence, done + 1 - len(own)))
-        for sequence in step.admitted:
-            if adapter := sequence.origin.adapter:
-                sequence.adapter_digest = sorted(self.adapters.get(adapter.id, {}).items()) or None
-        if step.orphans:  # their tokens are for nobody, not for a new request with the same id
-            tokens = {r: sampled for r, sampled in tokens.items() if r not in step.orphans}
-        return Sampled(step, tokens, misplaced)
+    def commit(
+        self, step: Dispatched, requests: list[RequestId], sampled: list[list[int]]
+    ) -> list[object]:
+        """Settle the oldest step in flight with what its rows sampled. Returns the facts."""
+        rows = step.rows
+        if requests != rows.requests or len(sampled) != len(requests):
+            by_request = dict(zip(requests, sampled))
+            sampled = [by_request.get(request) or [] for request in rows.requests]
+        step.sampled = sampled
+        counts = step.counts
+        facts: list[object] = []
+        if step.drafts:
+            counts = self._roll_back(step, sampled, facts)
+        for sequence, count, tokens in zip(rows.sequences, counts, sampled):
+            if sequence.decoding and len(tokens) == count:
+                sequence.recent += tokens
+            elif ahead := sequence.settle(count, tokens):
+                facts.append(Misplaced(sequence, ahead))
+        if notes := step.notes:
+            if notes.admitted:
+                facts += self._learn_adapters(notes)
+            if notes.orphans:  # their tokens are not for a new request with the same id
+                pairs = zip(rows.requests, sampled)
+                step.sampled = [[] if row in notes.orphans else tokens for row, tokens in pairs]
+        return facts
 
     def retire(self) -> None:
         """Forget the oldest step. No verdict can now name a sequence released before it."""
-        for sequence in self.in_flight.popleft().released:
-            sequence.seal(self._printer, self._widest)
+        if notes := self.in_flight.popleft().notes:
+            for sequence in notes.released:
+                sequence.seal(self._widest)
 
     def open_sequences(self) -> list[Sequence]:
         """Those that are live or that a step in flight may yet deliver for, oldest first."""
-        released = [sequence for step in self.in_flight for sequence in step.released]
+        released = [s for step in self.in_flight if step.notes for s in step.notes.released]
         return sorted([*self.live.values(), *released], key=lambda sequence: sequence.serial)
 
-    def _turn_over(self, schedule: Schedule, step: Dispatched) -> None:
-        """Releases come before the pool's journal: a block may be freed and granted in a step."""
-        withdrawn = []
-        for request in schedule.preempted:
-            if sequence := self._release(request, step):
+    def _roll_back(
+        self, step: Dispatched, sampled: list[list[int]], facts: list[object]
+    ) -> list[int]:
+        """Returns how many positions each row keeps."""
+        kept, verified = [], []
+        for sequence, count, tokens in zip(step.rows.sequences, step.counts, sampled):
+            if drafts := step.drafts.get(sequence.request):
+                verified.append((sequence, drafts, tokens))
+                rejected = len(drafts) + 1 - len(tokens) if tokens else 0
+                sequence.drafts -= len(drafts)
+                sequence.cursor -= rejected
+                count -= rejected
+            kept.append(count)
+        facts.append(Verified(verified))
+        return kept
+
+    def _learn_adapters(self, notes: Notes) -> list[AdapterHit]:
+        for sequence in notes.admitted:
+            if adapter := sequence.origin.adapter:
+                sequence.adapter_digest = sorted(self.adapters.get(adapter.id, {}).items()) or None
+        return [AdapterHit(f) for f in notes.facts if type(f) is Hit and f.reader.origin.adapter]
+
+    def _turn_over(
+        self, reshuffle: Reshuffle, journal: PoolJournal | None, step: Dispatched
+    ) -> dict[BlockId, Snapshot]:
+        """Releases come before the pool's journal: a block may be freed and granted in a step.
+
+        Returns the sources of the step's copies, which are made before it writes anything.
+        """
+        notes, withdrawn = step.note(), []
+        for request in reshuffle.preempted:
+            if sequence := self._release(request, notes):
                 sequence.preempted = step.step
                 withdrawn.append(sequence.name)
                 if not (sequence.unknown or sequence.origin.continues):
                     sequence.origin.history = sequence.tokens  # steps in flight still add to it
-        for request in schedule.finished:
-            self._release(request, step)
-            for earlier in self.in_flight:
-                if request in earlier.rows:
-                    earlier.orphans.append(request)
-        for admission in schedule.admissions:  # a streaming session returns without leaving
-            self._release(admission.request, step)
-        if schedule.journal:
-            withdrawal = Withdrawal(step.step, withdrawn) if withdrawn else None
-            step.conflicts += self.blocks.apply(schedule.journal, withdrawal)
+        for request in reshuffle.finished:
+            self._release(request, notes)
+        for earlier in self.in_flight if reshuffle.finished else ():
+            if orphans := set(reshuffle.finished).intersection(earlier.rows.requests):
+                earlier.note().orphans += tuple(orphans)
+        for admission in reshuffle.admissions:  # a streaming session returns without leaving
+            self._release(admission.request, notes)
+        withdrawal = Withdrawal(step.step, withdrawn) if withdrawn else None
+        if journal and (conflict := self.blocks.apply(journal, withdrawal)):
+            notes.conflicts.append(conflict)
+        return {to: self.blocks.snapshot(source) for to, source in reshuffle.copies.items()}
 
-    def _release(self, request: RequestId, step: Dispatched) -> Sequence | None:
+    def _release(self, request: RequestId, notes: Notes) -> Sequence | None:
         sequence = self.live.pop(request, None)
         if sequence is not None:
             self.blocks.release(sequence)
-            step.released.append(sequence)
+            sequence.leave()
+            notes.released.append(sequence)
         return sequence
 
     def _admit(
@@ -143,24 +185,26 @@ class Ledger:
     ) -> None:
         self._serial += 1
         sequence = Sequence(self._serial, step.step, admission, self.weights_epoch)
-        start = admission.start
+        start, notes = admission.start, step.note()
         history, sequence.origin.history = sequence.origin.history, None
         if history is not None and history[: sequence.known] != sequence.tokens:
-            step.rewritten.append(sequence)
+            notes.facts.append(Rewritten(sequence))
         if start:
             stretches = self.blocks.adopt(sequence, copies)
             sequence.sources = [
                 (s.writer, s.end) for s in stretches if s.content == "own" and s.writer
             ]
-            step.hits.append(Hit(sequence, stretches, self._printer))
-        for g, group in self.blocks.groups:
-            self._claim(sequence, g, start // group.block_size, step)
-        self.live[admission.request] = step.rows[admission.request] = sequence
-        step.admitted.append(sequence)
-        step.serials.append(sequence.serial)
+            notes.facts.append(Hit(sequence, stretches))
+        if taken := self.blocks.claim(sequence):
+            self._contested(sequence, taken, notes)
+        self.live[admission.request] = sequence
+        step.rows.requests.append(admission.request)
+        step.rows.sequences.append(sequence)
+        step.rows.serials.append(sequence.serial)
         step.starts.append(start)
         step.counts.append(count)
-        step.appended.append((sequence.serial, admission.tables))
+        notes.admitted.append(sequence)
+        notes.appended.append((sequence.serial, admission.tables))
         self._extend(sequence, start, start + count, None, step)
         sequence.cursor = start + count
 
@@ -168,34 +212,32 @@ class Ledger:
         self, sequence: Sequence, start: int, end: int, appended: Tables | None, step: Dispatched
     ) -> None:
         """All that is not a plain decode row."""
+        notes = step.notes or step.note()
         if start != sequence.cursor:
             if self.layout.has_loads and start < sequence.cursor:
                 sequence.unknown = True
             if not sequence.unknown:
-                step.jumps.append(Jump(sequence, sequence.cursor, start))
-            sequence.done += start - sequence.cursor
-        if start < sequence.known:
-            step.prefills += 1
+                notes.facts.append(Jump(sequence, sequence.cursor, start))
+            sequence.settle(start - sequence.cursor, [])
         if appended is not None:
-            step.appended.append((sequence.serial, appended))
-            for table, blocks in zip(sequence.tables, appended, strict=True):
-                table += blocks
-            for g, _ in self.blocks.groups:
-                if appended[g]:
-                    self._claim(sequence, g, len(sequence.tables[g]) - len(appended[g]), step)
-        if end > sequence.capacity:
-            sequence.capacity = self.blocks.capacity(sequence, start, 2 * self.layout.max_tokens)
-            if end > sequence.capacity:
-                step.unbacked.append(Unbacked(sequence, max(start, sequence.capacity), end))
+            notes.appended.append((sequence.serial, appended))
+            if taken := self.blocks.append(sequence, appended):
+                self._contested(sequence, taken, notes)
+        sequence.plain_until = capacity = min(sequence.backed)
+        if end > capacity:
+            notes.facts.append(Unbacked(sequence, max(start, capacity), end))
+        if start < sequence.known:
+            notes.prefills += 1
+            if end < sequence.known:
+                sequence.plain_until = 0
 
-    def _claim(self, sequence: Sequence, g: int, first: int, step: Dispatched) -> None:
-        if taken := self.blocks.claim(sequence, g, first):
-            others = (other for other in self.live.values() if other is not sequence)
-            holders = self.blocks.holders_of(taken, others)
-            # The grant of these blocks was seen a moment ago; the claim says who got them.
-            step.conflicts = [
-                conflict
-                for conflict in step.conflicts
-                if conflict.claimant or not set(conflict.blocks) <= set(taken)
-            ]
-            step.conflicts.append(Conflict("claimed", taken, holders, sequence))
+    def _contested(self, claimant: Sequence, taken: list[BlockId], notes: Notes) -> None:
+        others = (other for other in self.live.values() if other is not claimant)
+        holders = self.blocks.holders_of(taken, others)
+        # The grant of these blocks was seen a moment ago; the claim says who got them.
+        notes.conflicts = [
+            conflict
+            for conflict in notes.conflicts
+            if conflict.claimant or not set(conflict.blocks) <= set(taken)
+        ]
+        notes.conflicts.append(Conflict("claimed", taken, holders, claimant))

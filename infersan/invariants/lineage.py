@@ -34,7 +34,7 @@ def condemn(
 def _first_unsettled(ledger: Ledger, sequence: Sequence) -> int:
     """Where the sequence's oldest step in flight began, or else where its next one will."""
     for step in ledger.in_flight:
-        for other, start in zip(step.rows.values(), step.starts, strict=True):
+        for other, start in zip(step.rows.sequences, step.starts, strict=True):
             if other is sequence:
                 # Under async speculation the scheduled start runs ahead of the true one.
                 return max(0, min(start, sequence.done - 1 if sequence.speculated else SOUND))

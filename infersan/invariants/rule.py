@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from infersan.events import Finding
 
 Handler = Callable[[Any], list[Finding]]
+Routine = Literal["row", "table change", "request served"]
 _MOST_NAMED = 4
 
 
@@ -18,6 +19,9 @@ class Rule(ABC):
     """
 
     name: ClassVar[str]
+    # The ledger makes this rule's routine comparison itself, once for each of these, and hands
+    # over a fact only when it fails. A plain decode step thus calls no rule.
+    routine: ClassVar[Routine | None] = None
 
     def __init__(self, count: Callable[[int], None]) -> None:
         self.count = count

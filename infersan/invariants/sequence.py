@@ -1,10 +1,9 @@
 """The ledger's account of one request."""
 
 import sys
-from array import array
+import zlib
 
 from infersan.events import Admission, BlockId, Tokens
-from infersan.invariants.fingerprint import Fingerprinter, Prints
 
 SOUND = sys.maxsize
 
@@ -14,33 +13,37 @@ class Sequence:
 
     Its tokens are those known at admission plus those that the worker sampled; nothing is read
     back from the engine's counters. Blocks refer to the sequence that wrote them, so it outlives
-    its stay, reduced to the fingerprints of what it wrote.
+    its stay, reduced to the tokens that it wrote.
     """
 
     __slots__ = (
-        "_prints",
-        "_prints_from",
+        "_ahead",
+        "_base",
+        "_left",
+        "_prefix",
+        "_tokens",
         "action",
         "adapter_digest",
         "admitted",
+        "backed",
         "bad_from",
         "cached",
-        "capacity",
         "cause",
         "cursor",
-        "done",
+        "decoding",
         "drafts",
         "held_from",
         "known",
         "origin",
+        "plain_until",
         "preempted",
+        "recent",
         "request",
         "sealed",
         "serial",
         "sources",
         "speculated",
         "tables",
-        "tokens",
         "unknown",
         "weights_epoch",
     )
@@ -53,18 +56,22 @@ class Sequence:
         self.weights_epoch = weights_epoch
         self.adapter_digest: object = None
 
-        self.tokens: Tokens = admission.tokens
-        self.known = len(self.tokens)
+        self._tokens = admission.tokens
+        self.recent: list[int] = []  # sampled, and not yet moved to `tokens`
+        self.known = len(admission.tokens)
         self.cached = admission.start
         self.cursor = admission.start  # the next position, if every draft in flight is accepted
-        self.done = admission.start  # the next position, counting only steps that ended
+        self._ahead = admission.start + 1 - self.known  # of its last token, once steps have ended
+        self.decoding = False  # live, with KV for all its tokens but the last
+        self._left = False
         self.drafts = 0  # in flight
         self.speculated = False
         self.unknown = False  # the engine rewound it, and its tokens are no longer certain
 
         self.tables: list[list[BlockId]] = [list(table) for table in admission.tables]
         self.held_from = [0] * len(self.tables)  # earlier blocks have left the attention window
-        self.capacity = 0  # positions that have a block in every group
+        self.backed = [sys.maxsize] * (len(self.tables) or 1)  # positions with a block, by group
+        self.plain_until = 0  # a decode row that ends by here needs no further look
         self.sources: list[tuple[Sequence, int]] = []  # whose KV it read, and up to where
         self.preempted = 0  # the step
         self.sealed = False
@@ -73,12 +80,37 @@ class Sequence:
         self.cause = ""  # the last violation that named it
         self.action = ""
 
-        self._prints: Prints | None = None
-        self._prints_from = 0
+        self._base = 0  # once sealed, `tokens` begins here and a checksum stands for the rest
+        self._prefix = 0, 0  # a length, and the checksum of that many tokens
 
     @property
     def name(self) -> str:
         return self.origin.name
+
+    @property
+    def tokens(self) -> Tokens:
+        if self.recent:
+            self._tokens.fromlist(self.recent)
+            self.recent.clear()
+        return self._tokens
+
+    @property
+    def done(self) -> int:
+        """The next position, counting only steps that ended."""
+        return len(self.tokens) - 1 + self._ahead
+
+    def settle(self, count: int, sampled: list[int]) -> int:
+        """A step ended that kept `count` positions. Returns how far from its last token it
+        sampled, which should be 0."""
+        self.tokens.fromlist(sampled)
+        self._ahead += count - len(sampled)
+        self.decoding = self._ahead == 0 and not self._left
+        return self._ahead if sampled and not self.unknown else 0
+
+    def leave(self) -> None:
+        """From here on `tokens` is kept up to date, since others may hold on to it."""
+        self._left = True
+        self.settle(0, [])
 
     @property
     def written(self) -> int:
@@ -88,23 +120,28 @@ class Sequence:
         """
         return self.cursor if self.sealed else min(self.cursor, len(self.tokens))
 
-    def fingerprint(self, length: int, printer: Fingerprinter) -> int | None:
-        """Of the longest prefix within `length` that is whole units; None if it is not kept."""
-        index = length // printer.unit - 1 - self._prints_from
-        if not self.sealed and (self._prints is None or index >= len(self._prints)):
-            self._prints = printer.prefixes(self.tokens, len(self.tokens))
-        if self._prints is None or not 0 <= index < len(self._prints):
-            return None
-        return int(self._prints[index])
+    def agrees_with(self, writer: "Sequence", length: int) -> bool:
+        """Whether the first `length` tokens of this open sequence are those of `writer`."""
+        base = writer._base
+        if length <= base:
+            return True  # the writer had these from another, whose blocks answer for them
+        theirs = writer.tokens[: length - base].tobytes()
+        return self.tokens[base:length].tobytes() == theirs and (
+            not base or self._checksum(base) == writer._prefix[1]
+        )
 
-    def seal(self, printer: Fingerprinter | None, block_size: int) -> None:
+    def seal(self, block_size: int) -> None:
         """Keep only what a later hit on its blocks needs, in space that follows what it wrote."""
         self.cursor = self.written
-        self._prints = None
-        if printer is not None:
-            self._prints_from = max(0, self.cached - block_size) // printer.unit
-            self._prints = printer.prefixes(self.tokens, self.cursor)[self._prints_from :].copy()
+        if (base := self.cached - block_size) > 0:
+            self._checksum(base)
+            self._base, self._tokens = base, self.tokens[base : self.cursor]
         self.sealed = True
-        self.tokens = array("i")
         self.tables = []
         self.sources = []
+
+    def _checksum(self, length: int) -> int:
+        """Of a prefix. A hit asks for longer and longer ones, so each goes on from the last."""
+        start, checksum = self._prefix if self._prefix[0] <= length else (0, 0)
+        self._prefix = length, zlib.crc32(self.tokens[start:length], checksum)
+        return self._prefix[1]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from infersan.events import Finding
 from infersan.invariants import delivery
-from infersan.invariants.facts import Delivered, Dispatched, Jump, Sampled
+from infersan.invariants.facts import Altered, Jump, Misplaced, Verified
 from infersan.invariants.rule import Handler, Rule, span
 
 
@@ -17,40 +17,25 @@ class SpecRollback(Rule):
     name = "spec.rollback"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Dispatched: self.on_dispatch, Sampled: self.on_output, Delivered: self.on_delivery}
+        return {
+            Verified: self.on_verified,
+            Jump: lambda jump: [self._miscounted(jump)] if jump.sequence.speculated else [],
+            Misplaced: lambda f: delivery.misplaced(self.name, f) if f.sequence.speculated else [],
+            Altered: lambda f: delivery.misdelivered(self.name, f) if f.had_drafts else [],
+        }
 
-    def on_dispatch(self, step: Dispatched) -> list[Finding]:
-        if not step.jumps:
-            return []
-        return [self._miscounted(jump) for jump in step.jumps if jump.sequence.speculated]
-
-    def on_output(self, output: Sampled) -> list[Finding]:
-        step = output.dispatched
-        if not (step.proposals or output.misplaced):
-            return []
-        self.count(len(step.proposals))
-        findings = []
-        for request, proposal in step.proposals.items():
-            tokens = output.tokens.get(request)
-            if tokens and len(tokens) > 1 and not _accepts(proposal, tokens[:-1]):
-                findings.append(
-                    Finding(
-                        self.name,
-                        [request],
-                        f'request "{step.rows[request].name}" keeps the KV of drafts'
-                        " that are not its tokens",
-                        expected=f"the accepted tokens are the first of its {len(proposal)} drafts",
-                        actual=f"{len(tokens) - 1} accepted tokens that are not",
-                    )
-                )
-        return [*findings, *delivery.misplaced(self.name, output, with_drafts=True)]
-
-    def on_delivery(self, delivered: Delivered) -> list[Finding]:
+    def on_verified(self, step: Verified) -> list[Finding]:
+        self.count(len(step.rows))
         return [
-            finding
-            for request, tokens in delivered.altered
-            if request in delivered.sampled.dispatched.proposals
-            for finding in delivery.misdelivered(self.name, delivered, request, tokens)
+            Finding(
+                self.name,
+                [sequence.request],
+                f'request "{sequence.name}" keeps the KV of drafts that are not its tokens',
+                expected=f"the accepted tokens are the first of its {len(drafts)} drafts",
+                actual=f"{len(tokens) - 1} accepted tokens that are not",
+            )
+            for sequence, drafts, tokens in step.rows
+            if len(tokens) > 1 and not _accepts(drafts, tokens[:-1])
         ]
 
     def _miscounted(self, jump: Jump) -> Finding:
@@ -70,10 +55,10 @@ class SpecRollback(Rule):
         )
 
 
-def _accepts(proposal: list[int], accepted: list[int]) -> bool:
-    if len(accepted) > len(proposal):
+def _accepts(drafts: list[int], accepted: list[int]) -> bool:
+    if len(accepted) > len(drafts):
         return False
-    return proposal[0] < 0 or all(d in (t, -1) for d, t in zip(proposal, accepted, strict=False))
+    return drafts[0] < 0 or all(d in (t, -1) for d, t in zip(drafts, accepted, strict=False))
 
 
 RULE = SpecRollback

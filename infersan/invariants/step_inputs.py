@@ -8,7 +8,7 @@ import numpy as np
 
 from infersan.events import BlockId, Finding, Orders, Prepared, RequestId, Slot, Tokens
 from infersan.invariants import delivery
-from infersan.invariants.facts import Delivered, Dispatched, Sampled
+from infersan.invariants.facts import Altered, Misplaced, Rewritten
 from infersan.invariants.plan import Plan, Planned
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
@@ -38,9 +38,9 @@ class StepInputs(Rule):
         return {
             Orders: self.on_orders,
             Prepared: self.on_batch,
-            Dispatched: self.on_dispatch,
-            Sampled: self.on_output,
-            Delivered: self.on_delivery,
+            Rewritten: self.on_rewritten,
+            Misplaced: lambda f: [] if f.sequence.speculated else delivery.misplaced(self.name, f),
+            Altered: lambda f: [] if f.had_drafts else delivery.misdelivered(self.name, f),
         }
 
     def on_orders(self, orders: Orders) -> list[Finding]:
@@ -86,33 +86,16 @@ class StepInputs(Rule):
                 self._seat(planned, slot)
         return [self._describe(wrong, spoiled)] if wrong else []
 
-    def on_dispatch(self, step: Dispatched) -> list[Finding]:
-        if not step.rewritten:
-            return []
-        return [
-            Finding(
-                self.name,
-                [sequence.request],
-                f'request "{sequence.name}" resumes with tokens that were not sampled for it',
-                expected="its prompt and the tokens that it had when it was preempted",
-                actual=f"{sequence.known} tokens that differ",
-                remedy="fail",  # the engine's own copy of the request is wrong
-            )
-            for sequence in step.rewritten
-        ]
-
-    def on_output(self, output: Sampled) -> list[Finding]:
-        if not output.misplaced:
-            return []
-        return list(delivery.misplaced(self.name, output, with_drafts=False))
-
-    def on_delivery(self, delivered: Delivered) -> list[Finding]:
-        return [
-            finding
-            for request, tokens in delivered.altered
-            if request not in delivered.sampled.dispatched.proposals
-            for finding in delivery.misdelivered(self.name, delivered, request, tokens)
-        ]
+    def on_rewritten(self, fact: Rewritten) -> list[Finding]:
+        finding = Finding(
+            self.name,
+            [fact.sequence.request],
+            f'request "{fact.sequence.name}" resumes with tokens that were not sampled for it',
+            expected="its prompt and the tokens that it had when it was preempted",
+            actual=f"{fact.sequence.known} tokens that differ",
+            remedy="fail",  # the engine's own copy of the request is wrong
+        )
+        return [finding]
 
     def _seat(self, planned: Planned, slot: int) -> None:
         if (occupant := self._occupants.get(slot)) and occupant.slot == slot:

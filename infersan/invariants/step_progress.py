@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 from infersan.events import Finding, Pending, Poll, RequestId
-from infersan.invariants.facts import Sampled
 from infersan.invariants.rule import Handler, Rule, quoted
 
 _CENSUSES_PER_LIMIT = 8
@@ -18,6 +17,7 @@ class StepProgress(Rule):
     """
 
     name = "step.progress"
+    routine = "request served"
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
@@ -28,16 +28,13 @@ class StepProgress(Rule):
         self._stuck_for: dict[RequestId, tuple[int, float]] = {}  # its position, and how long
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Sampled: self.on_output, Poll: self.on_poll}
-
-    def on_output(self, output: Sampled) -> list[Finding]:
-        self.count(1)
-        return []
+        return {Poll: self.on_poll}
 
     def on_poll(self, poll: Poll) -> list[Finding]:
         last, self._last = self._last, poll
         if last is None:
             return []
+        self.count(poll.dispatched > poll.ended or poll.dispatched > last.dispatched)
         stepped = (poll.dispatched, poll.ended) != (last.dispatched, last.ended)
         if poll.inside_step and not stepped:
             before, self._frozen_for = self._frozen_for, self._frozen_for + poll.elapsed

@@ -30,8 +30,8 @@ class Rank:
         self._slots: dict[tuple[RunKind, str], int] = {}
 
     def ordered(self, orders: Orders) -> None:
-        if self._stamp is None and orders.stamp.run != self._monitor.run:
-            self._monitor.join(orders.stamp.run)
+        if self._stamp is None and orders.stamp.sender.run != self._monitor.run:
+            self._monitor.join(orders.stamp.sender.run)
             self._open()
         self._stamp = orders.stamp
         for request in orders.finished:
@@ -74,7 +74,7 @@ class Rank:
         stamp = self._stamp
         assert stamp is not None
         finding.ranks = [self._rank]
-        if stamp.relayed:
+        if stamp.sender.relayed:
             self._news().findings.append(finding)
         named = {(request, finding.invariant) for request in finding.requests}
         if named <= self._named:
@@ -82,10 +82,12 @@ class Rank:
         self._named |= named
         finding.recorded = True
         # Written here and now, in case the fault goes on to crash or hang the step.
-        identifier = worker_violation_id(stamp.replica, stamp.step, finding.invariant)
+        identifier = worker_violation_id(stamp.sender.replica, stamp.step, finding.invariant)
         names = [self._names.get(request, request) for request in finding.requests]
-        violation = self._monitor.violation(identifier, stamp.engine, stamp.step, finding, names)
-        if stamp.relayed:
+        violation = self._monitor.violation(
+            identifier, stamp.sender.engine, stamp.step, finding, names
+        )
+        if stamp.sender.relayed:
             self._monitor.keep(violation)
         else:
             self._monitor.announce(violation)

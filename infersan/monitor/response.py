@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Iterable, Mapping
 
-from infersan.events import Finding, RequestId
+from infersan.events import Finding, Identity, RequestId
 from infersan.invariants import lineage
 from infersan.invariants.facts import Dispatched
 from infersan.invariants.ledger import Ledger
@@ -25,12 +25,11 @@ class Response:
     """A request is named once: what follows from its first fault is no new violation."""
 
     def __init__(
-        self, monitor: Monitor, ledger: Ledger, levers: Levers, replica: str, engine: int
+        self, monitor: Monitor, ledger: Ledger, levers: Levers, identity: Identity
     ) -> None:
         self._monitor = monitor
         self._ledger = ledger
-        self._replica = replica
-        self._engine = engine
+        self._identity = identity
         self._numbers = itertools.count(1)
         self._containment = None
         if monitor.settings.mode is Mode.CONTAIN:
@@ -39,7 +38,8 @@ class Response:
         self.escaping: dict[RequestId, list[Violation]] = {}
 
     def handle(self, finding: Finding, step: Dispatched) -> None:
-        sequences = (step.rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
+        rows = step.rows.by_request()
+        sequences = (rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
         victims = [sequence for sequence in sequences if sequence]
         if finding.severity != "corruption":
             self.announce(finding, step.step, [victim.name for victim in victims])
@@ -85,10 +85,10 @@ class Response:
 
     def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
         if finding.ranks:
-            identifier = worker_violation_id(self._replica, step, finding.invariant)
+            identifier = worker_violation_id(self._identity.replica, step, finding.invariant)
         else:
-            identifier = f"{self._replica}-{next(self._numbers)}"
-        violation = self._monitor.violation(identifier, self._engine, step, finding, names)
+            identifier = f"{self._identity.replica}-{next(self._numbers)}"
+        violation = self._monitor.violation(identifier, self._identity.engine, step, finding, names)
         violation.revision = 1  # 0 is a worker's own record
         return violation
 

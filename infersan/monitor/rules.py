@@ -2,10 +2,11 @@
 
 import importlib
 from collections.abc import Callable, Iterable
+from typing import get_args
 
 from infersan.catalog import RULES
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule
+from infersan.invariants.rule import Handler, Routine, Rule
 from infersan.monitor.process import Monitor
 from infersan.trace.writer import BaseWriter
 
@@ -19,8 +20,13 @@ class Rules:
         skipped = monitor.settings.skip
         monitor.not_covered([name for name in RULES if name in skipped], "INFERSAN_SKIP")
         self.names = [name for name in RULES if name not in skipped and name not in without]
+        # The counters of the rules that each routine comparison stands for.
+        self.routine: dict[Routine, list[int]] = {kind: [] for kind in get_args(Routine)}
+        self._writer = writer
         for name in self.names:
             rule: Rule = importlib.import_module(RULES[name].module).RULE(_counter(writer, name))
+            if rule.routine:
+                self.routine[rule.routine].append(writer.counter(f"checks/{name}"))
             for kind, handler in rule.handlers().items():
                 self._handlers.setdefault(kind, []).append((name, handler))
 
@@ -38,6 +44,9 @@ class Rules:
             kind: [entry for entry in handlers if entry[0] != name]
             for kind, handlers in self._handlers.items()
         }
+        stopped = self._writer.counter(f"checks/{name}")
+        for slots in self.routine.values():
+            slots[:] = [slot for slot in slots if slot != stopped]
         self._monitor.broke(f"the rule {name}", error, [name])
 
 

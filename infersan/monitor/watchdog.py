@@ -15,7 +15,7 @@ class Queues(Protocol):
 
     def inside_step(self) -> bool: ...
 
-    def has_room(self) -> bool: ...
+    def has_room(self, tokens: int) -> bool: ...
 
     def census(self) -> Sequence[Pending]: ...
 
@@ -52,17 +52,17 @@ class Watchdog:
         replica = self._replica
         dispatched, in_flight = replica.ledger.step, replica.ledger.in_flight.copy()
         inside_step = self._queues.inside_step()
-        rows = list(in_flight[0].rows.values()) if in_flight else []
+        rows = in_flight[0].rows.sequences if in_flight else []
         self._names = {row.request: row.name for row in rows}
         poll = Poll(
             elapsed=elapsed,
             limit=self._limit,
             dispatched=dispatched,
             ended=in_flight[0].step - 1 if in_flight else dispatched,
-            worked=replica.worked,
+            worked=replica.recorder.worked,
             in_flight=list(self._names),
             inside_step=inside_step,
-            has_room=self._queues.has_room(),
+            has_room=self._queues.has_room(sum(replica.last.counts) if replica.last else 0),
             census=self._census,
         )
         for finding in replica.rules.check(poll):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from infersan.records import FixState, Gap, InternalError, Record, Violation
+from infersan.records import Decodes, FixState, Gap, InternalError, Record, Violation
 from infersan.trace.format import SUFFIX, TraceError
 from infersan.trace.process import Process, read_process
 
@@ -64,7 +64,8 @@ class Run:
     def records(self) -> Iterator[Record]:
         """The preserved and ring records of each process in turn, oldest first within each."""
         for process in self.processes:
-            yield from process.records()
+            for record in process.records():
+                yield from record.steps() if isinstance(record, Decodes) else (record,)
 
     def _kept(self, kind: type[_R]) -> list[_R]:
         """The records of one kind; once each, though every rank may have written the same."""

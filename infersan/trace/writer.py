@@ -168,6 +168,9 @@ def _create(path: Path, header: Header) -> tuple[BinaryIO, memoryview]:
             file.write(bytes(size - len(head)))
             file.flush()
         memory = memoryview(mmap.mmap(file.fileno(), size))
+        # The first touch of a page costs many times what a step's record does, so pay for it now.
+        pages = memory[len(head) :: mmap.PAGESIZE]
+        pages[:] = bytes(len(pages))
         undo.pop_all()
     return file, memory[len(head) :]
 

@@ -148,7 +148,7 @@ def test_strict_ends_the_process_and_leaves_the_evidence(scenario, tmp_path):
 @pytest.mark.parametrize(
     ("target", "lost"),
     [
-        ("infersan.invariants.kv_written:KvWritten._judge_hit", "kv.written"),
+        ("infersan.invariants.kv_written:_flaw", "kv.written"),
         ("infersan.invariants.ledger:Ledger.commit", "kv.ownership"),
         ("infersan.instrument.vllm.sampling:wanted", "step.inputs"),
     ],

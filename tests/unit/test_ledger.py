@@ -5,7 +5,15 @@ from array import array
 
 import pytest
 
-from infersan.events import Admission, CacheGroup, CacheLayout, Origin, PoolJournal, Schedule
+from infersan.events import (
+    Admission,
+    CacheGroup,
+    CacheLayout,
+    Origin,
+    PoolJournal,
+    Reshuffle,
+    Schedule,
+)
 from infersan.monitor import containment
 from infersan.monitor.process import Monitor
 from infersan.monitor.replica import Replica
@@ -45,10 +53,10 @@ class Levers:
 class Engine:
     """Plays a scheduler with one cache group of four-token blocks."""
 
-    def __init__(self, folder, group=FULL, mode=Mode.REPORT, unit=4, has_loads=False):
+    def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False):
         self.folder, self.levers, self.stamps = folder, Levers(), []
         monitor = Monitor(Settings(mode, folder), "run", {}, logging.getLogger("test"))
-        layout = CacheLayout((group,), 64, 0, 128, unit, has_loads)
+        layout = CacheLayout((group,), 64, 0, has_loads)
         self.replica = Replica(monitor, 0, layout, self.levers, relayed=True)
 
     def send(self, *new, run=(), drafts=None, finished=(), preempted=(), copies=None, **journal):
@@ -62,18 +70,16 @@ class Engine:
             [row[0] for row in run],
             [row[1] for row in run],
             [(row[3],) if row[3] else None for row in run],
-            admissions,
             counts,
             drafts or {},
-            finished,
-            preempted,
-            copies,
             PoolJournal(**journal),
+            Reshuffle(finished, preempted, admissions, copies or {}),
         )
         self.stamps.append(self.replica.dispatch(schedule))
 
     def back(self, **tokens):
-        self.replica.delivered(self.replica.sampled(self.stamps.pop(0), tokens, None), [])
+        self.replica.sampled(self.stamps.pop(0), [*tokens], [*tokens.values()], None)
+        self.replica.delivered([*tokens], [*tokens.values()])
 
     def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
         self.send((name, tokens, 0, list(table)), granted=list(table))
@@ -116,14 +122,14 @@ def test_a_hit_on_a_finished_requests_blocks(engine, tokens, table, granted, fou
 
 @pytest.mark.parametrize(("copies", "found"), [({5: 2}, []), (None, [("kv.written", ["b"])])])
 def test_a_hit_that_ends_inside_a_block_needs_its_copy(tmp_path, copies, found):
-    engine = Engine(tmp_path, unit=2)
+    engine = Engine(tmp_path)
     engine.prefill()
     engine.send(("b", [*TEXT[:6], 77], 6, [1, 5]), copies=copies, granted=[5])
     assert engine.found == found
 
 
 def test_a_block_that_the_same_step_fills_cannot_be_copied(tmp_path):
-    engine = Engine(tmp_path, unit=2)
+    engine = Engine(tmp_path)
     engine.prefill()
     hits = [(name, [*TEXT[:6], 77], 6, [1, block]) for name, block in (("b", 5), ("c", 6))]
     engine.send(*hits, copies={5: 2, 6: 5}, granted=[5, 6])
@@ -133,11 +139,12 @@ def test_a_block_that_the_same_step_fills_cannot_be_copied(tmp_path):
 def test_a_token_in_flight_is_not_for_a_new_request_with_the_same_id(engine):
     engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
     engine.send(("a", [5], 0, [4]), finished=["a"], freed=[1, 2, 3], granted=[4])
-    assert engine.replica.sampled(engine.stamps[0], {"a": [10]}, None).tokens == {}
+    engine.back(a=[10])
+    assert engine.found == [("step.inputs", ["a"])]
 
 
 def test_writing_on_in_a_shared_block_is_a_conflict(tmp_path):
-    engine = Engine(tmp_path, unit=2)
+    engine = Engine(tmp_path)
     engine.prefill()
     engine.send(("b", [*TEXT[:6], 77], 6, [1, 2]))
     assert engine.found[0] == ("kv.ownership", ["a", "b"])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infersan.dashboards.report import render, summarize
-from infersan.records import Gap, Record, StepDone
+from infersan.records import Gap, Record
 from infersan.trace.reader import read
 from tests.unit.traces import record_run, start, step, violation
 
@@ -16,16 +16,16 @@ def test_unknown_kinds_and_extra_fields_are_skipped(tmp_path):
     class Unknown(Record, tag="from-the-future"):
         value: int
 
-    class Longer(StepDone, tag="done"):
+    class Longer(Gap, tag="gap"):
         extra: str
 
     writer = start(tmp_path)
     writer.write(Unknown(1))
     writer.keep(Unknown(1))
-    writer.write(Longer(0, 1, 2, "new"))
+    writer.write(Longer("rule", "why", "new"))
     writer.close()
     (run,) = read(tmp_path)
-    assert (list(run.records()), run.problems) == ([StepDone(0, 1, 2)], [])
+    assert (list(run.records()), run.problems) == ([Gap("rule", "why")], [])
 
 
 def test_a_newer_format_says_so(tmp_path):

@@ -1,6 +1,6 @@
 """Where vLLM's releases differ. Each branch probes for the feature and names the releases."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,22 +14,24 @@ def window(manager: Any, name: str) -> int:
     return int(getattr(config.params if config else manager.kv_cache_spec, name))
 
 
+def resumes_among_running() -> bool:
+    """For the V1 runner (through 0.33) a resumed request comes among the running, with a block
+    list that replaces the old one. Otherwise it comes as a new request."""
+    from vllm.v1.core.sched.output import CachedRequestData
+
+    return "resumed_req_ids" in CachedRequestData.__annotations__
+
+
 def split_resumed(
     cached: Any,
-) -> tuple[
-    Sequence[str], Sequence[int], Sequence[Tables | None], Sequence[tuple[str, int, Tables]]
-]:
-    """The ids, starts and new blocks of running requests, and apart from them the resumed ones.
-
-    For the V1 runner (through 0.32) a resumed request comes among the running, with a block list
-    that replaces the old one. Otherwise it comes as a new request.
-    """
+) -> tuple[list[str], list[int], list[Tables | None], list[tuple[str, int, Tables]]]:
+    """The ids, starts and new blocks of running requests, and apart from them the resumed ones."""
+    columns = cached.req_ids, cached.num_computed_tokens, cached.new_block_ids
     resumed = getattr(cached, "resumed_req_ids", None)
     if not resumed:
-        return cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, ()
-    rows = list(zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True))
-    running = [row for row in rows if row[0] not in resumed]
-    ids, starts, blocks = zip(*running, strict=True) if running else ((), (), ())
+        return *columns, []
+    rows = list(zip(*columns, strict=True))
+    ids, starts, blocks = ([row[i] for row in rows if row[0] not in resumed] for i in range(3))
     return ids, starts, blocks, [row for row in rows if row[0] in resumed]
 
 
@@ -41,7 +43,7 @@ def skip_prefix_cache(request: Any) -> None:
 
 
 def forget_last_step(scheduler: Any, request_id: str) -> None:
-    """Through 0.32, a request's tokens are sent again only if it missed the last step."""
+    """With the V1 runner, a request's tokens are sent again only if it missed the last step."""
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request_id)
 
 

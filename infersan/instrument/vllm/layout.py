@@ -27,8 +27,6 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
         groups=tuple(groups),
         num_blocks=len(pool.blocks),
         null_block=pool.null_block.block_id,
-        max_tokens=scheduler.max_model_len,
-        hit_unit=pool.hash_block_size if cache.enable_caching else 0,
         has_loads=scheduler.connector is not None,
     )
 

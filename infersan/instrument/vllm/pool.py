@@ -1,5 +1,6 @@
 """Hooks on the block pool. A grant that is withdrawn, or a free, never reaches the schedule."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,14 +9,26 @@ from infersan.instrument.hooks import Guard, original
 
 
 class PoolWatch:
-    def __init__(self, pool: Any, connector: Any, guard: Guard) -> None:
+    def __init__(self, cache: Any, connector: Any, guard: Guard) -> None:
+        pool = cache.block_pool
+        # A model with a host tier has other pools, whose blocks pass through this one's `free`.
+        managers = cache.coordinator.single_type_managers
+        self._shares_ids = any(manager.block_pool is not pool for manager in managers)
         self.journal: PoolJournal | None = None  # the scheduler hook takes it at each step
         self._blocks = pool.blocks
-        get_new_blocks, free_blocks = (original(pool, n) for n in ("get_new_blocks", "free_blocks"))
+        original(pool, "get_new_blocks")  # raises if there is none
+        cls, alive, free_blocks = type(pool), weakref.ref(pool), original(pool, "free_blocks")
 
+        # A decode calls this every few steps, so it does in line what `original` and `guard` do.
         def grant(*args: Any, **kwargs: Any) -> Any:
-            blocks = get_new_blocks(*args, **kwargs)
-            guard(self._granted, blocks)
+            blocks = cls.get_new_blocks(alive(), *args, **kwargs)
+            if guard.on:
+                try:
+                    granted = (self.journal or self.open_journal()).granted
+                    for block in blocks:
+                        granted.append(block.block_id)
+                except Exception as error:
+                    guard.trip(error)
             return blocks
 
         def free(ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
@@ -39,18 +52,16 @@ class PoolWatch:
             self.journal = PoolJournal()
         return self.journal
 
-    def _granted(self, blocks: list[Any]) -> None:
-        self.open_journal().granted.extend([block.block_id for block in blocks])
-
     def _freed(self, blocks: list[Any]) -> None:
-        self.open_journal().freed.extend(self._ours([b for b in blocks if b.ref_cnt <= 0]))
+        if self._shares_ids:
+            blocks = self._ours(blocks)
+        self.open_journal().freed += [block.block_id for block in blocks if block.ref_cnt <= 0]
 
     def _loading(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
             for group in blocks.blocks:
-                self.open_journal().loaded.extend(self._ours(group))
+                self.open_journal().loaded += [block.block_id for block in self._ours(group)]
 
-    def _ours(self, blocks: Iterable[Any]) -> list[int]:
-        """A model with a host tier has other pools, whose ids overlap this one's."""
+    def _ours(self, blocks: Iterable[Any]) -> list[Any]:
         ours, size = self._blocks, len(self._blocks)
-        return [i for block in blocks if (i := block.block_id) < size and ours[i] is block]
+        return [block for block in blocks if (i := block.block_id) < size and ours[i] is block]

@@ -21,8 +21,7 @@ class SchedulerQueues:
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.thread = 0  # that last scheduled
-        self.tokens = 0  # in the last step
+        self.thread = 0  # that last admitted a request
 
     def inside_step(self) -> bool:
         frame = sys._current_frames().get(self.thread)
@@ -32,8 +31,8 @@ class SchedulerQueues:
             for caller, _ in traceback.walk_stack(frame)
         )
 
-    def has_room(self) -> bool:
-        return bool(2 * self.tokens < self._scheduler.max_num_scheduled_tokens)
+    def has_room(self, tokens: int) -> bool:
+        return bool(2 * tokens < self._scheduler.max_num_scheduled_tokens)
 
     def census(self) -> list[Pending]:
         try:

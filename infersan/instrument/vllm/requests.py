@@ -34,7 +34,7 @@ class Arrival:
         for position, digest in self.embeddings.items():
             tokens[position] = digest
         for item in request.mm_features:
-            # Marking an item's first position changes the fingerprint of every prefix past it.
+            # Marking an item's first position sets apart every prefix that reaches it.
             place = item.mm_position
             if place.offset < len(tokens):
                 mark = f"{item.identifier}/{tokens[place.offset]}"

@@ -1,4 +1,4 @@
-"""Reads the V1 model runner (through 0.32), whose persistent batch lives on the host."""
+"""Reads the V1 model runner (through 0.33), whose persistent batch lives on the host."""
 
 import zlib
 from array import array

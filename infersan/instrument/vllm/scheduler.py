@@ -5,14 +5,13 @@ import weakref
 from typing import Any
 
 from infersan.catalog import RULES
-from infersan.events import Admission, RequestId, Schedule, Tables
+from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, layout, relay
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.pool import PoolWatch
 from infersan.instrument.vllm.queues import SchedulerQueues
 from infersan.instrument.vllm.requests import arrival_of
-from infersan.invariants.facts import Sampled
 from infersan.monitor.process import Monitor
 from infersan.monitor.replica import Replica
 from infersan.monitor.watchdog import Watchdog
@@ -56,8 +55,7 @@ class SchedulerWatch:
             relayed=relayed,
             without=_rules_that_do_not_hold(config, monitor),
         )
-        pool = scheduler.kv_cache_manager.block_pool
-        self._pool = PoolWatch(pool, scheduler.connector, self._guard)
+        self._pool = PoolWatch(scheduler.kv_cache_manager, scheduler.connector, self._guard)
         self._watchdog = Watchdog(monitor, self.replica, self._queues)
         self._hook(scheduler, monitor)
         settings = monitor.settings
@@ -69,32 +67,69 @@ class SchedulerWatch:
         )
 
     def _hook(self, scheduler: Any, monitor: Monitor) -> None:
-        schedule, update, shutdown = (
-            original(scheduler, name) for name in ("schedule", "update_from_output", "shutdown")
-        )
-        guard, levers = self._guard, self._levers
+        for name in ("schedule", "update_from_output"):
+            original(scheduler, name)  # raises if there is none
+        cls, alive = type(scheduler), weakref.ref(scheduler)
+        shutdown = original(scheduler, "shutdown")
+        guard, levers, replica, pool = self._guard, self._levers, self.replica, self._pool
+        response, resumes = replica.response, compat.resumes_among_running()
 
-        # These two run on every step, so they spare themselves the call through `guard`.
+        # These two run on every step, so they do in line what `original` and `guard` do.
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
-            step = schedule(*args, **kwargs)
+            step = cls.schedule(alive(), *args, **kwargs)
             if guard.on:
                 try:
-                    self._scheduled(step)
+                    cached = step.scheduled_cached_reqs
+                    schedule = Schedule(
+                        cached.req_ids,
+                        cached.num_computed_tokens,
+                        cached.new_block_ids,
+                        step.num_scheduled_tokens,
+                        step.scheduled_spec_decode_tokens,
+                        pool.journal,
+                    )
+                    pool.journal = None
+                    if step.new_block_ids_to_zero:
+                        self._add_zeroed(step, schedule)
+                    if (
+                        step.scheduled_new_reqs
+                        or step.finished_req_ids
+                        or step.preempted_req_ids
+                        or (resumes and cached.resumed_req_ids)
+                    ):
+                        self._add_reshuffle(step, schedule)
+                    step.infersan = replica.dispatch(schedule)
                 except Exception as error:
                     self._give_up(error)
             return step
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
-            sampled = None
             if guard.on:
                 try:
-                    sampled = self._sampled(scheduler_output, model_runner_output)
+                    riders = model_runner_output.num_nans_in_logits
+                    replica.sampled(
+                        scheduler_output.infersan,
+                        model_runner_output.req_ids,
+                        model_runner_output.sampled_token_ids or [],
+                        riders and riders.get(relay.KEY),
+                    )
                 except Exception as error:
                     self._give_up(error)
-            outputs = update(scheduler_output, model_runner_output, *a, **k)
+            update = cls.update_from_output
+            if a or k:
+                outputs = update(alive(), scheduler_output, model_runner_output, *a, **k)
+            else:  # a call that unpacks costs a percent of a small step
+                outputs = update(alive(), scheduler_output, model_runner_output)
             try:
-                if sampled is not None and guard.on:
-                    self._delivered(sampled, outputs)
+                if guard.on:
+                    requests, tokens = [], []
+                    for batch in outputs.values():
+                        for output in batch.outputs:
+                            requests.append(output.request_id)
+                            tokens.append(output.new_token_ids)
+                    replica.delivered(requests, tokens)
+                    if response.escaping:
+                        self._count_escapes(outputs)
                 if levers.unannounced:  # even when switched off, or these clients would hang
                     levers.announce(outputs)
             except Exception as error:
@@ -103,6 +138,7 @@ class SchedulerWatch:
 
         def on_shutdown(*args: Any, **kwargs: Any) -> Any:
             self._watchdog.stop()
+            guard(replica.recorder.flush)
             monitor.flush()  # a child process ends without running exit handlers
             return shutdown(*args, **kwargs)
 
@@ -114,37 +150,26 @@ class SchedulerWatch:
         self._watchdog.stop()
         self._guard.trip(error)
 
-    def _scheduled(self, step: Any) -> None:
-        queues, pool = self._queues, self._pool
-        queues.thread, queues.tokens = threading.get_ident(), step.total_num_scheduled_tokens
-        running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
-        admissions = []
-        if resumed or step.scheduled_new_reqs:
-            new = [(r.req_id, r.num_computed_tokens, r.block_ids) for r in step.scheduled_new_reqs]
-            admissions = [self._admission(*row) for row in (*resumed, *new)]
+    def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
+        """To the books, zeroing a block is handing it out. A connector's loads exempt some."""
+        if self._scheduler.connector is None:
+            schedule.journal = schedule.journal or PoolJournal()
+            schedule.journal.granted += step.new_block_ids_to_zero
+
+    def _add_reshuffle(self, step: Any, schedule: Schedule) -> None:
+        self._queues.thread = threading.get_ident()
+        schedule.running, schedule.starts, schedule.appended, resumed = compat.split_resumed(
+            step.scheduled_cached_reqs
+        )
+        new = [(r.req_id, r.num_computed_tokens, r.block_ids) for r in step.scheduled_new_reqs]
+        admissions = [self._admission(*row) for row in (*resumed, *new)]
+        if len(admissions) > 1:
             # Requests were admitted in the order of this dict, and may hit each other's blocks.
             order = {request: i for i, request in enumerate(step.num_scheduled_tokens)}
             admissions.sort(key=lambda admission: order[admission.request])
-        copies = None
-        if step.kv_cache_block_copies:
-            copies = {c.dst_block_id: c.src_block_id for c in step.kv_cache_block_copies}
-        if step.new_block_ids_to_zero and self._scheduler.connector is None:
-            # To the books, zeroing a block is handing it out. A connector's loads exempt some.
-            pool.open_journal().granted += step.new_block_ids_to_zero
-        journal, pool.journal = pool.journal, None
-        step.infersan = self.replica.dispatch(
-            Schedule(
-                running,
-                starts,
-                appended,
-                admissions,
-                step.num_scheduled_tokens,
-                step.scheduled_spec_decode_tokens,
-                step.finished_req_ids,
-                step.preempted_req_ids or (),
-                copies,
-                journal,
-            )
+        copies = {c.dst_block_id: c.src_block_id for c in step.kv_cache_block_copies or ()}
+        schedule.reshuffle = Reshuffle(
+            step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
         )
 
     def _admission(self, request_id: RequestId, start: int, tables: Tables) -> Admission:
@@ -152,24 +177,12 @@ class SchedulerWatch:
         arrival = arrival_of(request)
         return Admission(request_id, arrival.origin, arrival.tokens(request), start, tables)
 
-    def _sampled(self, step: Any, output: Any) -> Sampled:
-        tokens = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=False))
-        riders = output.num_nans_in_logits
-        return self.replica.sampled(step.infersan, tokens, riders and riders.get(relay.KEY))
-
-    def _delivered(self, sampled: Sampled, outputs: dict[int, Any]) -> None:
-        tokens, altered = sampled.tokens, []
-        for batch in outputs.values():
-            for output in batch.outputs:
-                if (sent := output.new_token_ids) != tokens.get(output.request_id) and sent:
-                    altered.append((output.request_id, sent))
-        self.replica.delivered(sampled, altered)
-        if self.replica.response.escaping:
-            leaving = [output for batch in outputs.values() for output in batch.outputs]
-            self.replica.response.count_escapes(
-                {output.request_id: len(output.new_token_ids) for output in leaving},
-                [output.request_id for output in leaving if output.finished],
-            )
+    def _count_escapes(self, outputs: dict[int, Any]) -> None:
+        leaving = [output for batch in outputs.values() for output in batch.outputs]
+        self.replica.response.count_escapes(
+            {output.request_id: len(output.new_token_ids) for output in leaving},
+            [output.request_id for output in leaving if output.finished],
+        )
 
 
 def _rules_that_do_not_hold(config: Any, monitor: Monitor) -> list[str]:
