@@ -56,9 +56,9 @@ def original(instance: object, name: str) -> Callable[..., Any]:
     one, so it sees what the caller really gets. It must not keep the instance alive: an engine
     that is dropped has to give its memory back at once.
     """
-    if name in vars(instance):
-        hidden: Callable[..., Any] = vars(instance)[name]
-        return hidden
     cls, reference = type(instance), weakref.ref(instance)
-    getattr(cls, name)  # a renamed method fails now, not in the engine's call
+    current: Callable[..., Any] = getattr(instance, name)  # a renamed method fails now, not later
+    # Not by looking in `vars(instance)`, which slows every later access to its attributes.
+    if getattr(current, "__self__", None) is not instance:
+        return current  # someone else's hook on the instance
     return lambda *args, **kwargs: getattr(cls, name)(reference(), *args, **kwargs)

@@ -57,7 +57,9 @@ class Ledger:
         if reshuffle or rows.requests != schedule.running:
             sequences = [self.live[request] for request in schedule.running]
             self._rows = rows = Rows([*schedule.running], sequences, [s.serial for s in sequences])
-        sizes = [*map(counts.__getitem__, rows.requests)]
+        sizes = [*counts.values()]
+        if [*counts] != rows.requests:
+            sizes = [counts[request] for request in rows.requests]
         step = Dispatched(number, rows, schedule.starts, sizes, schedule.drafts)
         if reshuffle:
             step.starts = [*step.starts]  # admissions are added to it
@@ -101,10 +103,11 @@ class Ledger:
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
         for sequence, count, tokens in zip(rows.sequences, counts, sampled):
-            if sequence.decoding and len(tokens) == count:
-                sequence.recent += tokens
-            elif ahead := sequence.settle(count, tokens):
-                facts.append(Misplaced(sequence, ahead))
+            sequence.tokens.fromlist(tokens)
+            if len(tokens) != count or sequence.ahead:
+                sequence.ahead += count - len(tokens)
+                if tokens and sequence.ahead and not sequence.unknown:
+                    facts.append(Misplaced(sequence, sequence.ahead))
         if notes := step.notes:
             if notes.admitted:
                 facts += self._learn_adapters(notes)
@@ -176,7 +179,6 @@ class Ledger:
         sequence = self.live.pop(request, None)
         if sequence is not None:
             self.blocks.release(sequence)
-            sequence.leave()
             notes.released.append(sequence)
         return sequence
 
@@ -218,7 +220,7 @@ class Ledger:
                 sequence.unknown = True
             if not sequence.unknown:
                 notes.facts.append(Jump(sequence, sequence.cursor, start))
-            sequence.settle(start - sequence.cursor, [])
+            sequence.ahead += start - sequence.cursor
         if appended is not None:
             notes.appended.append((sequence.serial, appended))
             if taken := self.blocks.append(sequence, appended):

@@ -3,7 +3,7 @@
 import sys
 import zlib
 
-from infersan.events import Admission, BlockId, Tokens
+from infersan.events import Admission, BlockId
 
 SOUND = sys.maxsize
 
@@ -17,33 +17,30 @@ class Sequence:
     """
 
     __slots__ = (
-        "_ahead",
         "_base",
-        "_left",
         "_prefix",
-        "_tokens",
         "action",
         "adapter_digest",
         "admitted",
+        "ahead",
         "backed",
         "bad_from",
         "cached",
         "cause",
         "cursor",
-        "decoding",
         "drafts",
         "held_from",
         "known",
         "origin",
         "plain_until",
         "preempted",
-        "recent",
         "request",
         "sealed",
         "serial",
         "sources",
         "speculated",
         "tables",
+        "tokens",
         "unknown",
         "weights_epoch",
     )
@@ -56,14 +53,11 @@ class Sequence:
         self.weights_epoch = weights_epoch
         self.adapter_digest: object = None
 
-        self._tokens = admission.tokens
-        self.recent: list[int] = []  # sampled, and not yet moved to `tokens`
+        self.tokens = admission.tokens
         self.known = len(admission.tokens)
         self.cached = admission.start
         self.cursor = admission.start  # the next position, if every draft in flight is accepted
-        self._ahead = admission.start + 1 - self.known  # of its last token, once steps have ended
-        self.decoding = False  # live, with KV for all its tokens but the last
-        self._left = False
+        self.ahead = admission.start + 1 - self.known  # of its last token; 0 while it decodes
         self.drafts = 0  # in flight
         self.speculated = False
         self.unknown = False  # the engine rewound it, and its tokens are no longer certain
@@ -88,29 +82,9 @@ class Sequence:
         return self.origin.name
 
     @property
-    def tokens(self) -> Tokens:
-        if self.recent:
-            self._tokens.fromlist(self.recent)
-            self.recent.clear()
-        return self._tokens
-
-    @property
     def done(self) -> int:
         """The next position, counting only steps that ended."""
-        return len(self.tokens) - 1 + self._ahead
-
-    def settle(self, count: int, sampled: list[int]) -> int:
-        """A step ended that kept `count` positions. Returns how far from its last token it
-        sampled, which should be 0."""
-        self.tokens.fromlist(sampled)
-        self._ahead += count - len(sampled)
-        self.decoding = self._ahead == 0 and not self._left
-        return self._ahead if sampled and not self.unknown else 0
-
-    def leave(self) -> None:
-        """From here on `tokens` is kept up to date, since others may hold on to it."""
-        self._left = True
-        self.settle(0, [])
+        return len(self.tokens) - 1 + self.ahead
 
     @property
     def written(self) -> int:
@@ -135,7 +109,7 @@ class Sequence:
         self.cursor = self.written
         if (base := self.cached - block_size) > 0:
             self._checksum(base)
-            self._base, self._tokens = base, self.tokens[base : self.cursor]
+            self._base, self.tokens = base, self.tokens[base : self.cursor]
         self.sealed = True
         self.tables = []
         self.sources = []

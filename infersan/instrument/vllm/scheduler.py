@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from operator import attrgetter
 from typing import Any
 
 from infersan.catalog import RULES
@@ -17,6 +18,7 @@ from infersan.monitor.replica import Replica
 from infersan.monitor.watchdog import Watchdog
 
 _ATTRIBUTE = "_infersan"
+_REQUEST, _TOKENS = attrgetter("request_id"), attrgetter("new_token_ids")
 
 
 def attach(monitor: Monitor, scheduler: Any) -> None:
@@ -74,9 +76,13 @@ class SchedulerWatch:
         guard, levers, replica, pool = self._guard, self._levers, self.replica, self._pool
         response, resumes = replica.response, compat.resumes_among_running()
 
-        # These two run on every step, so they do in line what `original` and `guard` do.
+        # These two run on every step, so they do in line what `original` and `guard` do, and
+        # unpack arguments only when they must: each of these costs a percent of a small step.
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
-            step = cls.schedule(alive(), *args, **kwargs)
+            if len(args) == 1 and not kwargs:
+                step = cls.schedule(alive(), args[0])
+            else:
+                step = cls.schedule(alive(), *args, **kwargs)
             if guard.on:
                 try:
                     cached = step.scheduled_cached_reqs
@@ -118,15 +124,15 @@ class SchedulerWatch:
             update = cls.update_from_output
             if a or k:
                 outputs = update(alive(), scheduler_output, model_runner_output, *a, **k)
-            else:  # a call that unpacks costs a percent of a small step
+            else:
                 outputs = update(alive(), scheduler_output, model_runner_output)
             try:
                 if guard.on:
-                    requests, tokens = [], []
+                    requests: list[RequestId] = []
+                    tokens: list[list[int]] = []
                     for batch in outputs.values():
-                        for output in batch.outputs:
-                            requests.append(output.request_id)
-                            tokens.append(output.new_token_ids)
+                        requests += map(_REQUEST, batch.outputs)
+                        tokens += map(_TOKENS, batch.outputs)
                     replica.delivered(requests, tokens)
                     if response.escaping:
                         self._count_escapes(outputs)
