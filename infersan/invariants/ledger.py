@@ -97,7 +97,7 @@ class Ledger:
         if requests != rows.requests or len(sampled) != len(requests):
             by_request = dict(zip(requests, sampled))
             sampled = [by_request.get(request) or [] for request in rows.requests]
-        step.sampled = sampled
+        step.sampled = [*sampled]
         counts = step.counts
         facts: list[object] = []
         if step.drafts:
