@@ -109,7 +109,7 @@ def test_a_fault_corrupts_the_answer_and_is_named(case, runner):
     assert set(first["requests"]) == {"victim", *case.also_named}
     assert first["ranks"] == list(case.ranks)
     assert first["action"] == "reported"
-    assert first["tokens_escaped"] > 0 or not results["victim"].tokens
+    assert first["tokens_escaped"] > 0 or results["victim"].finish_reason == "abort"
     named = {name for violation in run.violations for name in violation["requests"]}
     assert {name for name in right if results[name].tokens != answers(right)[name]} <= named
     assert "bystander" not in named

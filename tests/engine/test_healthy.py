@@ -37,7 +37,7 @@ SETUPS = {
     "full-sync": ("llama", {"num_gpu_blocks_override": 9, "async_scheduling": False}),
     "sliding": ("sliding", {"num_gpu_blocks_override": 9}),
     "two-groups": ("mixed", {"num_gpu_blocks_override": 16}),
-    "drafts": ("llama", {"num_gpu_blocks_override": 8, "speculative_config": driver.ngram(3)}),
+    "drafts": ("llama", {"num_gpu_blocks_override": 7, "speculative_config": driver.ngram(3)}),
 }
 
 
@@ -49,10 +49,9 @@ def test_crowded_traffic_is_right_and_silent(setup, runner):
 
     def scenario():
         model = models.tiny(kind)
+        right = {job.name: oracle.greedy(model, job.prompt, job.tokens) for job in JOBS}
         results = driver.run(driver.start(model, **TIGHT, **options), JOBS)
-        return {
-            j.name: (results[j.name].tokens, oracle.greedy(model, j.prompt, j.tokens)) for j in JOBS
-        }
+        return {name: (results[name].tokens, right[name]) for name in right}
 
     run = trial(scenario, "strict", runner.env)
     for name, (tokens, right) in run.value.items():

@@ -6,8 +6,9 @@ from typing import Any
 
 from infersan.catalog import RULES
 from infersan.instrument.hooks import Guard, wrap_on_import
-from infersan.instrument.vllm import relay, requests, runner_v2, scheduler, worker
+from infersan.instrument.vllm import compat, relay, requests, runner_v2, scheduler, worker
 from infersan.monitor.process import Monitor
+from infersan.settings import Mode
 
 _WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
 
@@ -64,3 +65,6 @@ def install(monitor: Monitor) -> None:
         ("vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", worker.on_adapter, []),
     ):
         wrap_on_import(monitor, module, name, wrapper, rules)
+    if monitor.settings.mode is Mode.CONTAIN:
+        front_end, put = "vllm.v1.engine.output_processor", "RequestOutputCollector.put"
+        wrap_on_import(monitor, front_end, put, compat.raise_our_errors, [])

@@ -7,6 +7,8 @@ import numpy as np
 
 from infersan.events import Tables
 
+_OURS = "infersan"
+
 
 def window(manager: Any, name: str) -> int:
     """A cache group's `sliding_window` or `attention_chunk_size`, as the model declared it."""
@@ -48,11 +50,26 @@ def forget_last_step(scheduler: Any, request_id: str) -> None:
 
 
 def explain_error(output: Any, message: str) -> None:
-    """From 0.35 a failed request can say why."""
+    """A failed request says why: in 0.35 by a field of its own, earlier by `raise_our_errors`."""
     if hasattr(output, "error"):
         from vllm.outputs import RequestError
 
-        output.error = RequestError(code="infersan", message=message)
+        output.error = RequestError(code=_OURS, message=message)
+    else:
+        output.stop_reason = _OURS
+
+
+def raise_our_errors(put: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the front end's queue for a request. In 0.30 a stream that fails before its first
+    token is taken for an empty chunk, and ends as if it had succeeded."""
+    completions = getattr(args[0], "outputs", None) if args else None
+    for completion in completions if isinstance(completions, list) else ():
+        if (
+            getattr(completion, "stop_reason", None) == _OURS
+            and completion.finish_reason == "error"
+        ):
+            return put(RuntimeError("infersan withheld a corrupted answer"))
+    return put(*args, **kwargs)
 
 
 def staged_writes(tensor: Any) -> Iterator[tuple[int, int, Any]]:
