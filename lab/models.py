@@ -7,7 +7,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from lab import gated_models
 from lab.cache import cached
+from lab.versions import VLLM
 
 VOCABULARY = 256
 MAX_POSITIONS = 1024
@@ -53,7 +55,28 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "mamba_expand": 1,
         "mamba_chunk_size": 32,
     },
+    "mamba2": {
+        "model_type": "mamba2",
+        "intermediate_size": 128,
+        "num_heads": 4,
+        "head_dim": 32,
+        "state_size": 8,
+        "n_groups": 1,
+        "expand": 1,
+        "chunk_size": 32,
+    },
+    "shortconv": {
+        "model_type": "lfm2",
+        "layer_types": ["conv", "full_attention"],
+        "tie_word_embeddings": True,  # vLLM ties them for this model, whatever the config says
+        "block_dim": 128,
+        "conv_dim": 128,
+        "block_auto_adjust_ff_dim": False,
+    },
+    **gated_models.CONFIGS,
 }
+if VLLM <= (0, 34):  # later releases have no Mamba1 layer
+    _CONFIGS["mamba1"] = {"model_type": "mamba", "state_size": 8}
 KINDS = tuple(_CONFIGS)
 
 
@@ -64,13 +87,16 @@ def tiny(kind: str) -> str:
 
     def build(folder: Path) -> None:
         transformers.utils.logging.disable_progress_bar()
-        config = transformers.AutoConfig.for_model(**_COMMON, **_CONFIGS[kind])
+        config = transformers.AutoConfig.for_model(**_COMMON | _CONFIGS[kind])
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            network = transformers.AutoModelForCausalLM.from_config(config)
+        gated_models.lengthen_memory(network)
+        network.save_pretrained(folder)
         _tokenizer().save_pretrained(folder)
 
-    inputs = Path(__file__).read_text(), transformers.__version__, torch.__version__
+    sources = [Path(file).read_text() for file in (__file__, gated_models.__file__)]
+    inputs = *sources, transformers.__version__, torch.__version__
     return str(cached(f"model-{kind}", inputs, build))
 
 

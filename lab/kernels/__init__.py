@@ -7,10 +7,20 @@ def register() -> None:
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
     # Imported late: vLLM only logs a plugin that fails to import, but stops for one that raises.
-    from lab.kernels import attention, interpreter, platform, recurrent, sampling
+    from lab.kernels import (
+        attention,
+        gdn,
+        interpreter,
+        linear_attention,
+        platform,
+        recurrent,
+        sampling,
+    )
 
     platform.register()
     interpreter.register()
     attention.register()
     recurrent.register()
+    gdn.register()
+    linear_attention.register()
     sampling.register()
