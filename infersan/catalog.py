@@ -35,6 +35,10 @@ RULES = {
         "infersan.invariants.step_progress",
         "Queued work gets scheduled, and dispatched steps end",
     ),
+    "state.continuity": RuleEntry(
+        "infersan.invariants.state_continuity",
+        "A recurrent row starts from zero or its own state, and keeps only committed tokens",
+    ),
     "spec.rollback": RuleEntry(
         "infersan.invariants.spec_rollback",
         "After verification, counts and caches reflect accepted tokens only",
@@ -44,7 +48,6 @@ RULES = {
 # Names that are part of the interface but have no rule in this version. INFERSAN_SKIP accepts
 # them, so that one configuration serves a fleet of mixed versions.
 RESERVED_RULES = (
-    "state.continuity",
     "transfer.order",
     "transfer.lease",
     "transfer.outcome",

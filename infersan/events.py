@@ -22,9 +22,12 @@ Tokens: TypeAlias = "array[int]"
 class CacheGroup(Struct, frozen=True):
     """Layers that share a block table. No rule reads the blocks of an `unknown` group."""
 
-    kind: Literal["full", "sliding", "chunked", "unknown"]
+    kind: Literal["full", "sliding", "chunked", "recurrent", "unknown"]
+    # A recurrent group keeps a request's state in the block of its last token. Without prefix
+    # caching that is always the first, and the size is unbounded.
     block_size: int
     span: int = 0  # the window or the chunk, in tokens
+    checkpoints: bool = False  # a prefill may also leave a state in the block before its last
 
     def first_read(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""
@@ -32,7 +35,7 @@ class CacheGroup(Struct, frozen=True):
             return max(0, position - self.span + 1)
         if self.kind == "chunked":
             return position - position % self.span
-        return 0
+        return max(0, position - 1) if self.kind == "recurrent" else 0
 
 
 class CacheLayout(Struct, frozen=True):
@@ -201,9 +204,36 @@ class Finding(Struct):
     step: int = 0  # when it is not the step being checked
 
 
+Kernel = Literal["prefill", "decode", "verify"]
+
+
+class StateCall(Struct, array_like=True):
+    """What the kernels of one recurrent group were told. The lists have one entry a row.
+
+    `prefill` folds all of a row's tokens into one state. `decode` always starts from the first
+    slot. `verify` starts from the slot of the last accepted token, and keeps a state for each.
+    """
+
+    group: int
+    kernels: list[Kernel]
+    slots: list[list[BlockId]] | None = None  # None, with the rest: the device's values are unseen
+    resumes: list[bool | None] | None = None  # whether a prefill starts from its slot or from zero
+    accepted: list[int] | None = None  # 1 unless the kernel is `verify`
+
+
+class StateCalls(Struct, array_like=True):
+    """One rank's recurrent layers in one step."""
+
+    requests: list[RequestId]
+    counts: list[int]
+    decode_graph: bool  # a graph captured for decodes ran, whatever the calls say
+    calls: list[StateCall]
+
+
 class Verdict(Struct):
     """Travels with a step's output from one worker to the scheduler, when it has news."""
 
     rank: int
     findings: list[Finding] = []
     adapters: dict[int, int] = {}  # id: digest of the weights just loaded under it
+    states: StateCalls | None = None

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
 from infersan.events import BlockId, CacheLayout, PoolJournal, Tables
-from infersan.invariants.facts import Conflict, Content, Snapshot, Stretch, Withdrawal
+from infersan.invariants import recurrence
+from infersan.invariants.facts import Conflict, Content, Dispatched, Snapshot, Stretch, Withdrawal
 from infersan.invariants.sequence import Sequence
 
 # A block's place is its index in its writer's table, combined with the group, or one of these.
@@ -20,6 +21,7 @@ class Blocks:
             (g, group) for g, group in enumerate(layout.groups) if group.kind != "unknown"
         ]
         self._sizes = [0 if g.kind == "unknown" else g.block_size for g in layout.groups]
+        self._recurrent = [group.kind == "recurrent" for group in layout.groups]
         self._stride = len(layout.groups)
         self._windowed = [(g, group) for g, group in self.groups if group.kind != "full"]
         self._null = layout.null_block
@@ -28,6 +30,7 @@ class Blocks:
         self._writer: list[Sequence | None] = [None] * layout.num_blocks
         self._place = [_BLANK] * layout.num_blocks
         self._withdrawn: dict[BlockId, Withdrawal] = {}
+        self._copies: dict[BlockId, Snapshot] = {}
 
     def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> Conflict | None:
         """Call after the step's releases and before its claims."""
@@ -40,8 +43,9 @@ class Blocks:
         for block in journal.loaded:
             if place[block] == _BLANK:
                 place[block] = _LOADED
-        if self._withdrawn:
+        if self._withdrawn or self._copies:
             for block in journal.granted:
+                self._copies.pop(block, None)
                 self._withdrawn.pop(block, None)
         if withdrawal is not None:
             for block in set(journal.granted).intersection(journal.freed):
@@ -52,11 +56,27 @@ class Blocks:
             return Conflict("freed", freed, self.holders_of(freed, self._live.values()))
         return None
 
-    def snapshot(self, block: BlockId) -> Snapshot:
-        writer = self._writer[block]
-        return Snapshot(block, writer, self._place[block], writer.written if writer else 0)
+    def snapshot(self, block: BlockId, step: Dispatched) -> Snapshot:
+        """What a block holds before `step` runs."""
+        writer, place = self._writer[block], self._place[block]
+        written: int | None = 0
+        if writer is not None and place >= 0:
+            written = writer.written
+            column, g = divmod(place, self._stride)
+            if (copy := self._copies.get(block)) and copy.writer is writer:
+                written = copy.written
+            elif self._recurrent[g]:
+                written = recurrence.length_before(step, writer, column, self._sizes[g])
+        return Snapshot(block, writer, place, written)
 
-    def adopt(self, sequence: Sequence, copies: Mapping[BlockId, Snapshot]) -> list[Stretch]:
+    def copy(self, source: Snapshot, to: BlockId) -> None:
+        """A copy may be made only to be cached, and then is in no request's table."""
+        self._writer[to], self._place[to] = source.writer, source.place
+        self._copies[to] = source
+
+    def adopt(
+        self, sequence: Sequence, copies: Mapping[BlockId, Snapshot], step: Dispatched
+    ) -> list[Stretch]:
         """Take hold of the blocks of a prefix hit, and say what they contain.
 
         A block that the hit ends inside is read here, through its source if it is a copy, but
@@ -72,11 +92,13 @@ class Blocks:
                 holders[block] += 1
             read = table[first:last]
             read += [self._null] * (last - first - len(read))
-            if read and (source := copies.get(read[-1])):
-                read.pop()
+            if read and (self._recurrent[g] or read[-1] in copies):
+                block = read.pop()
+                source = copies.get(block) or self.snapshot(block, step)
                 content = self._content(source.block, source.place, (last - 1) * self._stride + g)
                 tail = Stretch((last - 1) * size, end, size, [source.block], content, source.writer)
-                tail.copied_at = source.written
+                tail.frozen_at, tail.recurrent = source.written, self._recurrent[g]
+                tail.withdrawal = self._withdrawn.get(source.block) if content == "blank" else None
                 stretches.append(tail)
             stretches += self._stretches(g, size, first, read, end)
         return stretches
@@ -114,7 +136,8 @@ class Blocks:
             table, first = sequence.tables[g], sequence.cached // group.block_size
             rest[g] = table[first:]
             del table[first:]
-            sequence.backed[g] = len(table) * group.block_size
+            if not self._recurrent[g]:  # whose table has gaps on purpose
+                sequence.backed[g] = len(table) * group.block_size
         return self.append(sequence, tuple(rest))
 
     def append(self, sequence: Sequence, appended: Tables) -> list[BlockId]:
@@ -129,14 +152,25 @@ class Blocks:
                     usable = blocks.index(null) if null in blocks else len(blocks)
                     sequence.backed[g] += usable * size
                 for block in blocks:
-                    if holders[block] and place[block] != _LOADED:
-                        taken += self._still_held([block])
+                    if holders[block] and block != null and place[block] != _LOADED:
+                        taken += self._contest(sequence, g, block)
                     holders[block] += 1
                     writer[block] = sequence
                     place[block] = at
                     at += stride
             table += blocks
         return taken
+
+    def _contest(self, sequence: Sequence, g: int, block: BlockId) -> list[BlockId]:
+        column, group = divmod(self._place[block], self._stride)
+        table = sequence.tables[g]
+        if self._recurrent[g] and self._writer[block] is sequence and group == g:
+            spare = (sequence.cursor - sequence.drafts - 1) // self._sizes[g] < column < len(table)
+            if spare and table[column] == block:  # a slot for drafts moves up with a long prefill
+                table[column] = self._null
+                self._holders[self._null] += 1
+                self._holders[block] -= 1
+        return self._still_held([block])
 
     def release(self, sequence: Sequence) -> None:
         holders = self._holders
@@ -162,12 +196,12 @@ class Blocks:
 
     def written_by(self, sequence: Sequence, position: int) -> list[BlockId]:
         """The blocks that still hold what `sequence` wrote from `position` on."""
-        return [
+        tabled = (
             block
             for g, group in self.groups
             for block in sequence.tables[g][position // group.block_size :]
-            if self._writer[block] is sequence
-        ]
+        )
+        return [block for block in (*tabled, *self._copies) if self._writer[block] is sequence]
 
     def _still_held(self, blocks: list[BlockId]) -> list[BlockId]:
         """Blocks leave a window lazily, when the pool wants them: first ask their writers."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, RequestId, Tables
+from infersan.events import BlockId, RequestId, StateCalls, Tables
 from infersan.invariants.sequence import Sequence
 
 # own: `writer` wrote these positions here. moved: it wrote other positions here.
@@ -27,7 +27,7 @@ class Snapshot(Struct):
     block: BlockId
     writer: Sequence | None
     place: int
-    written: int
+    written: int | None
 
 
 class Stretch(Struct):
@@ -40,13 +40,16 @@ class Stretch(Struct):
     content: Content
     writer: Sequence | None  # the last sequence that wrote them, whatever they hold now
     withdrawal: Withdrawal | None = None
-    copied_at: int | None = None  # read through a copy, made when the writer had written this much
+    # What the block holds of its writer's, where later writes do not count: the source of a
+    # copy, or a recurrent state. None for a state whose length only the worker knows.
+    frozen_at: int | None = None
+    recurrent: bool = False
 
     @property
     def written(self) -> int:
         """How far the writer had got, for this reader."""
-        if self.copied_at is not None:
-            return self.copied_at
+        if self.frozen_at is not None:
+            return self.frozen_at
         return self.writer.written if self.writer else 0
 
     def blocks_from(self, position: int) -> list[BlockId]:
@@ -95,6 +98,24 @@ class Verified(Struct):
     """The rows of a step that had drafts: each one's drafts, and the tokens that came back."""
 
     rows: list[tuple[Sequence, list[int], list[int]]]
+
+
+class StateRow(Struct):
+    """Where a row's recurrent state is, by the books, when its step begins."""
+
+    sequence: Sequence
+    start: int
+    count: int
+    drafts: int
+    accepted: int  # the state is this many slots into its column
+    column: int
+
+
+class StateStep(Struct):
+    """A step on a model with recurrent layers, and what each rank's kernels were told."""
+
+    rows: dict[RequestId, StateRow]
+    ranks: Mapping[int, StateCalls]
 
 
 class Misplaced(Struct):

@@ -31,7 +31,9 @@ class KvWritten(Rule):
         return {Hit: self.on_hit, Jump: self.on_jump, Unbacked: self.on_unbacked}
 
     def on_hit(self, hit: Hit) -> list[Finding]:
-        flaws = [flaw for stretch in hit.stretches if (flaw := _flaw(stretch))]
+        flaws = [
+            flaw for stretch in hit.stretches if not stretch.recurrent and (flaw := _flaw(stretch))
+        ]
         if not flaws:
             return []
         first = min(flaws, key=lambda flaw: flaw.start)
@@ -112,7 +114,7 @@ def _blank(stretch: Stretch) -> _Flaw:
             f"{where} entered the prefix cache on allocation, at step {withdrawal.step}",
             f"that step then preempted {quoted(withdrawal.names)} instead of running it",
         ]
-    if stretch.copied_at is not None:
+    if stretch.frozen_at is not None:
         history.append(f"{where} is copied at the start of the step, before anything fills it")
     if writer := stretch.writer:
         history.append(

@@ -11,8 +11,10 @@ from infersan.events import (
     RequestId,
     Reshuffle,
     Schedule,
+    StateCalls,
     Tables,
 )
+from infersan.invariants import recurrence
 from infersan.invariants.blocks import Blocks
 from infersan.invariants.facts import (
     AdapterHit,
@@ -47,6 +49,8 @@ class Ledger:
         self.step = 0
         self.weights_epoch = 0
         self.adapters: dict[int, dict[int, int]] = {}  # id: each rank's digest of its weights
+        self.states: dict[int, StateCalls] = {}  # by rank, for the step about to be committed
+        self._recurrent = next((g for g in layout.groups if g.kind == "recurrent"), None)
         self._serial = 0
         self._rows = Rows([], [], [])  # of the last step
         self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
@@ -100,6 +104,9 @@ class Ledger:
         step.sampled = [*sampled]
         counts = step.counts
         facts: list[object] = []
+        if self._recurrent:
+            facts.append(recurrence.advance(step, self._recurrent.block_size, self.states))
+            self.states = {}
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
         for sequence, count, tokens in zip(rows.sequences, counts, sampled):
@@ -173,7 +180,10 @@ class Ledger:
         withdrawal = Withdrawal(step.step, withdrawn) if withdrawn else None
         if journal and (conflict := self.blocks.apply(journal, withdrawal)):
             notes.conflicts.append(conflict)
-        return {to: self.blocks.snapshot(source) for to, source in reshuffle.copies.items()}
+        copies = {to: self.blocks.snapshot(source, step) for to, source in reshuffle.copies.items()}
+        for to, source in copies.items():
+            self.blocks.copy(source, to)
+        return copies
 
     def _release(self, request: RequestId, notes: Notes) -> Sequence | None:
         sequence = self.live.pop(request, None)
@@ -192,7 +202,7 @@ class Ledger:
         if history is not None and history[: sequence.known] != sequence.tokens:
             notes.facts.append(Rewritten(sequence))
         if start:
-            stretches = self.blocks.adopt(sequence, copies)
+            stretches = self.blocks.adopt(sequence, copies, step)
             sequence.sources = [
                 (s.writer, s.end) for s in stretches if s.content == "own" and s.writer
             ]
@@ -230,6 +240,8 @@ class Ledger:
             notes.facts.append(Unbacked(sequence, max(start, capacity), end))
         if start < sequence.known:
             notes.prefills += 1
+            if self._recurrent:
+                recurrence.prefilled(sequence, start, min(end, sequence.known), self._recurrent)
             if end < sequence.known:
                 sequence.plain_until = 0
 

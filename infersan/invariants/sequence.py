@@ -39,6 +39,9 @@ class Sequence:
         "serial",
         "sources",
         "speculated",
+        "state_accepted",
+        "state_column",
+        "states_left",
         "tables",
         "tokens",
         "unknown",
@@ -67,6 +70,10 @@ class Sequence:
         self.backed = [sys.maxsize] * (len(self.tables) or 1)  # positions with a block, by group
         self.plain_until = 0  # a decode row that ends by here needs no further look
         self.sources: list[tuple[Sequence, int]] = []  # whose KV it read, and up to where
+        # Recurrent state: its column and offset after the last step that ended, and the lengths
+        # of the states that prefills left behind, by column (None: not known).
+        self.state_column, self.state_accepted = -1, 1
+        self.states_left: dict[int, int | None] = {}
         self.preempted = 0  # the step
         self.sealed = False
 

@@ -61,8 +61,8 @@ class Rank:
     def loaded_adapter(self, adapter: int, digest: int) -> None:
         self._news().adapters[adapter] = digest
 
-    def take_verdict(self) -> Verdict | None:
-        verdict, self._verdict = self._verdict, None
+    def take_verdict(self, *, even_empty: bool = False) -> Verdict | None:
+        verdict, self._verdict = self._news() if even_empty else self._verdict, None
         return verdict
 
     def _news(self) -> Verdict:

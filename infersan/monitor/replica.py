@@ -38,6 +38,9 @@ class Replica:
         self._steps = writer.counter("steps")
         self._per_row = self.rules.routine["row"]
         self._awaits_workers = True
+        self._worker_rules = ["step.inputs"]
+        if any(group.kind == "recurrent" for group in layout.groups):
+            self._worker_rules.append("state.continuity")
 
     def dispatch(self, schedule: Schedule) -> Stamp:
         self.last = step = self.ledger.dispatch(schedule)
@@ -104,11 +107,13 @@ class Replica:
     def _hear(self, verdicts: list[Verdict], step: Dispatched) -> list[Finding]:
         """Ranks that break a rule in the same step make one finding."""
         if step.counts and not verdicts:
-            self._monitor.not_covered(["step.inputs"], "no worker's hooks answered")
+            self._monitor.not_covered(self._worker_rules, "no worker's hooks answered")
         if step.counts or verdicts:
             self._awaits_workers = False
         merged: dict[str, Finding] = {}
         for verdict in verdicts:
+            if verdict.states:
+                self.ledger.states[verdict.rank] = verdict.states
             for adapter, digest in verdict.adapters.items():
                 self.ledger.adapters.setdefault(adapter, {})[verdict.rank] = digest
             for finding in verdict.findings:

@@ -84,7 +84,7 @@ class Response:
         self._monitor.keep(violation)
 
     def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
-        if finding.ranks:
+        if finding.recorded:
             identifier = worker_violation_id(self._identity.replica, step, finding.invariant)
         else:
             identifier = f"{self._identity.replica}-{next(self._numbers)}"

@@ -16,6 +16,13 @@ def window(manager: Any, name: str) -> int:
     return int(getattr(config.params if config else manager.kv_cache_spec, name))
 
 
+def state_cache_mode(manager: Any) -> str:
+    """`none`, `align`, or (through 0.31) `all`, which keeps a state for every block."""
+    if hasattr(manager, "mamba_cache_mode"):
+        return str(manager.mamba_cache_mode)
+    return "align" if manager.prefix_caching else "none"
+
+
 def resumes_among_running() -> bool:
     """For the V1 runner (through 0.33) a resumed request comes among the running, with a block
     list that replaces the old one. Otherwise it comes as a new request."""

@@ -6,6 +6,7 @@ from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.vllm import compat
 from infersan.monitor.process import Monitor
 
+_UNBOUNDED = 1 << 30
 KV_RULES = ("kv.written", "kv.identity", "kv.ownership")
 
 
@@ -19,8 +20,17 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
     for manager in cache.coordinator.single_type_managers:
         group = _group(manager) if manager.block_pool is pool and not replays else None
         if group is None and not replays:
-            monitor.not_covered(KV_RULES, f"cache groups kept by {type(manager).__name__}")
+            kind = type(manager).__name__
+            rules = (*KV_RULES, "state.continuity") if "Mamba" in kind else KV_RULES
+            monitor.not_covered(rules, f"cache groups kept by {kind}")
         groups.append(group or CacheGroup("unknown", manager.block_size))
+    if len({group.block_size for group in groups if group.kind == "recurrent"}) > 1:
+        monitor.not_covered(["state.continuity"], "recurrent groups of different block sizes")
+        groups = [
+            CacheGroup("unknown", g.block_size) if g.kind == "recurrent" else g for g in groups
+        ]
+    if any(group.checkpoints for group in groups):
+        monitor.not_covered(["state.continuity"], "the length of a state saved inside a prefill")
     if scheduler.connector is not None:
         monitor.not_covered(KV_RULES[:2], "the content of blocks that a KV connector loads")
     return CacheLayout(
@@ -38,6 +48,9 @@ def _group(manager: Any) -> CacheGroup | None:
         return CacheGroup("full", size)
     if kind == "SlidingWindowManager":
         return CacheGroup("sliding", size, compat.window(manager, "sliding_window"))
+    if kind == "MambaManager" and (mode := compat.state_cache_mode(manager)) != "all":
+        size = size if mode == "align" else _UNBOUNDED
+        return CacheGroup("recurrent", size, checkpoints=manager.has_prefill_checkpoint_blocks)
     if kind == "ChunkedLocalAttentionManager":
         return CacheGroup("chunked", size, compat.window(manager, "attention_chunk_size"))
     return None

@@ -7,6 +7,7 @@ counts, under a key that is no request id. The scheduler looks up only request i
 import copy
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from infersan.events import Verdict
@@ -29,14 +30,14 @@ def reaches_scheduler(config: Any) -> bool:
     return issubclass(executor, MultiprocExecutor) and _takes_aggregator(executor.collective_rpc)
 
 
-def attach(output: Any, verdicts: list[Verdict]) -> Any:
-    """A step's output, or the promise of one, with verdicts in it."""
+def attach(output: Any, verdicts: Callable[[], list[Verdict]]) -> Any:
+    """A step's output, or the promise of one, with verdicts that are asked for when it is ready."""
     if hasattr(output, "get_output"):
         resolve = output.get_output
         output.get_output = lambda: attach(resolve(), verdicts)
         return output
     output = copy.copy(output)  # an empty output is one shared constant
-    output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: verdicts}
+    output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: verdicts()}
     return output
 
 
@@ -67,4 +68,4 @@ class _Aggregator:
             for output in outputs
             for verdict in (getattr(output, "num_nans_in_logits", None) or {}).get(KEY, ())
         ]
-        return attach(result, verdicts) if verdicts and result is not None else result
+        return attach(result, lambda: verdicts) if verdicts and result is not None else result

@@ -2,9 +2,11 @@
 
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from infersan.instrument.hooks import Guard
+from infersan.events import Prepared
+from infersan.instrument.hooks import Guard, original
 from infersan.monitor.rank import Rank
 
 
@@ -13,9 +15,34 @@ class RunnerReader(ABC):
 
     def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
         self.runner = weakref.proxy(runner)
+        self.itself = weakref.ref(runner)
         self.rank = rank
         self.guard = guard
         self.checking = False  # a stamped step is being prepared and has not been seen yet
+        self.batch: Prepared | None = None  # of the live step, until its metadata is built
+        self.path = ""
+        # Gets the metadata that a live step's layers are given, by layer name.
+        self.on_metadata: Callable[[Any, Prepared], None] | None = None
+
+    def follow_metadata(self, owner: Any, method: str) -> None:
+        build = original(owner, method)
+
+        def on_build(*args: Any, **kwargs: Any) -> Any:
+            built = build(*args, **kwargs)
+            batch, self.batch = self.batch, None
+            if batch is not None and self.on_metadata is not None:
+                self.on_metadata(built[0] if isinstance(built, tuple) else built, batch)
+            return built
+
+        setattr(owner, method, on_build)
+
+    def prepared(self, batch: Prepared) -> None:
+        self.batch = batch if self.on_metadata else None
+        self.rank.prepared(batch)
+
+    @abstractmethod
+    def attach_to_metadata(self) -> None:
+        """Call `follow_metadata` for the place where this runner builds it."""
 
     @abstractmethod
     def before_step(self) -> None:
@@ -30,4 +57,5 @@ class RunnerReader(ABC):
         path = graph_mode.name.lower()
         if path == "none":
             path = "compiled" if self.runner.compilation_config.mode else "eager"
+        self.path = path
         self.rank.ran(path, rows, tokens, padded.num_reqs or rows, padded.num_tokens)

@@ -29,6 +29,9 @@ class V1Reader(RunnerReader):
 
         runner._determine_batch_execution_and_padding = on_decision
 
+    def attach_to_metadata(self) -> None:
+        self.follow_metadata(self.itself(), "_build_attention_metadata")
+
     def prompt_of(self, new: Any) -> Any:
         return new.prompt_token_ids
 
@@ -60,7 +63,7 @@ class V1Reader(RunnerReader):
         self.checking = False
         runner, batch = self.runner, self._batch
         rows = batch.num_reqs
-        self.rank.prepared(
+        self.prepared(
             Prepared(
                 requests=batch.req_ids,
                 starts=batch.num_computed_tokens_cpu[:rows].tolist(),

@@ -60,6 +60,9 @@ class V2Reader(RunnerReader):
 
         runner.execute_model, runner.prepare_attn = on_execute, on_batch
 
+    def attach_to_metadata(self) -> None:
+        self.follow_metadata(self.runner.model_state, "prepare_attn")
+
     def prompt_of(self, new: Any) -> Any:
         return new.prefill_token_ids
 
@@ -129,7 +132,7 @@ class V2Reader(RunnerReader):
         self._least[slots] = least + counts if drafts is None else least + counts - drafts
         self._most[slots] = most + counts
         changed, self._changed = self._changed + self._columns.changed(), []
-        self.rank.prepared(
+        self.prepared(
             Prepared(
                 requests=batch.req_ids,
                 starts=starts.tolist(),

@@ -101,6 +101,7 @@ class SchedulerWatch:
                         step.scheduled_new_reqs
                         or step.finished_req_ids
                         or step.preempted_req_ids
+                        or step.kv_cache_block_copies
                         or (resumes and cached.resumed_req_ids)
                     ):
                         self._add_reshuffle(step, schedule)

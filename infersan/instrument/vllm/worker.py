@@ -2,11 +2,12 @@
 
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
-from infersan.events import Enrolment, Orders, Stamp
+from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, relay, sampling
+from infersan.instrument.vllm import compat, recurrent, relay, sampling
 from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.runner_v1 import V1Reader
@@ -52,6 +53,9 @@ class WorkerWatch:
         self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
         self._rank = Rank(monitor, worker.rank, config.parallel_config.data_parallel_index)
         self._reader = reader(runner, self._rank, self._guard)
+        self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
+        self._states: recurrent.StateReader | None = None
+        self._captured: Callable[[], StateCalls | None] | None = None
         self._checks = True
         if config.parallel_config.prefill_context_parallel_size > 1:
             self._checks = False
@@ -101,6 +105,8 @@ class WorkerWatch:
         if reader.checking:
             self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
+        if self._states is None and self._state_guard.on:
+            self._state_guard(self._follow_states, stamp)
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
         running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
         enrolments = [Enrolment(request, start, tables, None) for request, start, tables in resumed]
@@ -122,9 +128,36 @@ class WorkerWatch:
 
     def _answer(self, output: Any) -> Any:
         """A step that samples answers None first; its verdict waits for the real output."""
-        if output is None or (verdict := self._rank.take_verdict()) is None:
+        if output is None:
             return output
-        return self._guard(relay.attach, output, [verdict]) or output
+        captured, self._captured = self._captured, None
+        verdict = self._rank.take_verdict(even_empty=captured is not None)
+        if verdict is None:
+            return output
+
+        def complete() -> list[Verdict]:
+            verdict.states = captured and self._state_guard(captured)
+            return [verdict]
+
+        return self._guard(relay.attach, output, complete) or output
+
+    def _follow_states(self, stamp: Stamp) -> None:
+        reader = self._reader
+        self._states = states = recurrent.StateReader(self._monitor, reader.runner)
+        if not states.layers or recurrent.RULES[0] in self._monitor.settings.skip:
+            return
+        if not stamp.sender.relayed:
+            self._monitor.not_covered(recurrent.RULES, "this executor has no way back")
+            return
+
+        def capture(metadata: Any, batch: Prepared) -> None:
+            rows = [*batch.requests], batch.counts
+            self._captured = self._state_guard(
+                states.capture, metadata, *rows, reader.path == "full"
+            )
+
+        reader.on_metadata = capture
+        reader.attach_to_metadata()
 
     def loaded(self, manager: Any, adapter: Any) -> None:
         if getattr(self._reader.runner, "lora_manager", None) is manager:
