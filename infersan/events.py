@@ -42,7 +42,7 @@ class CacheLayout(Struct, frozen=True):
     groups: tuple[CacheGroup, ...]
     num_blocks: int
     null_block: BlockId
-    has_loads: bool  # a connector may fill blocks, and rewind a request when it fails to
+    has_loads: bool  # a connector may fill blocks
 
 
 class Adapter(Struct, frozen=True):

@@ -21,12 +21,12 @@ def misplaced(invariant: str, fact: Misplaced) -> list[Finding]:
 
 def misdelivered(invariant: str, fact: Altered) -> list[Finding]:
     """The client gets what the worker sampled for it, cut short at a stop."""
-    if fact.sent == fact.sampled[: len(fact.sent)]:
+    if fact.stopped and fact.sent == fact.sampled[: len(fact.sent)]:
         return []
     finding = Finding(
         invariant,
         [fact.request],
-        f'request "{fact.name}" is sent tokens that were not sampled for it',
+        f'request "{fact.name}" is not sent the tokens that were sampled for it',
         expected=f"the {len(fact.sampled)} sampled in its row",
         actual=f"{len(fact.sent)} that differ",
         taints=False,

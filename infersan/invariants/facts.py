@@ -139,6 +139,7 @@ class Altered(Struct):
     had_drafts: bool
     sampled: list[int]
     sent: list[int]
+    stopped: bool
 
 
 class Notes(Struct, gc=False):

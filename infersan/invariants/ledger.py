@@ -52,6 +52,7 @@ class Ledger:
         self.states: dict[int, StateCalls] = {}  # by rank, for the step about to be committed
         self._recurrent = next((g for g in layout.groups if g.kind == "recurrent"), None)
         self._serial = 0
+        self._rewindable = 0  # the last serial that a failed load may rewind
         self._rows = Rows([], [], [])  # of the last step
         self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
 
@@ -101,7 +102,7 @@ class Ledger:
         if requests != rows.requests or len(sampled) != len(requests):
             by_request = dict(zip(requests, sampled))
             sampled = [by_request.get(request) or [] for request in rows.requests]
-        step.sampled = [*sampled]
+        step.sampled = [*map(list.copy, sampled)]  # the engine sends these very lists
         counts = step.counts
         facts: list[object] = []
         if self._recurrent:
@@ -122,6 +123,10 @@ class Ledger:
                 pairs = zip(rows.requests, sampled)
                 step.sampled = [[] if row in notes.orphans else tokens for row, tokens in pairs]
         return facts
+
+    def load_failed(self) -> None:
+        """The engine may now take any live sequence back to before the blocks in question."""
+        self._rewindable = self._serial
 
     def retire(self) -> None:
         """Forget the oldest step. No verdict can now name a sequence released before it."""
@@ -226,7 +231,7 @@ class Ledger:
         """All that is not a plain decode row."""
         notes = step.notes or step.note()
         if start != sequence.cursor:
-            if self.layout.has_loads and start < sequence.cursor:
+            if start < sequence.cursor and sequence.serial <= self._rewindable:
                 sequence.unknown = True
             if not sequence.unknown:
                 notes.facts.append(Jump(sequence, sequence.cursor, start))

@@ -78,6 +78,10 @@ class Containment:
     def _recompute_or_fail(self, sequence: Sequence, finding: Finding) -> str:
         """Returns why the request failed, if that is worth saying."""
         origin, now = sequence.origin, time.monotonic()
+        # A connector may have stored the bad blocks, beyond the reach of eviction.
+        use_cache = finding.remedy == "recompute" and not (
+            origin.recomputed or self._ledger.layout.has_loads
+        )
         reason = ""
         if origin.recomputed >= RECOMPUTES_PER_REQUEST:
             reason = f"the fault came back after {RECOMPUTES_PER_REQUEST} recomputations"
@@ -85,9 +89,7 @@ class Containment:
             if not self._said_exhausted:
                 reason = f"the engine's {RECOMPUTES_PER_MINUTE} recomputations a minute are spent"
             self._said_exhausted = True
-        elif self._levers.recompute(
-            sequence.request, use_cache=finding.remedy == "recompute" and not origin.recomputed
-        ):
+        elif self._levers.recompute(sequence.request, use_cache=use_cache):
             origin.recomputed += 1
             self._recent.append(now)
             self._said_exhausted = False

@@ -34,6 +34,7 @@ class Replica:
         self.recorder = StepRecorder(writer.write, engine, self.ledger)
         self.last: Dispatched | None = None
         self._monitor = monitor
+        self._levers = levers
         self._counts = writer.counts
         self._steps = writer.counter("steps")
         self._per_row = self.rules.routine["row"]
@@ -88,7 +89,10 @@ class Replica:
                 if sent and sent != (own := sampled.get(request, [])):
                     sequence = ledger.live.get(request) or step.rows.by_request().get(request)
                     name = sequence.name if sequence else request
-                    self._judge([Altered(request, name, request in step.drafts, own, sent)], step)
+                    pauses = sequence is not None and sequence.origin.continues
+                    stopped = pauses or not self._levers.is_open(request)
+                    fact = Altered(request, name, request in step.drafts, own, sent, stopped)
+                    self._judge([fact], step)
         ledger.retire()
 
     def _reshuffled(self, notes: Notes, finished: Iterable[RequestId], stamp: Stamp) -> None:

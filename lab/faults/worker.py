@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lab.faults import named, patch, strikes
+from lab.faults import fired, named, patch, strikes
 from lab.versions import VLLM
 
 V1 = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
@@ -105,6 +105,14 @@ def foreign_temperature() -> None:
             batch.sampling_metadata = batch._make_sampling_metadata()
 
     _inject("foreign_temperature", 104, damage)
+
+
+def unsent_sampling_state() -> None:
+    """The V2 runner's temperatures never reach the device, which keeps those of earlier rows."""
+
+    @patch("vllm.v1.worker.gpu.sample.states:SamplingStates.apply_staged_writes")
+    def _(*_: Any) -> None:
+        fired["unsent_sampling_state"] += 1
 
 
 def foreign_prompt() -> None:

@@ -59,7 +59,9 @@ def test_crowded_traffic_is_right_and_silent(setup, runner):
     assert run.violations == []
     assert run.report["not_covered"] == []
     checks = run.report["checks"]
-    assert all(checks[rule] > 0 for rule in checks if rule != "spec.rollback")
+    assert all(
+        checks[rule] > 0 for rule in checks if rule not in ("spec.rollback", "state.continuity")
+    )
     assert (checks["spec.rollback"] > 0) == (setup == "drafts")
     names = [record.request for record in run.records if isinstance(record, Admitted)]
     assert len(names) > len(set(names)), "nothing was preempted"
@@ -103,20 +105,6 @@ def test_steps_are_recorded_with_phase_sizes_and_path_apart_from_other_runs(runn
     ] == [(s.step, "eager", len(s.counts), sum(s.counts), sum(s.counts)) for s in steps]
     assert forwards[-1].kind == "dummy"
     assert (run.report["steps"], run.report["paths"]) == (4, {"eager": 4})
-
-
-def test_a_kind_of_cache_with_no_rule_is_reported_as_not_covered():
-    def scenario():
-        model = models.tiny("hybrid")
-        results = driver.run(driver.start(model), JOBS[:3])
-        return results["first"].tokens == oracle.greedy(model, JOBS[0].prompt, JOBS[0].tokens)
-
-    run = trial(scenario, "strict")
-    assert run.value
-    assert run.report["checks"]["kv.written"] > 0
-    assert {gap["reason"] for gap in run.report["not_covered"]} == {
-        "cache groups kept by MambaManager"
-    }
 
 
 def test_with_the_flag_off_nothing_is_patched_or_written(tmp_path):

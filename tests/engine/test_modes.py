@@ -5,12 +5,14 @@ import time
 import pytest
 
 from infersan.cli import main
+from infersan.records import Admitted
 from lab import driver, faults, models, oracle
 from lab.driver import Job
 from lab.faults import scheduler, worker
 from lab.isolate import ChildExited, isolated
 from lab.scenarios import prompt
 from lab.trial import trial
+from lab.versions import VLLM
 
 VICTIM = Job("victim", prompt(12, 100), 12)
 NEIGHBOUR = Job("neighbour", prompt(11, 90), 12)
@@ -19,10 +21,10 @@ NEIGHBOUR = Job("neighbour", prompt(11, 90), 12)
 def with_fault(fault, jobs, **engine):
     def scenario():
         model = models.tiny("llama")
+        right = {job.name: oracle.greedy(model, job.prompt, job.tokens) for job in jobs}
         llm = driver.start(model, **engine)
         fault()
-        results = driver.run(llm, jobs)
-        return results, {job.name: oracle.greedy(model, job.prompt, job.tokens) for job in jobs}
+        return driver.run(llm, jobs), right
 
     return scenario
 
@@ -167,3 +169,48 @@ def test_an_error_of_ours_switches_that_part_off_and_serving_goes_on(target, los
     assert lost in {gap["invariant"] for gap in run.report["not_covered"]}
     assert run.violations == []
     assert "a prompt" not in str(run.report)
+
+
+@pytest.mark.skipif(VLLM < (0, 32), reason="needs prompt-lookup drafts under async scheduling")
+def test_a_rollback_missed_under_async_scheduling_is_healed():
+    victim = Job("victim", list(range(models.VOCABULARY)), 16)
+    scenario = with_fault(scheduler.missed_rollback, [victim], speculative_config=driver.ngram(3))
+    run = trial(scenario, "contain")
+    results, right = run.value
+    assert results["victim"].tokens == right["victim"]
+    assert [(v["invariant"], v["action"]) for v in run.violations] == [
+        ("spec.rollback", "recomputed")
+    ]
+
+
+def test_sampling_state_that_never_reaches_the_device_is_caught():
+    warm = Job("victim", VICTIM.prompt, 4, params={"temperature": 2, "seed": 1})
+    env = {"VLLM_USE_V2_MODEL_RUNNER": "1"} if VLLM <= (0, 33) else {}
+    run = trial(with_fault(worker.unsent_sampling_state, [warm]), "1", env)
+    results, greedy = run.value
+    assert results["victim"].tokens == greedy["victim"]
+    [violation] = run.violations
+    assert "temperature on the device" in violation["message"]
+
+
+def test_with_a_connector_loads_are_silent_and_a_recomputation_loads_nothing(runner, tmp_path):
+    def scenario():
+        model = models.tiny("llama")
+        right = oracle.greedy(model, VICTIM.prompt, VICTIM.tokens)
+        connector = {
+            "kv_connector": "ExampleConnector",
+            "kv_role": "kv_both",
+            "kv_connector_extra_config": {"shared_storage_path": str(tmp_path)},
+        }
+        llm = driver.start(model, kv_transfer_config=connector, enable_prefix_caching=False)
+        driver.run(llm, [Job("stored", VICTIM.prompt, 2)])
+        loaded = driver.run(llm, [Job("loaded", VICTIM.prompt, 2)])["loaded"]
+        worker.stale_position()
+        return loaded.cached_tokens, driver.run(llm, [VICTIM])["victim"].tokens == right
+
+    run = trial(scenario, "contain", runner.env)
+    assert run.value == (96, True)
+    assert [violation["requests"] for violation in run.violations] == [["victim"]]
+    admissions = [r for r in run.records if isinstance(r, Admitted) and r.request == "victim"]
+    assert [admission.cached for admission in admissions] == [96, 0]
+    assert any("connector" in gap["reason"] for gap in run.report["not_covered"])

@@ -207,10 +207,22 @@ def test_a_row_may_not_sample_in_the_middle_of_its_prompt(engine):
     assert engine.found == [("step.inputs", ["a"])]
 
 
+@pytest.mark.parametrize("sent", [[11, 12, 99], [11, 12]], ids=["overwritten", "cut-short"])
+def test_a_client_gets_exactly_the_accepted_tokens(engine, sent):
+    engine.prefill()
+    engine.send(run=[("a", 9, 3, None)], drafts={"a": [11, 12]})
+    tokens = [11, 12, 13]
+    engine.replica.sampled(engine.stamps[0], ["a"], [tokens], None)
+    tokens[:] = sent
+    engine.replica.delivered(["a"], [tokens])
+    assert engine.found == [("spec.rollback", ["a"])]
+
+
 def test_what_a_connector_loads_or_rewinds_is_unknown_and_never_fires(tmp_path):
     engine = Engine(tmp_path, has_loads=True)
     engine.send(("a", TEXT, 8, [1, 2, 3]), granted=[1, 2, 3], loaded=[1, 2, 3])
     engine.back(a=[10])
+    engine.replica.ledger.load_failed()
     engine.send(run=[("a", 4, 5, None)])
     engine.back(a=[11])
     assert engine.found == []

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+import wrapt
+
 from infersan.catalog import RULES
 from infersan.instrument.hooks import Guard, wrap_on_import
 from infersan.instrument.vllm import compat, relay, requests, runner_v2, scheduler, worker
@@ -18,6 +20,12 @@ def describe() -> dict[str, str]:
         return {"engine": "vllm", "engine_version": metadata.version("vllm")}
     except metadata.PackageNotFoundError:
         return {"engine": "vllm", "engine_version": "unknown"}
+
+
+def _pass_settings_to_ray(module: Any) -> None:
+    """Ray's actors get only the variables with these prefixes."""
+    if isinstance(prefixes := getattr(module, "DEFAULT_ENV_VAR_PREFIXES", None), set):
+        prefixes.add("INFERSAN")
 
 
 def install(monitor: Monitor) -> None:
@@ -65,6 +73,7 @@ def install(monitor: Monitor) -> None:
         ("vllm.lora.worker_manager", "WorkerLoRAManager._load_adapter", worker.on_adapter, []),
     ):
         wrap_on_import(monitor, module, name, wrapper, rules)
+    wrapt.register_post_import_hook(_pass_settings_to_ray, "vllm.ray.ray_env")
     if monitor.settings.mode is Mode.CONTAIN:
         front_end, put = "vllm.v1.engine.output_processor", "RequestOutputCollector.put"
         wrap_on_import(monitor, front_end, put, compat.raise_our_errors, [])

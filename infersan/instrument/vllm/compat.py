@@ -51,6 +51,13 @@ def skip_prefix_cache(request: Any) -> None:
         request.skip_reading_prefix_cache = True
 
 
+def loses_prompt_logprobs(scheduler: Any, request: Any) -> bool:
+    """The V1 runner computes them once, and they are in an output that would be dropped."""
+    wanted = request.sampling_params and request.sampling_params.prompt_logprobs is not None
+    is_v1 = not getattr(scheduler, "use_v2_model_runner", True)
+    return bool(wanted and is_v1 and not request.num_output_tokens)
+
+
 def forget_last_step(scheduler: Any, request_id: str) -> None:
     """With the V1 runner, a request's tokens are sent again only if it missed the last step."""
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request_id)

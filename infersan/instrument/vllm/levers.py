@@ -45,6 +45,8 @@ class SchedulerLevers:
 
         scheduler = self._scheduler
         found = scheduler.requests[request]
+        if compat.loses_prompt_logprobs(scheduler, found):
+            return False
         if found.status == RequestStatus.RUNNING:
             scheduler.running.remove(found)
             scheduler._preempt_request(found, time.monotonic(), drop_stale_output=True)

@@ -9,7 +9,7 @@ from infersan.instrument.hooks import Guard, original
 
 
 class PoolWatch:
-    def __init__(self, cache: Any, connector: Any, guard: Guard) -> None:
+    def __init__(self, cache: Any, guard: Guard) -> None:
         pool = cache.block_pool
         # A model with a host tier has other pools, whose blocks pass through this one's `free`.
         managers = cache.coordinator.single_type_managers
@@ -38,14 +38,6 @@ class PoolWatch:
             return result
 
         pool.get_new_blocks, pool.free_blocks = grant, free
-        if connector is not None:
-            after_alloc = original(connector, "update_state_after_alloc")
-
-            def load(*args: Any, **kwargs: Any) -> Any:
-                guard(lambda: self._loading(*args, **kwargs))
-                return after_alloc(*args, **kwargs)
-
-            connector.update_state_after_alloc = load
 
     def open_journal(self) -> PoolJournal:
         if self.journal is None:
@@ -57,10 +49,17 @@ class PoolWatch:
             blocks = self._ours(blocks)
         self.open_journal().freed += [block.block_id for block in blocks if block.ref_cnt <= 0]
 
-    def _loading(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def loading(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        """`blocks` is the request's whole table. Its local hit was hashed in an earlier step."""
         if num_external_tokens:
-            for group in blocks.blocks:
-                self.open_journal().loaded += [block.block_id for block in self._ours(group)]
+            journal = self.open_journal()
+            granted = set(journal.granted)
+            journal.loaded += [
+                block.block_id
+                for group in blocks.blocks
+                for block in self._ours(group)
+                if block.block_hash is None or block.block_id in granted
+            ]
 
     def _ours(self, blocks: Iterable[Any]) -> list[Any]:
         ours, size = self._blocks, len(self._blocks)

@@ -46,7 +46,13 @@ class SchedulerQueues:
         scheduler = self._scheduler
         if scheduler._pause_state.name != "UNPAUSED":
             return []
-        unfinished = [r for r in list(scheduler.requests.values()) if not r.is_finished()]
+        requests = list(scheduler.requests.values())
+        unfinished = [r for r in requests if not r.is_finished()]
+        # The queue may be waiting for blocks that a transfer holds.
+        transfers = len(unfinished) < len(requests) or any(
+            request.status.name == "WAITING_FOR_REMOTE_KVS" for request in unfinished
+        )
+        owed = {"RUNNING": _OWED["RUNNING"]} if transfers else _OWED
         lost = set()
         if len(unfinished) > sum(scheduler.get_request_counts()):
             queues = [q for q in list(vars(scheduler).values()) if isinstance(q, RequestQueue)]
@@ -55,9 +61,9 @@ class SchedulerQueues:
             Pending(
                 request.request_id,
                 arrival_of(request).origin.name,
-                "lost" if request in lost else _OWED[request.status.name],
+                "lost" if request in lost else owed.get(request.status.name, "waiting"),
                 request.num_computed_tokens + request.num_tokens,
             )
             for request in unfinished
-            if request in lost or request.status.name in _OWED
+            if request in lost or request.status.name in owed
         ]

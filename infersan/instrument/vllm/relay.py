@@ -41,6 +41,12 @@ def attach(output: Any, verdicts: Callable[[], list[Verdict]]) -> Any:
     return output
 
 
+def blank_output() -> Any:
+    from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+
+    return EMPTY_MODEL_RUNNER_OUTPUT
+
+
 def ask_every_rank(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
     """Only one rank answers a step, unless the executor is given an aggregator."""
     if args and args[0] in _STEP_CALLS and _takes_aggregator(type(executor).collective_rpc):

@@ -16,7 +16,7 @@ from infersan.events import Prepared, Slot
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.runner import RunnerReader
-from infersan.instrument.vllm.sampling import Columns
+from infersan.instrument.vllm.sampling import ON_DEVICE, Columns
 from infersan.monitor.rank import Rank
 
 _SAMPLER_COLUMNS = {
@@ -27,6 +27,7 @@ _SAMPLER_COLUMNS = {
     "number of logit biases": "num_logit_bias",
     "number of bad words": "num_bad_words",
 }
+_ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p")
 _running: "V2Reader | None" = None
 
 
@@ -73,7 +74,7 @@ class V2Reader(RunnerReader):
             return
         self._block_tables = weakref.ref(tables)
         slots = runner.max_num_reqs
-        self._changed: list[int] = []
+        self._changed: set[int] = set()
         self._tables = [np.zeros(table.gpu.shape, np.int32) for table in tables.block_tables]
         self._lengths = tables.num_blocks.np
         self._kernel_blocks = compat.kernel_blocks(tables)
@@ -86,6 +87,8 @@ class V2Reader(RunnerReader):
         for name, attribute in _SAMPLER_COLUMNS.items() if runner.sampler else ():
             if hasattr(column := compat.logits_state(runner.sampler, attribute), "np"):
                 columns[name] = column.np
+                if name in _ALWAYS_SENT:
+                    columns[name + ON_DEVICE] = self._shadow(column)
         self._columns = Columns(columns)
         self._seeded = runner.sampler and compat.logits_state(runner.sampler, "seeds_set")
 
@@ -94,6 +97,19 @@ class V2Reader(RunnerReader):
         self._follow(runner.req_states.all_token_ids, self._wrote_prompt)
         self._follow(runner.req_states.num_computed_tokens, self._wrote_position)
 
+    @staticmethod
+    def _shadow(column: Any) -> Any:
+        """A copy of a host column as it was when it was last sent to the device."""
+        send, staged = original(column, "copy_to_uva"), column.np
+        sent = staged.copy()
+
+        def on_send(*args: Any, **kwargs: Any) -> Any:
+            sent[:] = staged
+            return send(*args, **kwargs)
+
+        column.copy_to_uva = on_send
+        return sent
+
     def _follow(self, tensor: Any, wrote: Callable[[int, int, Any], None]) -> None:
         """A staged tensor clears its writes right after launching the kernel that applies them."""
         clear, staged = original(tensor, "clear_staged_writes"), weakref.proxy(tensor)
@@ -101,7 +117,7 @@ class V2Reader(RunnerReader):
         def apply() -> None:
             for slot, offset, values in compat.staged_writes(staged):
                 wrote(slot, offset, values)
-                self._changed.append(slot)
+                self._changed.add(slot)
 
         def on_clear() -> None:
             if staged._staged_write_indices:
@@ -131,7 +147,7 @@ class V2Reader(RunnerReader):
         drafts = batch.num_draft_tokens_per_req
         self._least[slots] = least + counts if drafts is None else least + counts - drafts
         self._most[slots] = most + counts
-        changed, self._changed = self._changed + self._columns.changed(), []
+        changed, self._changed = self._changed.union(self._columns.changed()), set()
         self.prepared(
             Prepared(
                 requests=batch.req_ids,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+ON_DEVICE = " on the device"
 _FLOATS = (
     "temperature",
     "top_p",
@@ -27,6 +28,7 @@ def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
         return state
     state.update({name: np.float32(getattr(params, name)) for name in _FLOATS})
     state["top_k"] = params.top_k if 0 < params.top_k < vocabulary else vocabulary
+    state.update({name + ON_DEVICE: state[name] for name in (*_FLOATS, "top_k")})
     if params.temperature:
         state["seed"] = None if params.seed is None else params.seed % 2**64
     allowed = params.allowed_token_ids or ()

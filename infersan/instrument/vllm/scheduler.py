@@ -8,7 +8,7 @@ from typing import Any
 from infersan.catalog import RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, layout, relay
+from infersan.instrument.vllm import compat, connector, layout, relay
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.pool import PoolWatch
 from infersan.instrument.vllm.queues import SchedulerQueues
@@ -57,7 +57,9 @@ class SchedulerWatch:
             relayed=relayed,
             without=_rules_that_do_not_hold(config, monitor),
         )
-        self._pool = PoolWatch(scheduler.kv_cache_manager, scheduler.connector, self._guard)
+        self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
+        if scheduler.connector is not None:
+            connector.attach(scheduler, self._pool, self.replica.ledger, self._guard)
         self._watchdog = Watchdog(monitor, self.replica, self._queues)
         self._hook(scheduler, monitor)
         settings = monitor.settings
@@ -111,11 +113,12 @@ class SchedulerWatch:
             return step
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
-            if guard.on:
+            # Recovery from a worker's failure passes in a step that was never scheduled.
+            if stamp := guard.on and getattr(scheduler_output, "infersan", None):
                 try:
                     riders = model_runner_output.num_nans_in_logits
                     replica.sampled(
-                        scheduler_output.infersan,
+                        stamp,
                         model_runner_output.req_ids,
                         model_runner_output.sampled_token_ids or [],
                         riders and riders.get(relay.KEY),
@@ -128,7 +131,7 @@ class SchedulerWatch:
             else:
                 outputs = update(alive(), scheduler_output, model_runner_output)
             try:
-                if guard.on:
+                if stamp and guard.on:
                     requests: list[RequestId] = []
                     tokens: list[list[int]] = []
                     for batch in outputs.values():

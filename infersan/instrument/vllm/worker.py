@@ -56,6 +56,10 @@ class WorkerWatch:
         self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
         self._captured: Callable[[], StateCalls | None] | None = None
+        # Without infersan nobody would ask this rank for its output, so it need not make one.
+        self._unheard = not (
+            worker.is_driver_worker or config.kv_transfer_config or config.ec_transfer_config
+        )
         self._checks = True
         if config.parallel_config.prefill_context_parallel_size > 1:
             self._checks = False
@@ -105,6 +109,7 @@ class WorkerWatch:
         if reader.checking:
             self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
+        self._unheard &= stamp.sender.relayed
         if self._states is None and self._state_guard.on:
             self._state_guard(self._follow_states, stamp)
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
@@ -132,6 +137,8 @@ class WorkerWatch:
             return output
         captured, self._captured = self._captured, None
         verdict = self._rank.take_verdict(even_empty=captured is not None)
+        if self._unheard and captured is None:
+            output = self._guard(relay.blank_output) or output
         if verdict is None:
             return output
 
