@@ -84,4 +84,15 @@ FIXES = {
         "The mask that picks token or embedding for each position is not in the block hash",
         "One more hash key for each block of a prompt that mixes tokens and embeddings",
     ),
+    "draft-padding": FixEntry(
+        "infersan.fixes.draft_padding",
+        "A one-token prompt is padded with draft placeholders, which stay in its recurrent state",
+        "One comparison at each admission; a step that admits a one-token prompt pads no later row",
+    ),
+    "fresh-request-prefill": FixEntry(
+        "infersan.fixes.fresh_request_prefill",
+        "A request with no computed tokens runs as a decode, from its slot's last recurrent state",
+        "A few operations on host arrays a step; a step with a new request on a recurrent model "
+        "takes no decode-only graph",
+    ),
 }

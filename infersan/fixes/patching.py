@@ -11,12 +11,14 @@ import wrapt
 class Hook(NamedTuple):
     """Runs around `owner.name`. Both callbacks get the call's arguments, `self` first.
 
-    `after` gets the result ahead of them, and may return another in its place.
+    `before` may return keyword arguments to set. `after` gets the result ahead of the arguments,
+    and may return another in its place. An `owner` given as "module" or "module:Class" is hooked
+    if and when the engine imports it: importing a worker's code can initialise CUDA.
     """
 
     owner: Any
     name: str
-    before: Callable[..., None] | None = None
+    before: Callable[..., dict[str, Any] | None] | None = None
     after: Callable[..., Any] | None = None
 
 
@@ -29,9 +31,19 @@ class Patches:
         self._originals: list[tuple[Hook, Any]] = []
 
     def add(self, hook: Hook) -> None:
+        if isinstance(hook.owner, str):
+            module, _, name = hook.owner.partition(":")
+
+            def attach(imported: Any) -> None:
+                self.add(hook._replace(owner=getattr(imported, name) if name else imported))
+
+            wrapt.register_post_import_hook(lambda found: self._call(attach, (found,), {}), module)
+            return
+
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             arguments = args if instance is None else (instance, *args)
-            self._call(hook.before, arguments, kwargs)
+            if changes := self._call(hook.before, arguments, kwargs):
+                kwargs = {**kwargs, **changes}
             result = wrapped(*args, **kwargs)
             replacement = self._call(hook.after, (result, *arguments), kwargs)
             return result if replacement is None else replacement
@@ -42,6 +54,7 @@ class Patches:
 
     def undo(self) -> None:
         """Only safe before anyone else has wrapped the same names."""
+        self._active = False
         for hook, original in reversed(self._originals):
             setattr(hook.owner, hook.name, original)
 

@@ -40,7 +40,7 @@ def fixed(tmp_path):
     return env
 
 
-@pytest.mark.parametrize("name", FIXES)
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_answer_is_wrong_without_the_fix_and_right_with_it(name, runner, fixed):
     stock = isolated(SCENARIOS[name], env=runner.env)
     assert stock.tokens != stock.oracle
