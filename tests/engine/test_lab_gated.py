@@ -13,10 +13,10 @@ def run(runner, scenario, *args, **options):
     return isolated(partial(scenario, *args, **options), env={"INFERSAN": "0", **runner.env})
 
 
-def speculate(runner, scenario, *args):
+def speculate(runner, scenario, *args, kind="gdn"):
     if not runner.has_ngram:
         pytest.skip("this release has ngram speculation on the V1 runner only")
-    return run(runner, scenario, "gdn", *args, async_scheduling=runner.name != "v1")
+    return run(runner, scenario, kind, *args, async_scheduling=runner.name != "v1")
 
 
 @pytest.mark.parametrize("kind", ["gdn", "linear"])
@@ -43,3 +43,9 @@ def test_the_v1_runner_loses_an_accepted_draft_when_drafts_run_out(runner):
     outcome = speculate(runner, gated_scenarios.drafts_run_out)
     assert outcome.tokens[:3] == outcome.oracle[:3]
     assert (outcome.tokens == outcome.oracle) == (runner.name == "v2")
+
+
+def test_linear_attention_goes_wrong_under_speculation(runner):
+    outcome = speculate(runner, gated_scenarios.drafts_run_out, kind="linear")
+    assert outcome.tokens[:3] == outcome.oracle[:3]
+    assert outcome.tokens != outcome.oracle
