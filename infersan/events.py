@@ -198,6 +198,8 @@ class Finding(Struct):
     taints: bool = True  # what these requests compute from now on is wrong
     spoiled: list[BlockId] = []  # blocks that are overwritten: their other readers suffer too
     evict: list[BlockId] = []  # cache entries that do not hold what they promise
+    spares_output: bool = False  # this step's tokens are right; those that follow are not
+    already_sent: int = 0  # wrong tokens that leave with this step unless they are contained
     remedy: Literal["recompute", "recompute-uncached", "fail"] = "recompute"
     ranks: list[int] = []
     recorded: bool = False  # a worker has written it down, and the scheduler owes it an action
@@ -228,6 +230,8 @@ class StateCalls(Struct, array_like=True):
     counts: list[int]
     decode_graph: bool  # a graph captured for decodes ran, whatever the calls say
     calls: list[StateCall]
+    # Prefills that also save their state after this many of the step's tokens. None: not known.
+    checkpoints: dict[RequestId, int] | None = None
 
 
 class Verdict(Struct):

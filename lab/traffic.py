@@ -31,6 +31,7 @@ MODES = {
     "contain": {"INFERSAN": "contain", "INFERSAN_FIXES": ""},
     "off": {"INFERSAN": "0", "INFERSAN_FIXES": ""},
 }
+_CHAINED_COPY = "is copied at the start of the step"
 _SEEDS_PER_PROCESS = 20  # the first engine in a process takes ten times as long to start
 
 
@@ -143,6 +144,13 @@ def _problems(mode: str, seeds: range, played: _Played, report: dict[str, Any]) 
     named = {request for violation in violations for request in violation["requests"]}
     may_be_wrong = {"report": named, "contain": played.failed}.get(mode, set())
     may_fail = named if mode == "contain" else set()
+
+    if mode == "fixed":
+        # vLLM can copy a block that the same step fills. That has no fix, so it need only be named.
+        chained = [v for v in violations if any(_CHAINED_COPY in line for line in v["details"])]
+        struck = tuple(v["requests"][0].partition("/")[0] + "/" for v in chained)
+        may_be_wrong = {request for request in named if request.startswith(struck)}
+        violations = [v for v in violations if may_be_wrong.isdisjoint(v["requests"])]
 
     def where(requests: list[str]) -> str:
         if requests:

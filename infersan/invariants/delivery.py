@@ -30,6 +30,7 @@ def misdelivered(invariant: str, fact: Altered) -> list[Finding]:
         expected=f"the {len(fact.sampled)} sampled in its row",
         actual=f"{len(fact.sent)} that differ",
         taints=False,
+        already_sent=len(fact.sent),
         remedy="fail",  # the engine has already appended them to the request
     )
     return [finding]

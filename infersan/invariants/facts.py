@@ -116,6 +116,7 @@ class StateStep(Struct):
 
     rows: dict[RequestId, StateRow]
     ranks: Mapping[int, StateCalls]
+    hits: list[Hit]  # on states whose length has only now become known
 
 
 class Misplaced(Struct):

@@ -9,7 +9,7 @@ one. When accepted tokens cross a block's end, the state at that end is copied i
 from collections.abc import Mapping
 
 from infersan.events import CacheGroup, StateCalls
-from infersan.invariants.facts import Dispatched, StateRow, StateStep
+from infersan.invariants.facts import Dispatched, Hit, StateRow, StateStep
 from infersan.invariants.sequence import Sequence
 
 
@@ -19,8 +19,8 @@ def prefilled(sequence: Sequence, start: int, end: int, group: CacheGroup) -> No
     first, last = (start - 1) // size, (end - 1) // size
     for column in range(max(first, 0), last):
         sequence.states_left[column] = start if column == first else 0
-    if group.checkpoints and last > first and last * size > start:
-        sequence.states_left[last - 1] = None
+    if group.checkpoints and start < last * size:
+        sequence.states_left[last - 1] = None  # until the worker says whether it saved one there
 
 
 def length_before(step: Dispatched, writer: Sequence, column: int, size: int) -> int | None:
@@ -49,9 +49,29 @@ def advance(step: Dispatched, size: int, ranks: Mapping[int, StateCalls]) -> Sta
         column = (start + count - 1) // size
         accepted = sequence.state_accepted if column == sequence.state_column else 1
         rows[request] = StateRow(sequence, start, count, drafts, accepted, column)
+        if (
+            calls
+            and calls.checkpoints is not None
+            and sequence.states_left.get(column - 1, 0) is None
+        ):
+            left = start if (start - 1) // size == column - 1 else 0
+            offset = calls.checkpoints.get(request)
+            if start < column * size:  # else an earlier step moved past that column
+                sequence.states_left[column - 1] = start + offset if offset else left
 
         accepted = len(tokens) if drafts and tokens else 1
         if start + count - drafts + accepted - 1 == (column + 1) * size:
             accepted = 1  # the copy at the block's end has put it in the first slot
         sequence.state_column, sequence.state_accepted = column, accepted
-    return StateStep(rows, ranks)
+    hits = [fact for fact in step.notes.facts if type(fact) is Hit] if step.notes else []
+    return StateStep(rows, ranks, [hit for hit in hits if _learn_lengths(hit, size)])
+
+
+def _learn_lengths(hit: Hit, size: int) -> bool:
+    """The steps before this one have ended, so their checkpoints are known."""
+    learned = False
+    for state in hit.stretches:
+        if state.recurrent and state.frozen_at is None and state.writer:
+            state.frozen_at = state.writer.states_left.get(state.start // size)
+            learned |= state.frozen_at is not None
+    return learned

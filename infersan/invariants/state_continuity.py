@@ -15,6 +15,7 @@ class _Flaw(NamedTuple):
     actual: str
     fix: str = ""
     spoiled: tuple[BlockId, ...] = ()
+    spares_output: bool = False
 
 
 class StateContinuity(Rule):
@@ -45,8 +46,9 @@ class StateContinuity(Rule):
             message = f'request "{step.rows[request].sequence.name}" {flaw.what}'
             finding = Finding(self.name, [request], message, flaw.expected, flaw.actual)
             finding.fix, finding.spoiled, finding.ranks = flaw.fix, [*flaw.spoiled], sorted(ranks)
+            finding.spares_output = flaw.spares_output
             findings.append(finding)
-        return findings
+        return findings + [finding for hit in step.hits for finding in self.on_hit(hit)]
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         states = [stretch for stretch in hit.stretches if stretch.recurrent]
@@ -98,10 +100,11 @@ def _flaws(step: StateStep, calls: StateCalls) -> Iterator[tuple[RequestId, _Fla
         row = step.rows.get(request)  # a row that was not scheduled is `step.inputs`'s
         if row is None or row.sequence.unknown:
             continue
+        flaws: list[_Flaw | None] = []
         for call in calls.calls:
-            if flaw := _wrong_kernel(row, call.kernels[i]) or _wrong_values(row, call, i):
-                yield request, flaw
-                break
+            flaws += (_wrong_kernel(row, call.kernels[i]), _wrong_values(row, call, i))
+        if found := [flaw for flaw in flaws if flaw]:
+            yield request, min(found, key=lambda flaw: flaw.spares_output)
 
 
 def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
@@ -118,6 +121,7 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             "a state for each draft, so that rejected ones can be dropped",
             f"the {kernel} kernel, which keeps only the state after all {row.count} tokens",
             "draft-padding" if row.start == 0 else "",
+            spares_output=kernel == "prefill",
         )
     if kernel != "prefill" and row.count - row.drafts > 1:
         return _Flaw(

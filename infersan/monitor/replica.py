@@ -38,6 +38,7 @@ class Replica:
         self._counts = writer.counts
         self._steps = writer.counter("steps")
         self._per_row = self.rules.routine["row"]
+        self._after_delivery: list[Finding] = []
         self._awaits_workers = True
         self._worker_rules = ["step.inputs"]
         if any(group.kind == "recurrent" for group in layout.groups):
@@ -93,6 +94,8 @@ class Replica:
                     stopped = pauses or not self._levers.is_open(request)
                     fact = Altered(request, name, request in step.drafts, own, sent, stopped)
                     self._judge([fact], step)
+        while self._after_delivery:
+            self.response.handle(self._after_delivery.pop(0), step)
         ledger.retire()
 
     def _reshuffled(self, notes: Notes, finished: Iterable[RequestId], stamp: Stamp) -> None:
@@ -106,7 +109,10 @@ class Replica:
         # All are judged before any is acted on, so that one fault is not told as several.
         for finding in [*heard, *(found for fact in facts for found in self.rules.check(fact))]:
             self.recorder.flush()
-            self.response.handle(finding, step)
+            if finding.spares_output:
+                self._after_delivery.append(finding)
+            else:
+                self.response.handle(finding, step)
 
     def _hear(self, verdicts: list[Verdict], step: Dispatched) -> list[Finding]:
         """Ranks that break a rule in the same step make one finding."""

@@ -62,6 +62,7 @@ class Response:
         else:
             for sequence in affected:
                 self.escaping.setdefault(sequence.request, []).append(violation)
+            violation.tokens_escaped = finding.already_sent
         self._monitor.announce(copy.copy(violation))  # the original goes on counting
 
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:

@@ -15,6 +15,7 @@ DEFECTS = {
     "id-reuse": "a step in flight gives its token to a new request with a finished request's id",
     "session-hash": "0.30: a session's block stays hashed with the token that the session dropped",
     "session-rollback": "0.30: a session keeps the drafts and steps in flight past an answer's end",
+    "session-state": "a session's recurrent state keeps the token that the session dropped",
 }
 _OLD_SESSIONS = VLLM < (0, 35)
 
@@ -192,6 +193,8 @@ class Client:
 
     def _sessions_work(self) -> bool:
         runs_ahead = self._setup.async_scheduling or self._setup.drafts
+        if runs_ahead and any(group.kind == "mamba" for group in self._setup.groups):
+            return "session-state" in self._provoke
         return not (_OLD_SESSIONS and runs_ahead) or "session-rollback" in self._provoke
 
     def _session(self) -> str | None:

@@ -44,7 +44,7 @@ def test_chunked_and_cached_prefill_matches_transformers(runner, kind, asynchron
         assert core.vllm_config.scheduler_config.async_scheduling == asynchronous
         assert ("cpu_model_runner" in type(worker.model_runner).__module__) == (runner.name == "v1")
         groups = len(core.scheduler.kv_cache_config.kv_cache_groups)
-        assert groups == (2 if kind in ("mixed", "hybrid") else 1)
+        assert groups == (2 if kind in ("mixed", "hybrid", "shortconv", "gdn") else 1)
         return driver.run(llm, jobs)
 
     results = isolated(scenario, env=OFF | runner.env)

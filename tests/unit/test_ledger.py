@@ -13,6 +13,9 @@ from infersan.events import (
     PoolJournal,
     Reshuffle,
     Schedule,
+    StateCall,
+    StateCalls,
+    Verdict,
 )
 from infersan.monitor import containment
 from infersan.monitor.process import Monitor
@@ -25,6 +28,7 @@ FULL, WINDOW, CHUNKS = (
     CacheGroup("sliding", 4, 5),
     CacheGroup("chunked", 4, 8),
 )
+STATE = CacheGroup("recurrent", 4, checkpoints=True)
 TEXT = list(range(1, 10))
 
 
@@ -77,8 +81,8 @@ class Engine:
         )
         self.stamps.append(self.replica.dispatch(schedule))
 
-    def back(self, **tokens):
-        self.replica.sampled(self.stamps.pop(0), [*tokens], [*tokens.values()], None)
+    def back(self, *verdicts, **tokens):
+        self.replica.sampled(self.stamps.pop(0), [*tokens], [*tokens.values()], [*verdicts])
         self.replica.delivered([*tokens], [*tokens.values()])
 
     def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
@@ -251,3 +255,58 @@ def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, m
     assert (engine.levers.recomputed, engine.levers.failed) == (["r0", "r1"], ["r2", "r3"])
     details = [violation.action_detail for violation in read(tmp_path)[0].violations]
     assert ["a minute are spent" in detail for detail in details] == [False, False, True, False]
+
+
+def told(name, count, kernel, slots, *, accepted=1, rank=0, graph=False, checkpoints=None):
+    call = StateCall(0, [kernel], [slots], [None], [accepted])
+    return Verdict(rank, states=StateCalls([name], [count], graph, [call], checkpoints or {}))
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_decode_graph_may_not_run_a_prefill_whatever_the_metadata_says(tmp_path, graph):
+    engine = Engine(tmp_path, STATE)
+    engine.send(("a", [5], 0, [1]), granted=[1])
+    engine.back(told("a", 1, "prefill", [1], graph=graph), a=[10])
+    assert engine.found == [("state.continuity", ["a"])] * graph
+
+
+def test_only_the_rank_that_was_told_wrong_is_blamed(tmp_path):
+    engine = Engine(tmp_path, STATE)
+    engine.send(("a", [5], 0, [1]), granted=[1])
+    engine.back(told("a", 1, "prefill", [1]), told("a", 1, "decode", [1], rank=1), a=[10])
+    assert [violation.ranks for violation in read(tmp_path)[0].violations] == [[1]]
+
+
+@pytest.mark.parametrize(("offset", "broken"), [(8, False), (6, True), (0, True)])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_checkpoint_inside_a_prefill_has_the_length_that_the_worker_gave_it(
+    tmp_path, offset, broken, overlaps
+):
+    engine = Engine(tmp_path, STATE)
+    saved = told("a", 9, "prefill", [3], checkpoints={"a": offset})
+    engine.send(("a", TEXT, 0, [0, 2, 3]), granted=[2, 3])
+    if not overlaps:
+        engine.back(saved, a=[10])
+    engine.send(("b", TEXT, 8, [0, 2, 4]), granted=[4])
+    if overlaps:
+        engine.back(saved, a=[10])
+    engine.back(told("b", 1, "decode", [4]), b=[10])
+    assert engine.found == [("state.continuity", ["b"])] * broken
+
+
+@pytest.mark.parametrize(
+    ("drafts", "slots", "accepted", "broken"),
+    [(0, [1], 2, False), (0, [1], 1, True), (1, [2, 3], 1, False), (1, [2, 3], 2, True)],
+    ids=["same-block", "same-block-lost", "next-block", "next-block-twice"],
+)
+def test_accepted_drafts_move_the_state_until_a_new_block_takes_it(
+    tmp_path, drafts, slots, accepted, broken
+):
+    engine = Engine(tmp_path, STATE)
+    engine.send(("a", [5], 0, [1, 2, 3]), granted=[1, 2, 3])
+    engine.back(told("a", 1, "prefill", [1]), a=[10])
+    engine.send(run=[("a", 1, 2, None)], drafts={"a": [11]})
+    engine.back(told("a", 2, "verify", [1, 2]), a=[11, 12])
+    engine.send(run=[("a", 3, 1 + drafts, None)], drafts={"a": [13]} if drafts else None)
+    engine.back(told("a", 1 + drafts, "verify", slots, accepted=accepted), a=[20])
+    assert engine.found == [("state.continuity", ["a"])] * broken

@@ -29,8 +29,6 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
         groups = [
             CacheGroup("unknown", g.block_size) if g.kind == "recurrent" else g for g in groups
         ]
-    if any(group.checkpoints for group in groups):
-        monitor.not_covered(["state.continuity"], "the length of a state saved inside a prefill")
     if scheduler.connector is not None:
         monitor.not_covered(KV_RULES[:2], "the content of blocks that a KV connector loads")
     return CacheLayout(

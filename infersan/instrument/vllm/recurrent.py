@@ -132,13 +132,21 @@ class StateReader:
         import torch
 
         pending, on_device = [], False
+        sees_checkpoints = self._values
         for group, name, splits in self.layers:
             built = metadata[name]
             family = _FAMILIES.get(type(built).__name__)
             if family is None:
                 self._monitor.not_covered(RULES, f"layers that take {type(built).__name__}")
+                sees_checkpoints = False
                 continue
             tensors = {field: getattr(built, field, None) for field in family.tensors}
+            if saved := getattr(built, "checkpoint", None) or getattr(
+                built, "checkpoint_meta", None
+            ):
+                tensors["rows"] = getattr(saved, "request_rows", None)
+                tensors["offsets"] = saved.checkpoint_offsets
+                sees_checkpoints &= tensors["rows"] is not None
             for field, tensor in tensors.items():
                 if tensor is not None:
                     on_device |= not tensor.is_cpu
@@ -153,11 +161,17 @@ class StateReader:
             if copied is not None and not copied.query():
                 self._monitor.not_covered(RULES, "pipeline stages that answer before they have run")
                 return None
-            calls = []
+            calls, checkpoints = [], {}
             for family, layers, tensors in pending:
                 copies = {name: t if t is None else t.tolist() for name, t in tensors.items()}
                 call = family.read(layers, copies, len(requests))
                 calls.append(call if self._values else StateCall(call.group, call.kernels))
-            return StateCalls(requests, counts, decode_graph, calls)
+                for row, offset in zip(
+                    copies.get("rows") or (), copies.get("offsets") or (), strict=False
+                ):
+                    if offset:
+                        checkpoints[requests[row]] = offset
+            known = checkpoints if sees_checkpoints else None
+            return StateCalls(requests, counts, decode_graph, calls, known)
 
         return read

@@ -137,9 +137,9 @@ class SchedulerWatch:
                     for batch in outputs.values():
                         requests += map(_REQUEST, batch.outputs)
                         tokens += map(_TOKENS, batch.outputs)
-                    replica.delivered(requests, tokens)
                     if response.escaping:
                         self._count_escapes(outputs)
+                    replica.delivered(requests, tokens)
                 if levers.unannounced:  # even when switched off, or these clients would hang
                     levers.announce(outputs)
             except Exception as error:
