@@ -100,7 +100,7 @@ class Verified(Struct):
     rows: list[tuple[Sequence, list[int], list[int]]]
 
 
-class StateRow(Struct):
+class StateRow(Struct, gc=False):
     """Where a row's recurrent state is, by the books, when its step begins."""
 
     sequence: Sequence

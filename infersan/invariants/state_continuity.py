@@ -1,7 +1,7 @@
 """state.continuity: a recurrent row starts from zero or from its own state at exactly its length,
 and keeps only committed tokens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls
@@ -38,7 +38,7 @@ class StateContinuity(Rule):
                 continue
             flaws = next((flaws for seen, flaws in judged if seen == calls), None)
             if flaws is None:  # tensor-parallel ranks are all told the same
-                judged.append((calls, flaws := dict(_flaws(step, calls))))
+                judged.append((calls, flaws := _flaws(step, calls)))
             for found in flaws.items():
                 flawed.setdefault(found, []).append(rank)
         findings = [self._replayed(step, stale)] if stale else []
@@ -95,16 +95,35 @@ def _prefills(calls: StateCalls) -> list[RequestId]:
     ]
 
 
-def _flaws(step: StateStep, calls: StateCalls) -> Iterator[tuple[RequestId, _Flaw]]:
-    for i, request in enumerate(calls.requests):
-        row = step.rows.get(request)  # a row that was not scheduled is `step.inputs`'s
-        if row is None or row.sequence.unknown:
-            continue
-        flaws: list[_Flaw | None] = []
-        for call in calls.calls:
-            flaws += (_wrong_kernel(row, call.kernels[i]), _wrong_values(row, call, i))
-        if found := [flaw for flaw in flaws if flaw]:
-            yield request, min(found, key=lambda flaw: flaw.spares_output)
+def _flaws(step: StateStep, calls: StateCalls) -> dict[RequestId, _Flaw]:
+    """One for each flawed row; of several, one that condemns the step's output."""
+    rows = [
+        (i, row)
+        for i, request in enumerate(calls.requests)
+        # A row that was not scheduled is `step.inputs`'s.
+        if (row := step.rows.get(request)) and not row.sequence.unknown
+    ]
+    found: list[tuple[StateRow, _Flaw]] = []
+    judged = None
+    for call in calls.calls:
+        if (told := (call.kernels, call.resumes, call.accepted)) != judged:
+            judged = told  # groups usually differ only in their slots
+            found += [(r, f) for i, r in rows if (f := _wrong_kernel(r, call.kernels[i]))]
+            found += [(r, f) for i, r in rows if (f := _wrong_start(r, call, i))]
+        if slots := call.slots:
+            g = call.group
+            found += [
+                (row, flaw)
+                for i, row in rows
+                if row.sequence.tables[g][row.column : row.column + len(slots[i])] != slots[i]
+                and (flaw := _wrong_slots(row, g, slots[i]))
+            ]
+    flaws: dict[RequestId, _Flaw] = {}
+    for row, flaw in found:
+        held = flaws.get(row.sequence.request)
+        if held is None or held.spares_output:
+            flaws[row.sequence.request] = flaw
+    return flaws
 
 
 def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
@@ -132,8 +151,8 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
     return None
 
 
-def _wrong_values(row: StateRow, call: StateCall, i: int) -> _Flaw | None:
-    if call.slots is None or call.resumes is None or call.accepted is None:
+def _wrong_start(row: StateRow, call: StateCall, i: int) -> _Flaw | None:
+    if call.resumes is None or call.accepted is None:
         return None
     if call.accepted[i] != row.accepted:
         return _Flaw(
@@ -146,12 +165,16 @@ def _wrong_values(row: StateRow, call: StateCall, i: int) -> _Flaw | None:
         if row.start:
             return _Flaw(f"loses the state of its first {row.start} tokens", held, zero)
         return _Flaw("starts from the state that its slot's last holder left", zero, held)
+    return None
+
+
+def _wrong_slots(row: StateRow, group: int, told: list[BlockId]) -> _Flaw | None:
     used = max(row.drafts + 1, row.accepted)
-    own, told = row.sequence.tables[call.group][row.column : row.column + used], call.slots[i]
+    own = row.sequence.tables[group][row.column : row.column + used]
     if not own or any(a != b for a, b in zip(own, told, strict=False)):
         return _Flaw(
             "reads and overwrites a state slot that is not its own",
-            f"slots {own} of group {call.group}",
+            f"slots {own} of group {group}",
             f"slots {told[:used]}",
             spoiled=tuple(slot for slot in told[:used] if slot not in own),
         )
