@@ -1,0 +1,204 @@
+"""Runs the cases of `lab.gpu_cases` side by side, with this checkout's infersan, and judges them.
+
+Standard library only: vLLM may still be in an archive when this starts.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Semaphore
+from typing import Any
+
+import tomllib
+
+from infersan import __version__
+from lab.cache import CHECKOUT
+
+ON_CPU = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"  # as under scripts/engine
+MODES = {
+    "off": {"INFERSAN": "0"},
+    "report": {"INFERSAN": "1"},
+    "contain": {"INFERSAN": "contain"},
+    "fixed": {"INFERSAN": "1", "INFERSAN_FIXES": "draft-padding,fresh-request-prefill"},
+}
+DEFECTS = ("padded-prompt", "fresh-row")
+CASES = {
+    **dict.fromkeys(DEFECTS, ("report", "contain", "fixed")),
+    **dict.fromkeys(("healthy-hybrid", "healthy-gdn", "healthy-llama"), ("report", "fixed")),
+}
+_SYNCS_ANYWAY = {"fresh-row"}  # linear attention's prefill reads its lengths from the device
+_SYNC_ERROR = re.compile(r"Error: .*(synchroniz|sync detected)", re.IGNORECASE)
+_DEFAULTS = {
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    case: str
+    mode: str
+    sync_checked: bool
+    seconds: float
+    log: str
+    result: dict[str, Any] | None  # None if the engine died or ran out of time
+
+
+class Launcher:
+    def __init__(self, folder: Path, variables: dict[str, str], jobs: int, limit: float) -> None:
+        self._folder, self._variables = folder, variables
+        self._seats, self._deadline = Semaphore(jobs), time.monotonic() + limit
+
+    def case(self, name: str) -> list[Run]:
+        # The stock run goes first, so that the others inherit its kernels and their tuning.
+        stock = self._run(name, "off", not ON_CPU and name not in _SYNCS_ANYWAY)
+        if stock.result is None and stock.sync_checked and _SYNC_ERROR.search(stock.log):
+            stock = self._run(name, "off", False)
+        if stock.result is None:
+            return [stock]
+        with ThreadPoolExecutor(len(MODES)) as pool:
+            others = pool.map(lambda mode: self._run(name, mode, stock.sync_checked), CASES[name])
+            return [stock, *others]
+
+    def _run(self, case: str, mode: str, sync_checked: bool) -> Run:
+        folder = Path(tempfile.mkdtemp(prefix=f"{case}-{mode}-", dir=self._folder))
+        log, result = folder / "log", folder / "result.json"
+        variables = {**self._variables, **MODES[mode], "INFERSAN_DIR": str(folder / "runs")}
+        if sync_checked:
+            variables["VLLM_GPU_SYNC_CHECK"] = "error"
+        command = [sys.executable, "-m", "lab.gpu_cases", case, str(result)]
+        with self._seats, log.open("a") as file:
+            start = time.monotonic()
+            try:
+                left = self._deadline - start
+                subprocess.run(command, env=variables, stdout=file, stderr=file, timeout=left)
+            except subprocess.TimeoutExpired:
+                file.write("out of time\n")
+        found = json.loads(result.read_text()) if result.exists() else None
+        seconds = time.monotonic() - start
+        return Run(case, mode, sync_checked, seconds, log.read_text(errors="replace"), found)
+
+
+def problems(run: Run, stock: Run) -> list[str]:
+    """How `run` differs from what is expected of it."""
+    if run.result is None or stock.result is None:
+        return ["the engine gave no result"]
+    result, report, is_defect = run.result, run.result["report"], run.case in DEFECTS
+    expected = {f"there were {what}": n > 0 for what, n in result.get("exercised", {}).items()}
+    if (run.case, run.mode) == ("fresh-row", "contain"):
+        # Recomputing a one-token prompt meets the defect again, until the request is failed.
+        tokens, oracle = result["tokens"]["victim"], result["oracle"]["victim"]
+        expected["no wrong token leaves"] = tokens == oracle[: len(tokens)]
+    elif is_defect:
+        cured, right = run.mode in ("contain", "fixed"), result["tokens"] == result["oracle"]
+        expected[f"the tokens are {'right' if cured else 'wrong'}"] = right == cured
+    if run.mode == "report" or not is_defect:
+        expected["the tokens are stock vLLM's"] = result["tokens"] == stock.result["tokens"]
+    expected["infersan leaves CUDA uninitialised"] = result["cuda"] == stock.result["cuda"]
+    expected["infersan ran only if asked to"] = bool(report) == (run.mode != "off")
+    if report:
+        expected |= _expected_of_report(run, report)
+    return [f"expected: {what}" for what, holds in expected.items() if not holds]
+
+
+def _expected_of_report(run: Run, report: dict[str, Any]) -> dict[str, bool]:
+    found = {(each["invariant"], *each["requests"]) for each in report["violations"]}
+    expected = {"no internal error": not report["internal_errors"]}
+    if run.case in DEFECTS and run.mode != "fixed":
+        expected["state.continuity names the victim"] = ("state.continuity", "victim") in found
+    else:
+        expected["no violation"] = not found
+    if run.case != "healthy-llama":
+        expected["state.continuity was checked"] = bool(report["checks"].get("state.continuity"))
+    if run.mode == "fixed":
+        applied = [fix["applied"] for fix in report["fixes"]]
+        expected["the fixes were applied and stayed on"] = bool(applied) and all(applied)
+    if not ON_CPU:
+        expected["a full graph ran live"] = any("full" in path for path in report["paths"])
+    return expected
+
+
+def describe(run: Run, wrong: list[str]) -> str:
+    check = "syncs forbidden" if run.sync_checked else "syncs not checked"
+    title = (
+        f"{'FAILED' if wrong else 'passed'}  {run.case} {run.mode} ({run.seconds:.0f} s, {check})"
+    )
+    if run.result is None:
+        return "\n    ".join([title, *(line[:200] for line in run.log.splitlines()[-12:])])
+    facts = {key: run.result.get(key) for key in ("oracle", "exercised")}
+    facts["last tokens"] = {name: tokens[-8:] for name, tokens in run.result["tokens"].items()}
+    facts["CUDA initialised"] = [when for when, was in run.result["cuda"].items() if was]
+    if report := run.result["report"]:
+        facts["violations"] = [
+            f"{each['invariant']} {each['requests']} {each['action']}: {each['message']}"
+            for each in report["violations"]
+        ]
+        facts |= {key: report[key] for key in ("checks", "paths", "errors")}
+        facts["gaps"] = [f"{gap['invariant']}: {gap['reason']}" for gap in report["not_covered"]]
+        facts["fixes not applied"] = [fix for fix in report["fixes"] if not fix["applied"]]
+    lines = [f"{name}: {value}" for name, value in facts.items() if value]
+    return "\n    ".join([title, *wrong, *lines])
+
+
+def _variables(site: Path, archive: Path | None) -> dict[str, str]:
+    """The engines' environment, in which vLLM finds infersan's entry point without an install."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    info = site / f"infersan-{__version__}.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: infersan\nVersion: {__version__}\n"
+    )
+    with (info / "entry_points.txt").open("w") as file:
+        for group, entries in project["entry-points"].items():
+            print(f"[{group}]", *map(" = ".join, entries.items()), sep="\n", file=file)
+    if archive:
+        subprocess.run(["tar", "-xf", archive, "-C", site], check=True)
+    # Left out: the caller's settings for infersan, and what would make each engine compile vLLM.
+    unwanted = "INFERSAN", "LAB_FAULT", "VLLM_GPU_SYNC_CHECK", "PYTHONDONTWRITEBYTECODE"
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+    if ON_CPU:  # the lab has declared both plugins, in the order that it needs
+        return kept
+    paths = [str(CHECKOUT), str(site), *filter(None, [kept.get("PYTHONPATH")])]
+    return {**_DEFAULTS, **kept, "PYTHONPATH": os.pathsep.join(paths), "VLLM_PLUGINS": "infersan"}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Checks infersan on a GPU; see docs/gpu.md.")
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
+    add("--vllm", type=Path, metavar="ARCHIVE", help="use the vLLM that scripts/pack-vllm packed")
+    add("--jobs", type=int, default=os.cpu_count(), help="engines at a time")
+    add("--limit", type=float, default=900, metavar="SECONDS", help="time for all engines together")
+    add("--logs", type=Path, metavar="FOLDER", help="keep each engine's log, result and trace here")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if options.vllm and not options.vllm.is_file():
+        parser.error(f"no archive at {options.vllm}")
+
+    verdicts = []
+    with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(CASES)) as pool:
+        folder = (options.logs or Path(site, "logs")).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        variables = _variables(Path(site), options.vllm)
+        launcher = Launcher(folder, variables, options.jobs, options.limit)
+        for done in as_completed([pool.submit(launcher.case, n) for n in options.cases or CASES]):
+            for run in (runs := done.result()):
+                wrong = problems(run, runs[0])
+                print(describe(run, wrong), flush=True)
+                verdicts.append(not wrong)
+    print(f"{sum(verdicts)} of {len(verdicts)} runs were as expected")
+    return 0 if all(verdicts) else 1
