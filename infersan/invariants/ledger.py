@@ -60,11 +60,11 @@ class Ledger:
         self.step = number = self.step + 1
         rows, counts, reshuffle = self._rows, schedule.counts, schedule.reshuffle
         if reshuffle or rows.requests != schedule.running:
-            sequences = [self.live[request] for request in schedule.running]
+            sequences = [*map(self.live.__getitem__, schedule.running)]
             self._rows = rows = Rows([*schedule.running], sequences, [s.serial for s in sequences])
         sizes = [*counts.values()]
         if [*counts] != rows.requests:
-            sizes = [counts[request] for request in rows.requests]
+            sizes = [*map(counts.__getitem__, rows.requests)]
         step = Dispatched(number, rows, schedule.starts, sizes, schedule.drafts)
         if reshuffle:
             step.starts = [*step.starts]  # admissions are added to it
@@ -72,13 +72,14 @@ class Ledger:
         elif schedule.journal and (conflict := self.blocks.apply(schedule.journal, None)):
             step.note().conflicts.append(conflict)
 
-        for sequence, start, count, appended in zip(
-            rows.sequences, step.starts, sizes, schedule.appended
-        ):
-            end = start + count
-            if appended is not None or start != sequence.cursor or end > sequence.plain_until:
-                self._extend(sequence, start, end, appended, step)
+        starts, appended, row = step.starts, schedule.appended, 0
+        for sequence in rows.sequences:
+            start = starts[row]
+            end = start + sizes[row]
+            if appended[row] is not None or start != sequence.cursor or end > sequence.plain_until:
+                self._extend(sequence, start, end, appended[row], step)
             sequence.cursor = end
+            row += 1
         if reshuffle:
             for admission in reshuffle.admissions:
                 self._admit(admission, counts[admission.request], copies, step)
@@ -100,28 +101,30 @@ class Ledger:
         """Settle the oldest step in flight with what its rows sampled. Returns the facts."""
         rows = step.rows
         if requests != rows.requests or len(sampled) != len(requests):
-            by_request = dict(zip(requests, sampled))
-            sampled = [by_request.get(request) or [] for request in rows.requests]
-        step.sampled = [*map(list.copy, sampled)]  # the engine sends these very lists
+            sampled = _in_order(rows.requests, dict(zip(requests, sampled)))
         counts = step.counts
         facts: list[object] = []
         if self._recurrent:
-            facts.append(recurrence.advance(step, self._recurrent.block_size, self.states))
+            facts.append(recurrence.advance(step, sampled, self._recurrent.block_size, self.states))
             self.states = {}
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
-        for sequence, count, tokens in zip(rows.sequences, counts, sampled):
+        step.sampled = copies = []  # the engine sends the lists themselves, and could alter them
+        row = 0
+        for sequence in rows.sequences:
+            tokens = sampled[row]
             sequence.tokens.fromlist(tokens)
-            if len(tokens) != count or sequence.ahead:
-                sequence.ahead += count - len(tokens)
+            copies.append([*tokens])
+            if len(tokens) != counts[row] or sequence.ahead:
+                sequence.ahead += counts[row] - len(tokens)
                 if tokens and sequence.ahead and not sequence.unknown:
                     facts.append(Misplaced(sequence, sequence.ahead))
+            row += 1
         if notes := step.notes:
             if notes.admitted:
                 facts += self._learn_adapters(notes)
-            if notes.orphans:  # their tokens are not for a new request with the same id
-                pairs = zip(rows.requests, sampled)
-                step.sampled = [[] if row in notes.orphans else tokens for row, tokens in pairs]
+            for request in notes.orphans:  # its tokens are not for a new request with the same id
+                copies[rows.requests.index(request)] = []
         return facts
 
     def load_failed(self) -> None:
@@ -260,3 +263,7 @@ class Ledger:
             if conflict.claimant or not set(conflict.blocks) <= set(taken)
         ]
         notes.conflicts.append(Conflict("claimed", taken, holders, claimant))
+
+
+def _in_order(requests: list[RequestId], tokens: Mapping[RequestId, list[int]]) -> list[list[int]]:
+    return [tokens.get(request) or [] for request in requests]

@@ -33,16 +33,15 @@ def length_before(step: Dispatched, writer: Sequence, column: int, size: int) ->
     return min(written, (column + 1) * size) if written > column * size else 0
 
 
-def advance(step: Dispatched, size: int, ranks: Mapping[int, StateCalls]) -> StateStep:
+def advance(
+    step: Dispatched, sampled: list[list[int]], size: int, ranks: Mapping[int, StateCalls]
+) -> StateStep:
     """Call with the step's tokens in hand, before the ledger settles it."""
-    assert step.sampled is not None
     # A worker may leave drafts out, and so end in another column than the schedule does.
     calls = next(iter(ranks.values()), None)
     ran = dict(zip(calls.requests, calls.counts, strict=True)) if calls and step.drafts else {}
     rows = {}
-    for sequence, scheduled, tokens in zip(
-        step.rows.sequences, step.counts, step.sampled, strict=True
-    ):
+    for sequence, scheduled, tokens in zip(step.rows.sequences, step.counts, sampled, strict=True):
         request, start = sequence.request, sequence.done
         count = ran.get(request, scheduled)
         drafts = len(step.drafts.get(request, ())) - (scheduled - count)

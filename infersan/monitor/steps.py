@@ -38,15 +38,15 @@ class StepRecorder:
         ):
             self._record_whole(step, notes or _NOTHING)
             return
-        self.worked = step.step
+        self.worked = number = step.step
         if (run := self._open) is None:
             run = self._open = Decodes(
                 self._engine, step.step, [], step.rows.serials, step.starts, []
             )
         run.times.append(time_ns())
         if notes:
-            run.blocks.append((step.step, notes.appended))
-        if step.step - run.step == _MOST_FOLDED - 1:
+            run.blocks.append((number, notes.appended))
+        if number - run.step == _MOST_FOLDED - 1:
             self.flush()
 
     def flush(self) -> None:

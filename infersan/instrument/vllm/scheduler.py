@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from operator import attrgetter
 from typing import Any
 
 from infersan.catalog import RULES
@@ -18,7 +17,6 @@ from infersan.monitor.replica import Replica
 from infersan.monitor.watchdog import Watchdog
 
 _ATTRIBUTE = "_infersan"
-_REQUEST, _TOKENS = attrgetter("request_id"), attrgetter("new_token_ids")
 
 
 def attach(monitor: Monitor, scheduler: Any) -> None:
@@ -132,11 +130,11 @@ class SchedulerWatch:
                 outputs = update(alive(), scheduler_output, model_runner_output)
             try:
                 if stamp and guard.on:
-                    requests: list[RequestId] = []
-                    tokens: list[list[int]] = []
+                    requests, tokens = [], []
                     for batch in outputs.values():
-                        requests += map(_REQUEST, batch.outputs)
-                        tokens += map(_TOKENS, batch.outputs)
+                        for output in batch.outputs:
+                            requests.append(output.request_id)
+                            tokens.append(output.new_token_ids)
                     if response.escaping:
                         self._count_escapes(outputs)
                     replica.delivered(requests, tokens)
