@@ -79,8 +79,8 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of processes for each case")
-    parser.add_argument("--pairs", type=int, default=40, help="pairs of slices in each round")
+    parser.add_argument("--rounds", type=int, default=5, help="pairs of processes for each case")
+    parser.add_argument("--pairs", type=int, default=120, help="pairs of slices in each round")
     parser.add_argument(
         "--mode",
         choices=["report", "contain", "0"],

@@ -7,7 +7,7 @@ so a consumer copies what it keeps.
 
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -99,6 +99,18 @@ class Schedule(Struct, gc=False):
     drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
     journal: PoolJournal | None
     reshuffle: Reshuffle | None = None
+
+
+class Output(Protocol):
+    """What a client is sent for a step. Read from the engine's own object, to spare a copy."""
+
+    request_id: RequestId
+    new_token_ids: list[int]
+    finish_reason: object  # None while the request goes on
+
+
+class Batch(Protocol):
+    outputs: list[Output]
 
 
 class Identity(Struct, array_like=True, frozen=True):

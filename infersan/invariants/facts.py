@@ -1,6 +1,7 @@
 """What the ledger derives from a step, for the rules to judge."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
@@ -175,7 +176,18 @@ class Dispatched(Struct, gc=False):
     counts: list[int]
     drafts: Mapping[RequestId, list[int]]
     notes: Notes | None = None  # None when every row is a plain decode
-    sampled: list[list[int]] | None = None  # what each row's client may be sent
+    # What the rows sampled, end to end, and how many each. A copy: the engine sends the worker's
+    # own lists on, and could alter them.
+    sampled: list[int] | None = None
+    lengths: list[int] | None = None
+
+    def sampled_by_request(self) -> dict[RequestId, list[int]]:
+        """What each client may be sent."""
+        tokens = iter(self.sampled or ())
+        rows = zip(self.rows.requests, self.lengths or (), strict=True)
+        sampled = {request: list(islice(tokens, length)) for request, length in rows}
+        # An orphan's tokens are not for a new request with the same id.
+        return sampled | {request: [] for request in self.notes.orphans} if self.notes else sampled
 
     def note(self) -> Notes:
         if self.notes is None:

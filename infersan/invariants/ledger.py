@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from itertools import chain
 
 from infersan.events import (
     Admission,
@@ -33,6 +34,8 @@ from infersan.invariants.facts import (
 )
 from infersan.invariants.sequence import Sequence
 
+_MOST_RECENT = 64
+
 
 class Ledger:
     """Writes are provisional at `dispatch` and settled at `commit`, which come in step order.
@@ -54,12 +57,17 @@ class Ledger:
         self._serial = 0
         self._rewindable = 0  # the last serial that a failed load may rewind
         self._rows = Rows([], [], [])  # of the last step
+        # While the same rows only decode, their tokens are kept by step: adding them to each
+        # sequence in turn would miss the processor's cache once a row.
+        self._steady: Rows | None = None
+        self._recent: list[list[int]] = []
         self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.step = number = self.step + 1
         rows, counts, reshuffle = self._rows, schedule.counts, schedule.reshuffle
         if reshuffle or rows.requests != schedule.running:
+            self._catch_up()
             sequences = [*map(self.live.__getitem__, schedule.running)]
             self._rows = rows = Rows([*schedule.running], sequences, [s.serial for s in sequences])
         sizes = [*counts.values()]
@@ -103,29 +111,48 @@ class Ledger:
         if requests != rows.requests or len(sampled) != len(requests):
             sampled = _in_order(rows.requests, dict(zip(requests, sampled)))
         counts = step.counts
+        if rows is self._steady and not step.drafts:
+            flat = [*chain(*sampled)]
+            if len(flat) == counts.count(1) == len(counts) and all(sampled):
+                step.sampled, step.lengths = flat, counts
+                self._recent.append(flat)
+                if len(self._recent) == _MOST_RECENT:
+                    self._catch_up()
+                    self._steady = rows
+                return []
+        self._catch_up()
+        return self._settle(step, sampled)
+
+    def _settle(self, step: Dispatched, sampled: list[list[int]]) -> list[object]:
+        rows, counts = step.rows, step.counts
         facts: list[object] = []
         if self._recurrent:
             facts.append(recurrence.advance(step, sampled, self._recurrent.block_size, self.states))
             self.states = {}
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
-        step.sampled = copies = []  # the engine sends the lists themselves, and could alter them
-        row = 0
-        for sequence in rows.sequences:
-            tokens = sampled[row]
+        step.sampled, step.lengths = [*chain(*sampled)], counts
+        for sequence, count, tokens in zip(rows.sequences, counts, sampled):
             sequence.tokens.fromlist(tokens)
-            copies.append([*tokens])
-            if len(tokens) != counts[row] or sequence.ahead:
-                sequence.ahead += counts[row] - len(tokens)
+            if len(tokens) != count or sequence.ahead:
+                if step.lengths is counts:
+                    step.lengths = [*map(len, sampled)]
+                sequence.ahead += count - len(tokens)
                 if tokens and sequence.ahead and not sequence.unknown:
                     facts.append(Misplaced(sequence, sequence.ahead))
-            row += 1
-        if notes := step.notes:
-            if notes.admitted:
-                facts += self._learn_adapters(notes)
-            for request in notes.orphans:  # its tokens are not for a new request with the same id
-                copies[rows.requests.index(request)] = []
+        if step.notes and step.notes.admitted:
+            facts += self._learn_adapters(step.notes)
+        if rows is self._rows and step.lengths is counts and not facts:
+            self._steady = rows
         return facts
+
+    def _catch_up(self) -> None:
+        """Hand each sequence its recent tokens. Call before anything reads them."""
+        if self._steady and self._recent:
+            for sequence, tokens in zip(self._steady.sequences, zip(*self._recent)):
+                sequence.tokens.extend(tokens)
+            self._recent = []
+        self._steady = None
 
     def load_failed(self) -> None:
         """The engine may now take any live sequence back to before the blocks in question."""
@@ -139,6 +166,7 @@ class Ledger:
 
     def open_sequences(self) -> list[Sequence]:
         """Those that are live or that a step in flight may yet deliver for, oldest first."""
+        self._catch_up()
         released = [s for step in self.in_flight if step.notes for s in step.notes.released]
         return sorted([*self.live.values(), *released], key=lambda sequence: sequence.serial)
 
@@ -234,6 +262,7 @@ class Ledger:
         """All that is not a plain decode row."""
         notes = step.notes or step.note()
         if start != sequence.cursor:
+            self._catch_up()
             if start < sequence.cursor and sequence.serial <= self._rewindable:
                 sequence.unknown = True
             if not sequence.unknown:

@@ -1,9 +1,18 @@
 """Follows one scheduler: keeps its books, records its steps and runs its rules."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from infersan.events import CacheLayout, Finding, Identity, RequestId, Schedule, Stamp, Verdict
+from infersan.events import (
+    Batch,
+    CacheLayout,
+    Finding,
+    Identity,
+    RequestId,
+    Schedule,
+    Stamp,
+    Verdict,
+)
 from infersan.invariants.facts import Altered, Dispatched, Notes
 from infersan.invariants.ledger import Ledger
 from infersan.monitor.containment import Levers
@@ -34,7 +43,6 @@ class Replica:
         self.recorder = StepRecorder(writer.write, engine, self.ledger)
         self.last: Dispatched | None = None
         self._monitor = monitor
-        self._levers = levers
         self._counts = writer.counts
         self._steps = writer.counter("steps")
         self._per_row = self.rules.routine["row"]
@@ -80,23 +88,36 @@ class Replica:
         elif facts := ledger.commit(step, requests, tokens):
             self._judge(facts, step)
 
-    def delivered(self, requests: list[RequestId], tokens: list[list[int]]) -> None:
+    def delivered(self, outputs: Collection[Batch]) -> None:
         """Call with what the engine is about to send to its clients."""
         ledger = self.ledger
         step = ledger.in_flight[0]
-        if tokens != step.sampled or requests != step.rows.requests:
-            sampled = dict(zip(step.rows.requests, step.sampled or (), strict=True))
-            for request, sent in zip(requests, tokens, strict=True):
-                if sent and sent != (own := sampled.get(request, [])):
-                    sequence = ledger.live.get(request) or step.rows.by_request().get(request)
-                    name = sequence.name if sequence else request
-                    pauses = sequence is not None and sequence.origin.continues
-                    stopped = pauses or not self._levers.is_open(request)
-                    fact = Altered(request, name, request in step.drafts, own, sent, stopped)
-                    self._judge([fact], step)
+        requests, tokens = [], []
+        for batch in outputs:
+            for output in batch.outputs:
+                requests.append(output.request_id)
+                tokens += output.new_token_ids
+        if (
+            tokens != step.sampled
+            or requests != step.rows.requests
+            or (step.drafts and _lengths(outputs) != step.lengths)
+            or (step.notes and step.notes.orphans)
+        ):
+            self._compare_deliveries(outputs, step)
         while self._after_delivery:
             self.response.handle(self._after_delivery.pop(0), step)
         ledger.retire()
+
+    def _compare_deliveries(self, outputs: Collection[Batch], step: Dispatched) -> None:
+        sampled = step.sampled_by_request()
+        for output in (output for batch in outputs for output in batch.outputs):
+            request, sent = output.request_id, output.new_token_ids
+            if sent and sent != (own := sampled.get(request, [])):
+                sequence = self.ledger.live.get(request) or step.rows.by_request().get(request)
+                name = sequence.name if sequence else request
+                stopped = output.finish_reason is not None
+                fact = Altered(request, name, request in step.drafts, own, sent, stopped)
+                self._judge([fact], step)
 
     def _reshuffled(self, notes: Notes, finished: Iterable[RequestId], stamp: Stamp) -> None:
         stamp.names = {sequence.request: sequence.name for sequence in notes.admitted}
@@ -134,3 +155,7 @@ class Replica:
                 first.taints |= finding.taints
                 first.recorded |= finding.recorded
         return list(merged.values())
+
+
+def _lengths(outputs: Collection[Batch]) -> list[int]:
+    return [len(output.new_token_ids) for batch in outputs for output in batch.outputs]

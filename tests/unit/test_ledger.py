@@ -2,6 +2,7 @@
 
 import logging
 from array import array
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,6 +31,14 @@ FULL, WINDOW, CHUNKS = (
 )
 STATE = CacheGroup("recurrent", 4, checkpoints=True)
 TEXT = list(range(1, 10))
+
+
+def sending(tokens):
+    outputs = [
+        SimpleNamespace(request_id=request, new_token_ids=sent, finish_reason=None)
+        for request, sent in tokens.items()
+    ]
+    return [SimpleNamespace(outputs=outputs)]
 
 
 class Levers:
@@ -83,7 +92,7 @@ class Engine:
 
     def back(self, *verdicts, **tokens):
         self.replica.sampled(self.stamps.pop(0), [*tokens], [*tokens.values()], [*verdicts])
-        self.replica.delivered([*tokens], [*tokens.values()])
+        self.replica.delivered(sending(tokens))
 
     def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
         self.send((name, tokens, 0, list(table)), granted=list(table))
@@ -218,7 +227,7 @@ def test_a_client_gets_exactly_the_accepted_tokens(engine, sent):
     tokens = [11, 12, 13]
     engine.replica.sampled(engine.stamps[0], ["a"], [tokens], None)
     tokens[:] = sent
-    engine.replica.delivered(["a"], [tokens])
+    engine.replica.delivered(sending({"a": tokens}))
     assert engine.found == [("spec.rollback", ["a"])]
 
 
@@ -310,3 +319,13 @@ def test_accepted_drafts_move_the_state_until_a_new_block_takes_it(
     engine.send(run=[("a", 3, 1 + drafts, None)], drafts={"a": [13]} if drafts else None)
     engine.back(told("a", 1 + drafts, "verify", slots, accepted=accepted), a=[20])
     assert engine.found == [("state.continuity", ["a"])] * broken
+
+
+@pytest.mark.parametrize(("last", "found"), [(109, []), (7, [("kv.identity", ["b"])])])
+def test_a_long_answer_can_be_hit_token_for_token(engine, last, found):
+    engine.prefill(table=range(1, 31))
+    for position in range(9, 110):
+        engine.send(run=[("a", position, 1, None)])
+        engine.back(a=[position + 2])
+    engine.send(("b", [*range(1, 108), last - 1, 5], 108, [*range(1, 28), 40]), granted=[40])
+    assert engine.found == found

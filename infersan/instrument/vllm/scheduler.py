@@ -130,14 +130,9 @@ class SchedulerWatch:
                 outputs = update(alive(), scheduler_output, model_runner_output)
             try:
                 if stamp and guard.on:
-                    requests, tokens = [], []
-                    for batch in outputs.values():
-                        for output in batch.outputs:
-                            requests.append(output.request_id)
-                            tokens.append(output.new_token_ids)
                     if response.escaping:
                         self._count_escapes(outputs)
-                    replica.delivered(requests, tokens)
+                    replica.delivered(outputs.values())
                 if levers.unannounced:  # even when switched off, or these clients would hang
                     levers.announce(outputs)
             except Exception as error:
