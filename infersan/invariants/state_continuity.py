@@ -132,7 +132,7 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             "starts from the state that its slot's last holder left",
             "the prefill kernel, which starts a new request from zero",
             f"the {kernel} kernel, which always reads the slot",
-            "fresh-request-prefill",
+            "draft-padding,fresh-request-prefill" if row.drafts else "fresh-request-prefill",
         )
     if row.drafts and kernel != "verify":
         return _Flaw(

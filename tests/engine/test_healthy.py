@@ -13,6 +13,7 @@ from lab.driver import Job
 from lab.isolate import isolated
 from lab.scenarios import prompt
 from lab.trial import trial
+from lab.versions import VLLM
 
 SHARED = prompt(1, 70)
 JOBS = [
@@ -142,3 +143,24 @@ def test_hooks_do_not_keep_a_scheduler_or_a_runner_alive(runner):
         return [reference() is None for reference in references]
 
     assert trial(scenario, "1", runner.env).value == isolated(scenario, env=runner.env)
+
+
+@pytest.mark.skipif(VLLM < (0, 35), reason="earlier CPU workers send no invented steps")
+def test_the_invented_steps_of_warm_up_are_recorded_apart_and_not_judged():
+    def scenario():
+        driver.run(driver.start(models.tiny("llama"), enforce_eager=False), JOBS[2:3])
+
+    run = trial(scenario, "strict")
+    assert run.report["not_live"]["warmup"] > 0
+    assert run.report["checks"]["step.inputs"] == run.report["steps"] == JOBS[2].tokens
+
+
+def test_a_pooling_model_whose_rows_yield_no_token_is_silent(runner):
+    def scenario():
+        options = {"runner": "pooling", "convert": "embed", "max_num_batched_tokens": 64}
+        llm = driver.start(models.tiny("llama"), **options)
+        for _ in range(2):
+            llm.embed([{"prompt_token_ids": job.prompt} for job in JOBS[:3]], use_tqdm=False)
+
+    run = trial(scenario, "strict", runner.env)
+    assert run.report["checks"]["kv.identity"] > 0
