@@ -39,7 +39,8 @@ def skip_without_ngram(runner):
 
 def test_one_token_prompt_beside_drafts_on_mamba(runner):
     skip_without_ngram(runner)
-    assert_cured(recurrent_scenarios.padded_prompt, PADDING, runner)
+    # A hybrid, because without attention the V1 runner also loses its accepted counts.
+    assert_cured(partial(recurrent_scenarios.padded_prompt, "hybrid"), PADDING, runner)
 
 
 def test_one_token_prompt_beside_drafts_on_gdn(runner):
@@ -62,7 +63,9 @@ def test_budget_of_one_token_with_upstreams_fix_undone(runner):
 
 def test_short_prompt_beside_drafts_with_upstreams_fix_undone(runner):
     skip_without_ngram(runner)
-    assert_cured(recurrent_scenarios.short_prompt, FRESH, runner, "short_prompt_as_decode")
+    assert_cured(
+        partial(recurrent_scenarios.short_prompt, "hybrid"), FRESH, runner, "short_prompt_as_decode"
+    )
 
 
 def install(name):
