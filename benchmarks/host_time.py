@@ -80,7 +80,7 @@ def main() -> int:
     )
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=5, help="pairs of processes for each case")
-    parser.add_argument("--pairs", type=int, default=120, help="pairs of slices in each round")
+    parser.add_argument("--pairs", type=int, default=100, help="pairs of slices in each round")
     parser.add_argument(
         "--mode",
         choices=["report", "contain", "0"],
