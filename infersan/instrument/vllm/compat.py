@@ -104,8 +104,13 @@ def staged_writes(tensor: Any) -> Iterator[tuple[int, int, Any]]:
 
 def kernel_blocks(tables: Any) -> list[tuple[int, int]]:
     """For each group of the V2 runner, the size of a kernel block and how many make a block."""
-    sizes = getattr(tables, "kernel_block_sizes", tables.block_sizes)  # 0.35 does not split
+    sizes = getattr(tables, "kernel_block_sizes", tables.block_sizes)  # later releases do not split
     return [(small, big // small) for small, big in zip(sizes, tables.block_sizes, strict=True)]
+
+
+def kernel_block(table: Any) -> tuple[int, int]:
+    """The same for one group of the V1 runner, which stops splitting in 0.32."""
+    return table.block_size, getattr(table, "blocks_per_kv_block", 1)
 
 
 def logits_state(sampler: Any, attribute: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from infersan.events import Prepared, Slot
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.sampling import Columns
 from infersan.monitor.rank import Rank
@@ -41,7 +42,7 @@ class V1Reader(RunnerReader):
             return
         self._batch = batch
         self._tables = batch.block_table.block_tables
-        self._kernel_blocks = [(t.block_size, t.blocks_per_kv_block) for t in self._tables]
+        self._kernel_blocks = [compat.kernel_block(table) for table in self._tables]
         self._seen = [np.zeros_like(table.block_table.np) for table in self._tables]
         self._masked = False
         self._columns = Columns(
