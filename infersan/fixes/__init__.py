@@ -4,10 +4,9 @@ A fix is a module, named in `catalog.FIXES`, with `present() -> bool` and `hooks
 """
 
 import importlib
-import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
+from infersan import errors
 from infersan.catalog import FIXES
 from infersan.fixes.patching import Patches
 from infersan.records import FixState
@@ -30,7 +29,7 @@ def install(names: Sequence[str], on_state: Callable[[FixState], None]) -> None:
 def _install(name: str, on_state: Callable[[FixState], None]) -> FixState:
     def switched_off(error: Exception) -> None:
         was_applied = name in _states
-        _states[name] = FixState(name, False, f"switched off by {_describe(error)}")
+        _states[name] = FixState(name, False, f"switched off by {errors.describe(error)}")
         if was_applied:
             on_state(_states[name])
 
@@ -41,7 +40,7 @@ def _install(name: str, on_state: Callable[[FixState], None]) -> FixState:
         if not fix.present():
             return FixState(name, False, "the defect is absent from this engine")
     except Exception as error:
-        return FixState(name, False, f"could not probe for the defect: {_describe(error)}")
+        return FixState(name, False, f"could not probe for the defect: {errors.describe(error)}")
 
     patches = Patches(switched_off)
     try:
@@ -51,12 +50,6 @@ def _install(name: str, on_state: Callable[[FixState], None]) -> FixState:
             return FixState(name, True, f"the defect was present. Cost: {FIXES[name].cost}")
         problem = _states[name].reason if name in _states else "the probe still shows it"
     except Exception as error:
-        problem = _describe(error)
+        problem = errors.describe(error)
     patches.undo()
     return FixState(name, False, f"the defect is present and the fix did not work: {problem}")
-
-
-def _describe(error: Exception) -> str:
-    """Leaves out the exception's text, which may quote a prompt."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"

@@ -8,10 +8,10 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NoReturn
 
 import infersan
+from infersan import errors
 from infersan.dashboards.alerts import Announcer
 from infersan.events import Finding
 from infersan.records import FixState, Gap, InternalError, Violation
@@ -107,10 +107,8 @@ class Monitor:
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of ours: the caller switches `where` off, and the host carries on."""
-        # The exception's text may quote a prompt, so only its type and place are shown.
-        frames = traceback.extract_tb(error.__traceback__)
-        what = f"{type(error).__name__} at {Path(frames[-1].filename).name}:{frames[-1].lineno}"
-        stack = "".join(frames.format()).rstrip()
+        what = errors.describe(error)
+        stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
         self.log.error("infersan: %s is switched off after an internal %s\n%s", where, what, stack)
         self.add("internal_errors")
         self.open("other").keep(InternalError(time.time_ns(), where, what))
