@@ -256,7 +256,7 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
     return "\n    ".join([title, *wrong, *lines])
 
 
-def _variables(site: Path, archive: Path | None) -> dict[str, str]:
+def variables(site: Path, archive: Path | None) -> dict[str, str]:
     """The engines' environment, in which vLLM finds infersan's entry point without an install."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     info = site / f"infersan-{__version__}.dist-info"
@@ -301,8 +301,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(CASES)) as pool:
         folder = (options.logs or Path(site, "logs")).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        variables = _variables(Path(site), options.vllm)
-        launcher = Launcher(folder, variables, options.jobs, options.limit)
+        engines = variables(Path(site), options.vllm)
+        launcher = Launcher(folder, engines, options.jobs, options.limit)
         cases = options.cases or ([] if options.benchmark else CASES)
         for done in as_completed([pool.submit(launcher.case, name) for name in cases]):
             for run in (runs := done.result()):

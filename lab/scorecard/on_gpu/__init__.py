@@ -1,0 +1,1 @@
+"""Cases for vLLM on a GPU. Each module has a list named `CASES`."""

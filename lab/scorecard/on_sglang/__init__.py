@@ -1,0 +1,1 @@
+"""Cases for SGLang on a CPU. Each module has a list named `CASES`."""

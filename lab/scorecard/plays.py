@@ -1,0 +1,134 @@
+"""Inside an engine's environment: plays its cases four times each, and prints a row for each.
+
+python -m lab.scorecard.plays ENGINE OUTPUT [REPORT...]
+"""
+
+import dataclasses
+import importlib
+import json
+import pkgutil
+import sys
+import tempfile
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from infersan.records import Step, Violation
+from infersan.trace.reader import Run, read
+from lab.isolate import isolated
+from lab.scorecard.case import FOLDER, Case, Seen
+from lab.scorecard.rows import GPU, Row
+
+# The value of INFERSAN, and whether the defect is in.
+_PLAYS = ("0", True), ("1", True), ("contain", True), ("1", False)
+_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Played:
+    seen: Seen
+    violations: list[Violation]
+    steps: int | None  # from the defect's first effect to the first violation
+    checks: int
+    errors: list[str]
+
+
+def cases(engine: str, reports: Collection[int] = ()) -> list[Case]:
+    package = importlib.import_module(f"lab.scorecard.on_{engine.partition('-')[0]}")
+    names = [f"{package.__name__}.{each.name}" for each in pkgutil.iter_modules(package.__path__)]
+    found = [case for name in names for case in getattr(importlib.import_module(name), "CASES", ())]
+    chosen = [c for c in found if c.engine == engine and (not reports or c.report in reports)]
+    return sorted(chosen, key=lambda case: case.report)
+
+
+def play(case: Case, mode: str, defective: bool) -> Played:
+    with tempfile.TemporaryDirectory() as name:
+        env = {**case.env, "INFERSAN": mode, "INFERSAN_DIR": f"{name}/trace", FOLDER: name}
+        seen = isolated(case.play, defective, env=env, timeout=_SECONDS)
+        runs, marks = read(name), Path(name, "struck")
+        struck = min(map(int, marks.read_text().split())) if marks.exists() else None
+        if defective and struck is None:
+            raise RuntimeError("the defect never struck")
+        found = sorted((v for run in runs for v in run.violations), key=lambda v: v.time)
+        counters = (item for run in runs for item in run.counters.items())
+        return Played(
+            seen,
+            found,
+            _steps_between(runs, struck, found[0]) if found and struck else None,
+            sum(count for counter, count in counters if counter.startswith("checks/")),
+            [f"{error.where}: {error.error}" for run in runs for error in run.errors],
+        )
+
+
+def _steps_between(runs: list[Run], struck: int, found: Violation) -> int:
+    """The steps with work that its engine dispatched after the strike, up to the one named."""
+    (run,) = (run for run in runs if run.id == found.run)
+    steps = (record for record in run.records() if isinstance(record, Step))
+    return len(
+        {
+            step.step
+            for step in steps
+            if step.engine == found.engine and step.counts and struck < step.time <= found.time
+            if step.step <= found.step
+        }
+    )
+
+
+def score(case: Case) -> Row:
+    row = Row(case.report, case.engine, case.how, case.stand_in, case.note)
+    start = time.monotonic()
+    try:
+        off = play(case, *_PLAYS[0])
+        # The first play leaves the kernels compiled for the others.
+        with ThreadPoolExecutor(len(_PLAYS) if case.engine == GPU else 1) as pool:
+            others = pool.map if case.engine == GPU else map
+            report, contain, control = others(lambda each: play(case, *each), _PLAYS[1:])
+    except Exception as error:
+        cause = str(error.__cause__ or "").strip().splitlines()[-12:]
+        row.problems = ["\n".join([f"{type(error).__name__}: {error}", *cause])]
+        return row
+    finally:
+        row.seconds = round(time.monotonic() - start)
+    row.output, row.noticed = _effect(off.seen), _notice(off.seen)
+    if report.violations:
+        first = report.violations[0]
+        row.rule, row.severity, row.steps = first.invariant, first.severity, report.steps
+        row.message = first.message
+    row.contained = _containment(contain)
+    row.problems = [error for each in (report, contain, control) for error in each.errors]
+    row.problems += [f"the control raised {v.invariant}: {v.message}" for v in control.violations]
+    if control.seen.wrong or control.seen.hung:
+        row.problems.append(f"the control's output was {_effect(control.seen)}")
+    if not control.checks:
+        row.problems.append("the control was not checked")
+    return row
+
+
+def _effect(seen: Seen) -> str:
+    return "wrong" if seen.wrong else "hang" if seen.hung else "error" if seen.failed else "right"
+
+
+def _notice(seen: Seen) -> str:
+    return "error" if seen.failed else "log" if seen.logged else "no"
+
+
+def _containment(played: Played) -> str:
+    if played.seen.wrong or played.seen.hung or not played.violations:
+        return "no"
+    if played.seen.failed:
+        return "failed"
+    return "recomputed" if any(v.action != "reported" for v in played.violations) else "no"
+
+
+def main(engine: str, output: str, *reports: str) -> None:
+    chosen = cases(engine, [int(report) for report in reports])
+    with ThreadPoolExecutor(len(chosen) or 1) as pool:
+        for row in (pool.map if engine == GPU else map)(score, chosen):
+            with Path(output).open("a") as file:
+                print(json.dumps(dataclasses.asdict(row)), file=file)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
