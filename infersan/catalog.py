@@ -120,6 +120,10 @@ RULES = {
         "infersan.invariants.device_indices",
         "Each sparse top-k index is -1 or within its token's causal range",
     ),
+    "weights.restored": RuleEntry(
+        "infersan.invariants.weights_restored",
+        "What a sleep discarded is written again before a step uses it",
+    ),
 }
 COLLECTIVE_RULES = [name for name in RULES if name.startswith(("collective.", "stage."))]
 TRANSFER_RULES = [name for name in RULES if name.startswith("transfer.")]

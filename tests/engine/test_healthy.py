@@ -60,7 +60,7 @@ def test_crowded_traffic_is_right_and_silent(setup, runner):
     assert run.violations == []
     assert run.report["not_covered"] == []
     checks = run.report["checks"]
-    unused = ("spec.rollback", "state.continuity", "device.indices", "graph.")
+    unused = ("spec.rollback", "state.continuity", "device.indices", "graph.", "weights.")
     assert [rule for rule in checks if not checks[rule] and not rule.startswith(unused)] == []
     assert (checks["spec.rollback"] > 0) == (setup == "drafts")
     names = [record.request for record in run.records if isinstance(record, Admitted)]

@@ -8,7 +8,7 @@ from infersan.monitor.process import Monitor
 
 # They rest on the books of token slots.
 BOOKED = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]
-_NEVER = ["state.continuity", "spec.rollback", "device.indices"]
+_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")
@@ -69,6 +69,8 @@ def unchecked(scheduler: Any, parallel: Any, monitor: Monitor) -> list[str]:
         monitor.not_covered(["device.finite"], "an embedding model has no logits")
     if getattr(scheduler.model_config.hf_text_config, "index_topk", None):
         monitor.not_covered(["device.indices"], "SGLang's sparse indexers")
+    if scheduler.memory_saver_adapter.enabled:
+        monitor.not_covered(["weights.restored"], "SGLang's release of memory")
     graphs = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
     if any("GraphRunner" in type(each).__name__ for each in graphs):
         monitor.not_covered(_GRAPH_RULES, "SGLang's graphs; only the path is recorded")

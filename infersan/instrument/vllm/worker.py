@@ -8,7 +8,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
 from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, parallel, recurrent, relay, sampling
+from infersan.instrument.vllm import compat, parallel, recurrent, relay, sampling, sleep
 from infersan.instrument.vllm.connector_worker import WorkerConnector
 from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
@@ -81,7 +81,9 @@ class WorkerWatch:
         config, runner = worker.vllm_config, worker.model_runner
         self._monitor = monitor
         self._vocabulary = config.model_config.get_vocab_size()
-        self._guard = Guard(monitor, "the worker hook", RULES + _GRAPH_RULES + _DEVICE_RULES)
+        self._guard = Guard(
+            monitor, "the worker hook", RULES + _GRAPH_RULES + _DEVICE_RULES + sleep.RULES
+        )
         self._obeying_guard = Guard(monitor, "the scheduler's orders to a worker", _GRAPH_RULES)
         self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
         self.transfer_guard = Guard(monitor, "the hook on the worker's connector", TRANSFER_RULES)
@@ -117,6 +119,7 @@ class WorkerWatch:
         self._device = Guard(monitor, "the device's checks", _DEVICE_RULES)(
             _follow_device, monitor, worker, self._reader
         )
+        self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
         self._stamp: Stamp | None = None
 
         execute, sample = original(worker, "execute_model"), original(worker, "sample_tokens")
@@ -203,6 +206,8 @@ class WorkerWatch:
         )
         self._rank.ordered(orders)
         self._stamp, reader.is_ordered_eager = stamp, stamp.eager
+        if self._sleep.awaited:
+            self._sleep.guard(self._sleep.before_step, orders)
         if self._device:
             self._device.begin(step, orders)
 

@@ -1,0 +1,13 @@
+"""What a worker sees of its model's weights."""
+
+from msgspec import Struct
+
+from infersan.events import RequestId
+
+
+class Woken(Struct):
+    """A step is about to run on a model that has slept."""
+
+    requests: list[RequestId]
+    examined: int  # tensors that held something before the sleep
+    blank: list[str]  # those that now hold only zeros
