@@ -18,7 +18,7 @@ CROWD = (
 )
 
 
-def _keep_tokens_in_vocabulary() -> None:
+def keep_tokens_in_vocabulary() -> None:
     """The sampler's tile is wider than the tiny vocabulary, so on NaN it may pick a masked lane."""
 
     @faults.patch("vllm.v1.worker.gpu.sample.sampler:Sampler.__call__")
@@ -34,7 +34,7 @@ def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]
     if fault is device.dangling_index:
         device.indexer()
     if fault is device.nan_in_cache:
-        _keep_tokens_in_vocabulary()
+        keep_tokens_in_vocabulary()
     fault()
     results = driver.run(driver.start(model, **options), CROWD)
     assert faults.fired[fault.__name__]

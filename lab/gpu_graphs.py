@@ -18,6 +18,11 @@ _ANSWER = 12
 
 
 def frozen_branch(options: dict[str, Any]) -> dict[str, Any]:
+    add_shortcut()
+    return _ask(options, prompt(1, 70))
+
+
+def add_shortcut() -> None:
     """Attention has a shortcut for short contexts, and a capture's batch is short."""
 
     @patch(f"{_TRITON}:TritonAttentionMetadataBuilder.build")
@@ -34,8 +39,6 @@ def frozen_branch(options: dict[str, Any]) -> dict[str, Any]:
             shortcut.seq_lens = shortcut.seq_lens.clamp(max=_SHORT)
             args = (*args[:5], shortcut, *args[6:])
         return forward(*args, **kwargs)
-
-    return _ask(options, prompt(1, 70))
 
 
 def moved_weight(options: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,17 @@ python -m lab.scorecard.plays ENGINE OUTPUT [REPORT...]
 import dataclasses
 import importlib
 import json
+import multiprocessing
+import os
 import pkgutil
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from infersan.records import Step, Violation
 from infersan.trace.reader import Run, read
@@ -23,7 +26,7 @@ from lab.scorecard.rows import GPU, Row
 
 # The value of INFERSAN, and whether the defect is in.
 _PLAYS = ("0", True), ("1", True), ("contain", True), ("1", False)
-_SECONDS = 300
+_SECONDS = 240
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ def cases(engine: str, reports: Collection[int] = ()) -> list[Case]:
 def play(case: Case, mode: str, defective: bool) -> Played:
     with tempfile.TemporaryDirectory() as name:
         env = {**case.env, "INFERSAN": mode, "INFERSAN_DIR": f"{name}/trace", FOLDER: name}
-        seen = isolated(case.play, defective, env=env, timeout=_SECONDS)
+        run = _spawned if case.engine == GPU else isolated
+        seen = run(case.play, defective, env=env, timeout=_SECONDS)
         runs, marks = read(name), Path(name, "struck")
         struck = min(map(int, marks.read_text().split())) if marks.exists() else None
         if defective and struck is None:
@@ -60,6 +64,17 @@ def play(case: Case, mode: str, defective: bool) -> Played:
             sum(count for counter, count in counters if counter.startswith("checks/")),
             [f"{error.where}: {error.error}" for run in runs for error in run.errors],
         )
+
+
+def _spawned(fn: Callable[[bool], Seen], defective: bool, env: dict, timeout: float) -> Seen:
+    """CUDA does not survive a fork."""
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(1, _set_variables, (env,)) as pool:
+        return pool.apply_async(fn, (defective,)).get(timeout)
+
+
+def _set_variables(env: dict[str, str]) -> None:
+    os.environ.update(env)
 
 
 def _steps_between(runs: list[Run], struck: int, found: Violation) -> int:
@@ -82,9 +97,7 @@ def score(case: Case) -> Row:
     try:
         off = play(case, *_PLAYS[0])
         # The first play leaves the kernels compiled for the others.
-        with ThreadPoolExecutor(len(_PLAYS) if case.engine == GPU else 1) as pool:
-            others = pool.map if case.engine == GPU else map
-            report, contain, control = others(lambda each: play(case, *each), _PLAYS[1:])
+        report, contain, control = _each(case.engine, lambda each: play(case, *each), _PLAYS[1:])
     except Exception as error:
         cause = str(error.__cause__ or "").strip().splitlines()[-12:]
         row.problems = ["\n".join([f"{type(error).__name__}: {error}", *cause])]
@@ -106,6 +119,14 @@ def score(case: Case) -> Row:
     return row
 
 
+def _each(engine: str, fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Side by side on a GPU, whose plays mostly wait for a compiler. A fork needs one thread."""
+    if engine != GPU:
+        return [fn(item) for item in items]
+    with ThreadPoolExecutor(len(items) or 1) as pool:
+        return list(pool.map(fn, items))
+
+
 def _effect(seen: Seen) -> str:
     return "wrong" if seen.wrong else "hang" if seen.hung else "error" if seen.failed else "right"
 
@@ -124,10 +145,14 @@ def _containment(played: Played) -> str:
 
 def main(engine: str, output: str, *reports: str) -> None:
     chosen = cases(engine, [int(report) for report in reports])
-    with ThreadPoolExecutor(len(chosen) or 1) as pool:
-        for row in (pool.map if engine == GPU else map)(score, chosen):
-            with Path(output).open("a") as file:
-                print(json.dumps(dataclasses.asdict(row)), file=file)
+
+    def keep(case: Case) -> None:
+        line = json.dumps(dataclasses.asdict(score(case)))
+        with Path(output).open("a") as file:
+            print(line, file=file)
+        print(line, flush=True)
+
+    _each(engine, keep, chosen)
 
 
 if __name__ == "__main__":
