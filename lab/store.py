@@ -3,8 +3,9 @@ and moves them in the background, a few steps late. For an engine in one process
 
 A request's `kv_transfer_params` may say `{"lose": n}`: its load fails from its nth block on, and
 says so; `{"sync": True}`: it is loaded within its first step; `{"stuck": True}`: its save never
-ends; `{"damage": True}`: a value of its first layer changes on the way. With `do_remote_decode` it
-is answered with parameters for a request that is to load its whole prompt, as between two servers.
+ends; `{"damage": True}`: a value of its first layer changes on the way; `{"undecided": n}`: its
+first n lookups have no answer yet. With `do_remote_decode` it is answered with parameters for a
+request that is to load its whole prompt, as between two servers.
 """
 
 from collections import Counter
@@ -55,8 +56,11 @@ class Store(KVConnectorBase_V1):
         self._under_way: list[Move] = []
         self._lost: set[int] = set()
 
-    def get_num_new_matched_tokens(self, request: Any, computed: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(self, request: Any, computed: int) -> tuple[int | None, bool]:
         params = request.kv_transfer_params or {}
+        if params.get("undecided"):
+            params["undecided"] -= 1
+            return None, False
         first = last = self._starts[request.request_id] = computed // self._size
         length = request.num_tokens - (not params.get("do_remote_prefill"))
         hashes = request.block_hashes[: length // self._size]

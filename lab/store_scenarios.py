@@ -18,7 +18,7 @@ def stocked(prompts: Sequence[Sequence[int]], **options: Any) -> LLM:
     """An engine whose store holds these prompts, and whose prefix cache does not."""
     llm = driver.start(models.tiny("llama"), **{"kv_transfer_config": store.config(), **options})
     driver.run(llm, [job(f"stock-{i}", tokens, 2) for i, tokens in enumerate(prompts)])
-    _forget(llm)
+    forget(llm)
     return llm
 
 
@@ -32,7 +32,7 @@ def handed_over(**options: Any) -> dict[str, Any]:
         {"prompt_token_ids": text}, SamplingParams(max_tokens=1, extra_args=offer), use_tqdm=False
     )
     for name in "neighbour", "victim":
-        _forget(llm)
+        forget(llm)
         asked = job(name, text, **answer.kv_transfer_params, damage=name == "victim")
         tokens[name] = driver.run(llm, [asked])[name].tokens
     return {"tokens": tokens, "oracle": dict.fromkeys(tokens, right)}
@@ -57,7 +57,7 @@ def offloaded(connector: str, **options: Any) -> dict[str, Any]:
     return {"tokens": tokens, "exercised": loaded}
 
 
-def _forget(llm: LLM) -> None:
+def forget(llm: LLM) -> None:
     while llm.llm_engine.engine_core.engine_core.scheduler.has_requests():
         llm.llm_engine.step()
     assert llm.reset_prefix_cache()
