@@ -152,6 +152,32 @@ FIXES = {
         "The mask that picks token or embedding for each position is not in the block hash",
         "One more hash key for each block of a prompt that mixes tokens and embeddings",
     ),
+    "salt-tag": FixEntry(
+        "infersan.fixes.salt_tag",
+        "A cache salt hashes like an adapter of that name, so each hits the other's first block",
+        "One more hash key for the first block of a salted prompt",
+    ),
+    "partial-hit": FixEntry(
+        "infersan.fixes.partial_hit",
+        "A hit that ends inside a block copies the block before the same step has filled it",
+        "One pass over the running requests at such a hit; the request may wait one step",
+    ),
+    "remote-window": FixEntry(
+        "infersan.fixes.remote_window",
+        "After a whole prompt is loaded, its last token reads a block that the window has freed",
+        "A fallback: a prompt of such a length, one in every block size, is computed, not loaded",
+    ),
+    "id-reuse": FixEntry(
+        "infersan.fixes.id_reuse",
+        "A step in flight gives its token to a new request that has a finished request's id",
+        "One lookup in each step in flight, at each arrival",
+    ),
+    "session-turns": FixEntry(
+        "infersan.fixes.session_turns",
+        "A streaming session's hashes, counts or recurrent state keep a token that it dropped",
+        "On a recurrent model, a turn after one that ran ahead or had drafts is computed again "
+        "from the last cached state",
+    ),
     "draft-padding": FixEntry(
         "infersan.fixes.draft_padding",
         "A one-token prompt is padded with draft placeholders, which stay in its recurrent state",

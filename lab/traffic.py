@@ -1,10 +1,12 @@
 """Random traffic through vLLM's real scheduler, judged by an oracle and by infersan's report.
 
 scripts/engine vllm-0.35 python -m lab.traffic --seeds 0:1000
+scripts/engine vllm-0.35 python -m lab.traffic --mode fixed --seeds 10000: --steps 500000
 """
 
 import argparse
 import math
+import os
 import random
 import sys
 import tempfile
@@ -22,17 +24,18 @@ from lab.standin.client import DEFECTS, Client
 from lab.versions import VLLM, runners
 
 # `report` and `contain` are played on traffic that meets vLLM's own preemption defect.
+# `fixed` is played on traffic that provokes every known defect.
 #   fixed, off: every answer is right, and there is no violation
 #   report:     a violation names every request whose answer is wrong
 #   contain:    every answer is right or ends in an error, which a violation explains
 MODES = {
-    "fixed": {"INFERSAN": "1", "INFERSAN_FIXES": "preemption-cache"},
+    "fixed": {"INFERSAN": "1", "INFERSAN_FIXES": "auto"},
     "report": {"INFERSAN": "1", "INFERSAN_FIXES": ""},
     "contain": {"INFERSAN": "contain", "INFERSAN_FIXES": ""},
     "off": {"INFERSAN": "0", "INFERSAN_FIXES": ""},
 }
-_CHAINED_COPY = "is copied at the start of the step"
 _SEEDS_PER_PROCESS = 20  # the first engine in a process takes ten times as long to start
+_TIMEOUT = 1800  # for a process, which may be running at the lowest priority
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Result:
     problems: list[str] = field(default_factory=list)
     seen: Counter[str] = field(default_factory=Counter)
     checks: Counter[str] = field(default_factory=Counter)
+    seeds: range = range(0)  # those played
+    setups: set[Setup] = field(default_factory=set)
 
 
 @dataclass
@@ -51,6 +56,7 @@ class _Played:
     wrong: set[str] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     crashes: list[str] = field(default_factory=list)
+    setups: list[Setup] = field(default_factory=list)
     seen: Counter[str] = field(default_factory=Counter)
 
 
@@ -107,25 +113,38 @@ def random_setup(seed: int, contended: bool) -> Setup:
     )
 
 
-def check(mode: str, seeds: range, provoke: Collection[str] = ()) -> Result:
-    """Plays each seed and tests the mode's property. `provoke` holds names from `DEFECTS`."""
-    result = Result()
+def check(
+    mode: str, seeds: range, provoke: Collection[str] = (), steps: float = math.inf
+) -> Result:
+    """Plays seeds until they end or have made `steps`, and tests the mode's property.
+
+    `provoke` holds names from `DEFECTS`.
+    """
+    result, contended = Result(), mode in ("report", "contain")
+    provoke = tuple(DEFECTS) if mode == "fixed" else provoke
     for first in range(0, len(seeds), _SEEDS_PER_PROCESS):
         batch = seeds[first : first + _SEEDS_PER_PROCESS]
         with tempfile.TemporaryDirectory() as folder:
-            env = {**MODES[mode], "INFERSAN_DIR": folder}
-            played = isolated(_play, batch, mode in ("report", "contain"), provoke, env=env)
+            env, left = {**MODES[mode], "INFERSAN_DIR": folder}, steps - result.seen["steps"]
+            played = isolated(_play, batch, contended, provoke, left, env=env, timeout=_TIMEOUT)
             report = summarize([] if mode == "off" else read(folder))
         result.problems += played.crashes + _problems(mode, batch, played, report)
         result.seen += played.seen + Counter(violations=len(report["violations"]))
         result.checks += Counter(report["checks"])
+        result.seeds = seeds[: first + len(played.setups)]
+        result.setups.update(played.setups)
+        # With no step made, an endless range would never reach `steps`.
+        if result.seen["steps"] >= steps or not played.seen["steps"]:
+            break
     return result
 
 
-def _play(seeds: range, contended: bool, provoke: Collection[str]) -> _Played:
+def _play(seeds: range, contended: bool, provoke: Collection[str], steps: float) -> _Played:
     played = _Played()
     for seed in seeds:
-        setup = random_setup(seed, contended)
+        if played.seen["steps"] >= steps:
+            break
+        played.setups.append(setup := random_setup(seed, contended))
         try:
             client = Client(setup, seed, 0 if contended or seed % 3 == 0 else 8, provoke)
             client.run()
@@ -145,13 +164,6 @@ def _problems(mode: str, seeds: range, played: _Played, report: dict[str, Any]) 
     may_be_wrong = {"report": named, "contain": played.failed}.get(mode, set())
     may_fail = named if mode == "contain" else set()
 
-    if mode == "fixed":
-        # vLLM can copy a block that the same step fills. That has no fix, so it need only be named.
-        chained = [v for v in violations if any(_CHAINED_COPY in line for line in v["details"])]
-        struck = tuple(v["requests"][0].partition("/")[0] + "/" for v in chained)
-        may_be_wrong = {request for request in named if request.startswith(struck)}
-        violations = [v for v in violations if may_be_wrong.isdisjoint(v["requests"])]
-
     def where(requests: list[str]) -> str:
         if requests:
             return f"seed {requests[0].partition('/')[0]}"
@@ -163,6 +175,8 @@ def _problems(mode: str, seeds: range, played: _Played, report: dict[str, Any]) 
         problems += [
             f"{where(v['requests'])}: {v['invariant']}: {v['message']}" for v in violations
         ]
+    if mode != "off" and not played.crashes and report["steps"] != played.seen["steps"]:
+        problems.append(f"{where([])}: {report['steps']} of {played.seen['steps']} steps checked")
     if report["internal_errors"]:
         problems.append(f"{where([])}: internal errors: {report['errors']}")
     return problems
@@ -170,12 +184,21 @@ def _problems(mode: str, seeds: range, played: _Played, report: dict[str, Any]) 
 
 def _seeds(text: str) -> range:
     first, last = text.split(":")
-    return range(int(first), int(last))
+    return range(int(first), int(last or sys.maxsize))
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m lab.traffic", description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=_seeds, default=range(100), metavar="A:B", help="A to B-1")
+    parser.add_argument(
+        "--seeds", type=_seeds, metavar="A:B", help="A to B-1, or from A on; default: 0:100"
+    )
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="stop with the seed that makes N steps with work"
+    )
     parser.add_argument(
         "--mode", choices=MODES, action="append", help="may be repeated; default: all but off"
     )
@@ -187,10 +210,25 @@ def main() -> int:
         help="; ".join(f"{name} ({defect})" for name, defect in DEFECTS.items()),
     )
     options = parser.parse_args()
+    seeds = options.seeds
+    if seeds is None:
+        seeds = range(sys.maxsize if options.steps else 100)
+    if options.steps is not None and options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if seeds.stop == sys.maxsize and not options.steps:
+        parser.error("seeds with no end need --steps")
     held = True
     for mode in options.mode or ["fixed", "report", "contain"]:
-        result = check(mode, options.seeds, options.provoke)
-        print(f"{mode}: {len(result.problems)} problems", *result.problems, sep="\n  ")
+        began = _cpu_seconds()
+        result = check(mode, seeds, options.provoke, options.steps or math.inf)
+        print(
+            f"{mode}: {result.seen['steps']} steps, {len(result.setups)} configurations"
+            f" (seeds {result.seeds.start}:{result.seeds.stop}),"
+            f" {result.seen['violations']} violations, {result.seen['wrong']} wrong answers,"
+            f" {len(result.problems)} problems, in {_cpu_seconds() - began:.0f} CPU seconds",
+            *result.problems,
+            sep="\n  ",
+        )
         print(f"  seen: {dict(result.seen)}\n  checks: {dict(result.checks)}", flush=True)
         held &= not result.problems
     return int(not held)

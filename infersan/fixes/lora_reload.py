@@ -25,6 +25,7 @@ def present() -> bool:
     with probing.scheduler() as scheduler, tempfile.TemporaryDirectory() as folder:
         core = EngineCore.__new__(EngineCore)
         core.scheduler, core.model_executor = scheduler, mock.MagicMock()
+        core.batch_queue = None
         Path(folder, "adapter_config.json").write_text("{}")
         for weights in ("old", "new"):
             Path(folder, "adapter_model.safetensors").write_text(weights)

@@ -18,7 +18,8 @@ class Hook(NamedTuple):
     `before` may return keyword arguments to set. `after` gets the result ahead of the arguments,
     and may return another in its place. An `owner` given as "module" or "module:Class" is hooked
     if and when the engine imports it: importing a worker's code can initialise CUDA. `then`
-    gets the owner once the hook is on it.
+    gets the owner once the hook is on it. `finds` gets the call's arguments first, and returns
+    hooks for classes that only a running engine can name, such as its connector's.
     """
 
     owner: Any
@@ -26,6 +27,7 @@ class Hook(NamedTuple):
     before: Callable[..., dict[str, Any] | None] | None = None
     after: Callable[..., Any] | None = None
     then: Callable[[Any], None] | None = None
+    finds: Callable[..., "list[Hook]"] | None = None
 
 
 _added: list[tuple["Patches", Hook]] = []
@@ -57,6 +59,8 @@ class Patches:
 
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             arguments = args if instance is None else (instance, *args)
+            if hook.finds:
+                self._call(self._add_found, (hook.finds, *arguments), kwargs)
             if changes := self._call(hook.before, arguments, kwargs):
                 kwargs = {**kwargs, **changes}
             result = wrapped(*args, **kwargs)
@@ -74,6 +78,11 @@ class Patches:
         self._active = False
         for hook, original in reversed(self._originals):
             setattr(hook.owner, hook.name, original)
+
+    def _add_found(self, finds: Callable[..., list[Hook]], /, *args: Any, **kwargs: Any) -> None:
+        for hook in finds(*args, **kwargs):
+            if all(hook != added for added, _ in self._originals):
+                self.add(hook)
 
     def _call(self, callback: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
         if callback is None or not self._active:

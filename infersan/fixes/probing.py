@@ -12,11 +12,15 @@ from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 BLOCK = 16
+WINDOW = 2 * BLOCK
+STOP = 999
 _LIMIT = 64 * BLOCK
 
 
@@ -33,16 +37,41 @@ class Blank(SimpleNamespace):
 
 
 @contextlib.contextmanager
-def scheduler(blocks: int = 16, chunk: int = 0) -> Iterator[Any]:
-    """A priority scheduler with `blocks` usable blocks and at most `chunk` tokens to a row."""
+def scheduler(
+    blocks: int = 16,
+    chunk: int = 0,
+    layers: Sequence[str] = ("FullAttention",),
+    unit: int = BLOCK,
+    runs_ahead: bool = False,
+) -> Iterator[Any]:
+    """A priority scheduler with `blocks` usable blocks and at most `chunk` tokens to a row.
+
+    It has a cache group for each of `layers`, and hashes `unit` tokens at a time.
+    """
+    cls = AsyncScheduler if runs_ahead else Scheduler
     with _no_traces():
-        yield Scheduler(_config(blocks + 1, chunk), _cache(blocks + 1), mock.MagicMock(), BLOCK)
+        cache = specs.KVCacheConfig(blocks + 1, [], [_group(kind) for kind in layers])
+        cache.prefix_cache_retention_interval = 0  # as in a server: only the last checkpoint
+        yield cls(_config(blocks + 1, chunk), cache, mock.MagicMock(), BLOCK, unit)
 
 
-def request(name: str, tokens: Sequence[int], **fields: Any) -> Any:
-    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
-    params = SamplingParams(max_tokens=1)
+def request(
+    name: str, tokens: Sequence[int], unit: int = BLOCK, answer: int = 1, **fields: Any
+) -> Any:
+    """It ends after `answer` tokens, or at `STOP`."""
+    hasher = kv_cache_utils.get_request_block_hasher(unit, sha256)
+    params = SamplingParams(max_tokens=answer, stop_token_ids=[STOP])
     return Request(name, list(tokens), params, None, block_hasher=hasher, **fields)
+
+
+def complete(scheduler: Any, step: Any, *tokens: int) -> list[int]:
+    """Ends a step in which every row sampled `tokens`. Returns what the clients are sent."""
+    rows = list(step.num_scheduled_tokens)
+    fields: dict[str, Any] = {"req_ids": rows, "sampled_token_ids": [[*tokens] for _ in rows]}
+    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # gone in 0.35
+        fields["req_id_to_index"] = {name: row for row, name in enumerate(rows)}
+    clients = scheduler.update_from_output(step, ModelRunnerOutput(**fields)).values()
+    return [sent for client in clients for row in client.outputs for sent in row.new_token_ids]
 
 
 def cached_tokens(scheduler: Any, request: Any) -> int:
@@ -69,7 +98,12 @@ def _no_traces() -> Iterator[None]:
 def _config(blocks: int, chunk: int) -> Blank:
     return Blank(
         model_config=Blank(max_model_len=_LIMIT),
-        cache_config=Blank(num_gpu_blocks=blocks, block_size=BLOCK, enable_prefix_caching=True),
+        cache_config=Blank(
+            num_gpu_blocks=blocks,
+            block_size=BLOCK,
+            enable_prefix_caching=True,
+            mamba_cache_mode="align",
+        ),
         scheduler_config=Blank(
             policy="priority",
             max_num_seqs=4,
@@ -91,11 +125,16 @@ def _config(blocks: int, chunk: int) -> Blank:
     )
 
 
-def _cache(blocks: int) -> Any:
-    layout = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+def _group(kind: str) -> Any:
+    layout: dict[str, Any] = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    policy: dict[str, Any] = {"sliding_window": WINDOW} if kind == "SlidingWindow" else {}
+    if kind == "Mamba":
+        layout = {"shapes": ((2 * BLOCK,),), "dtypes": (torch.float32,)}
     if hasattr(specs, "KVCacheGroupSpec"):  # through 0.34 the spec holds the policy too
-        group = specs.KVCacheGroupSpec(["layer"], specs.FullAttentionSpec(**layout))
-    else:
-        layer = FullAttentionManager.layer_config(specs.AttentionSpec(**layout))
-        group = specs.KVCacheGroup.from_layers({"layer": layer})
-    return specs.KVCacheConfig(blocks, [], [group])
+        policy |= {"mamba_cache_mode": "align"} if kind == "Mamba" else {}
+        spec = getattr(specs, f"{kind}Spec")(block_size=BLOCK, **layout, **policy)
+        return specs.KVCacheGroupSpec([kind], spec)
+    policy |= {"enable_prefix_caching": True} if kind == "Mamba" else {}
+    spec = (specs.MambaSpec if kind == "Mamba" else specs.AttentionSpec)(block_size=BLOCK, **layout)
+    layer = getattr(managers, f"{kind}Manager").layer_config(spec, **policy)
+    return specs.KVCacheGroup.from_layers({kind: layer})

@@ -39,6 +39,7 @@ class PhysicalModel:
         self._cache = [[[0] * self._page for _ in range(setup.blocks)] for _ in range(LAYERS)]
 
     def run(self, step: SchedulerOutput) -> list[list[int]]:
+        self.seen["steps"] += bool(step.num_scheduled_tokens)
         self._update_rows(step)
         self._prepare_blocks(step)
         rows, inputs, drafts = [], [], []
