@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infersan.events import BlockId, Finding, Orders, Prepared, RequestId, Slot, Tokens
+from infersan.events.adapters import Routing
 from infersan.invariants import delivery
 from infersan.invariants.facts import Altered, Misplaced, Rewritten
 from infersan.invariants.plan import Plan, Planned
@@ -43,6 +44,7 @@ class StepInputs(Rule):
         return {
             Orders: self.on_orders,
             Prepared: self.on_batch,
+            Routing: self.on_routing,
             Rewritten: self.on_rewritten,
             Misplaced: lambda f: [] if f.sequence.speculated else delivery.misplaced(self.name, f),
             Altered: lambda f: [] if f.had_drafts else delivery.misdelivered(self.name, f),
@@ -111,6 +113,20 @@ class StepInputs(Rule):
         self._rows, plan.is_settled = ([*batch.requests], batch.slots), not wrong
         return [self._describe(wrong, spoiled)] if wrong else []
 
+    def on_routing(self, routing: Routing) -> list[Finding]:
+        wrong: dict[RequestId, list[_Mismatch]] = {}
+        for request, routes in routing.rows.items():
+            planned = self._plan.requests.get(request)
+            if planned is None:  # a row that was not scheduled has been named
+                continue
+            wanted = planned.state["adapter"]
+            if route := next((route for route in routes if route.adapter != wanted), None):
+                actual = _adapter(route.adapter)
+                if route.slot >= 0:
+                    actual = f"slot {route.slot}, which holds {actual}"
+                wrong[request] = [_Mismatch("adapter weights", _adapter(wanted), actual)]
+        return [self._describe(wrong, [])] if wrong else []
+
     def on_rewritten(self, fact: Rewritten) -> list[Finding]:
         finding = Finding(
             self.name,
@@ -164,6 +180,10 @@ class StepInputs(Rule):
             taints=any(m.taints for mismatches in wrong.values() for m in mismatches),
             spoiled=spoiled,
         )
+
+
+def _adapter(number: object) -> str:
+    return f"adapter {number}" if number else "no adapter"
 
 
 def _extent(

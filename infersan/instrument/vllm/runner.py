@@ -31,8 +31,12 @@ class RunnerReader(ABC):
         self._names: dict[Any, str] = {}  # of paths, by graph mode
         self._width = 1 + runner.vllm_config.num_speculative_tokens  # of a decoding row
         self._is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
-        # Gets the metadata that a live step's layers are given, by layer name.
-        self.on_metadata: Callable[[Any, Prepared], None] | None = None
+        self._listeners: list[Callable[[Any, Prepared], None]] = []
+
+    def on_metadata(self, listener: Callable[[Any, Prepared], None]) -> None:
+        """It gets the metadata that a live step's layers are given, by layer name."""
+        self._listeners.append(listener)
+        self.attach_to_metadata()
 
     def follow_metadata(self, owner: Any, method: str) -> None:
         if self._follows_metadata:
@@ -44,8 +48,9 @@ class RunnerReader(ABC):
             batch, self.batch = self.batch, None
             if self._keeps_metadata:
                 self.metadata = built[0] if isinstance(built, tuple) else built
-            if batch is not None and self.on_metadata is not None:
-                self.on_metadata(built[0] if isinstance(built, tuple) else built, batch)
+            if batch is not None:
+                for listener in self._listeners:
+                    listener(built[0] if isinstance(built, tuple) else built, batch)
             return built
 
         setattr(owner, method, on_build)
@@ -61,7 +66,7 @@ class RunnerReader(ABC):
             rows = zip(batch.requests, batch.starts, batch.counts, strict=True)
             decoding = [request for request, start, count in rows if start and count <= self._width]
             self.rank.check(Routed(self.path, decoding))
-        self.batch = batch if self.on_metadata else None
+        self.batch = batch if self._listeners else None
         self.rank.check(batch)
 
     @abstractmethod

@@ -8,7 +8,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
 from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, parallel, recurrent, relay, sampling, sleep
+from infersan.instrument.vllm import adapters, compat, parallel, recurrent, relay, sampling, sleep
 from infersan.instrument.vllm.connector_worker import WorkerConnector
 from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
@@ -186,6 +186,9 @@ class WorkerWatch:
             self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
         self._unheard &= stamp.sender.relayed
+        if self._stamp is None and reader.runner.lora_config:
+            guard = Guard(self._monitor, "the hook on adapter slots", RULES)
+            guard(adapters.follow, reader, guard)
         if self._states is None and self._state_guard.on:
             self._state_guard(self._follow_states, stamp)
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
@@ -268,8 +271,7 @@ class WorkerWatch:
                 states.capture, metadata, *rows, reader.path == "full"
             )
 
-        reader.on_metadata = capture
-        reader.attach_to_metadata()
+        reader.on_metadata(capture)
 
     def connected(self, connector: Any) -> None:
         runner = self._reader.itself()
