@@ -189,6 +189,18 @@ FIXES = {
         "A few operations on host arrays a step; a step with a new request on a recurrent model "
         "takes no decode-only graph",
     ),
+    "state-column": FixEntry(
+        "infersan.fixes.state_column",
+        "On the V1 runner, a recurrent row with no drafts forgets which drafts it last accepted",
+        "On a hybrid under speculation, a few operations on host arrays a step; "
+        "such a row takes the verify kernel",
+    ),
+    "allowed-mask": FixEntry(
+        "infersan.fixes.allowed_mask",
+        "On the V1 runner, a mask of allowed tokens stays in its row when its request moves",
+        "Once a request has used such a mask, one row of it is cleared at each admission; "
+        "while one does, a row is copied at each swap",
+    ),
     "layer-gate": FixEntry(
         "infersan.fixes.layer_gate",
         "Sparse indexers, recurrent layers and full graphs do not wait for a layer-wise load",

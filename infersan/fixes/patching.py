@@ -33,9 +33,11 @@ class Hook(NamedTuple):
 _added: list[tuple["Patches", Hook]] = []
 
 
-def is_hooked(after: Callable[..., Any]) -> bool:
+def is_hooked(callback: Callable[..., Any]) -> bool:
     """For a probe that cannot run the function that its fix hooks."""
-    return any(patches._active and hook.after is after for patches, hook in _added)
+    return any(
+        patches._active and callback in (hook.before, hook.after) for patches, hook in _added
+    )
 
 
 class Patches:

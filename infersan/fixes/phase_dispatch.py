@@ -5,19 +5,15 @@ graphs, so neither has the defect.
 """
 
 import functools
-import re
-import sys
-from importlib import resources
 from typing import Any
 
 import numpy as np
 from vllm.config import CUDAGraphMode
 
-from infersan.fixes import v1_dispatch
+from infersan.fixes import excerpts, v1_dispatch
 from infersan.fixes.patching import Hook
 from infersan.fixes.probing import Blank
 
-_MODULE, _CLASS = v1_dispatch.RUNNER.split(":")
 _DRAFTS = 3
 
 
@@ -34,7 +30,8 @@ def present() -> bool:
 
 
 def hooks() -> list[Hook]:
-    owners = [v1_dispatch.RUNNER] if _MODULE in sys.modules else [v1_dispatch.RUNNER, _runner()]
+    runner = v1_dispatch.RUNNER
+    owners = [runner] if excerpts.imported(runner) else [runner, _excerpt()]
     return [v1_dispatch.no_decode_graph(_has_prefill, owner) for owner in owners]
 
 
@@ -79,19 +76,10 @@ def _takes_for_decodes(cls: Any, computed: int) -> bool:
 
 
 def _runner() -> Any:
-    return getattr(sys.modules[_MODULE], _CLASS) if _MODULE in sys.modules else _excerpt()
+    return excerpts.imported(v1_dispatch.RUNNER) or _excerpt()
 
 
 @functools.cache
 def _excerpt() -> Any:
-    """The two methods that decide, from the runner's source: importing it can initialise CUDA."""
-    file = resources.files("vllm").joinpath("v1/worker/gpu_model_runner.py")
-    if not file.is_file():
-        return None
-    names = f"_is_uniform_decode|{v1_dispatch.DECIDE}"
-    # Parsing all of so long a file would slow every process's start.
-    method = rf"^(?:    @.*\n)*    def (?:{names})\(.*\n(?:(?:     .*|    [\])].*|)\n)+"
-    methods = "".join(re.findall(method, file.read_text(encoding="utf-8"), re.MULTILINE))
-    scope: dict[str, Any] = {"CUDAGraphMode": CUDAGraphMode, "np": np}
-    exec(f"from __future__ import annotations\nclass {_CLASS}:\n{methods}", scope)
-    return scope[_CLASS]
+    scope = {"CUDAGraphMode": CUDAGraphMode, "np": np}
+    return excerpts.excerpt(v1_dispatch.RUNNER, ["_is_uniform_decode", v1_dispatch.DECIDE], scope)
