@@ -33,13 +33,18 @@ def write(model: str, folder: Path, seed: int) -> str:
 
 def greedy(model: str, seed: int, prompt: Sequence[int], n: int) -> list[int]:
     """Returns what `oracle.greedy` gives once the adapter numbered `seed` is merged in."""
+    with tempfile.TemporaryDirectory() as folder:
+        return oracle.greedy(merge(model, Path(folder), seed), prompt, n)
+
+
+def merge(model: str, folder: Path, seed: int) -> str:
+    """Writes the model to `folder`, with the adapter numbered `seed` merged in."""
     transformers.utils.logging.disable_progress_bar()
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     for module, (a, b) in _factors(model, seed).items():
         network.get_submodule(module).weight.data += b @ a
-    with tempfile.TemporaryDirectory() as merged:
-        network.save_pretrained(merged)
-        return oracle.greedy(merged, prompt, n)
+    network.save_pretrained(folder)
+    return str(folder)
 
 
 def _factors(model: str, seed: int) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:

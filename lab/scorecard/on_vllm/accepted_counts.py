@@ -1,0 +1,84 @@
+"""Counts of accepted drafts that the V1 runner permutes twice under async scheduling."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from lab import driver, models
+from lab.driver import Job
+from lab.faults import patch
+from lab.faults.source import rewrite
+from lab.faults.worker import V1
+from lab.recurrent_scenarios import FEW, expected
+from lab.scenarios import prompt
+from lab.scorecard.case import Case, Seen, folder, judged, struck
+
+_DRAFTS = 2
+# For all three requests alike, since a swap of rows with different masks is a defect of its own.
+_GUESSABLE = {"allowed_token_ids": list(FEW)}
+
+
+def permuted_twice(defective: bool) -> Seen:
+    """A prefill takes the row before the victim's as it falls vacant, and the two are swapped.
+
+    On a CPU the copy of the counts always lands before the rows move, which is the bad order.
+    """
+    if not defective:  # upstream's proposal: with the copy awaited, the second permutation goes
+        gather = "if self.use_async_scheduling and prev_req_id_to_index:"
+        rewrite(f"{V1}._prepare_inputs", (gather, "if False:"))
+    _strike_at_a_changed_count()
+    model = models.tiny("hybrid")
+    jobs = [
+        Job("leaving", prompt(1, 8), 4, params=_GUESSABLE),
+        Job("victim", prompt(0, 6), 20, params=_GUESSABLE),
+        Job("arriving", prompt(2, 8), 2, wait=4, params=_GUESSABLE),
+    ]
+    right = [expected(model, job) for job in jobs]
+    drafter = _drafter(folder() / "drafter")
+    speculation = {"method": "draft_model", "model": drafter, "num_speculative_tokens": _DRAFTS}
+    llm = driver.start(model, async_scheduling=True, speculative_config=speculation)
+    return judged(zip(driver.run(llm, jobs).values(), right, strict=True))
+
+
+def _drafter(path: Path) -> str:
+    """One layer, since a drafter must fit one cache group. It guesses among `FEW`."""
+    config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), num_hidden_layers=1)
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(config)
+    head = network.lm_head.weight.data
+    direction = head[0].clone()
+    head.zero_()
+    head[FEW[0]], head[FEW[1]] = direction, -direction
+    network.save_pretrained(path)
+    return str(path)
+
+
+def _strike_at_a_changed_count() -> None:
+    counts: dict[str, int] = {}
+
+    @patch(f"{V1}._update_states_after_model_execute")
+    def _(update: Any, runner: Any, args: Any, kwargs: Any) -> None:
+        update(*args, **kwargs)
+        batch = runner.input_batch
+        counts.update(zip(batch.req_ids, batch.num_accepted_tokens_cpu.tolist(), strict=False))
+
+    @patch(f"{V1}._prepare_inputs")
+    def _(prepare: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+        inputs, batch = prepare(*args, **kwargs), runner.input_batch
+        rows = zip(batch.req_ids, batch.num_accepted_tokens_cpu, strict=False)
+        if any(counts.get(request, count) != count for request, count in rows):
+            struck()
+        return inputs
+
+
+CASES = [
+    Case(
+        30,
+        "vllm-0.30",
+        "Unmodified V1 runner, with a draft model and async scheduling",
+        permuted_twice,
+        env={"VLLM_USE_V2_MODEL_RUNNER": "0"},
+    )
+]
