@@ -84,10 +84,15 @@ class Engine(Side):
 
 @contextlib.contextmanager
 def engine(
-    folder: Path, *args: str, kind: str = "llama", env: Mapping[str, str], wait: bool = True
+    folder: Path,
+    *args: str,
+    kind: str = "llama",
+    model: str = "",
+    env: Mapping[str, str],
+    wait: bool = True,
 ) -> Iterator[Engine]:
-    """The log and the trace are kept under `folder`."""
-    model = models.tiny(kind)
+    """The log and the trace are kept under `folder`. `model` is a folder, in place of `kind`."""
+    model = model or models.tiny(kind)
     folder.mkdir(parents=True, exist_ok=True)
     variables = {
         "INFERSAN_DIR": str(folder / "trace"),

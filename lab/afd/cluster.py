@@ -68,7 +68,7 @@ def run(
             "GLOO_SOCKET_IFNAME": "lo",
         }
         fork = multiprocessing.get_context("fork")
-        arguments = setup, _network(), module.Connector, folder, env
+        arguments = setup, network(), module.Connector, folder, env
         processes = [fork.Process(target=_rank, args=(r, *arguments)) for r in range(setup.ranks)]
         codes = _run_all(processes)
         if any(codes) and mode != "strict":
@@ -81,7 +81,7 @@ def run(
 
 
 @functools.cache
-def _network():
+def network():
     transformers.utils.logging.disable_progress_bar()
     model = models.tiny("llama")
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
