@@ -46,6 +46,9 @@ ON_INSTANCES = [
     Methods("vllm.v1.worker.gpu_worker", "Worker", ["execute_dummy_batch"], _DEVICE),
     Methods("vllm.v1.worker.gpu_worker", "Worker", ["sleep"], ["weights.restored"]),
     Methods(f"{_V2}.model_states.interface", "ModelState", ["prepare_attn"], ["state.continuity"]),
+    Methods(
+        "vllm.lora.punica_wrapper.punica_base", "PunicaWrapperBase", ["update_metadata"], _INPUTS
+    ),
     Methods(f"{_V2}.buffer_utils", "UvaBackedTensor", ["copy_to_uva"], _INPUTS),
     Methods(f"{_V2}.buffer_utils", "StagedWriteTensor", ["clear_staged_writes"], _INPUTS),
     Methods(
