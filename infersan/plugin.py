@@ -53,7 +53,7 @@ def _once(log: logging.Logger, engine: str) -> None:
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
     from infersan import fixes
-    from infersan.instrument import afd, sglang, torch, vllm
+    from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.monitor.process import Monitor
 
     if is_first:
@@ -68,6 +68,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         if settings.mode is Mode.STRICT:
             monitor.fail_at_exit_if_stopped()
     _attached[engine] = monitor
+    releases.note_if_untested(monitor, engine, hooks.describe()["engine_version"])
     fixes.install(settings.fixes, monitor.fix_state, engine)
     if engine == "sglang":
         sglang.install(monitor, lambda: _telemetry and _telemetry[0].start(offers_metrics=True))

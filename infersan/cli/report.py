@@ -56,7 +56,8 @@ def _judge(summary: dict[str, Any], path: str) -> tuple[str, int]:
     if not summary["complete"]:
         return "No violation in what could be read, but what could not may hold some.", 2
     if not summary["runs"]:
-        return f"Nothing was checked: no run in {path}. Was the server started with INFERSAN=1?", 3
+        doubt = "Was the server started with INFERSAN=1? Its log says if it could keep no trace."
+        return f"Nothing was checked: no run in {path}. {doubt}", 3
     if not any(summary["checks"].values()):
         return "Nothing was checked: no rule made a check in these runs.", 3
     if summary["missing_paths"]:

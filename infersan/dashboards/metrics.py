@@ -8,6 +8,7 @@ from infersan.dashboards.report import family
 from infersan.records import Severity
 from infersan.trace import health
 from infersan.trace.follower import Follower
+from infersan.trace.process import LOST_TRACES
 from infersan.trace.writer import LOSSES
 
 Sample = tuple[dict[str, str], float]
@@ -44,6 +45,7 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
     violations = dict.fromkeys(kinds, 0) | totals.violations
     gaps = {gap.invariant: 1 for run in live for gap in run.gaps}
     vitals = [each for run in live for each in health.of_run(run)]
+    processes = [each for run in live for each in run.processes]
     ages: dict[str, float] = {}
     for each in vitals:
         if each.engine is not None and each.state != "ended":
@@ -59,12 +61,14 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         "infersan_steps": [({}, counters["steps"])],
         "infersan_checks": _by("rule", catalog.RULES, family(counters, "checks/")),
         "infersan_paths": _by("path", catalog.PATHS, family(counters, "paths/")),
-        "infersan_records_dropped": _by("kind", LOSSES, family(counters, "lost/")),
+        "infersan_records_dropped": _by("kind", (*LOSSES, "traces"), family(counters, "lost/")),
         "infersan_internal_errors": [({}, counters["internal_errors"])],
         "infersan_last_step_age_seconds": _by("engine", (), ages),
         "infersan_stalled": [({}, any(each.state in ("stalled", "frozen") for each in vitals))],
         "infersan_not_covered": _by("rule", catalog.RULES, gaps),
-        "infersan_processes": [({}, sum(each.live for run in live for each in run.processes))],
+        "infersan_processes": [
+            ({}, sum(each.live and LOST_TRACES not in each.counters for each in processes))
+        ],
     }
 
 

@@ -23,6 +23,7 @@ _LOSSES = {
     "notes": "coverage gaps, internal errors or fix states past the room kept for them",
     "histories": "copies of the steps around a violation",
     "counters": "counters past the room kept for them",
+    "traces": "whole traces, of processes that could not write one",
 }
 
 
@@ -32,12 +33,16 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     for run in runs:
         counters.update(run.counters)
     summaries = [summarize_run(run) for run in runs]
+    seen = sum(summary["violations"] for summary in summaries)
+    violations = [as_json(violation) for run in runs for violation in run.violations]
+    # A scheduler's first record of a violation is a revision, and its loss is counted as one.
+    counters["lost/violations"] = seen - len(violations)
     return {
         "format": VERSION,
         "steps": counters["steps"],
         "internal_errors": sum(summary["internal_errors"] for summary in summaries),
-        "violations": [as_json(violation) for run in runs for violation in run.violations],
-        "violations_seen": sum(summary["violations"] for summary in summaries),
+        "violations": violations,
+        "violations_seen": seen,
         "checks": family(counters, "checks/"),
         "paths": family(counters, "paths/"),
         "not_live": family(counters, "runs/"),

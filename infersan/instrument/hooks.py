@@ -18,6 +18,7 @@ class Guard:
 
     def __init__(self, monitor: Monitor, where: str, invariants: Iterable[str]) -> None:
         self.on = True
+        self.on_trip: Callable[[], None] = lambda: None
         self._monitor = monitor
         self._where = where
         self._invariants = list(invariants)
@@ -32,6 +33,7 @@ class Guard:
 
     def trip(self, error: Exception) -> None:
         self.on = False
+        self.on_trip()
         self._monitor.broke(self._where, error, self._invariants)
 
 

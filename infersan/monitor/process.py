@@ -1,6 +1,7 @@
 """What all hooks of one process share: settings, the trace, and the way to tell someone."""
 
 import atexit
+import contextlib
 import logging
 import os
 import socket
@@ -14,7 +15,7 @@ import infersan
 from infersan import errors
 from infersan.dashboards.alerts import Announcer
 from infersan.events import Finding
-from infersan.records import FixState, Gap, InternalError, Violation
+from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, reader
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
@@ -47,12 +48,15 @@ class Monitor:
     def _forget(self) -> None:
         self._writer: BaseWriter | None = None
         self._gaps: set[tuple[str, str]] = set()
+        self._errors: set[tuple[str, str]] = set()
+        self._keeps = True
+        self._said_deleted = False
 
     def open(self, role: str) -> BaseWriter:
         if self._writer is None:
             self._writer = self._create_writer(role)
             for state in self._fixes:
-                self._keep_fix(self._writer, state)
+                self._keep_fix(state)
             for gap in self._standing_gaps:
                 self.not_covered([gap.invariant], gap.reason)
         return self._writer
@@ -88,7 +92,9 @@ class Monitor:
                 settings.directory,
                 error,
             )
-            return NullWriter()
+            writer = NullWriter()
+            writer.leave_sign(settings.directory, self.run)
+            return writer
 
     def add(self, counter: str) -> None:
         writer = self.open("other")
@@ -97,13 +103,13 @@ class Monitor:
     def fix_state(self, state: FixState) -> None:
         self._fixes.append(state)
         if self._writer is not None:
-            self._keep_fix(self._writer, state)
+            self._keep_fix(state)
 
     def is_fixed(self, name: str) -> bool:
         return {state.name: state.applied for state in self._fixes}.get(name, False)
 
-    def _keep_fix(self, writer: BaseWriter, state: FixState) -> None:
-        writer.keep(state)
+    def _keep_fix(self, state: FixState) -> None:
+        self.keep(state)
         outcome = "applied" if state.applied else "not applied"
         self.log.info("infersan: fix %s is %s: %s", state.name, outcome, state.reason)
 
@@ -114,17 +120,22 @@ class Monitor:
         elif new:
             for name in new:
                 self._gaps.add((name, reason))
-                self._writer.keep(Gap(name, reason))
+                self.keep(Gap(name, reason))
             self.log.info("infersan: not covered: %s: %s", ", ".join(new), reason)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of ours: the caller switches `where` off, and the host carries on."""
-        what = errors.describe(error)
-        stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-        self.log.error("infersan: %s is switched off after an internal %s\n%s", where, what, stack)
-        self.add("internal_errors")
-        self.open("other").keep(InternalError(time.time_ns(), where, what))
-        self.not_covered(invariants, f"{where} was switched off after an internal error")
+        with contextlib.suppress(Exception):  # whatever broke may be what we would tell with
+            what = errors.describe(error)
+            if (where, what) in self._errors:
+                return
+            self._errors.add((where, what))
+            stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            said = "infersan: %s is switched off after an internal %s\n%s"
+            self.log.error(said, where, what, stack)
+            self.add("internal_errors")
+            self.keep(InternalError(time.time_ns(), where, what))
+            self.not_covered(invariants, f"{where} was switched off after an internal error")
 
     def violation(
         self, identifier: str, engine: int, step: int, finding: Finding, names: list[str]
@@ -148,8 +159,25 @@ class Monitor:
             fix=finding.fix,
         )
 
-    def keep(self, violation: Violation) -> None:
-        self.open("other").keep(violation)
+    def keep(self, record: Record) -> None:
+        """If the trace fails, checks, containment, logs and alerts go on without it."""
+        writer = self.open("other")
+        try:
+            if self._keeps:
+                writer.keep(record)
+                self._mention_deletion(writer)
+        except Exception as error:
+            self._keeps = False
+            self.broke("the keeping of findings in the trace", error, [])
+
+    def _mention_deletion(self, writer: BaseWriter) -> None:
+        if not self._said_deleted and writer.is_deleted:
+            self._said_deleted = True
+            self.log.warning(
+                "infersan: the trace in %s was deleted; checks and alerts go on, "
+                "and a copy is put back if there are violations",
+                self.settings.directory / self.run,
+            )
 
     def announce(self, violation: Violation, *, shared: bool = False) -> None:
         """Record, log and post a violation. Under `strict`, a serious one ends the process.
@@ -165,17 +193,24 @@ class Monitor:
             writer = self.open("other")
             writer.counts[writer.counter(health.STALL)] = violation.time
         self.keep(violation)
-        self._announcer.announce(violation)
-        for listener in self.listeners:
-            listener(violation)
+        for tell in (self._announcer.announce, *self.listeners):
+            try:
+                tell(violation)
+            except Exception as error:  # it must not cost the checks, or the containment
+                self.broke("an announcement", error, [])
         if self.settings.mode is Mode.STRICT and violation.severity != "hazard":
             self._stop()
 
     def flush(self) -> None:
         """Wait, briefly, for logs and alerts on their way. For a process that is about to end."""
-        self._announcer.flush(_FLUSH_SECONDS)
-        for flush in self.flushers:
-            flush(_FLUSH_SECONDS)
+        try:
+            if self._writer is not None:
+                self._mention_deletion(self._writer)
+                self._writer.restore()
+            for flush in (self._announcer.flush, *self.flushers):
+                flush(_FLUSH_SECONDS)
+        except Exception as error:  # the engine's own shutdown comes next
+            self.broke("the last flush", error, [])
 
     def fail_at_exit_if_stopped(self) -> None:
         """Under `strict`, for the run's first process: a server whose engine core has stopped

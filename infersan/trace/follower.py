@@ -1,11 +1,14 @@
 """Keeps up with the live runs under a path."""
 
+import contextlib
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO
 
 from infersan.records import Violation
 from infersan.trace.format import KEPT, SUFFIX
@@ -54,12 +57,15 @@ class Follower:
         self._lock = threading.Lock()
         self._processes: dict[Path, Process] = {}
         self._ignored: set[Path] = set()
+        # A live process's file stays open, so that deleting it does not make a server look down.
+        self._held: dict[Path, BinaryIO] = {}
+        weakref.finalize(self, _close, self._held)
         self._gone = Totals()  # of runs that retention has deleted
 
     def look(self) -> tuple[list[Run], Totals]:
         """The runs as they are now, oldest first. Never raises: the path may not exist yet."""
         with self._lock:
-            paths = self._paths()
+            paths = self._paths() | self._held.keys()
             self._ignored &= paths
             for path in paths - self._ignored:
                 self._refresh(path)
@@ -95,19 +101,33 @@ class Follower:
         known = self._processes.get(path)
         if known and not known.live and (known.started or _is_old(path)):
             return
-        if known and known.live:
-            counters = read_counters(path)
+        file = self._held.pop(path, None)
+        if file and known:
+            counters = read_counters(file)
             # A trace of an earlier release does not count what it keeps.
             if KEPT in counters and counters[KEPT] == known.counters.get(KEPT):
                 self._processes[path] = replace(known, counters=counters)
+                self._held[path] = file
                 return
-        fresh = read_process(path)
+        if file is None:
+            with contextlib.suppress(OSError):  # the reader says why
+                file = path.open("rb", buffering=0)
+        fresh = read_process(path, file)
+        if file and fresh.live:
+            self._held[path] = file
+        elif file:
+            file.close()
         if fresh.started or not (known and known.started):  # or counters would fall
             self._processes[path] = fresh
 
     def _drop(self, run: Run) -> None:
         for process in run.processes:
             del self._processes[process.path]
+
+
+def _close(held: dict[Path, BinaryIO]) -> None:
+    for file in held.values():
+        file.close()
 
 
 def _is_old(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import fcntl
 import struct
 from collections.abc import Iterator
-from typing import Annotated, BinaryIO
+from typing import Annotated, BinaryIO, TypeVar
 from zlib import crc32
 
 import msgspec
@@ -12,19 +12,25 @@ from infersan.records import Record
 
 VERSION = 1
 SUFFIX = ".infersan"
+UNTRACED = f".untraced{SUFFIX}"  # ends the name of an empty file, for a process without a trace
 KEPT = "kept"  # a counter that tells a reader when to read the findings again
+MOST_FOLDED = 32  # steps in one `decodes` record
 MAGIC = b"INFERSAN"
 # Neither MessagePack nor UTF-8 uses 0xC1, so no request id can pass for the start of a frame.
 MARKER = b"\xc1ISF"
 FRAME = struct.Struct("<4sII")  # marker, payload length, CRC-32 of the payload
 _PREAMBLE = struct.Struct("<8sIII")  # magic, version, header length, CRC-32 of the header
 _MAX_HEADER = 1 << 20
+UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_WHOLE = msgspec.msgpack.Decoder(msgspec.Raw)
+_T = TypeVar("_T")
 
 KINDS: dict[str, type[Record]] = {
     str(kind.__struct_config__.tag): kind for kind in Record.__subclasses__()
 }
 
 _Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
+_Time = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class TraceError(Exception):
@@ -39,8 +45,8 @@ class Header(msgspec.Struct):
     format: int
     run: str
     info: dict[str, str | int]
-    started: int
-    ended: int  # 0 unless the process closed its trace
+    started: _Time
+    ended: _Time  # 0 unless the process closed its trace
     schema: dict[str, list[str]]  # the fields of each kind of record, in order
     regions: dict[str, tuple[_Size, _Size]]  # offset from the end of the header, and length
 
@@ -80,7 +86,7 @@ def read_header(file: BinaryIO) -> Header:
     try:
         if crc32(text) == checksum:
             return msgspec.json.decode(text, type=Header)
-    except (msgspec.DecodeError, UnicodeError):
+    except UNDECODABLE:
         pass
     raise TraceError("its header is damaged")
 
@@ -92,16 +98,34 @@ def pack_frame(payload: bytes) -> bytes:
 def scan_frames(data: bytes) -> Iterator[tuple[int, memoryview]]:
     """Yields the offset and payload of each intact frame, stepping over anything else."""
     view = memoryview(data)
-    offset = data.find(MARKER)
+    offset, wasted = data.find(MARKER), 0
     while 0 <= offset <= len(data) - FRAME.size:
         _, length, checksum = FRAME.unpack_from(data, offset)
         end = offset + FRAME.size + length
         payload = view[offset + FRAME.size : end]
-        if length and end <= len(data) and crc32(payload) == checksum:
+        # Many false starts, each of which claims the rest, would take quadratic time.
+        is_worth_a_try = wasted < 4 * len(data) or data.find(MARKER, offset + FRAME.size, end) < 0
+        if not (length and end <= len(data) and is_worth_a_try):
+            end = offset + 1
+        elif crc32(payload) == checksum:
             yield offset, payload
         else:
-            end = offset + 1
+            end, wasted = offset + 1, wasted + length
         offset = data.find(MARKER, end)
+
+
+def decode(decoder: "msgspec.msgpack.Decoder[_T]", payload: memoryview) -> _T | None:
+    """None if the payload is not of the decoder's type."""
+    try:
+        # Skipped over first, since decoding allocates whatever length an array claims.
+        return decoder.decode(_WHOLE.decode(payload))
+    except UNDECODABLE:
+        return None
+
+
+def decode_frames(decoder: "msgspec.msgpack.Decoder[_T]", data: bytes) -> Iterator[_T]:
+    values = (decode(decoder, payload) for _, payload in scan_frames(data))
+    return (value for value in values if value is not None)
 
 
 def is_live(file: BinaryIO) -> bool:

@@ -7,7 +7,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from time import time_ns
-from typing import TypeVar, get_args
+from typing import get_args
 
 import msgspec
 
@@ -15,7 +15,7 @@ from infersan import calls
 from infersan.calls import ENTRY, MASK, Signature, Trail
 from infersan.events.collectives import Group, Life, Pose
 from infersan.records import Collective
-from infersan.trace.format import pack_frame, scan_frames
+from infersan.trace.format import decode_frames, pack_frame
 from infersan.trace.log import Log
 
 REGION = "collectives"
@@ -27,7 +27,6 @@ _POSE, _DIRECTORY, _LANES = 64, 8 << 10, 24 << 10  # where each part begins
 _LONG, _SHORT, _MOST_LONG = 4096, 256, 6  # entries in a lane
 _pack, _SIZE = ENTRY.pack_into, ENTRY.size
 
-_T = TypeVar("_T")
 Read = Callable[[int, int], bytes]  # of the region: an offset and a length
 
 
@@ -43,6 +42,9 @@ class Listing(msgspec.Struct, frozen=True, array_like=True):
     group: Group | None = None
     offset: int = 0
     capacity: int = 0
+
+
+_POSES, _LISTINGS = msgspec.msgpack.Decoder(Pose), msgspec.msgpack.Decoder(Listing)
 
 
 class Context:
@@ -167,20 +169,20 @@ def status(read: Read) -> tuple[int, Life]:
 
 def pose(read: Read) -> Pose | None:
     """None while it is being rewritten."""
-    return next(_decode(read(_POSE, _DIRECTORY - _POSE), Pose), None)
+    return next(decode_frames(_POSES, read(_POSE, _DIRECTORY - _POSE)), None)
 
 
 def listings(read: Read) -> list[Listing]:
-    return list(_decode(read(_DIRECTORY, _LANES - _DIRECTORY), Listing))
+    return list(decode_frames(_LISTINGS, read(_DIRECTORY, _LANES - _DIRECTORY)))
 
 
 def trail(read: Read, listing: Listing, most: int) -> Trail:
     def written() -> int:
         return int.from_bytes(read(listing.offset, _WORD.size), "little")
 
-    capacity, first, end = listing.capacity, listing.offset + _WORD.size, written()
-    if not 0 < capacity <= _LONG or listing.offset < _LANES:
+    if not 0 < listing.capacity <= _LONG or listing.offset < _LANES:
         return Trail()
+    capacity, first, end = listing.capacity, listing.offset + _WORD.size, written()
     start = max(0, end - min(most, capacity))
     before = min(end - start, capacity - start % capacity)
     data = read(first + start % capacity * _SIZE, before * _SIZE)
@@ -190,14 +192,18 @@ def trail(read: Read, listing: Listing, most: int) -> Trail:
 
 
 def records(read: Read) -> Iterator[Collective]:
+    free = 0
     for listing in listings(read):
-        if group := listing.group:
+        # Lanes lie end to end. A damaged directory must not have one read many times.
+        if (group := listing.group) and listing.offset >= free:
+            free = listing.offset + _WORD.size + max(listing.capacity, 0) * _SIZE
+            members = list(group.members)
             kept = trail(read, listing, listing.capacity)
             for call in (kept[index] for index in range(len(kept))):
                 yield Collective(
                     world=listing.world,
                     group=group.name,
-                    members=list(group.members),
+                    members=members,
                     rank=listing.rank,
                     sequence=call.sequence,
                     time=call.time,
@@ -209,11 +215,3 @@ def records(read: Read) -> Iterator[Collective]:
                     shape=list(call.shape),
                     calls=call.extra if call.op == "graph" else 1,
                 )
-
-
-def _decode(data: bytes, kind: type[_T]) -> Iterator[_T]:
-    for _, payload in scan_frames(data):
-        try:
-            yield msgspec.msgpack.decode(payload, type=kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            continue

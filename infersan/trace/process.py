@@ -1,6 +1,5 @@
 """Reads one process's file, whether it is live, closed, killed or damaged."""
 
-import contextlib
 import os
 import struct
 from collections.abc import Iterator
@@ -11,14 +10,19 @@ from typing import Any, BinaryIO, Union
 
 import msgspec
 
-from infersan.records import Record
+from infersan.records import Decodes, Record, Step
 from infersan.trace import journal
 from infersan.trace.format import (
     FRAME,
     KINDS,
+    MOST_FOLDED,
+    UNDECODABLE,
+    UNTRACED,
     Header,
     NewerFormatError,
     TraceError,
+    decode,
+    decode_frames,
     is_live,
     read_header,
     scan_frames,
@@ -28,7 +32,11 @@ _ANY_RECORD: Any = Union[tuple(KINDS.values())]  # noqa: UP007
 _RECORD = msgspec.msgpack.Decoder(_ANY_RECORD)
 _PLACED = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _NAME = msgspec.msgpack.Decoder(tuple[int, str])
-_UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_FIELDS = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_KIND = msgspec.msgpack.Decoder(str)
+MOST_BYTES = 64 << 20  # read of one region, or of a file with no header; a whole trace has 20 MiB
+LOST_TRACES = "lost/traces"
+_RING_IS_DAMAGED = "some records in the ring are damaged"
 
 
 @dataclass
@@ -57,22 +65,26 @@ class Process:
                     return
                 except TraceError:
                     file.seek(0)
-                    preserved, ring, calls = b"", file.read(), b""
+                    preserved, ring, calls = b"", file.read(MOST_BYTES), b""
                 else:
                     preserved, ring, calls = _regions(
                         file, header, "preserved", "ring", journal.REGION
                     )
                     if not self.live and _has_holes(ring):
-                        self._note("some records in the ring are damaged")
+                        self._note(_RING_IS_DAMAGED)
         except OSError as error:
             self._note(error.strerror or "cannot be read")
             return
-        placed = dict(_decode(_PLACED, preserved)) | dict(_decode(_PLACED, ring))
+        placed = dict(_placed(preserved)) | dict(_placed(ring))
         for position in sorted(placed):
             try:
-                yield _RECORD.decode(placed[position])
-            except _UNDECODABLE:  # a kind from a later version
-                continue
+                record = _RECORD.decode(placed[position])
+            except UNDECODABLE:
+                record = None
+            if record is not None and _is_consistent(record):
+                yield record
+            elif not _is_of_a_later_kind(memoryview(placed[position])):
+                self._note(_RING_IS_DAMAGED)
         yield from journal.records(lambda offset, length: calls[offset : offset + length])
 
     def _note(self, problem: str) -> None:
@@ -80,11 +92,15 @@ class Process:
             self.problems.append(problem)
 
 
-def read_process(path: Path) -> Process:
-    """Never raises: what goes wrong is in `problems`."""
+def read_process(path: Path, file: BinaryIO | None = None) -> Process:
+    """Never raises: what goes wrong is in `problems`. `file` is that path, if it is open."""
     process = Process(path, run=path.absolute().parent.name)
     try:
-        with path.open("rb") as file:
+        if file is None:
+            with path.open("rb") as opened:
+                _load(process, opened)
+        else:
+            file.seek(0)
             _load(process, file)
     except (OSError, NewerFormatError) as error:
         process.problems.append(getattr(error, "strerror", None) or str(error))
@@ -92,12 +108,12 @@ def read_process(path: Path) -> Process:
     return process
 
 
-def read_counters(path: Path) -> dict[str, int]:
+def read_counters(file: BinaryIO) -> dict[str, int]:
     """Of a live process, and much cheaper than all of it. Empty for any other file."""
     try:
-        with path.open("rb") as file:
-            if is_live(file):
-                return _counters(*_regions(file, read_header(file), "counters", "names"))
+        if is_live(file):
+            file.seek(0)
+            return _counters(*_regions(file, read_header(file), "counters", "names"))
     except (OSError, TraceError):
         pass
     return {}
@@ -105,7 +121,8 @@ def read_counters(path: Path) -> dict[str, int]:
 
 def _counters(counts: bytes, names: bytes) -> dict[str, int]:
     values = struct.unpack_from(f"<{len(counts) // 8}Q", counts)
-    return {name: values[slot] for slot, name in _decode(_NAME, names) if 0 <= slot < len(values)}
+    named = decode_frames(_NAME, names)
+    return {name: values[slot] for slot, name in named if 0 <= slot < len(values)}
 
 
 def _load(process: Process, file: BinaryIO) -> None:
@@ -113,7 +130,13 @@ def _load(process: Process, file: BinaryIO) -> None:
         process.live = is_live(file)
     except OSError:  # a file system without locks can still be read
         process.live = False
-    size = os.fstat(file.fileno()).st_size
+    status = os.fstat(file.fileno())
+    size = status.st_size
+    if process.path.name.endswith(UNTRACED) and size == 0:
+        process.started, process.counters = status.st_mtime_ns, {LOST_TRACES: 1}
+        process.problems.append("this process could keep no trace; see the server's log")
+        process.complete = False
+        return
     if process.live and size == 0:  # still being created
         return
     try:
@@ -123,7 +146,7 @@ def _load(process: Process, file: BinaryIO) -> None:
     except TraceError as error:
         # Frames delimit themselves, so findings outlive the header.
         file.seek(0)
-        process.kept = _kept(file.read())
+        process.kept = list(decode_frames(_RECORD, file.read(MOST_BYTES)))
         process.problems.append(str(error))
         process.complete = False
         return
@@ -140,9 +163,17 @@ def _load(process: Process, file: BinaryIO) -> None:
         file, header, "counters", "names", "violations", "notes"
     )
     process.counters = _counters(counts, names)
-    process.kept = _kept(violations) + _kept(notes)
-    for what, data in (("counters", names), ("violations", violations), ("notes", notes)):
-        if not process.live and _damaged(data):
+    if max(length for _, length in header.regions.values() or [(0, 0)]) > MOST_BYTES:
+        process.problems.append(f"only the first {MOST_BYTES >> 20} MiB of each region are read")
+        process.complete = False
+    process.kept = [*decode_frames(_RECORD, violations), *decode_frames(_RECORD, notes)]
+    logs = (
+        ("counters", names, _NAME),
+        ("violations", violations, _RECORD),
+        ("notes", notes, _RECORD),
+    )
+    for what, data, decoder in logs:
+        if not process.live and _damaged(data, decoder):
             process.problems.append(f"some {what} are damaged")
             process.complete = False
 
@@ -154,25 +185,40 @@ def _regions(file: BinaryIO, header: Header, *names: str) -> list[bytes]:
     for name in names:
         offset, length = header.regions.get(name, (0, 0))
         file.seek(min(body + offset, size))
-        regions.append(file.read(min(length, size)))
+        regions.append(file.read(min(length, size, MOST_BYTES)))
     return regions
 
 
-def _decode(decoder: "msgspec.msgpack.Decoder[Any]", data: bytes) -> Iterator[Any]:
+def _placed(data: bytes) -> Iterator[tuple[int, msgspec.Raw]]:
     for _, payload in scan_frames(data):
         try:
-            yield decoder.decode(payload)
-        except _UNDECODABLE:  # a kind from a later version
+            yield _PLACED.decode(payload)
+        except UNDECODABLE:
             continue
 
 
-def _kept(data: bytes) -> list[Record]:
-    return list(_decode(_RECORD, data))
+def _is_consistent(record: Record) -> bool:
+    """Readers pair these lists up, and make a step of each time."""
+    if isinstance(record, Decodes):
+        return len(record.times) <= MOST_FOLDED and len(record.sequences) == len(record.starts)
+    if isinstance(record, Step):
+        return len(record.sequences) == len(record.starts) == len(record.counts)
+    return True
 
 
-def _damaged(log: bytes) -> bool:
-    """Whether a log is anything but frames end to end, and then zeros."""
-    end = sum(FRAME.size + len(payload) for _, payload in scan_frames(log))
+def _is_of_a_later_kind(payload: memoryview) -> bool:
+    fields = decode(_FIELDS, payload)
+    kind = decode(_KIND, memoryview(fields[0])) if fields else None
+    return kind is not None and kind not in KINDS
+
+
+def _damaged(log: bytes, decoder: "msgspec.msgpack.Decoder[Any]") -> bool:
+    """Whether a log is anything but readable frames end to end, and then zeros."""
+    end = 0
+    for _, payload in scan_frames(log):
+        if decode(decoder, payload) is None and not _is_of_a_later_kind(payload):
+            return True
+        end += FRAME.size + len(payload)
     return log.count(0, end) < len(log) - end
 
 
@@ -180,8 +226,10 @@ def _has_holes(ring: bytes) -> bool:
     """Whether frames are missing between the oldest and the newest."""
     spans = []
     for offset, payload in scan_frames(ring):
-        with contextlib.suppress(*_UNDECODABLE):
+        try:
             spans.append((_PLACED.decode(payload)[0], FRAME.size + len(payload), offset))
+        except UNDECODABLE:
+            return True
     return any(
         offset > 0 and position != previous + length  # at offset 0 the ring wrapped
         for (previous, length, _), (position, _, offset) in pairwise(sorted(spans))

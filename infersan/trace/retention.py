@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import re
+import shutil
 import stat
 import time
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from infersan.trace.format import MARKER, SUFFIX, TraceError, is_live, read_head
 
 _FULL_SIZE = 20 << 20
 _LEAST_SIZE = 64 << 10
+_EMPTY_SIZE = 4 << 10  # what an empty file counts for, or a crash loop could leave any number
 _LOCK_SECONDS = 5.0
-_OUR_NAME = re.compile(rf".+-\d+-[0-9a-f]{{8}}{re.escape(SUFFIX)}(\.tmp)?")
+_OUR_NAME = re.compile(rf".+-\d+-[0-9a-f]{{8}}(\.untraced)?{re.escape(SUFFIX)}(\.tmp)?")
 
 
 @contextlib.contextmanager
@@ -27,6 +29,12 @@ def reserve(directory: Path, run_folder: Path, max_bytes: int) -> Iterator[int]:
         free = _prune(directory, run_folder, max_bytes, 2 * wanted)
         if free < _LEAST_SIZE:
             raise OSError(errno.EDQUOT, "runs in use fill INFERSAN_MAX_DISK", str(directory))
+        # The server's own logs and caches may need the rest of a disk that is nearly full.
+        disk = shutil.disk_usage(directory)
+        if disk.total:  # some network file systems give no size
+            free = min(free, disk.free)
+        if free < _LEAST_SIZE:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         yield max(min(wanted, free // 2), _LEAST_SIZE)
 
 
@@ -57,7 +65,9 @@ def _turn(directory: Path) -> Iterator[None]:
 def _prune(directory: Path, run_folder: Path, max_bytes: int, needed: int) -> int:
     """Deletes ended runs until `needed` bytes are free, and returns how many are."""
     runs = {folder: _our_files(folder) for folder in directory.iterdir()}
-    free = max_bytes - sum(sum(files.values()) for files in runs.values())
+    free = max_bytes - sum(
+        size or _EMPTY_SIZE for files in runs.values() for size in files.values()
+    )
     if free >= needed:
         return free
     ended = [
@@ -71,7 +81,7 @@ def _prune(directory: Path, run_folder: Path, max_bytes: int, needed: int) -> in
         with contextlib.suppress(OSError):
             for path, size in runs[folder].items():
                 path.unlink(missing_ok=True)
-                free += size
+                free += size or _EMPTY_SIZE
             folder.rmdir()  # fails, as it should, if someone left a file of their own there
     return free
 

@@ -8,7 +8,17 @@ from pathlib import Path
 import msgspec
 
 from infersan.records import Violation
-from infersan.trace.format import FRAME, MARKER, SUFFIX, TraceError, read_header, scan_frames
+from infersan.trace.format import (
+    FRAME,
+    MARKER,
+    SUFFIX,
+    TraceError,
+    decode,
+    read_header,
+    scan_frames,
+)
+
+_VIOLATION = msgspec.msgpack.Decoder(Violation)
 
 
 class Tail:
@@ -45,4 +55,5 @@ class _File:
             if frame is None:  # half written
                 return
             self._at += length
-            yield msgspec.msgpack.decode(frame[1], type=Violation)
+            if violation := decode(_VIOLATION, frame[1]):
+                yield violation

@@ -4,8 +4,6 @@ import contextlib
 import fcntl
 import mmap
 import os
-import re
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -14,10 +12,10 @@ from typing import BinaryIO
 
 import msgspec
 
-from infersan.records import Record
-from infersan.trace import journal, retention
+from infersan.records import Gap, Record, Violation
+from infersan.trace import files, journal, retention
 from infersan.trace.findings import Findings
-from infersan.trace.format import KEPT, SUFFIX, VERSION, Header, lay_out, pack_header, schema
+from infersan.trace.format import KEPT, UNTRACED, VERSION, Header, lay_out, pack_header, schema
 from infersan.trace.journal import Journal
 from infersan.trace.log import Log
 from infersan.trace.ring import Ring
@@ -25,6 +23,9 @@ from infersan.trace.ring import Ring
 _SLOTS = 512
 _SPARE_SLOT = _SLOTS - 1  # has no name, and takes the counts of names that found no room
 LOSSES = ("records", "violations", "revisions", "details", "notes", "histories", "counters")
+_DELETED = Gap(
+    "trace", "it was deleted while the process ran; this copy may lack later steps and violations"
+)
 
 
 class BaseWriter:
@@ -68,6 +69,13 @@ class BaseWriter:
     def keep(self, record: Record) -> None:
         """Stores a Violation, Gap, InternalError or FixState apart from the ring. Thread-safe."""
 
+    @property
+    def is_deleted(self) -> bool:
+        return False
+
+    def restore(self) -> None:
+        """If the file was deleted and holds violations, puts a copy of it back."""
+
     def close(self) -> None:
         """Ends the trace. Later calls and counts are harmless, and are not recorded."""
 
@@ -81,6 +89,17 @@ class NullWriter(BaseWriter):
     def __init__(self) -> None:
         super().__init__(memoryview(bytearray(8 * _SLOTS)), Log(memoryview(bytearray(32 << 10))))
         self.write = lambda record: None
+        self._sign: BinaryIO | None = None
+
+    def leave_sign(self, directory: Path, run: str) -> None:
+        """An empty file, for which even a full disk has room, tells readers of the process."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            self._sign = files.create_locked(files.new_path(directory, run, UNTRACED), undo)
+            undo.pop_all()
+
+    def close(self) -> None:
+        if self._sign:
+            self._sign.close()
 
 
 class Writer(BaseWriter):
@@ -90,11 +109,11 @@ class Writer(BaseWriter):
         self, directory: Path, run: str, info: dict[str, str | int], max_bytes: int
     ) -> None:
         self._pid = os.getpid()
-        name = f"{_file_name(socket.gethostname())}-{self._pid}-{os.urandom(4).hex()}{SUFFIX}"
-        self.path = directory / _file_name(run) / name
+        self.path = files.new_path(directory, run)
+        self._violations = 0
         self._header = Header(VERSION, run, dict(info), time.time_ns(), 0, schema(), {})
 
-        directory.mkdir(0o700, parents=True, exist_ok=True)
+        files.make_folder(directory)
         with retention.reserve(directory, self.path.parent, max_bytes) as size:
             # The slack is for the table of regions, which is not in the header yet.
             self._header.regions = _regions(size - len(pack_header(self._header)) - 512)
@@ -115,6 +134,25 @@ class Writer(BaseWriter):
         with self._lock:
             self._findings.keep(record)
             self.counts[self.counter(KEPT)] += 1
+            if isinstance(record, Violation):
+                self._violations = count = self._violations + 1
+                if count <= 8 or count & (count - 1) == 0:  # a flood makes few copies
+                    self.restore()
+
+    @property
+    def is_deleted(self) -> bool:
+        try:
+            return not self._file.closed and os.fstat(self._file.fileno()).st_nlink == 0
+        except OSError:  # as on NFS
+            return True
+
+    def restore(self) -> None:
+        with self._lock:
+            if self._violations and os.getpid() == self._pid and self.is_deleted:
+                self._findings.keep(_DELETED)
+                with contextlib.suppress(OSError):
+                    files.make_folder(self.path.parent)
+                    self._compact()
 
     def close(self) -> None:
         if os.getpid() != self._pid:  # a forked child inherits exit handlers, not the trace
@@ -124,8 +162,14 @@ class Writer(BaseWriter):
                 return
             if self._journal and self._journal.life == "running":
                 self._journal.beat("exited")  # or its peers would take it for dead
-            with contextlib.suppress(OSError):  # then the full-size file stays, and reads as well
-                self._compact()
+            self._header.ended = time.time_ns()
+            if self.is_deleted:
+                self.restore()
+            else:
+                with contextlib.suppress(
+                    OSError
+                ):  # then the full-size file stays, and reads as well
+                    self._compact()
             with contextlib.suppress(OSError), self._file:
                 # The mapping holds a copy of the descriptor, so closing would not unlock.
                 fcntl.flock(self._file, fcntl.LOCK_UN)
@@ -134,19 +178,14 @@ class Writer(BaseWriter):
         """Replaces the file with its used parts. Truncating would SIGBUS a thread still writing."""
         parts = {"counters": self.counts[: len(self._slots)].tobytes()}
         parts |= {name: part.contents().tobytes() for name, part in self._parts.items()}
-        self._header.ended = time.time_ns()
         self._header.regions = lay_out({name: len(part) for name, part in parts.items()})
         draft = self.path.with_name(self.path.name + ".tmp")
         try:
-            with _open_private(draft) as file:
+            with files.create(draft) as file:
                 file.writelines([pack_header(self._header), *parts.values()])
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def _file_name(text: str) -> str:
-    return re.sub(r"^\.|[^\w.-]", "_", text, flags=re.ASCII)[:100] or "_"
 
 
 def _regions(size: int) -> dict[str, tuple[int, int]]:
@@ -164,19 +203,12 @@ def _regions(size: int) -> dict[str, tuple[int, int]]:
     return lay_out(sizes | {"ring": size - sum(sizes.values())})
 
 
-def _open_private(path: Path) -> BinaryIO:
-    return open(path, "x+b", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-
 def _create(path: Path, header: Header) -> tuple[BinaryIO, memoryview]:
     """Returns the locked file, and its regions mapped into memory."""
     head = pack_header(header)
     size = len(head) + sum(length for _, length in header.regions.values())
     with contextlib.ExitStack() as undo:
-        path.parent.mkdir(0o700, exist_ok=True)
-        undo.callback(_remove, path)
-        file = undo.enter_context(_open_private(path))
-        fcntl.flock(file, fcntl.LOCK_EX)
+        file = files.create_locked(path, undo)
         file.write(head)
         file.flush()
         # On a full disk, touching a mapped page that has no block behind it is SIGBUS.
@@ -191,9 +223,3 @@ def _create(path: Path, header: Header) -> tuple[BinaryIO, memoryview]:
         pages[:] = bytes(len(pages))
         undo.pop_all()
     return file, memory[len(head) :]
-
-
-def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink(missing_ok=True)
-        path.parent.rmdir()

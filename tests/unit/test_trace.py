@@ -185,6 +185,20 @@ def test_files_are_private_and_stay_in_the_folder(tmp_path, closed):
     assert [path.stat().st_mode & 0o777 for path in paths] == [0o600, 0o700, 0o700]
 
 
+@pytest.mark.parametrize("umask", [0, 0o022, 0o277, 0o777], ids=oct)
+def test_no_umask_changes_the_modes(tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        live, closed = (start(tmp_path / "state" / "traces", run) for run in ("live", "closed"))
+        closed.close()
+        NullWriter().leave_sign(tmp_path / "state" / "traces", "untraced")
+    finally:
+        os.umask(before)
+    modes = [(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")]
+    assert sorted(modes) == [(False, 0o600)] * 3 + [(True, 0o700)] * 5
+    live.close()
+
+
 def test_a_full_disk_raises_and_leaves_nothing(tmp_path, monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -199,9 +213,21 @@ def test_a_deleted_folder_does_no_harm(tmp_path):
     writer = start(tmp_path / "traces")
     shutil.rmtree(tmp_path / "traces")
     writer.write(step(1))
-    writer.keep(violation())
     writer.close()
-    assert read(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_deleted_trace_is_put_back_once_it_holds_a_violation(tmp_path):
+    writer = start(tmp_path / "traces")
+    writer.write(step(1))
+    shutil.rmtree(tmp_path / "traces")
+    writer.keep(violation())
+    (run,) = read(tmp_path)
+    assert (run.violations, steps(run), run.problems) == ([violation()], [1], [])
+    assert "deleted" in run.gaps[0].reason
+    writer.write(step(2))
+    writer.close()
+    assert steps(read(tmp_path)[0]) == [1, 2]
 
 
 def test_closing_shrinks_the_file_and_later_calls_are_harmless(tmp_path):

@@ -11,6 +11,7 @@ from infersan.dashboards.viewer.gather import Member
 
 # What is known of one rank at one sequence number. `page/data.js` has the same list.
 SAME, DIFFERS, MISSING, UNKNOWN = range(4)
+MOST_ABSENT = 64  # lanes of a group for ranks whose traces are not here
 Kind = tuple[str, str, tuple[int, ...], str, int]
 
 
@@ -37,7 +38,8 @@ def align(
     fields = "step", "stage", "time"
     first = {field: np.zeros_like(sequence) for field in ("engine", *fields)}
     aligned: dict[int, Table] = {}
-    for rank in reversed(dict.fromkeys([*ranks, *tables])):
+    hidden = {*[rank for rank in dict.fromkeys(ranks) if rank not in tables][MOST_ABSENT:]}
+    for rank in reversed([rank for rank in dict.fromkeys([*ranks, *tables]) if rank not in hidden]):
         cells = aligned[rank] = {field: np.zeros_like(sequence) for field in fields}
         cells |= {"kind": np.full_like(sequence, -1), "state": np.full_like(sequence, UNKNOWN)}
         if (table := tables.get(rank)) is None:
@@ -52,7 +54,7 @@ def align(
         # A hole further back was overwritten, or lies inside a graph's one entry.
         if settled:
             cells["state"][sequence > table["sequence"][-1]] = MISSING
-    _mark_differences(list(aligned.values()), kinds, lockstep=name.startswith("tp:"))
+    _mark_differences([aligned[rank] for rank in tables], kinds, lockstep=name.startswith("tp:"))
     return Alignment({"sequence": sequence, **first}, dict(reversed(aligned.items())))
 
 

@@ -42,6 +42,9 @@ def weights_changed(core: Any) -> None:
 
 class SchedulerWatch:
     def __init__(self, monitor: Monitor, scheduler: Any) -> None:
+        # Before anything is attached: half of the hooks would fill books that nobody empties.
+        for name in ("schedule", "update_from_output", "shutdown"):
+            original(scheduler, name)  # raises if there is none
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
         scrub_guard = Guard(monitor, "the zeroing of blocks", ["device.finite"])
@@ -65,6 +68,7 @@ class SchedulerWatch:
         )
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
         self._watchdog = Watchdog(monitor, self.replica, self.queues)
+        self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
         self._hook(scheduler, monitor)
         if scheduler.connector is not None:
             connector.attach(monitor, scheduler, self.replica, self._pool, self._guard)
@@ -81,8 +85,6 @@ class SchedulerWatch:
         )
 
     def _hook(self, scheduler: Any, monitor: Monitor) -> None:
-        for name in ("schedule", "update_from_output"):
-            original(scheduler, name)  # raises if there is none
         cls, alive = type(scheduler), weakref.ref(scheduler)
         shutdown = original(scheduler, "shutdown")
         guard, levers, replica, pool = self._guard, self._levers, self.replica, self._pool
@@ -119,7 +121,7 @@ class SchedulerWatch:
                         self._add_reshuffle(step, schedule)
                     step.infersan = replica.dispatch(schedule)
                 except Exception as error:
-                    self._give_up(error)
+                    guard.trip(error)
             return step
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
@@ -134,7 +136,7 @@ class SchedulerWatch:
                         riders and riders.get(relay.KEY),
                     )
                 except Exception as error:
-                    self._give_up(error)
+                    guard.trip(error)
             update = cls.update_from_output
             if a or k:
                 outputs = update(alive(), scheduler_output, model_runner_output, *a, **k)
@@ -148,7 +150,7 @@ class SchedulerWatch:
                 if levers.unannounced:  # even when switched off, or these clients would hang
                     levers.announce(outputs)
             except Exception as error:
-                self._give_up(error)
+                guard.trip(error)
             return outputs
 
         def on_shutdown(*args: Any, **kwargs: Any) -> Any:
@@ -160,10 +162,6 @@ class SchedulerWatch:
         scheduler.schedule = on_schedule
         scheduler.update_from_output = on_update
         scheduler.shutdown = on_shutdown
-
-    def _give_up(self, error: Exception) -> None:
-        self._watchdog.stop()
-        self._guard.trip(error)
 
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """To the books, zeroing a block is handing it out. A connector's loads exempt some."""
