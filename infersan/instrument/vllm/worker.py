@@ -228,31 +228,40 @@ class WorkerWatch:
         """A step that samples answers None first; its verdict waits for the real output."""
         if output is None:
             return output
-        captured, self._captured = self._captured, None
-        if self._graphs:
-            self._graphs.end()
-        checked, stamp = self._device.end() if self._device else None, self._stamp
-        transfers = self._connector.after_step() if self._connector else None
-        sketches = self._parallel.sketches() if self._parallel else ()
-        verdict = self._rank.take_verdict(even_empty=captured is not None or bool(sketches))
-        if verdict and sketches:
-            verdict.sketches = sketches
-        if self._unheard:
-            waits = captured is not None or checked is not None
-            output = self._guard(relay.blank_output, output, waits) or output
+        try:
+            captured, self._captured = self._captured, None
+            if self._graphs:
+                self._graphs.end()
+            checked, stamp = self._device.end() if self._device else None, self._stamp
+            transfers = self._connector.after_step() if self._connector else None
+            sketches = self._parallel.sketches() if self._parallel else ()
+            verdict = self._rank.take_verdict(even_empty=captured is not None or bool(sketches))
+            if verdict and sketches:
+                verdict.sketches = sketches
+            if self._unheard:
+                waits = captured is not None or checked is not None
+                output = self._guard(relay.blank_output, output, waits) or output
+        except Exception as error:
+            self._relay_guard.trip(error)
+            return output
         if verdict is None and transfers is None and checked is None:
             return output
 
         def complete() -> list[Verdict]:
-            news = transfers() if transfers else []
-            events = checked() if checked else ()
-            found = self._rank.judge(events, stamp) if events and stamp else []
-            if not (verdict or news or found):
+            # This may run later, on another thread, and so outside the guard below.
+            try:
+                news = transfers() if transfers else []
+                events = checked() if checked else ()
+                found = self._rank.judge(events, stamp) if events and stamp else []
+                if not (verdict or news or found):
+                    return []
+                whole = verdict or Verdict(self._rank.number)
+                whole.findings += found
+                whole.states, whole.transfers = captured and self._state_guard(captured), news
+                return [whole]
+            except Exception as error:
+                self._relay_guard.trip(error)
                 return []
-            whole = verdict or Verdict(self._rank.number)
-            whole.findings += found
-            whole.states, whole.transfers = captured and self._state_guard(captured), news
-            return [whole]
 
         return self._relay_guard(relay.attach, output, complete) or output
 
