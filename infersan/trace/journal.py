@@ -167,6 +167,11 @@ def status(read: Read) -> tuple[int, Life]:
     return beat, _LIVES[life] if life < len(_LIVES) else "retired"
 
 
+def retired(contents: bytes) -> bytes:
+    """For a copy of a journal, whose stillness would be taken for its process's death."""
+    return contents and _STATUS.pack(0, _LIVES.index("retired")) + contents[_STATUS.size :]
+
+
 def pose(read: Read) -> Pose | None:
     """None while it is being rewritten."""
     return next(decode_frames(_POSES, read(_POSE, _DIRECTORY - _POSE)), None)

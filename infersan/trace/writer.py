@@ -178,6 +178,8 @@ class Writer(BaseWriter):
         """Replaces the file with its used parts. Truncating would SIGBUS a thread still writing."""
         parts = {"counters": self.counts[: len(self._slots)].tobytes()}
         parts |= {name: part.contents().tobytes() for name, part in self._parts.items()}
+        if journal.REGION in parts and not self._header.ended:
+            parts[journal.REGION] = journal.retired(parts[journal.REGION])
         self._header.regions = lay_out({name: len(part) for name, part in parts.items()})
         draft = self.path.with_name(self.path.name + ".tmp")
         try:
