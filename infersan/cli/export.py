@@ -5,7 +5,7 @@ import sys
 from pathlib import PurePath
 
 from infersan import settings
-from infersan.cli.output import read_all, writing
+from infersan.cli.output import STANDARD_OUTPUT, read_all, writing
 from infersan.dashboards import jsonl, perfetto
 from infersan.dashboards.text import counted, printable
 from infersan.errors import UsageError
@@ -53,14 +53,14 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         count = write(runs, file)
     for problem in (problem for each in runs for problem in each.problems):
         print(f"infersan: {printable(problem)}", file=sys.stderr)
-    if args.output in ("-", "/dev/stdout"):
+    if args.output in STANDARD_OUTPUT:
         return "", 0
     done = f"Wrote {counted(count, unit)} of {counted(len(runs), 'run')} to {args.output}."
     return printable(done) + (" Open it in ui.perfetto.dev." if form == "perfetto" else ""), 0
 
 
 def _guess(output: str) -> str:
-    if output in ("-", "/dev/stdout"):
+    if output in STANDARD_OUTPUT:
         return "jsonl"
     if form := _EXTENSIONS.get(PurePath(output.lower().removesuffix(".gz")).suffix):
         return form

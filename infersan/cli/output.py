@@ -14,6 +14,8 @@ from infersan.errors import UsageError
 from infersan.trace.format import MAGIC, SUFFIX
 from infersan.trace.reader import Run, read
 
+STANDARD_OUTPUT = "-", "/dev/stdout"
+
 
 def read_all(paths: list[str]) -> list[Run]:
     """The runs under all of `paths`, or else under INFERSAN_DIR, oldest first. May be empty."""
@@ -43,7 +45,7 @@ def writing(path: str) -> Iterator[BinaryIO]:
 
 
 def _opened(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
-    if path in ("-", "/dev/stdout"):
+    if path in STANDARD_OUTPUT:
         return _standard_output()
     if not path:
         raise UsageError("the output's name is empty")

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     runs = output.read_all(args.paths)
     with output.writing(args.output) as file:
         file.write(viewer.render(runs))
-    if args.output in ("-", "/dev/stdout"):
+    if args.output in output.STANDARD_OUTPUT:
         return "", 0
     found = sum(len(run.violations) for run in runs)
     holds = f"{counted(len(runs), 'run')}, {counted(found, 'violation')}"
