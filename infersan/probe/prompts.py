@@ -18,13 +18,16 @@ _JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 
 def read(path: str) -> tuple[Case, ...]:
     """Cases are named for their line. Errors name the line too, and never quote it."""
-    text = _text(path)
-    lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    text = re.sub(r"\r\n?", "\n", _text(path))
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     records: list[tuple[str, Any]] = [(f"line-{n}", line.strip()) for n, line in lines]
-    if path.lower().endswith((".json", ".jsonl", ".ndjson")) or _JSON.match(text):
+    if records and (path.lower().endswith((".json", ".jsonl", ".ndjson")) or _JSON.match(text)):
         try:
             whole = json.loads(text)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            is_array = text.lstrip().startswith("[")
+            if is_array and isinstance(error, json.JSONDecodeError) and error.msg != "Extra data":
+                raise _not_json(path, f"line-{error.lineno}", error) from None
             records = [(name, _parsed(path, name, line)) for name, line in records]
         else:
             items = whole if isinstance(whole, list) else [whole]
@@ -61,8 +64,18 @@ def _parsed(path: str, name: str, line: str) -> Any:
     try:
         return json.loads(line.lstrip("\ufeff"))  # files that were joined keep their marks
     except (ValueError, RecursionError) as error:
-        why = getattr(error, "msg", "nested too deeply")
-        raise UsageError(f"{path}, {name.replace('-', ' ')}: not JSON ({why})") from None
+        raise _not_json(path, name, error) from None
+
+
+def _not_json(path: str, name: str, error: Exception) -> UsageError:
+    why = "nested too deeply"
+    if isinstance(error, json.JSONDecodeError):
+        why = error.msg
+        if error.doc.startswith(("#", "//", "/*", "```"), error.pos):
+            why = "remove the comment or the Markdown fence"
+        elif error.doc[: error.pos].rstrip().endswith(",") and error.doc[error.pos :][:1] in "]}":
+            why = "remove the comma before the end"
+    return UsageError(f"{path}, {name.replace('-', ' ')}: not JSON ({why})")
 
 
 def _case(path: str, name: str, record: Any) -> Case:

@@ -67,8 +67,11 @@ def test_prompts_are_read_as_saved(tmp_path, encoding, text):
         (b'{"prompt": "a"}\n{"messages": ["b"]}', "line 2: expected"),
         (b"caf\xe9", "save it as UTF-8"),
         (b"a\n" * 1001, "the limit is 1,000"),
+        (b'[\r "a",\r "b"\r "c"\r]', "line 4: not JSON"),
+        (b'[\n "a",\n "b",\n]', "comma"),
+        (b'{"prompt": "a"}\n# {"prompt": "b"}', "line 2: .*comment"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_bad_prompt_file_is_refused_with_the_cause(tmp_path, data, words):
     (tmp_path / "file").write_bytes(data)
