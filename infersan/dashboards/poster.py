@@ -145,13 +145,15 @@ class Poster:
             elif not failure and self._form.resend_for_seconds:
                 if not self._firing:
                     self._resend_due = now + RESEND_SECONDS
-                self._firing[notice.topic] = body, now + self._form.resend_for_seconds
+                # Two topics may share labels, and the older, once ended, would resolve the newer.
+                labels = tuple(body[0]["labels"].values())
+                self._firing[labels] = body, now + self._form.resend_for_seconds
         if not (failure and waiting.has_failed):
             self._tell(notice, failure)
 
     def _resend(self) -> None:
         now = time.monotonic()
-        self._firing = {topic: each for topic, each in self._firing.items() if each[1] > now}
+        self._firing = {key: each for key, each in self._firing.items() if each[1] > now}
         if self._firing:
             self._post([alert for body, _ in self._firing.values() for alert in body])
 

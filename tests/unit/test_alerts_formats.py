@@ -128,8 +128,11 @@ def test_an_alertmanager_alert_ends_after_it_starts_though_a_clock_is_ahead():
 
 def test_alertmanager_is_sent_an_alert_again_until_well_after_its_end(receiver, monkeypatch):
     monkeypatch.setattr(poster, "RESEND_SECONDS", 0.01)
-    announce(f"http://{receiver.host}/api/v2/alerts", violation())
-    first, second, third = (receiver.bodies.get(timeout=PATIENCE) for _ in range(3))
+    older, newer = violation("older", tokens_escaped=1), violation("newer")  # with equal labels
+    announce(f"http://{receiver.host}/api/v2/alerts", older, newer)
+    bodies = iter(lambda: receiver.bodies.get(timeout=PATIENCE), None)
+    first = next(body for body in bodies if body[0]["annotations"]["violation"] == "newer")
+    second, third = next(bodies), next(bodies)
     monkeypatch.setattr(poster, "RESEND_SECONDS", 1e4)
     time.sleep(0.1)  # for the last round, so that the thread does not outlive its receiver awake
     assert first == second == third
