@@ -101,6 +101,7 @@ def test_the_sampler_sets_the_share_of_steps(sampler, argument, share):
         f"{OTLP}ENDPOINT",
         f"{OTLP}PROTOCOL",
         f"{OTLP}TIMEOUT",
+        f"{OTLP}COMPRESSION",
         "OTEL_TRACES_EXPORTER",
         "OTEL_TRACES_SAMPLER",
         "OTEL_TRACES_SAMPLER_ARG",
@@ -136,6 +137,8 @@ def test_strict_sends_the_violation_before_it_exits_whatever_the_sampler(otlp, t
         "OTEL_SERVICE_NAME": "chat",
         "OTEL_RESOURCE_ATTRIBUTES": "zone=a",
         f"{OTLP}HEADERS": "x-key=a%20b,s3cret",
+        f"{OTLP}COMPRESSION": "gzip" if protocol == "grpc" else "",
+        f"{OTLP}TRACES_COMPRESSION": "none",
     }
     env[f"{OTLP}ENDPOINT"] = env[f"{OTLP}ENDPOINT"].replace("//", "//ada:s3cret@")
     done = run(tmp_path, env)

@@ -23,6 +23,7 @@ class Target:
     endpoint: str = field(default="", repr=False)
     headers: str = field(default="", repr=False)
     timeout: float = _TIMEOUT_SECONDS
+    compression: str = "none"
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,17 @@ class _Variables:
         elif signal not in variable:
             url = url._replace(path=f"{url.path.rstrip('/')}/v1/{signal.lower()}")
         headers = self._option(signal, "HEADERS")[1]
-        return Target(protocol, url.geturl(), headers, self._timeout(signal))
+        compression = self._compression(signal)
+        return Target(protocol, url.geturl(), headers, self._timeout(signal), compression)
+
+    def _compression(self, signal: str) -> str:
+        """Left to itself, the SDK's gRPC exporter raises on `none`, which is specified."""
+        variable, name = self._option(signal, "COMPRESSION")
+        if name.lower() in ("gzip", "deflate"):
+            return name.lower()
+        if name.lower() not in ("", "none"):
+            self._wrong(variable, "gzip, deflate or none", "using none")
+        return "none"
 
     def _timeout(self, signal: str) -> float:
         """The specification means milliseconds, and Python's SDK, which vLLM uses, seconds."""

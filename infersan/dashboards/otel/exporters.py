@@ -19,6 +19,7 @@ _SIGNALS: dict[str, tuple[str, str, Any, Any]] = {
     "spans": ("trace_exporter", "OTLPSpanExporter", ConsoleSpanExporter, SpanExportResult),
     "metrics": ("metric_exporter", "OTLPMetricExporter", ConsoleMetricExporter, MetricExportResult),
 }
+_HAS_COMPRESSION = {"grpc": "grpc", "http": "opentelemetry.exporter.otlp.proto.http"}
 
 
 def resource(service: str) -> Resource:
@@ -38,9 +39,8 @@ def create(signal: str, target: Target, complaints: quiet.Complaints) -> Any:
     if target.protocol == "console":
         return _Exporter(console(), signal, complaints)
     package = "grpc" if target.protocol == GRPC else "http"
-    cls = getattr(
-        importlib.import_module(f"opentelemetry.exporter.otlp.proto.{package}.{module}"), name
-    )
+    otlp = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{package}.{module}")
+    methods = importlib.import_module(_HAS_COMPRESSION[package]).Compression
     quiet.cover_loggers()
     url, headers = urlsplit(target.endpoint), dict(parse_env_headers(target.headers, liberal=True))
     credentials, _, host = url.netloc.rpartition("@")
@@ -48,7 +48,12 @@ def create(signal: str, target: Target, complaints: quiet.Complaints) -> Any:
         token = base64.b64encode(unquote_to_bytes(credentials)).decode()
         headers.setdefault("authorization", f"Basic {token}")
     endpoint = url._replace(netloc=host).geturl().removeprefix("//")
-    exporter = cls(endpoint=endpoint, headers=headers, timeout=target.timeout)
+    method = methods[
+        "NoCompression" if target.compression == "none" else target.compression.title()
+    ]
+    exporter = getattr(otlp, name)(
+        endpoint=endpoint, headers=headers, timeout=target.timeout, compression=method
+    )
     quiet.cover_loggers()
     return _Exporter(exporter, signal, complaints)
 
