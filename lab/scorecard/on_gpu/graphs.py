@@ -46,6 +46,9 @@ def grown_workspace(defective: bool) -> Seen:
 
     jobs = [Job(f"victim-{n}", prompt(n, 40 + 30 * n), 24, wait=3) for n in range(6)]
     right = expected("moe", jobs)
+    # It needs CUTLASS, which a bare wheel lacks, for a kernel that float32 inputs never reach.
+    gate = "vllm.model_executor.layers.fused_moe.router.gate_linear:GateLinear"
+    patch(f"{gate}._register_sm90_bf16x3_warmup")(lambda *_: None)
     if defective:
         patch(f"{_RUNNER}:lock_workspace")(lambda *_: None)
 
@@ -54,7 +57,7 @@ def grown_workspace(defective: bool) -> Seen:
             current_workspace_manager()._current_workspaces[0] = None  # no warm-up has sized it
             return capture(*args, **kwargs)
 
-    llm = start("moe")
+    llm = start("moe", moe_backend="triton")
     struck()
     return served(llm, jobs, right)
 

@@ -19,13 +19,16 @@ _DELAY = 40_000_000  # cycles: about 20 ms
 
 
 def dirty_null_block(defective: bool) -> Seen:
-    """A hit on a sliding window has the null block behind the window, in a tile with a real one."""
-    jobs = [Job("victim", prompt(0, 200), 8)]
+    """A hit on a sliding window has the null block behind the window, in a tile with a real one.
+
+    Only the kernel for more than eight new tokens has tiles that are wider than a block.
+    """
+    jobs = [Job("victim", prompt(0, 264), 8)]
     right = expected("sliding", jobs)
     gpu_device.keep_tokens_in_vocabulary()
     _mask_by_weight_alone()
     llm = start("sliding", block_size=16)
-    driver.run(llm, [Job("first", jobs[0].prompt, 1)])
+    driver.run(llm, [Job("first", jobs[0].prompt[:200], 1)])
     if defective:
         runner = llm.llm_engine.model_executor.driver_worker.worker.model_runner
         for cache in runner.kv_caches:
