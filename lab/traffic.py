@@ -34,7 +34,7 @@ MODES = {
     "contain": {"INFERSAN": "contain", "INFERSAN_FIXES": ""},
     "off": {"INFERSAN": "0", "INFERSAN_FIXES": ""},
 }
-_SEEDS_PER_PROCESS = 20  # the first engine in a process takes ten times as long to start
+_SEEDS_PER_PROCESS = 100  # the first engine in a process takes ten times as long to start
 _TIMEOUT = 1800  # for a process, which may be running at the lowest priority
 
 
@@ -65,23 +65,28 @@ def random_setup(seed: int, contended: bool) -> Setup:
     draw = random.Random(f"setup {seed}")
     size = draw.choice([2, 4] if contended else [2, 4, 8, 16])
     full, sliding = Group("full", size), Group("sliding", size, draw.randint(2, 5 * size))
+    chunked, state = Group("chunked", size, size * draw.randint(1, 4)), Group("mamba", size)
+    wide = (Group("full", 16), Group("mamba", 16))
     layouts = [
         (full,),
         (full,),
         (sliding,),
-        (Group("chunked", size, size * draw.randint(1, 4)),),
+        (chunked,),
         (full, sliding),
         (Group("full", 2 * size), sliding),
-        (full, Group("mamba", size)),
-        (Group("full", 16), Group("mamba", 16)),
+        (full, state),
+        wide,
     ]
+    if not contended:
+        longer = Group("sliding", size, sliding.span + size + 1)
+        layouts += [(full, chunked), (sliding, longer), (sliding, state), (full, sliding, state)]
     groups = draw.choice(layouts)
     prefix_caching = draw.random() < 0.9 or contended
-    partial_hits = groups is layouts[-1] and prefix_caching
+    partial_hits = groups is wide and prefix_caching
 
     runner = draw.choice(runners()).name
     drafts = draw.choice([0, 0, 1, 3])
-    if groups[0].kind == "chunked" and VLLM < (0, 35):
+    if chunked in groups and VLLM < (0, 35):
         drafts = 0  # 0.30 refuses EAGLE with chunked local attention
     async_scheduling = draw.random() < 0.6
     # Where there are two runners, only V1 has n-gram drafts, and only without async scheduling.
@@ -106,7 +111,7 @@ def random_setup(seed: int, contended: bool) -> Setup:
         reserve_prompt=draw.random() < (0.3 if contended else 0.6),
         policy="priority" if contended else draw.choice(["fcfs", "priority"]),
         async_scheduling=async_scheduling,
-        pipeline_depth=draw.choice([1, 1, 1, 2]) if async_scheduling or not drafts else 1,
+        pipeline_depth=draw.choice([1, 1, 1, 2, 1, 1, 2, 4]) if async_scheduling or not drafts else 1,
         drafts=drafts,
         drafter="ngram" if has_ngram and draw.random() < 0.5 else "eagle",
         runner=runner,
