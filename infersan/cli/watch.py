@@ -83,6 +83,7 @@ class _Printer:
         self._as_lines = as_lines
         self._shown: dict[str, set[str]] = {}
         self._status = ""
+        self._problems: dict[str, int] = {}  # with the looks in a row that saw each
 
     def show(self, runs: list[Run], *, last: bool) -> None:
         self._shown = {run.id: self._shown.get(run.id, set()) for run in runs}
@@ -93,6 +94,11 @@ class _Printer:
                 if is_due and violation.id not in self._shown[run.id]:
                     self._shown[run.id].add(violation.id)
                     self._print(violation)
+        # A file that is being made passes for a damaged one, for a moment.
+        self._problems = {p: self._problems.get(p, 0) + 1 for run in runs for p in run.problems}
+        for problem, looks in self._problems.items():
+            if looks == 2 or (last and looks == 1):
+                _say(problem)
         verdict = health.judge(runs)
         if verdict.status != self._status:
             self._status = verdict.status

@@ -134,6 +134,16 @@ def test_the_command_prints_past_runs_as_json_lines(tmp_path):
     assert [json.loads(line)["id"] for line in output.splitlines()] == ["a", "b"]
 
 
+def test_the_command_names_a_damaged_trace_once_and_prints_what_is_left(tmp_path):
+    path = record_run(tmp_path, violation())
+    path.write_bytes(path.read_bytes()[:-1])
+    with watching(tmp_path, "--all") as watch:
+        assert any("truncated" in line for line in watch.process.stderr)
+        watch.process.terminate()
+        assert "truncated" not in watch.process.stderr.read()
+        assert "kv.written" in watch.process.stdout.read()
+
+
 def test_bad_usage_names_its_cause(tmp_path, capsys):
     (tmp_path / "file").touch()
     with socket.create_server(("127.0.0.1", 0)) as taken:
