@@ -5,7 +5,9 @@ import os
 import time
 from typing import Any
 
+from infersan import errors
 from infersan import settings as settings_module
+from infersan.catalog import RULES
 from infersan.settings import Mode, Settings
 
 _attached: dict[str, Any] = {}  # the monitor, by who asked for it
@@ -47,13 +49,21 @@ def _once(log: logging.Logger, engine: str) -> None:
     is_first = not os.environ.get("INFERSAN_RUN")
     for warning in settings.warnings if is_first else ():
         log.warning("infersan: %s", warning)
-    if settings.mode is not Mode.OFF:
+    if settings.mode is Mode.OFF:
+        return
+    try:
         _start(settings, log, is_first, engine)
+    except Exception as error:  # it would stop the engine's start-up
+        if monitor := _attached.get(engine):
+            monitor.broke("the installation of hooks", error, RULES)
+        else:
+            log.error("infersan: nothing is checked after an internal %s", errors.describe(error))
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
     from infersan import fixes
     from infersan.instrument import afd, releases, sglang, torch, vllm
+    from infersan.instrument.hooks import Guard
     from infersan.monitor.process import Monitor
 
     if is_first:
@@ -76,7 +86,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         hooks.install(monitor)
         if len(_attached) == 1:
             afd.install(monitor)
-    _export(monitor, engine)
+    Guard(monitor, "the OpenTelemetry export", [])(_export, monitor, engine)
 
 
 def _export(monitor: Any, engine: str) -> None:
