@@ -16,7 +16,7 @@ from lab.scenarios import prompt
 from lab.scorecard.case import Case, Seen, folder, judged, struck
 
 _DRAFTS = 2
-# For all three requests alike, since a swap of rows with different masks is a defect of its own.
+# For both of the swapped rows, since a swap of different masks is a defect of its own.
 _GUESSABLE = {"allowed_token_ids": list(FEW)}
 
 
@@ -31,7 +31,7 @@ def permuted_twice(defective: bool) -> Seen:
     _strike_at_a_changed_count()
     model = models.tiny("hybrid")
     jobs = [
-        Job("leaving", prompt(1, 8), 4, params=_GUESSABLE),
+        Job("leaving", prompt(1, 8), 4),
         Job("victim", prompt(0, 6), 20, params=_GUESSABLE),
         Job("arriving", prompt(2, 8), 2, wait=4, params=_GUESSABLE),
     ]

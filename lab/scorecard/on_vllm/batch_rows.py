@@ -5,7 +5,6 @@ from typing import Any
 from lab import adapter_scenarios, driver, models
 from lab.driver import Job
 from lab.faults import adapters, patch
-from lab.faults.source import rewrite
 from lab.recurrent_scenarios import expected
 from lab.scenarios import prompt
 from lab.scorecard.case import Case, Seen, judged, struck
@@ -63,6 +62,13 @@ CASES = [
     Case(
         52, "vllm-0.30", "Unmodified V1 runner; a request takes a vacated row", vacated_mask, env=V1
     ),
-    Case(52, "vllm-0.30", "Unmodified V1 runner; two rows are swapped", swapped_mask, env=V1),
+    Case(
+        52,
+        "vllm-0.30",
+        "Unmodified V1 runner; two rows are swapped",
+        swapped_mask,
+        env=V1,
+        note="Each recomputation is a prefill and swaps the rows again, so a request fails.",
+    ),
     Case(54, "vllm-0.35", "The routing's memo ignores the slots' layout", rotated_slots),
 ]

@@ -93,7 +93,7 @@ CASES = [
         "vllm-0.30",
         "A dummy batch's slots are not cleared",
         null_block,
-        "The idle rank's peers; a kernel that gathers block 0",
+        "The idle rank's peers; a planted NaN in its unused output; a kernel that gathers block 0",
         _V1,
     ),
     Case(

@@ -72,19 +72,24 @@ def no_room_for_drafts(defective: bool) -> Seen:
 
 
 CASES = [
-    Case(38, "vllm-0.35", "Unmodified, with a synchronous load that fails", device_not_rewound),
+    Case(
+        38,
+        "vllm-0.35",
+        "Unmodified; the lab's connector rejects a synchronous load",
+        device_not_rewound,
+    ),
     Case(38, "vllm-0.35", "The same, under async scheduling", placeholders_kept, env=_WATCHED),
     Case(
         49,
         "vllm-0.30",
-        "Unmodified, with a load behind an undecided lookup",
+        "Unmodified; the lab's connector loads behind an undecided lookup",
         load_behind_the_head,
         env=_WATCHED,
     ),
     Case(
         49,
         "vllm-0.30",
-        "Unmodified, with loads that leave no block for drafts",
+        "Unmodified; its loads leave no block for drafts",
         no_room_for_drafts,
         env={**_WATCHED, "VLLM_USE_V2_MODEL_RUNNER": "0"},
     ),

@@ -55,6 +55,11 @@ def lapsed_lease(defective: bool) -> Seen:
 
 
 CASES = [
-    Case(32, "vllm-0.35", "No list of failed receives, on a hybrid model", failed_receive),
+    Case(
+        32,
+        "vllm-0.35",
+        "No list of failed receives, on a hybrid model; a handle is made to fail",
+        failed_receive,
+    ),
     Case(33, "vllm-0.30", "Unmodified, with a router slower than the lease", lapsed_lease),
 ]

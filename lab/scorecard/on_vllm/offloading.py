@@ -75,5 +75,12 @@ def unordered_store(defective: bool) -> Seen:
 CASES = [
     Case(35, "vllm-0.35", "Blocks are freed at once", undeferred_free, _STREAMS),
     Case(36, "vllm-0.35", "A load's blocks are listed for zeroing", zeroed_load, _STREAMS),
-    Case(37, "vllm-0.35", "An offload waits for no event", unordered_store, _STREAMS),
+    Case(
+        37,
+        "vllm-0.35",
+        "An offload waits for no event",
+        unordered_store,
+        _STREAMS,
+        note="No rule sees a connector's own streams, and a store's loads come with no checksums.",
+    ),
 ]

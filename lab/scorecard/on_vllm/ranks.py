@@ -20,9 +20,12 @@ _SHARDED = {"VLLM_MLA_DISABLE": "1", "INFERSAN_DEEP": "1"}
 
 @contextlib.contextmanager
 def _serving(model: str, *flags: str) -> Iterator[Engine]:
-    with hosts.alone() as host, host.entered():
-        with parallel.engine(folder(), *DP, EP, *flags, model=model, env={}) as engine:
-            yield engine
+    with (
+        hosts.alone() as host,
+        host.entered(),
+        parallel.engine(folder(), *DP, EP, *flags, model=model, env={}) as engine,
+    ):
+        yield engine
 
 
 def _ask(engine: Engine, text: list[int], n: int, patience: float = 90) -> Seen:
