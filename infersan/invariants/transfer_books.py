@@ -158,6 +158,8 @@ class TransferBooks:
         ledger = self._ledger
         writers = ledger.blocks.writers_of(load.blocks) if ledger.in_flight else set()
         for step in ledger.in_flight if any(not writer.sealed for writer in writers) else ():
+            if step.sampled is not None:  # a load may start as the engine takes this step's output
+                continue
             for row in zip(step.rows.sequences, step.starts, step.counts, strict=True):
                 if row[0] in writers and (both := load.blocks & self._written(*row)):
                     yield Reused(load, "written", sorted(both), [row[0].name])

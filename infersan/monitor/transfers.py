@@ -122,20 +122,26 @@ class Transfers:
                 books.credit(load, vouched=True)
         self._settle()
 
-    def failed(self, invalid: set[BlockId], credits: Mapping[RequestId, int]) -> None:
+    def failed(
+        self, invalid: set[BlockId], credits: Mapping[RequestId, int], muted: Collection[RequestId]
+    ) -> None:
         """The engine has acted on blocks that were not loaded. `credits` is how many tokens it
-        now counts as computed for each running request."""
-        live = self._ledger.live
+        now counts as computed for each running request. It will drop the tokens in flight of
+        those that are `muted`."""
+        live, unclaimed = self._ledger.live, invalid
         kept = {live[r]: min(n, live[r].cached) for r, n in credits.items() if r in live}
         held = {sequence: self._held(sequence, length) for sequence, length in kept.items()}
+        loaded = {sequence: self._held(sequence, sequence.cached) for sequence in kept}
         for sequence in kept:  # of the requests that share a block, one computes it again for all
-            invalid = invalid - (self._held(sequence, sequence.cached) - held[sequence])
+            unclaimed = unclaimed - (loaded[sequence] - held[sequence])
+        sampling = {sequence for sequence in self._sampling() if sequence.request not in muted}
         for sequence, length in kept.items():
-            if lost := invalid & held[sequence]:
-                load = Transit(0, "load", sequence.request, sequence.origin, "", 0, sequence.cached)
-                load.failed, load.read, load.over = lost, True, True
+            if lost := unclaimed & held[sequence]:
                 # The engine has already appended this step's tokens to the request.
-                self._response.judge([facts.Trusted(load, length, held[sequence])], remedy="fail")
+                self._response.judge([_trusted(sequence, length, lost)], remedy="fail")
+            elif sequence in sampling and (lost := invalid & loaded[sequence]):
+                # The next step was sent before the failure was known.
+                self._response.judge([_trusted(sequence, sequence.cached, lost)])
         self._settle()
 
     def finished(self, request: RequestId) -> None:
@@ -167,6 +173,13 @@ class Transfers:
         self._response.judge(found)
         if order := self._arrivals.first_read(load, step.step, self.offers.profile()):
             self._orders.digests.append(order)
+
+    def _sampling(self) -> Iterator[Sequence]:
+        """Those that a step whose output is still to come samples a token for."""
+        for step in self._ledger.in_flight:
+            if step.sampled is None:
+                rows = zip(step.rows.sequences, step.starts, step.counts, strict=True)
+                yield from (each for each, start, count in rows if start + count >= each.known)
 
     def _held(self, sequence: Sequence, length: int) -> set[BlockId]:
         groups = zip(self._ledger.layout.groups, sequence.tables, strict=True)
@@ -240,3 +253,10 @@ class Transfers:
                 buffers=wire.buffers if wire else 0,
             )
         )
+
+
+def _trusted(sequence: Sequence, length: int, failed: set[BlockId]) -> facts.Trusted:
+    """Of a synchronous load, which the books have forgotten since its first read."""
+    load = Transit(0, "load", sequence.request, sequence.origin, "", 0, sequence.cached)
+    load.failed, load.read, load.over = failed, True, True
+    return facts.Trusted(load, length, failed)

@@ -11,6 +11,7 @@ from lab.faults import patch
 from lab.scenarios import prompt
 from lab.store_scenarios import job, stocked
 from lab.trial import trial
+from lab.versions import VLLM
 
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 PROMPT = prompt(1, 100)
@@ -36,6 +37,31 @@ def test_loads_and_saves_with_preemption_aborts_and_reported_failures_are_silent
     assert any("no manifest" in gap["reason"] for gap in run.report["not_covered"])
     story = [r.event for r in run.records if isinstance(r, Transfer) and r.request == "job-0"]
     assert story[:4] == ["issued", "landed", "credited", "read"]
+
+
+@pytest.mark.skipif(VLLM < (0, 33), reason="earlier releases start each load at once")
+def test_a_load_that_waits_for_the_last_step_on_its_blocks_is_silent():
+    """vLLM does so for HiSparse, whose pages go back to the pool while a step still uses them."""
+
+    def scenario():
+        model, hog = models.tiny("llama"), prompt(4, 180)
+        right, answer = oracle.greedy(model, PROMPT, 8), oracle.greedy(model, hog, 8)
+        llm = stocked([PROMPT], num_gpu_blocks_override=7, max_model_len=192)
+        llm.llm_engine.engine_core.engine_core.scheduler.defer_async_loads = True
+        patch(f"{SCHEDULER}._request_blocks_can_be_freed")(lambda *_: True)
+        deferred = set()
+
+        @patch(f"{SCHEDULER}._drain_deferred_loads")
+        def _(drain, scheduler, args, kwargs):
+            deferred.update(scheduler.deferred_loads)
+            return drain(*args, **kwargs)
+
+        stops = Job("hog", hog, 10, params={"stop_token_ids": [max(answer, key=answer.index)]})
+        results = driver.run(llm, [stops, Job("victim", PROMPT, 8, wait=1)])
+        return results["victim"].tokens == right, len(deferred)
+
+    run = trial(scenario, "1")
+    assert (run.value, run.violations) == ((True, 1), [])
 
 
 def test_a_manifest_travels_with_any_connectors_parameters():
@@ -87,6 +113,19 @@ def test_a_load_that_is_read_though_it_did_not_arrive_is_contained(fault, params
     contained = trial(scenario, "contain")
     assert contained.value == ((True, 8, "length") if action != "failed" else (False, 0, "error"))
     assert [(v["invariant"], v["action"]) for v in contained.violations] == [(rule, action)]
+
+
+def test_a_token_in_flight_when_its_load_is_found_to_have_failed_is_withheld(runner):
+    """Stock vLLM takes the request back to the failed block, and still sends that token."""
+
+    def scenario():
+        right = oracle.greedy(models.tiny("llama"), PROMPT, 8)
+        llm = stocked([PROMPT], async_scheduling=True)
+        return driver.run(llm, [job("victim", PROMPT, lose=1, sync=True)])["victim"].tokens == right
+
+    contained = trial(scenario, "contain", runner.env)
+    found = [(v["invariant"], v["action"], v["tokens_escaped"]) for v in contained.violations]
+    assert (contained.value, found) == (True, [("transfer.outcome", "recomputed", 0)])
 
 
 def test_a_save_that_never_ends_is_a_stall():

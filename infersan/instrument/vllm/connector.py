@@ -206,7 +206,9 @@ class ConnectorWatch:
             transfers.completed(loads - from_ranks[0], sends - from_ranks[1], vouched=True)
         if invalid := output.invalid_block_ids:
             running = self._scheduler.running
-            transfers.failed(invalid, {r.request_id: r.num_computed_tokens for r in running})
+            credits = {r.request_id: r.num_computed_tokens for r in running}
+            stale = (r for r in running if r.num_stale_output_tokens >= r.num_in_flight_tokens)
+            transfers.failed(invalid, credits, {r.request_id for r in stale if r.drop_stale_output})
 
 
 def _finished_ids(output: Any) -> tuple[set[str], set[str]]:
