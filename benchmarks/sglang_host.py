@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 
 from lab.faults import patch
-from lab.sglang.server import prompt, serve
+from lab.models import prompt
+from lab.sglang.server import serve
 
 _HOOKS = "infersan.instrument.sglang"
 _ENTRY_POINTS = (

@@ -5,7 +5,6 @@ import http.client
 import json
 import random
 import socket
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from lab import forked, models
 from lab.faults.link import OPEN, STRUCK
 from lab.scenarios import prompt
 from lab.server import Server, wait_until_healthy
+from lab.waiting import eventually  # noqa: F401
 
 T = TypeVar("T")
 Params = dict[str, Any]
@@ -194,11 +194,3 @@ def reply(connection: http.client.HTTPConnection) -> Reply:
         return Reply(response.status, [], None)
     body = json.load(response)
     return Reply(200, body["choices"][0]["token_ids"], body.get("kv_transfer_params"))
-
-
-def eventually(look: Callable[[], T], timeout: float = 30) -> T:
-    """The first true value of `look`, or its last one."""
-    deadline = time.monotonic() + timeout
-    while not (value := look()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return value

@@ -1,5 +1,6 @@
 """Tiny random models, saved by transformers so that it can serve as their oracle."""
 
+import random
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,10 @@ def tiny(kind: str) -> str:
     sources = [Path(file).read_text() for file in (__file__, gated_models.__file__)]
     inputs = *sources, transformers.__version__, torch.__version__
     return str(cached(f"model-{kind}", inputs, build))
+
+
+def prompt(seed: int, length: int) -> list[int]:
+    return random.Random(seed).choices(range(1, VOCABULARY), k=length)
 
 
 def _tokenizer() -> transformers.PreTrainedTokenizerFast:

@@ -1,6 +1,5 @@
 """Defects of unmodified vLLM, each provoked in a real engine. Run them through `isolated`."""
 
-import random
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from lab import adapters, driver, models, oracle
 from lab.driver import Job, Result
+from lab.models import prompt
 
 ANSWER = 6
 LORA: dict[str, Any] = {"enable_lora": True, "max_lora_rank": adapters.RANK}
@@ -26,10 +26,6 @@ class Outcome:
     finish_reason: str
     oracle: list[int]
     later: Result | None = None  # the same prompt again on the idle engine, named "later"
-
-
-def prompt(seed: int, length: int) -> list[int]:
-    return random.Random(seed).choices(range(1, models.VOCABULARY), k=length)
 
 
 def priority_preemption(kind: str = "llama", **llm_kwargs: Any) -> Outcome:

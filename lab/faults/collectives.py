@@ -8,7 +8,8 @@ at three depths of the call, because a hook sees a fault above it differently fr
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,7 +97,7 @@ DEPTHS = {
 
 
 def install() -> None:
-    armed: dict[Any, str] = {}
+    armed = placed(DEPTHS)
     spent: set[str] = set()
 
     @patch("vllm.v1.worker.gpu_worker:Worker.execute_model")
@@ -109,16 +110,20 @@ def install() -> None:
             armed.update({fault: victim for fault in DEPTHS if fault.__name__ in victim})
         return execute(*args, **kwargs)
 
-    def place(fault: Callable[..., Any], target: str) -> None:
-        @patch(target)
-        def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            if victim := armed.pop(fault, None):
-                strike(fault.__name__, f"{victim} at {time.time_ns()}")
-                return fault(call, *args, **kwargs)
-            return call(*args, **kwargs)
 
-    for fault, target in DEPTHS.items():
-        place(fault, target)
+def placed(depths: Mapping[Callable[..., Any], str]) -> dict[Any, str]:
+    """Puts each fault around its target. It strikes once when the result names a victim for it."""
+    armed: dict[Any, str] = {}
+
+    def around(fault: Callable[..., Any], call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if victim := armed.pop(fault, None):
+            strike(fault.__name__, f"{victim} at {time.time_ns()}")
+            return fault(call, *args, **kwargs)
+        return call(*args, **kwargs)
+
+    for fault, target in depths.items():
+        patch(target)(partial(around, fault))
+    return armed
 
 
 def _dawdle() -> None:

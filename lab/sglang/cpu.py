@@ -1,10 +1,14 @@
 """What SGLang needs to serve on a CPU without its compiled kernels."""
 
+import contextlib
 import importlib
 import os
 import tempfile
 import time
 import uuid
+from unittest import mock
+
+import torch
 
 from lab.faults import patch
 
@@ -13,10 +17,12 @@ DEFAULTS = {
     "device": "cpu",
     "attention_backend": "torch_native",
     "grammar_backend": "none",
+    "lora_backend": "torch_native",
     "dtype": "float32",
     # Left alone, SGLang sizes its pools to fill the machine's memory.
     "max_total_tokens": 8192,
     "max_running_requests": 16,
+    "max_mamba_cache_size": 128,
     "mem_fraction_static": 0.9,
     "disaggregation_decode_retraction_backup": "cpu_tensor",  # a host pool is pinned with CUDA
 }
@@ -57,8 +63,29 @@ def register() -> None:
 
         return wrapped(*args, **kwargs | {"num_threads": 0})
 
+    @patch("sglang.srt.lora.lora_manager:LoRAManager.__init__")
+    def with_unpinned_memory(wrapped, _, args, kwargs):
+        unpinned()
+        return wrapped(*args, **kwargs)
+
     @patch("sglang.srt.managers.scheduler:Scheduler.on_idle")
     def resting(wrapped, _, args, kwargs):
         """An idle scheduler spins, and would keep a core from the one that has work."""
         time.sleep(0.003)
         return wrapped(*args, **kwargs)
+
+
+def unpinned() -> None:
+    """For SGLang's code that pins host tensors on any device, which takes an accelerator."""
+    for name in "tensor", "zeros", "empty":
+        patch(f"torch:{name}")(lambda make, _, a, kw: make(*a, **kw | {"pin_memory": False}))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def memory_saver() -> None:
+    """For `--enable-memory-saver`, in place of torch-memory-saver. It releases nothing."""
+    from sglang.srt.utils import torch_memory_saver_adapter as adapter
+
+    adapter.import_error = None
+    adapter._memory_saver = adapter.torch_memory_saver = mock.MagicMock(enabled=True)
+    adapter._memory_saver.region = lambda **_: contextlib.nullcontext()

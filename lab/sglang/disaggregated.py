@@ -3,8 +3,9 @@
 import contextlib
 import http.client
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,15 @@ class Pair:
     decode: Server
     folder: Path
     port: int  # of the prefill server's bootstrap service
+    start_prefill: Callable[[str, int], contextlib.AbstractContextManager[Server]]
+
+    @contextlib.contextmanager
+    def with_another_prefill(self) -> Iterator["Pair"]:
+        """The same decode server, behind a second prefill server."""
+        port = free_port()
+        with self.start_prefill("second-prefill", port) as server:
+            server.wait_until_healthy()
+            yield replace(self, prefill=server, port=port)
 
     def route(self) -> dict[str, Any]:
         """The fields that a router adds to a request, before it sends it to both servers."""
@@ -28,13 +38,13 @@ class Pair:
 
     @contextlib.contextmanager
     def sent(
-        self, name: str, tokens: Sequence[int], n: int
+        self, name: str, tokens: Sequence[int], n: int, **fields: Any
     ) -> Iterator[http.client.HTTPConnection]:
         """Gives the connection to the decode server."""
         route = self.route()
         with (
             self.prefill.sent(name, tokens, n, **route),
-            self.decode.sent(name, tokens, n, **route) as connection,
+            self.decode.sent(name, tokens, n, **route, **fields) as connection,
         ):
             yield connection
 
@@ -47,7 +57,7 @@ class Pair:
         return any(f"{STRUCK} {fault} {name}\n" in log for log in logs)
 
     def open_link(self, name: str) -> None:
-        """Lets the named request's transfer through a `held_link`."""
+        """Lets the named request's transfer through a `held_link` or a `slow_wire`."""
         (self.folder / f"{OPEN}{name}").touch()
 
     def violations(self, name: str = "") -> list[dict[str, Any]]:
@@ -70,20 +80,19 @@ def pair(
     decode: Sequence[str] = (),
 ) -> Iterator[Pair]:
     """`flags` and `env` are for both servers. Their logs and traces are kept under `folder`."""
-    port = free_port()
-    shared = "--disaggregation-transfer-backend=nixl", f"--disaggregation-bootstrap-port={port}"
     variables = {
         "LAB_FAULT": "lab.sglang.faults.transfers:install",
         "LAB_LINK": str(folder),
         **(env or {}),
     }
-    with contextlib.ExitStack() as stack:
 
-        def start(mode: str, own: Sequence[str]) -> Server:
-            arguments = f"--disaggregation-mode={mode}", *shared, *flags, *own
-            return stack.enter_context(serve(folder / mode, *arguments, env=variables, wait=False))
+    def start(mode: str, own: Sequence[str], name: str, port: int) -> Any:
+        options = f"mode={mode}", "transfer-backend=nixl", f"bootstrap-port={port}"
+        arguments = *(f"--disaggregation-{option}" for option in options), *flags, *own
+        return serve(folder / name, *arguments, env=variables, wait=False)
 
-        servers = start("prefill", prefill), start("decode", decode)
-        for server in servers:
+    port, start_prefill = free_port(), partial(start, "prefill", prefill)
+    with start_prefill("prefill", port) as first, start("decode", decode, "decode", port) as second:
+        for server in first, second:
             server.wait_until_healthy()
-        yield Pair(*servers, folder, port)
+        yield Pair(first, second, folder, port, start_prefill)

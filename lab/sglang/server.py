@@ -7,25 +7,27 @@ import multiprocessing
 import os
 import random
 import runpy
+import secrets
 import signal
 import socket
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import isolate, models, oracle
 from lab.processes import detach
-
-T = TypeVar("T")
+from lab.waiting import eventually
 
 POOL = 2048  # tokens
 TP = "--tp-size=2"
 FLAGS = f"--max-total-tokens={POOL}", "--context-length=512", "--skip-server-warmup"
+# A server that has this flag lets `Server.call` use its administrative routes.
+_KEY = secrets.token_hex(16)
+ADMIN = f"--admin-api-key={_KEY}"
 # Otherwise /health sends a request of its own through the scheduler.
 _ENV = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
 
@@ -136,7 +138,8 @@ class Server:
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=timeout)
         with contextlib.closing(connection):
             text = None if body is None else json.dumps(body)
-            connection.request(method, path, text, {"Content-Type": "application/json"})
+            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {_KEY}"}
+            connection.request(method, path, text, headers)
             yield connection
 
 
@@ -190,18 +193,6 @@ def reply(connection: http.client.HTTPConnection) -> Reply:
     error = (ending.get("message") or "aborted") if ending["type"] == "abort" else None
     cached, retractions = about.get("cached_tokens", 0), about.get("num_retractions", 0)
     return Reply(200, body.get("output_ids", []), cached, error, retractions)
-
-
-def prompt(seed: int, length: int) -> list[int]:
-    return random.Random(seed).choices(range(1, models.VOCABULARY), k=length)
-
-
-def eventually(look: Callable[[], T], timeout: float = 30) -> T:
-    """The first true value of `look`, or its last one."""
-    deadline = time.monotonic() + timeout
-    while not (value := look()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return value
 
 
 def free_port() -> int:

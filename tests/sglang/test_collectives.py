@@ -6,7 +6,8 @@ from collections import Counter
 
 from infersan.records import Collective
 from infersan.trace.reader import read
-from lab.sglang.server import TP, prompt, serve
+from lab.models import prompt
+from lab.sglang.server import TP, serve
 
 LIMIT = 2
 SLACK = 3  # for a loaded machine, on top of the promised two seconds

@@ -6,8 +6,10 @@ import pytest
 
 from infersan.records import Transfer
 from infersan.trace.reader import read
+from lab.models import prompt
 from lab.sglang.disaggregated import pair
-from lab.sglang.server import TP, eventually, prompt, reply
+from lab.sglang.server import TP, reply
+from lab.waiting import eventually
 
 N = 6
 

@@ -5,7 +5,8 @@ import importlib.util
 import psutil
 import pytest
 
-from lab.sglang.server import TP, prompt, serve
+from lab.models import prompt
+from lab.sglang.server import TP, serve
 
 OFF = {"INFERSAN": "0"}
 

@@ -8,7 +8,9 @@ import pytest
 
 from infersan.records import Admitted, Forward, Step
 from infersan.trace.reader import read
-from lab.sglang.server import TP, ServerFailed, eventually, prompt, reply, serve
+from lab.models import prompt
+from lab.sglang.server import TP, ServerFailed, reply, serve
+from lab.waiting import eventually
 from lab.watch import scrape
 
 FAULTS = {

@@ -6,7 +6,8 @@ import random
 
 import pytest
 
-from lab.sglang.server import prompt, serve
+from lab.models import prompt
+from lab.sglang.server import serve
 
 SEEDS = int(os.environ.get("LAB_SEEDS", "1"))
 SERVERS = {

@@ -10,7 +10,9 @@ import pytest
 
 from infersan.records import Collective
 from infersan.trace.reader import read
-from lab.sglang.server import TP, eventually, free_port, prompt, serve
+from lab.models import prompt
+from lab.sglang.server import TP, free_port, serve
+from lab.waiting import eventually
 
 LIMIT = 2
 _FAULTS = "lab.sglang.faults.collectives"

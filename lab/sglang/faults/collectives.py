@@ -46,7 +46,7 @@ DEPTHS = {
 
 
 def install() -> None:
-    armed: dict[Any, str] = {}
+    armed = shared.placed(DEPTHS)
     spent: set[str] = set()
 
     @patch(f"{_SCHEDULER}.run_batch")
@@ -57,17 +57,6 @@ def install() -> None:
             spent.add(victim)
             armed.update({fault: victim for fault in DEPTHS if fault.__name__ in victim})
         return run(*args, **kwargs)
-
-    def place(fault: Callable[..., Any], target: str) -> None:
-        @patch(target)
-        def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            if victim := armed.pop(fault, None):
-                strike(fault.__name__, f"{victim} at {time.time_ns()}")
-                return fault(call, *args, **kwargs)
-            return call(*args, **kwargs)
-
-    for fault, target in DEPTHS.items():
-        place(fault, target)
 
 
 def unhurried() -> None:

@@ -54,7 +54,7 @@ HICACHE = (
 
 def hicache() -> None:
     """Lets a server with the flags above run, with unpinned host memory and copies in torch."""
-    from sglang.srt.mem_cache.pool_host import common, mha
+    from sglang.srt.mem_cache.pool_host import common, dsa, mha, mla
 
     stream, loading = CopyStream(), []
 
@@ -65,7 +65,7 @@ def hicache() -> None:
 
         stream.put(copy) if loading else copy()
 
-    mha.transfer_kv_direct = transfer
+    mha.transfer_kv_direct = mla.transfer_kv_direct = dsa.transfer_kv_direct = transfer
     common._cuda_host_register = lambda *_, **__: None
     torch.cpu.Event.elapsed_time = lambda *_: 0.0
 
@@ -104,6 +104,13 @@ def index_wait_removed() -> Any:
         return self._kernel_view(self.buffer[layer_id - self.pool.start_layer])
 
     return mock.patch.object(IndexKeyCache, "get_local_buffer", get_local_buffer)
+
+
+def index_keys_left_out() -> None:
+    """The host tier knows only a DSA pool's latent rows."""
+    from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+
+    del DSATokenToKVPool.get_device_pool_infos
 
 
 def v4_index_wait_removed() -> Any:

@@ -36,6 +36,7 @@ def _in_prefill() -> None:
     from sglang.srt.disaggregation.base import KVPoll
 
     broken: set[int] = set()
+    slow: list[_Link] = []
 
     @patch(f"{_DISAGGREGATION}.nixl.conn:NixlKVManager._queue_transfer_chunk")
     def link(wrapped, manager, args, kwargs):
@@ -44,9 +45,21 @@ def _in_prefill() -> None:
             # The worker waits for this event, with the chunk counted as in flight.
             if _strikes("held_link", chunk.room):
                 chunk.wait_event = _Link(_names[chunk.room])
+            elif "slow_wire" in _names.get(chunk.room, ""):
+                slow.append(_Link(_names[chunk.room]))
             elif _strikes("broken_link", chunk.room):
                 chunk.prefill_kv_indices = chunk.prefill_kv_indices[:0]
                 broken.add(chunk.room)
+        return wrapped(*args, **kwargs)
+
+    @patch(f"{_DISAGGREGATION}.nixl.conn:NixlKVManager.send_kvcache")
+    def wire(wrapped, _, args, kwargs):
+        """Unlike a held link, this write is past the point at which an abort can stop it."""
+        if not slow:
+            return wrapped(*args, **kwargs)
+        link = slow.pop()
+        os.write(2, f"{STRUCK} slow_wire {link.name}\n".encode())
+        link.synchronize()
         return wrapped(*args, **kwargs)
 
     @patch(f"{_DISAGGREGATION}.common.conn:CommonKVManager.send_kv_status_message")
@@ -58,6 +71,7 @@ def _in_prefill() -> None:
 
 class _Link:
     def __init__(self, name: str) -> None:
+        self.name = name
         self._sign = Path(os.environ["LAB_LINK"], f"{OPEN}{name}")
 
     def synchronize(self) -> None:
