@@ -156,6 +156,14 @@ FIXES = {
         "infersan.fixes.salt_tag",
         "A cache salt hashes like an adapter of that name, so each hits the other's first block",
         "One more hash key for the first block of a salted prompt",
+        elsewhere=(
+            FixEntry(
+                "infersan.fixes.sglang_salt_tag",
+                "An extra_key that ends with an adapter's id shares that adapter's cache entries",
+                "A suffix on the extra_key of a request that has no adapter",
+                engines=("sglang",),
+            ),
+        ),
     ),
     "partial-hit": FixEntry(
         "infersan.fixes.partial_hit",

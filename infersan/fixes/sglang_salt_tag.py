@@ -1,0 +1,35 @@
+"""Keeps the cache keys of requests for the base model apart from those for adapters.
+
+SGLang appends an adapter's id to the caller's `extra_key`, so a caller whose key ends with that id
+shares the adapter's part of the radix tree.
+"""
+
+from array import array
+from contextlib import suppress
+from typing import Any
+
+from sglang.srt.managers.req import Req
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from infersan.fixes.patching import Hook
+
+_TAG = "|no-adapter"  # an adapter's id is hexadecimal, so it cannot end like this
+
+
+def present() -> bool:
+    return _key(lora_id="0" * 32) == _key(extra_key="0" * 32)
+
+
+def hooks() -> list[Hook]:
+    return [Hook(Req, "__init__", before=_tag)]
+
+
+def _key(**fields: str) -> str:
+    request = object.__new__(Req)
+    with suppress(Exception):  # what follows the key may need the server's arguments
+        Req.__init__(request, "probe", "", array("q", [1]), SamplingParams(), **fields)
+    return str(request.extra_key)
+
+
+def _tag(*_: Any, extra_key: Any = None, lora_id: Any = None, **__: Any) -> dict[str, Any] | None:
+    return {"extra_key": extra_key + _TAG} if extra_key and lora_id is None else None
