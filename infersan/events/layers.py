@@ -16,6 +16,15 @@ class BufferRead(Struct):
     by: str  # the operation and the code that called it
 
 
+class Restoration(Struct):
+    """What a step read of the loaded tokens, against what the loader has a copy of."""
+
+    loads: Sequence[LoadOrder]
+    connector: str
+    buffers: int
+    left_out: Sequence[BufferRead]  # the first read of each buffer that the loader does not fill
+
+
 class LayerStep(Struct):
     """One rank's waits and reads. Only a buffer's first read need be listed."""
 

@@ -29,6 +29,7 @@ class TransferLease(Rule):
         transit, where = fact.transit, blocks(fact.blocks)
         its = f'the {transit.direction} of request "{transit.name}"'
         touches = "writes" if transit.direction == "load" else "reads"
+        is_free = fact.what in ("freed", "abandoned")
         if fact.what == "written":
             message = (
                 f"{its} fills {where}, which a step in flight writes for {quoted(fact.others)}"
@@ -37,6 +38,8 @@ class TransferLease(Rule):
             message = f"{its} fills {where}, which the load of {quoted(fact.others)} still writes"
         elif fact.what == "freed":
             message = f"the pool freed {where}, which {its} still {touches}"
+        elif fact.what == "abandoned":
+            message = f"the pool freed {where} without waiting for {its} to stop"
         else:
             to = f" to {quoted(fact.others)}" if fact.others else ""
             message = f"the pool handed out {where}{to}, which {its} still {touches}"
@@ -45,8 +48,9 @@ class TransferLease(Rule):
             [transit.request],
             message,
             expected="a block belongs to a transfer until every rank has finished it",
-            actual="it has two users" if fact.what != "freed" else "it is on the free list",
+            actual="it is on the free list" if is_free else "it has two users",
             details=[f"the {transit.direction} was issued at step {transit.step}"],
+            severity="hazard" if fact.what == "abandoned" else "corruption",
             spoiled=fact.blocks if fact.what == "granted" and transit.direction == "load" else [],
         )
         return [finding]

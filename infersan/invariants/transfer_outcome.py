@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from infersan.events import Finding
+from infersan.events.layers import Restoration
 from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
 from infersan.invariants.transit import Landed, Transit, Trusted
 
@@ -13,7 +14,7 @@ class TransferOutcome(Rule):
     name = "transfer.outcome"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Landed: self.on_landed, Trusted: self.on_trusted}
+        return {Landed: self.on_landed, Trusted: self.on_trusted, Restoration: self.on_restoration}
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.landing.wire
@@ -46,6 +47,21 @@ class TransferOutcome(Rule):
             actual = f"{span('position', transit.end, fact.length)} counted too"
             return [self._finding(transit, f"ends at position {transit.end}", actual)]
         return []
+
+    def on_restoration(self, event: Restoration) -> list[Finding]:
+        self.count(event.buffers)
+        if not event.left_out:
+            return []
+        first = event.left_out[0]
+        finding = Finding(
+            self.name,
+            [load.request for load in event.loads],
+            f'"{first.buffer}" is read for tokens that {event.connector} loaded without it',
+            expected="a load fills every buffer that holds a part of its tokens",
+            actual=f"no copy of {quoted([read.buffer for read in event.left_out])}",
+            details=[f'"{first.buffer}" was taken by {first.by}'],
+        )
+        return [finding]
 
     def _finding(self, transit: Transit, what: str, actual: str) -> Finding:
         return Finding(

@@ -113,9 +113,9 @@ class Zeroed(Fact):
 
 class Reused(Fact):
     """The pool let go of blocks that the transfer still touches, or gave it some that a step in
-    flight, or another load, still writes."""
+    flight, or another load, still writes. `abandoned`: its peer will never say when it stopped."""
 
-    what: Literal["freed", "granted", "written", "loaded"]
+    what: Literal["freed", "abandoned", "granted", "written", "loaded"]
     blocks: list[BlockId]
     others: list[str] = []  # the names of the other requests concerned
 

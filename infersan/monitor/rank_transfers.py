@@ -53,6 +53,10 @@ class RankTransfers(Transfers):
     def sent(self, request: RequestId) -> None:
         self._tell(TransferNews(sent=[request]))
 
+    def abandoned(self, load: Transit) -> None:
+        """Its blocks are free, and its peer will never say when it has stopped."""
+        self._response.judge([facts.Reused(load, "abandoned", sorted(load.blocks))])
+
     def released(self, load: Transit) -> None:
         if not load.over:
             self._response.reused([facts.Reused(load, "freed", sorted(load.blocks))])

@@ -17,14 +17,15 @@ from triton.runtime.jit import JITFunction
 
 from infersan import fixes
 from infersan.dashboards.report import summarize
-from infersan.gating import sglang_load
-from infersan.instrument.sglang import layers
+from infersan.gating import sglang_load, sglang_pools
+from infersan.instrument.sglang import host_tier, layers
 from infersan.trace.reader import read
 from lab.isolate import isolated
-from lab.sglang import layerwise
+from lab.models import prompt
+from lab.sglang import layerwise, sparse
 from lab.sglang.faults import layers as faults
 from lab.sglang.layerwise import FULL, LAYERS, LOADED
-from lab.sglang.server import prompt, serve
+from lab.sglang.server import serve
 
 EVERY = range(LAYERS)
 
@@ -411,6 +412,34 @@ def test_an_error_of_ours_is_reported_and_stays_out_of_the_step(fixed):
     assert "switched off" in states[-1].reason
 
 
+def left_out(build, copied):
+    """With stand-ins for the host pools, each of which holds what `copied` gives it."""
+    pool, _ = build()
+    hosts = [SimpleNamespace(host_pool=SimpleNamespace(held=held)) for held in copied(pool)]
+    anchor = SimpleNamespace(device_pool=getattr(pool, "full_kv_pool", pool))
+    group = SimpleNamespace(entries=hosts, anchor_entry=anchor)
+    return host_tier.left_out(group, sglang_pools.survey(pool, LAYERS).shelves)
+
+
+def declared(pool):
+    return [info.buffer_info for info in pool.get_device_pool_infos()]
+
+
+def omissions(folder):
+    layerwise.Bench(folder, False)
+    return [
+        left_out(layerwise.dsa, lambda pool: [pool.kv_buffer]),
+        left_out(layerwise.dsa, lambda pool: [None, pool.index_key_cache.buffer]),
+        *(left_out(build, declared) for build in (layerwise.mha, layerwise.mla, layerwise.dsa)),
+        left_out(layerwise.sliding, lambda pool: declared(pool.full_kv_pool)),
+    ]
+
+
+def test_only_a_buffer_of_the_loaded_tokens_counts_as_left_out(tmp_path):
+    found, unknown, *healthy = isolated(omissions, tmp_path)
+    assert (found, unknown, healthy) == ({"index_key_cache.buffer"}, None, [set()] * 4)
+
+
 def test_there_is_no_watch_without_a_counter():
     runner = SimpleNamespace(token_to_kv_pool=SimpleNamespace(layer_transfer_counter=None))
     scheduler = SimpleNamespace(tp_worker=SimpleNamespace(model_runner=runner))
@@ -432,12 +461,13 @@ def test_a_fix_named_for_another_engine_is_reported_as_not_applied():
     ]
 
 
-def load_back(folder, fault, fix=""):
+def load_back(folder, fault, fix="", is_sparse=False):
     """Pushes a prompt out to host memory, and asks for it again."""
     shims = ",".join(f"{faults.__name__}:{name}" for name in ("hicache", *fault))
+    shims += f",{sparse.__name__}:install" * is_sparse
     env = {"INFERSAN": "1", "INFERSAN_FIXES": fix, "LAB_FAULT": shims}
-    tokens = prompt(0, 200)
-    with serve(folder, *faults.HICACHE, "--max-total-tokens=512", env=env) as server:
+    tokens, flags = prompt(0, 200), faults.HICACHE + sparse.FLAGS * is_sparse
+    with serve(folder, *flags, "--max-total-tokens=512", env=env) as server:
         for seed in range(5):
             server.generate(f"filler-{seed}", prompt(seed, 200), 2)
         answer = server.generate("victim", tokens, 6)
@@ -447,10 +477,19 @@ def load_back(folder, fault, fix=""):
         return answer.tokens == server.right(tokens, 6), report
 
 
-def test_a_real_server_that_loads_back_is_right_and_silent(tmp_path):
-    right, report = load_back(tmp_path, [])
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["MHA", "DSA"])
+def test_a_real_server_that_loads_back_is_right_and_silent(tmp_path, is_sparse):
+    right, report = load_back(tmp_path, [], is_sparse=is_sparse)
     assert (right, report["violations"]) == (True, [])
-    assert report["checks"]["transfer.order"] > 0
+    assert report["checks"]["transfer.order"] and report["checks"]["transfer.outcome"]
+
+
+def test_a_buffer_that_the_host_tier_leaves_out_gives_wrong_tokens_and_is_caught(tmp_path):
+    right, report = load_back(tmp_path, ["index_keys_left_out"], is_sparse=True)
+    [violation] = report["violations"]
+    assert not right
+    assert (violation["invariant"], violation["requests"]) == ("transfer.outcome", ["victim"])
+    assert '"index_key_cache.buffer"' in violation["message"]
 
 
 def test_a_private_accessor_on_a_real_server_gives_wrong_tokens_and_is_caught(tmp_path):

@@ -4,8 +4,10 @@ import contextlib
 
 import pytest
 
+from lab.models import prompt
 from lab.sglang.disaggregated import pair
-from lab.sglang.server import TP, eventually, prompt, reply
+from lab.sglang.server import TP, reply
+from lab.waiting import eventually
 
 CROWDED = "--max-total-tokens=160", "--num-reserved-decode-tokens=1"
 
@@ -42,3 +44,18 @@ def test_a_fault_in_the_second_decode_rank_s_load_names_that_rank(tmp_path):
         (found,) = eventually(servers.violations)
     assert (found["invariant"], found["ranks"]) == ("transfer.outcome", [1])
     assert found["action"] == "failed"
+
+
+def test_without_deferred_release_only_an_abort_in_mid_load_is_a_hazard(tmp_path):
+    env = {"INFERSAN": "contain", "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": "0"}
+    name, tokens = "aborted-slow_wire", prompt(1, 50)
+    with pair(tmp_path, env=env) as servers:
+        assert servers.ask("healthy", tokens, 4).tokens == servers.decode.right(tokens, 4)
+        assert servers.ask("broken_link", tokens, 4).status == 500
+        with servers.sent(name, prompt(2, 50), 4) as connection:
+            assert eventually(lambda: servers.struck("slow_wire", name))
+            servers.decode.abort(name)
+            assert reply(connection).error
+        (found,) = eventually(servers.violations)
+    assert (found["invariant"], found["severity"]) == ("transfer.lease", "hazard")
+    assert found["requests"] == [name]

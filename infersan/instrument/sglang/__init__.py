@@ -6,6 +6,7 @@ They are set with wrapt and not through SGLang's registry, which only logs a hoo
 import importlib
 import weakref
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from types import ModuleType
 from typing import Any
@@ -75,9 +76,9 @@ def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
         Guard(monitor, "the scheduler hook", RULES)(attach, scheduler)
         return result
 
-    def on_execute(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+    def on_execute(kind: str, wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
         for watch in watches:
-            watch.runner.executor = executor
+            watch.runner.executed = kind, executor
         return wrapped(*args, **kwargs)
 
     def verify(module: ModuleType) -> None:
@@ -88,7 +89,7 @@ def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
     wrap_on_import(monitor, _SCHEDULER, "Scheduler.__init__", on_init, RULES)
     wrapt.register_post_import_hook(verify, _SCHEDULER)
     for module, name in _EXECUTORS.items():
-        wrap_on_import(monitor, module, f"{name}.execute", on_execute, ["paths"])
+        wrap_on_import(monitor, module, f"{name}.execute", partial(on_execute, name), ["paths"])
     wrap_on_import(monitor, *front_end.TARGET, front_end.on_render(monitor), [])
     Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)(
         lambda: _part("parallel").install(monitor)

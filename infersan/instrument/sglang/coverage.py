@@ -76,5 +76,6 @@ def unchecked(scheduler: Any, parallel: Any, monitor: Monitor) -> list[str]:
         monitor.not_covered(_GRAPH_RULES, "SGLang's graphs; only the path is recorded")
     unused = [] if parallel.tp_size * parallel.pp_size > 1 else COLLECTIVE_RULES
     if scheduler.disaggregation_mode.name == "NULL":
-        unused = [*unused, *(rule for rule in TRANSFER_RULES if rule != "transfer.order")]
+        used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
+        unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
     return [*_NEVER, *_GRAPH_RULES, *unused, *unread]

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from infersan.events.layers import BufferRead, LayerStep, LayerWait
+from infersan.events.layers import BufferRead, LayerStep, LayerWait, Restoration
 from infersan.events.transfers import LoadOrder
 from infersan.gating import sglang_load
 from infersan.gating.sglang_pools import Shelf
 from infersan.instrument.hooks import Guard
-from infersan.instrument.sglang import accessors
+from infersan.instrument.sglang import accessors, host_tier
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
 
-RULES = ["transfer.order"]
+RULES, _OUTCOME = ["transfer.order"], ["transfer.outcome"]
 # These are hooked on their instances, and only for the length of a step that loads.
 TARGETS: list[tuple[str, str, list[str]]] = [
     ("sglang.srt.managers.cache_controller", "LayerDoneCounter.wait_until", RULES),
@@ -38,9 +38,9 @@ _UNSEEN = (
 
 
 def attach(monitor: Monitor, scheduler: Any, rank: Rank) -> "LayerWatch | None":
-    if RULES[0] in monitor.settings.skip:
+    if {*RULES, *_OUTCOME} <= {*monitor.settings.skip}:
         return None
-    guard = Guard(monitor, "the hook on layer-wise loads", RULES)
+    guard = Guard(monitor, "the hook on layer-wise loads", [*RULES, *_OUTCOME])
     return (
         LayerWatch(monitor, scheduler, rank, guard) if guard(_loads, monitor, scheduler) else None
     )
@@ -57,13 +57,21 @@ def _loads(monitor: Monitor, scheduler: Any) -> bool:
     return counter is not None
 
 
+def _host_tier(scheduler: Any) -> Any:
+    controller = getattr(getattr(scheduler, "tree_cache", None), "cache_controller", None)
+    return getattr(controller, "mem_pool_host", None)
+
+
 class LayerWatch:
     """Its hooks are on only from `begin` to `end` of a step that loads."""
 
     def __init__(self, monitor: Monitor, scheduler: Any, rank: Rank, guard: Guard) -> None:
         self._monitor, self._rank, self._guard = monitor, rank, guard
         self._scheduler = weakref.ref(scheduler)
+        self._survey = Guard(monitor, "the survey of HiCache's host pools", _OUTCOME)
         self._step: _Step | None = None
+        self._host = _host_tier(scheduler)
+        self._left_out: set[str] | None = None  # known from the first load on
 
     def begin(self, batch: Any) -> None:
         if self._step is not None:  # a step that raised had no end
@@ -79,8 +87,14 @@ class LayerWatch:
             return
         runner = sglang_load.runner_of(self._scheduler())
         if sglang_load.is_loading(runner, batch) and batch.forward_mode.is_extend():
-            self._step = _Step(runner, batch, self._monitor, self._guard)
-            self._step.open()
+            self._step = step = _Step(runner, batch, self._monitor, self._guard)
+            if self._host is not None:
+                host, self._host = self._host, None
+                self._left_out = self._survey(host_tier.left_out, host, step.shelves)
+                if self._left_out is None:
+                    self._monitor.not_covered(_OUTCOME, "which buffers HiCache's host pools copy")
+            step.left_out = {*(self._left_out or ())}
+            step.open()
 
     def _take_off(self) -> "_Step | None":
         step, self._step = self._step, None
@@ -95,6 +109,8 @@ class LayerWatch:
         self._monitor.not_covered(RULES, _UNSEEN)
         if step.is_visible:
             self._rank.check(step.event())
+            if self._left_out is not None:
+                self._rank.check(step.restoration())
 
 
 class _Step(sglang_load.Load):
@@ -111,11 +127,17 @@ class _Step(sglang_load.Load):
         self._accesses: list[LayerWait | BufferRead] = []
         self._arrived: set[int] = set()
         self._loans: list[tuple[int, str, accessors.Loan]] = []
-        self._loaded = {s.name for s in self.survey.shelves if not _NOT_LOADED.search(s.name)}
+        self.shelves = [s for s in self.survey.shelves if not _NOT_LOADED.search(s.name)]
+        self._loaded = {shelf.name for shelf in self.shelves}
+        self.left_out: set[str] = set()  # shelves that the load does not fill, until they are read
+        self._unfilled: list[BufferRead] = []
 
     def fetched(self, shelf: Shelf, place: int | None, buffer: Any) -> Any:
         if shelf.name not in self._loaded or not isinstance(buffer, torch.Tensor):
             return None
+        if shelf.name in self.left_out and not (by := accessors.taker(self.survey.holders)).stores:
+            self.left_out.remove(shelf.name)
+            self._unfilled.append(BufferRead(shelf.name, by.accessor or by.caller))
         if shelf.recurrent and (place is None or self._replayed):
             return None  # a breakable graph waits for recurrent state in nodes of its own
         layer = self._layer(shelf, place)
@@ -144,13 +166,15 @@ class _Step(sglang_load.Load):
         self._replayed, self.is_visible = True, breakable
         where = "the captured pieces of a breakable graph" if breakable else "a graph replay"
         self._monitor.not_covered(RULES, f"the order of waits and reads in {where}")
+        if self.left_out:
+            self._monitor.not_covered(_OUTCOME, f"reads of {min(self.left_out)} in {where}")
 
     def event(self) -> LayerStep:
         self._settle(everything=True)
         gates = {
             self._name(shelf, layer): _covering(layer, self.layers, self.in_order)
-            for shelf in self.survey.shelves
-            if shelf.name in self._loaded and shelf.orders
+            for shelf in self.shelves
+            if shelf.orders
             for place in shelf.orders[0]
             if (layer := self._layer(shelf, place)) is not None
         }
@@ -162,6 +186,10 @@ class _Step(sglang_load.Load):
         ]
         loader = "HiCache" if self.in_order else "the cache linker"
         return LayerStep(loads, loader, gates, self._accesses, False, reads_all)
+
+    def restoration(self) -> Restoration:
+        loads = [LoadOrder(r.rid, False, ()) for r in self._readers()] if self._unfilled else []
+        return Restoration(loads, "HiCache", len(self.shelves), self._unfilled)
 
     def _readers(self) -> list[Any]:
         """A request admitted after one that loads can hit the same slots, as if they were there."""

@@ -51,7 +51,7 @@ class Receipts:
             monitor.not_covered(["transfer.lease"], "loads under HiSparse or unified memory")
         self._hears_drains = getattr(manager, "enable_deferred_decode_kv_release", False)
         if not self._hears_drains:
-            reason = "aborted loads, where SGLang does not wait for the prefill ranks to stop"
+            reason = "the next user of an aborted load's slots, where SGLang frees them at once"
             monitor.not_covered(["transfer.lease"], reason)
         reason = "what a transport really moves: a prefill rank's report is taken on trust"
         monitor.not_covered(["transfer.order", "transfer.outcome"], reason)
@@ -112,6 +112,8 @@ class Receipts:
         receipt.released, self._has_news = time.monotonic(), True
         self._land(receipt, receipt.handles(), failed=True)
         if not (self._hears_drains and receipt.load.blocks):
+            if receipt.load.blocks and not receipt.load.over:
+                self._transfers.abandoned(receipt.load)
             self._give_up(receipt)
         self._follow(receipt)
         self._transfers.released(receipt.load)

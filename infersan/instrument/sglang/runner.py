@@ -9,6 +9,7 @@ from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
 
 _PREFILL_PATHS = {"Piecewise": "piecewise", "Breakable": "breakable"}
+_NONE = "", None
 
 
 class RunnerWatch:
@@ -16,7 +17,8 @@ class RunnerWatch:
 
     def __init__(self, monitor: Monitor, runner: Any, rank: Rank, guard: Guard) -> None:
         self.launch: Launch | None = None  # while a live step runs
-        self.executor: Any = None  # of the three that a runner has, the one that last ran
+        # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
+        self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
         self._rank = rank
         self._checks_logits = "device.finite" in rank.rules
@@ -24,7 +26,7 @@ class RunnerWatch:
         forward, sample = original(runner, "forward"), original(runner, "sample")
 
         def on_forward(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-            self.executor = None
+            self.executed = _NONE
             if self.launch:
                 guard(self._before, self.launch, forward_batch)
             output = forward(forward_batch, *args, **kwargs)
@@ -57,8 +59,7 @@ class RunnerWatch:
         launch.outputs = Parcel([tokens.flatten()])
 
     def _record(self, batch: Any) -> None:
-        executor, launch = self.executor, self.launch
-        kind, rows = type(executor).__name__, batch.batch_size
+        (kind, executor), launch, rows = self.executed, self.launch, batch.batch_size
         padded_rows = rows
         tokens = padded = rows if batch.input_ids is None else len(batch.input_ids)
         path = "eager"
