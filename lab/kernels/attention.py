@@ -9,10 +9,20 @@ from lab.kernels.operators import supply
 
 def register() -> None:
     supply(get_scheduler_metadata, cpu_attn_reshape_and_cache, cpu_attention_with_kv_cache)
+    supply(compute_slot_mapping_kernel_impl)
 
 
 def get_scheduler_metadata(*_: object) -> None:
     """Splits work between the compiled kernel's threads; a plain loop needs no plan."""
+
+
+def compute_slot_mapping_kernel_impl(
+    starts: Tensor, positions: Tensor, table: Tensor, slots: Tensor, size: int
+) -> None:
+    """For the scratch cache of an encoder-only model."""
+    rows = torch.repeat_interleave(starts.diff().long())
+    positions = positions[: len(rows)]
+    slots[: len(rows)] = table[rows, positions // size] * size + positions % size
 
 
 def cpu_attn_reshape_and_cache(
