@@ -170,6 +170,11 @@ FIXES = {
         "A hit that ends inside a block copies the block before the same step has filled it",
         "One pass over the running requests at such a hit; the request may wait one step",
     ),
+    "prompt-state": FixEntry(
+        "infersan.fixes.prompt_state",
+        "A recurrent state stays cached as that of a whole prompt after a decode has changed it",
+        "A few comparisons whenever a partial block is cached",
+    ),
     "remote-window": FixEntry(
         "infersan.fixes.remote_window",
         "After a whole prompt is loaded, its last token reads a block that the window has freed",
@@ -196,6 +201,11 @@ FIXES = {
         "A request with no computed tokens runs as a decode, from its slot's last recurrent state",
         "A few operations on host arrays a step; a step with a new request on a recurrent model "
         "takes no decode-only graph",
+    ),
+    "linear-drafts": FixEntry(
+        "infersan.fixes.linear_drafts",
+        "Under speculation, Bailing's linear attention keeps rejected drafts or drops short chunks",
+        "On such a model, a few operations on host arrays a step",
     ),
     "state-column": FixEntry(
         "infersan.fixes.state_column",

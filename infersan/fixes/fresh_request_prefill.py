@@ -51,18 +51,18 @@ def misclassifying() -> list[str]:
     }
     if gdn := sys.modules.get(_GDN):
         probes["GDN"] = gdn.GDNAttentionMetadataBuilder, 0
-    return [name for name, probe in probes.items() if _decodes(*probe) > 1]
+    return [name for name, probe in probes.items() if decodes(*probe) > 1]
 
 
-def _decodes(cls: Any, drafts: int) -> int:
-    """How many decodes a builder sees in one decode followed by a fresh row that is as short."""
+def decodes(cls: Any, drafts: int, computed: int = 0) -> int:
+    """How many decodes a builder sees in one decode followed by a prefill that is as short."""
     # The constructor would need a model and a device.
     builder: Any = object.__new__(type("Probe", (cls,), {"__getattr__": Blank.__getattr__}))
     builder.vllm_config = Blank(cache_config=Blank(mamba_cache_mode="none"))
     builder.reorder_batch_threshold, builder.use_spec_decode = 1 + drafts, drafts > 0
     module, length = sys.modules[cls.__module__], max(drafts, 1)
     tensor = partial(torch.tensor, dtype=torch.int32, device="cpu")
-    starts, lengths = tensor([0, 1, 1 + length]), tensor([9, length])
+    starts, lengths = tensor([0, 1, 1 + length]), tensor([9, computed + length])
     batch = CommonAttentionMetadata(
         query_start_loc=starts,
         query_start_loc_cpu=starts,
@@ -72,11 +72,11 @@ def _decodes(cls: Any, drafts: int) -> int:
         num_reqs=2,
         num_actual_tokens=1 + length,
         max_query_len=length,
-        max_seq_len=9,
+        max_seq_len=int(lengths.max()),
         block_table_tensor=tensor([[1], [2]]),
         slot_mapping=tensor([0] * (1 + length)),
     )
-    accepted = {"num_accepted_tokens": tensor([1, 1])} if drafts else {}
+    told = {"num_accepted_tokens": tensor([1, 1]), "num_decode_draft_tokens_cpu": tensor([0, -1])}
     split = getattr(module, _SPLIT)
 
     def stop(*args: Any, **kwargs: Any) -> None:
@@ -84,7 +84,7 @@ def _decodes(cls: Any, drafts: int) -> int:
 
     with mock.patch.object(module, _SPLIT, stop):
         try:
-            return int(builder.build(0, batch, **accepted).num_decodes)
+            return int(builder.build(0, batch, **(told if drafts else {})).num_decodes)
         except _Classified as classified:
             return int(classified.args[0])
 
@@ -127,12 +127,12 @@ def _split(counts: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
     return _cut_at_fresh_row(common_attn_metadata, counts[0], common_attn_metadata.is_prefilling)
 
 
-def _cut_at_fresh_row(batch: Any, decodes: int, prefilling: Any) -> tuple[int, ...] | None:
-    """The rows and tokens of decodes and prefills, if a fresh row was among the `decodes`."""
+def _cut_at_fresh_row(batch: Any, rows: int, prefilling: Any) -> tuple[int, ...] | None:
+    """The rows and tokens of decodes and prefills, if a fresh row was among the first `rows`."""
     # Capture and dummy rows have no context either, but are not prefilling.
     if prefilling is None or v1_dispatch.is_dummy():
         return None
-    for row in prefilling.numpy()[:decodes].nonzero()[0].tolist():
+    for row in prefilling.numpy()[:rows].nonzero()[0].tolist():
         start, end = batch.query_start_loc_cpu[row : row + 2].tolist()
         if 0 < int(batch.seq_lens_cpu_upper_bound[row]) <= end - start:
             return row, batch.num_reqs - row, start, batch.num_actual_tokens - start

@@ -29,6 +29,7 @@ def misdelivered(invariant: str, fact: Altered) -> list[Finding]:
         f'request "{fact.name}" is not sent the tokens that were sampled for it',
         expected=f"the {len(fact.sampled)} sampled in its row",
         actual=f"{len(fact.sent)} that differ",
+        fix="" if fact.sampled else "id-reuse",
         taints=False,
         already_sent=len(fact.sent),
         remedy="fail",  # the engine has already appended them to the request

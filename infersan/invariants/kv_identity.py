@@ -1,6 +1,7 @@
 """kv.identity: a cache hit was produced from the same inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import permutations
 
 from infersan.events import Finding
 from infersan.invariants.facts import AdapterHit, Hit, Stretch
@@ -94,7 +95,10 @@ def _sources(hit: Hit) -> Iterator[tuple[Stretch, Sequence]]:
 def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference | None:
     ours, theirs = hit.reader.origin, writer.origin
     if ours.salt != theirs.salt:
-        return "another cache salt", ""
+        confused = any(
+            a.adapter and a.adapter.name == b.salt for a, b in permutations((ours, theirs))
+        )
+        return "another cache salt", "salt-tag" if confused else ""
     if (ours.adapter is None) != (theirs.adapter is None):
         return ("an adapter" if theirs.adapter else "no adapter"), ""
     end = min(stretch.end, stretch.written)
@@ -102,7 +106,7 @@ def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference |
         return None
     if ours.mixes_embeddings or theirs.mixes_embeddings:
         return "other tokens or embeddings", "embedding-mask"
-    return "other tokens, embeddings or media", ""
+    return "other tokens, embeddings or media", "session-turns" if theirs.continues else ""
 
 
 def _adapters_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference | None:

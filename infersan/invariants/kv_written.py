@@ -1,6 +1,7 @@
 """kv.written: every position a step reads was written for that request's own tokens."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
@@ -36,6 +37,7 @@ class KvWritten(Rule):
         ]
         if not flaws:
             return []
+        hints = [*(flaw.fix for flaw in flaws), _window_fell_short(hit)]
         first = min(flaws, key=lambda flaw: flaw.start)
         positions = span("position", first.start, max(f.end for f in flaws if f.what == first.what))
         finding = Finding(
@@ -45,7 +47,7 @@ class KvWritten(Rule):
             expected=f"{hit.reader.cached} cached positions, each written by a step that ran",
             actual=f"sound up to position {first.start}",
             details=list(dict.fromkeys(line for flaw in flaws for line in flaw.history))[:6],
-            fix=next((flaw.fix for flaw in flaws if flaw.fix), ""),
+            fix=next(filter(None, hints), ""),
             evict=[block for flaw in flaws for block in flaw.blocks],
         )
         return [finding]
@@ -73,6 +75,16 @@ class KvWritten(Rule):
             actual=f"blocks for {unbacked.start}",
         )
         return [finding]
+
+
+def _window_fell_short(hit: Hit) -> str:
+    """A loaded prompt whose last token lacks just the block before those that arrived."""
+    lacks_one = any(
+        (gap.content, rest.content) == ("missing", "loaded") and len(gap.blocks) == 1
+        for gap, rest in pairwise(hit.stretches)
+        if gap.end == rest.start
+    )
+    return "remote-window" if lacks_one and hit.reader.cached == hit.reader.known - 1 else ""
 
 
 def _flaw(stretch: Stretch) -> _Flaw | None:
@@ -115,6 +127,7 @@ def _blank(stretch: Stretch) -> _Flaw:
             f"that step then preempted {quoted(withdrawal.names)} instead of running it",
         ]
     if stretch.frozen_at is not None:
+        fix = fix or "partial-hit"
         history.append(f"{where} is copied at the start of the step, before anything fills it")
     if writer := stretch.writer:
         history.append(

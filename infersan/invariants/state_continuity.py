@@ -67,8 +67,7 @@ class StateContinuity(Rule):
             evict=[state.blocks[0] for state, _ in wrong],
             remedy="recompute-uncached",  # whatever published it wrongly may have done so again
         )
-        if state.withdrawal or (state.writer and state.writer.preempted):
-            finding.fix = "preemption-cache"
+        finding.fix = _known_cause(hit, state)
         return [finding]
 
     def _replayed(self, step: StateStep, stale: dict[int, list[RequestId]]) -> Finding:
@@ -139,7 +138,7 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             f"has {row.drafts} unverified drafts folded into its state",
             "a state for each draft, so that rejected ones can be dropped",
             f"the {kernel} kernel, which keeps only the state after all {row.count} tokens",
-            "draft-padding" if row.start == 0 else "",
+            "draft-padding" if row.start == 0 else "linear-drafts",
             spares_output=kernel == "prefill",
         )
     if kernel != "prefill" and row.count - row.drafts > 1:
@@ -147,6 +146,7 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             f"runs {row.count - row.drafts} tokens of its own as if they were drafts",
             "the prefill kernel, which keeps the state after the last",
             f"the {kernel} kernel, whose first slot keeps the state after the first",
+            "linear-drafts",
         )
     return None
 
@@ -159,6 +159,7 @@ def _wrong_start(row: StateRow, call: StateCall, i: int) -> _Flaw | None:
             "goes on from the wrong one of the states that verification left",
             f"the state after {row.accepted} accepted tokens",
             f"the state after {call.accepted[i]}, in the {call.kernels[i]} kernel",
+            "state-column" if call.accepted[i] == 1 and not row.drafts else "",
         )
     if call.resumes[i] is not None and call.resumes[i] != (row.start > 0):
         zero, held = "a zero state", "the state in its slot"
@@ -179,6 +180,16 @@ def _wrong_slots(row: StateRow, group: int, told: list[BlockId]) -> _Flaw | None
             spoiled=tuple(slot for slot in told[:used] if slot not in own),
         )
     return None
+
+
+def _known_cause(hit: Hit, state: Stretch) -> str:
+    writer = state.writer
+    if writer and (state.frozen_at or 0) > state.end:
+        if writer.origin.continues and writer.origin is hit.reader.origin:
+            return "session-turns"
+        if state.end == writer.known:
+            return "prompt-state"
+    return "preemption-cache" if state.withdrawal or (writer and writer.preempted) else ""
 
 
 def _restored(state: Stretch) -> str | None:

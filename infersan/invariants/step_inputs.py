@@ -177,6 +177,7 @@ class StepInputs(Rule):
             first.expected,
             first.actual,
             details,
+            fix="allowed-mask" if first.what == "allowed tokens" else "",
             taints=any(m.taints for mismatches in wrong.values() for m in mismatches),
             spoiled=spoiled,
         )
