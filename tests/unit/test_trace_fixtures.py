@@ -19,6 +19,15 @@ from tests.unit.traces import record_run, start, step, violation
 
 # Runs, steps, checks, Perfetto's events, violations, and the records of each kind.
 WHOLE = {
+    # As the release that wrote these two reads them.
+    "77ce135-preemption": (
+        *(1, 20, 150, 97, ["kv.written"]),
+        {"admitted": 7, "step": 23, "forward": 20},
+    ),
+    "77ce135-skipped": (
+        *(1, 10, 339, 201, ["collective.sequence", "step.progress", "collective.stall"]),
+        {"admitted": 5, "step": 11, "forward": 18, "collective": 106},
+    ),
     "experts": (1, 12, 558, 511, [], {"admitted": 4, "step": 16, "forward": 18, "collective": 423}),
     "nixl": (
         *(2, 36, 885, 656, ["transfer.order"]),
