@@ -14,6 +14,7 @@ from infersan.instrument.vllm import (
     front_end,
     parallel,
     paths,
+    ray_graph,
     relay,
     requests,
     runner_v2,
@@ -45,6 +46,9 @@ def install(monitor: Monitor) -> None:
     for module, name, wrapper, rules in targets(monitor):
         wrap_on_import(monitor, module, name, wrapper, rules)
     around("init_process_group", parallel.offer_run(monitor))
+    # Not among the targets, which every release has.
+    ask = ray_graph.ask_every_actor
+    wrap_on_import(monitor, ray_graph.EXECUTOR, ray_graph.DISPATCH, ask, worker.RULES)
     wrapt.register_post_import_hook(_pass_settings_to_ray, "vllm.ray.ray_env")
 
 

@@ -27,6 +27,8 @@ def reaches_scheduler(config: Any) -> bool:
     from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
     executor = Executor.get_class(config)
+    if hasattr(executor, "_execute_dag"):  # see `ray_graph`
+        return True
     return issubclass(executor, MultiprocExecutor) and _takes_aggregator(executor.collective_rpc)
 
 
@@ -38,6 +40,10 @@ def attach(output: Any, verdicts: Callable[[], list[Verdict]]) -> Any:
         output = copy.copy(output)  # an empty output is one shared constant
         output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: news}
     return output
+
+
+def verdicts_on(output: Any) -> list[Verdict]:
+    return [*(getattr(output, "num_nans_in_logits", None) or {}).get(KEY, ())]
 
 
 def blank_output(output: Any, waits: bool) -> Any:
@@ -64,7 +70,7 @@ def _then(promise: Any, change: Callable[[Any], Any]) -> Any:
 def ask_every_rank(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
     """Only one rank answers a step, unless the executor is given an aggregator."""
     if args and args[0] in _STEP_CALLS and _takes_aggregator(type(executor).collective_rpc):
-        kwargs = {**kwargs, _SLOT: _Aggregator(kwargs.get(_SLOT))}
+        kwargs = {**kwargs, _SLOT: Aggregator(kwargs.get(_SLOT))}
     return wrapped(*args, **kwargs)
 
 
@@ -73,7 +79,7 @@ def _takes_aggregator(collective_rpc: Any) -> bool:
     return _SLOT in inspect.signature(collective_rpc).parameters
 
 
-class _Aggregator:
+class Aggregator:
     """Goes last, around the engine's own aggregator in that place if it has one."""
 
     def __init__(self, inner: Any) -> None:
@@ -83,9 +89,5 @@ class _Aggregator:
         result = outputs[output_rank]
         if self._inner:
             result = self._inner.aggregate(outputs, output_rank=output_rank)
-        verdicts = [
-            verdict
-            for output in outputs
-            for verdict in (getattr(output, "num_nans_in_logits", None) or {}).get(KEY, ())
-        ]
+        verdicts = [verdict for output in outputs for verdict in verdicts_on(output)]
         return attach(result, lambda: verdicts) if verdicts and result is not None else result

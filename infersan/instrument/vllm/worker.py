@@ -8,7 +8,16 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
 from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import adapters, compat, parallel, recurrent, relay, sampling, sleep
+from infersan.instrument.vllm import (
+    adapters,
+    compat,
+    parallel,
+    ray_graph,
+    recurrent,
+    relay,
+    sampling,
+    sleep,
+)
 from infersan.instrument.vllm.connector_worker import WorkerConnector
 from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
@@ -122,7 +131,8 @@ class WorkerWatch:
         self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
         self._stamp: Stamp | None = None
 
-        execute, sample = original(worker, "execute_model"), original(worker, "sample_tokens")
+        stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
+        execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
         rank, guard = self._rank, self._guard
 
         def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +166,7 @@ class WorkerWatch:
             finally:
                 self._parallel.end()
 
-        worker.execute_model, worker.sample_tokens = on_execute, on_sample
+        stepped.execute_model, stepped.sample_tokens = on_execute, on_sample
         self._label(worker, "execute_dummy_batch", "dummy")
         self._label(runner, "capture_model", "capture")
         self._label(runner, "profile_cudagraph_memory", "capture")
