@@ -46,6 +46,11 @@ class Addressing(Struct):
     null_block: BlockId
 
 
+class Unsaved(Struct):
+    look: Look
+    rows: list[int]  # whose recurrent state is not in the slot that was to get a copy of it
+
+
 class NonFinite(Struct):
     look: Look
     rows: list[int]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
-from infersan.events.device import Addressing, Row, Write
+from infersan.events.device import Addressing, Row, Unsaved, Write
 from infersan.invariants.device_findings import MOST_DETAILS, if_news, row_of
-from infersan.invariants.rule import Handler, Rule, blocks
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
 _STEPS_BETWEEN_HAZARDS = 10_000
 
@@ -27,7 +27,19 @@ class DeviceSlots(Rule):
         self._quiet_until = 0
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Addressing: self.on_addressing}
+        return {Addressing: self.on_addressing, Unsaved: self.on_unsaved}
+
+    def on_unsaved(self, seen: Unsaved) -> list[Finding]:
+        rows = [seen.look.rows[index] for index in seen.rows]
+        names = quoted(row.name for row in rows)
+        finding = Finding(
+            self.name,
+            [row.request for row in rows],
+            f"on the device, the recurrent state of request {names} missed its checkpoint's slot",
+            expected=f"a copy of the state after {rows[0].start + rows[0].count} tokens",
+            actual="other data, which the prefix cache will offer as that state",
+        )
+        return if_news(finding, seen.look)
 
     def on_addressing(self, seen: Addressing) -> list[Finding]:
         faults = [*_extents(seen), *filter(None, (_misdirected(seen, w) for w in seen.writes))]

@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import silu, softplus
 
 from lab.faults import patch
+from lab.faults.source import rewrite
 from lab.sglang import cpu
 
 INTERVAL = 64
@@ -42,6 +43,15 @@ def install() -> None:
         return backend.init_forward_metadata_out_graph(args[0])
 
 
+def whole_track_buffer() -> None:
+    """A defect: a replay refreshes the head of its checkpoint slots, and reads their tail."""
+    rewrite(
+        f"{BACKEND}:MambaAttnBackendBase._replay_metadata",
+        ("self.mamba_track_indices_buf[:bs]", "self.mamba_track_indices_buf"),
+        ("track_buf.copy_(", "track_buf[:bs].copy_("),
+    )
+
+
 def _mix(
     mixer: Any, hidden_states: Any, output: Any, layer_cache: Any, metadata: Any, **_: Any
 ) -> Any:
@@ -69,5 +79,6 @@ def _mix(
 
 
 def _track(conv: Any, temporal: Any, sources: Any, mask: Any, destinations: Any) -> None:
+    mask = mask & (destinations >= 0)
     for states in conv, temporal:
         states[destinations[mask]] = states[sources[mask]]

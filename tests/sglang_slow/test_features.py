@@ -1,5 +1,7 @@
 """No false alarm on the unmodified server, feature by feature. Each test shows that it ran."""
 
+import base64
+import io
 import json
 import re
 
@@ -7,8 +9,11 @@ import pytest
 import torch
 import transformers
 
-from lab import adapters, models, oracle
+from infersan.records import Forward
+from infersan.trace.reader import read
+from lab import adapters, encoders, models, oracle
 from lab.models import prompt
+from lab.sglang import graph_standin
 from lab.sglang.faults import layers
 from lab.sglang.server import ADMIN, TP, reply, serve
 from lab.waiting import eventually
@@ -203,3 +208,30 @@ def test_prompts_that_go_to_the_host_tier_and_back(tmp_path, policy, pages):
                 assert (answer.tokens, answer.cached > 100) == (server.right(tokens, N), turn > 0)
         rules = "kv.written", "device.slots", "transfer.order", "transfer.outcome"
         assert_silent(server, rules, gaps=["transfer.order"])
+
+
+def test_images_that_are_repeated_or_differ_behind_the_same_text(tmp_path):
+    tokens = [*encoders.words(0, 20), encoders.IMAGE_TOKEN, *encoders.words(1, 20)]
+    right = {seed: encoders.greedy(tokens, [seed], N) for seed in (1, 2)}
+    assert right[1] != right[2]
+    with serve(tmp_path, f"--model-path={encoders.llava()}", env=ENV) as server:
+        cached = []
+        for turn, seed in enumerate([1, 2, 1]):
+            encoders.image(seed).save(file := io.BytesIO(), "PNG")
+            data = base64.b64encode(file.getvalue()).decode()
+            answer = server.generate(f"turn-{turn}", tokens, N, image_data=data)
+            assert answer.tokens == right[seed], answer
+            cached.append(answer.cached)
+        assert cached == [0, 0, 39 + encoders.IMAGE_POSITIONS]
+        assert_silent(server)
+
+
+def test_replays_are_recorded_by_their_runners_base_class_and_are_a_stated_gap(tmp_path):
+    with serve(tmp_path, env=ENV | {"LAB_FAULT": f"{graph_standin.__name__}:install"}) as server:
+        assert_right(server, "replayed", cached=False)
+        server.generate("too-long", prompt(1, 200), 1)
+        gaps = [f"graph.{name}" for name in ("batch", "addresses", "shadow", "invariance")]
+        assert_silent(server, ["kv.written", "device.slots", "device.finite"], gaps)
+    (run,) = read(server.trace)
+    forwards = {(r.path, r.tokens, r.padded_tokens) for r in run.records() if type(r) is Forward}
+    assert forwards == {("breakable", 100, 128), ("full", 1, 4), ("eager", 200, 200)}

@@ -61,7 +61,8 @@ class Books:
         evidence = Evidence(launch, replica.ledger)
         stamp = replica.dispatch(evidence.schedule())
         verdict = self._early.pop(launch.step, None) or Verdict(rank.number)
-        verdict.findings += rank.judge([*evidence.addressing(), *evidence.non_finite()], stamp)
+        seen = [*evidence.addressing(), *evidence.unsaved(), *evidence.non_finite()]
+        verdict.findings += rank.judge(seen, stamp)
         replica.sampled(stamp, launch.requests, evidence.sampled(), [verdict])
         sent = [*_sent(launch)]
         if replica.response.escaping:

@@ -13,7 +13,7 @@ from infersan.events import (
     Schedule,
     Tables,
 )
-from infersan.events.device import Addressing, Look, NonFinite, Row, Write
+from infersan.events.device import Addressing, Look, NonFinite, Row, Unsaved, Write
 from infersan.instrument.sglang.launches import Launch
 from infersan.invariants.ledger import Ledger
 
@@ -106,6 +106,15 @@ class Evidence:
         flags = parcel.open()[0].tolist() if parcel else []
         rows = [] if all(flags) else [row for row, is_finite in enumerate(flags) if not is_finite]
         return [NonFinite(self._look(), rows)] if rows else []
+
+    def unsaved(self) -> list[object]:
+        """The slots of a request that had left before this step may be another's by now."""
+        launch = self._launch
+        if launch.saved is None:
+            return []
+        flags = zip(launch.saving, launch.saved.open()[0].tolist(), strict=True)
+        rows = [r for r, is_saved in flags if not (is_saved or launch.stays[r].has_left())]
+        return [Unsaved(self._look(), rows)] if rows else []
 
     def addressing(self) -> list[object]:
         """Call once the books have the step. Compares what the model got with the slot table."""

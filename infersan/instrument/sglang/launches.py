@@ -1,11 +1,12 @@
 """Notes what a step is at its launch, and asks the device for the rest."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from infersan.events import Adapter, Origin, RequestId, Tokens
-from infersan.instrument.sglang import coverage
+from infersan.instrument.sglang import checkpoints, coverage
 from infersan.instrument.sglang.parcels import Parcel, upload
 from infersan.instrument.sglang.slots import SlotWatch
 
@@ -26,6 +27,12 @@ class Stay:
         self.origin = _origin(request)
         self.end = 0  # of the positions launched so far
         self.reported: set[object] = set()
+
+    def has_left(self) -> bool:
+        request = self.request
+        return bool(
+            request.retraction_count != self.retractions or request.kv.req_pool_idx != self.row
+        )
 
 
 @dataclass(slots=True)
@@ -50,10 +57,12 @@ class Launch:
     inputs: Parcel | None = None  # cache slots; then lengths and positions, unless a graph has them
     finite: Parcel | None = None  # whether each row's logits were
     outputs: Parcel | None = None  # tokens
+    saving: Sequence[int] = ()  # the rows that are to save their recurrent state
+    saved: Parcel | None = None  # whether each of those did
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
 
     def is_ready(self) -> bool:
-        parcels = self.slots, self.inputs, self.finite, self.outputs
+        parcels = self.slots, self.inputs, self.finite, self.outputs, self.saved
         return all(each.is_ready() for each in parcels if each)
 
 
@@ -64,6 +73,7 @@ class Launcher:
         self.obstacle = ""  # a request has come that the books cannot follow
         self._pool = scheduler.req_to_token_pool
         self._is_speculative = not scheduler.spec_algorithm.is_none()
+        self._saves_states = checkpoints.are_copies(scheduler.tp_worker.model_runner)
         self._allowance = self._turn = 0
 
     def launch(self, step: int, batch: Any) -> Launch:
@@ -88,6 +98,8 @@ class Launcher:
             self.slots.on, self.slots = False, None
         if self.slots:
             self._ask(launch, self.slots)
+            if self._saves_states and is_decode and any(due := batch.mamba_track_mask_cpu or ()):
+                launch.saving = [row for row, is_due in enumerate(due) if is_due]
         for stay, start, count in zip(launch.stays, starts, counts, strict=True):
             stay.end = start + count
         return launch

@@ -1,8 +1,10 @@
 """Hooks on the model runner: the path that a step took, its inputs and its samples."""
 
+import weakref
 from typing import Any
 
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.sglang.checkpoints import Checkpoints
 from infersan.instrument.sglang.launches import Launch
 from infersan.instrument.sglang.parcels import Parcel
 from infersan.monitor.process import Monitor
@@ -21,6 +23,8 @@ class RunnerWatch:
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
         self._rank = rank
+        self._pool = weakref.ref(runner.req_to_token_pool)
+        self._checkpoints: Checkpoints | None = None  # while a forward saves some
         self._checks_logits = "device.finite" in rank.rules
         paths = Guard(monitor, "the record of paths", ["paths"])
         forward, sample = original(runner, "forward"), original(runner, "sample")
@@ -48,12 +52,16 @@ class RunnerWatch:
         if launch.slots and len(batch.seq_lens) == len(launch.counts):
             extents = [] if batch.positions is None else [batch.seq_lens, batch.positions]
             launch.inputs = Parcel([batch.out_cache_loc, *extents])
+            if launch.saving:
+                self._checkpoints = Checkpoints(self._pool(), batch, launch.saving)
 
     def _after(self, launch: Launch, output: Any) -> None:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
         if self._checks_logits and logits is not None and len(logits) >= len(launch.counts):
             launch.finite = Parcel([logits[: len(launch.counts)].amax(-1) < float("inf")])
+        if self._checkpoints:
+            launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
     def _sampled(self, launch: Launch, tokens: Any) -> None:
         launch.outputs = Parcel([tokens.flatten()])

@@ -4,7 +4,6 @@ import uuid
 
 from lab import adapters, models
 from lab.faults import patch
-from lab.faults.source import rewrite
 from lab.models import prompt
 from lab.scorecard.case import Case, Seen, folder, struck
 from lab.scorecard.on_sglang.judging import judged
@@ -26,22 +25,20 @@ def adapter_namespace(defective: bool) -> Seen:
 
 def stale_tail(defective: bool) -> Seen:
     """The first turn decodes over a boundary, whose state the second turn finds in the cache."""
-    faults = ["lab.sglang.recurrent:install", *[f"{__name__}:whole_track_buffer"] * defective]
-    env, first = {"LAB_FAULT": ",".join(faults)}, prompt(0, 24)
+    faults = ["lab.sglang.recurrent:install", *[f"{__name__}:put_back"] * defective]
+    env, first = {"LAB_FAULT": ",".join(faults)}, prompt(1, 60)
     with serve(folder(), *recurrent.FLAGS, kind="hybrid", env=env) as server:
-        second = first + server.generate("first", first, recurrent.INTERVAL).tokens
-        second = second[: recurrent.INTERVAL + 1]
+        right = server.right(first, N)
+        opening = judged(server.generate("first", first, N), right)
+        second = (first + right)[: recurrent.INTERVAL + 1]
         reply = server.generate("second", second, N)
-        assert reply.cached == recurrent.INTERVAL, reply
-        return judged(reply, server.right(second, N))
+        assert opening.failed or reply.cached == recurrent.INTERVAL, reply
+        seen = judged(reply, server.right(second, N))
+        return Seen(wrong=opening.wrong or seen.wrong, failed=opening.failed or seen.failed)
 
 
-def whole_track_buffer() -> None:
-    rewrite(
-        f"{recurrent.BACKEND}:MambaAttnBackendBase._replay_metadata",
-        ("self.mamba_track_indices_buf[:bs]", "self.mamba_track_indices_buf"),
-        ("track_buf.copy_(", "track_buf[:bs].copy_("),
-    )
+def put_back() -> None:
+    recurrent.whole_track_buffer()
 
     @patch(f"{recurrent.BACKEND}:track_mamba_states_if_needed")
     def _(track, _, args, kwargs):
@@ -58,6 +55,5 @@ CASES = [
         "A replay's metadata holds the whole buffer of track slots",
         stale_tail,
         stand_in="Mamba2 kernels in torch; a replay's metadata, run eagerly",
-        note="On SGLang no rule follows recurrent state or a graph's buffers; the report says so.",
     ),
 ]
