@@ -180,6 +180,11 @@ FIXES = {
         "After a whole prompt is loaded, its last token reads a block that the window has freed",
         "A fallback: a prompt of such a length, one in every block size, is computed, not loaded",
     ),
+    "block-tail": FixEntry(
+        "infersan.fixes.block_tail",
+        "NIXL clears heads in place of tokens in a block that smaller ones only partly fill",
+        "None: the same clearing, of the right part",
+    ),
     "id-reuse": FixEntry(
         "infersan.fixes.id_reuse",
         "A step in flight gives its token to a new request that has a finished request's id",
