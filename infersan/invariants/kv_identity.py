@@ -100,7 +100,8 @@ def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference |
         )
         return "another cache salt", "salt-tag" if confused else ""
     if (ours.adapter is None) != (theirs.adapter is None):
-        return ("an adapter" if theirs.adapter else "no adapter"), ""
+        confused = any(a.adapter and a.adapter.name in (a.salt or "") for a in (ours, theirs))
+        return ("an adapter" if theirs.adapter else "no adapter"), "salt-tag" if confused else ""
     end = min(stretch.end, stretch.written)
     if end <= stretch.start or hit.reader.agrees_with(writer, end):
         return None

@@ -19,6 +19,7 @@ def test_a_key_that_ends_with_an_adapters_id_hits_its_cache_unless_fixed(tmp_pat
         report = server.report()
         assert server.generate("base-again", tokens, 1, extra_key=key).cached
         assert server.generate("tuned-again", tokens, 1, lora_path="tuned", extra_key="k").cached
-    found = [(each["invariant"], each["requests"]) for each in report["violations"]]
+    found = [(each["invariant"], each["requests"], each["fix"]) for each in report["violations"]]
     assert (base.tokens == server.right(tokens, 6), base.cached) == (bool(fix), 0 if fix else 99)
-    assert (found, report["errors"]) == ([] if fix else [("kv.identity", ["base"])], [])
+    assert found == ([] if fix else [("kv.identity", ["base"], "salt-tag")])
+    assert report["errors"] == []
