@@ -45,6 +45,9 @@ def install(monitor: Monitor) -> None:
     """Each process attaches to the parts that it goes on to create."""
     for module, name, wrapper, rules in targets(monitor):
         wrap_on_import(monitor, module, name, wrapper, rules)
+        if name == "WorkerWrapperBase.init_device":
+            guard = Guard(monitor, "the hook on Ray's actor", rules)
+            guard(ray_graph.wrap_in_actor, "init_device", wrapper)
     around("init_process_group", parallel.offer_run(monitor))
     # Not among the targets, which every release has.
     ask = ray_graph.ask_every_actor

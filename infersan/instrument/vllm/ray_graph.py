@@ -4,10 +4,13 @@ Its actors call the model runner and not the worker, and only a pipeline's last 
 """
 
 import copy
+import sys
 from typing import Any
 
+import wrapt
+
 from infersan.events import Verdict
-from infersan.instrument.hooks import original
+from infersan.instrument.hooks import Wrapper, original
 from infersan.instrument.vllm import relay
 
 EXECUTOR = "vllm.v1.executor.ray_executor"
@@ -20,6 +23,17 @@ def is_used(config: Any) -> bool:
     from vllm.v1.executor.abstract import Executor
 
     return any(base.__module__ == EXECUTOR for base in Executor.get_class(config).__mro__)
+
+
+def wrap_in_actor(name: str, wrapper: Wrapper) -> None:
+    """Wraps a method of the worker's wrapper once more, if this process is such an actor.
+
+    Ray subclasses it with copies of all its methods, made before any plugin could load here.
+    """
+    base = getattr(sys.modules.get("vllm.v1.executor.ray_utils"), "RayWorkerWrapper", None)
+    for actor in base.__subclasses__() if base else ():
+        if name in vars(actor):
+            wrapt.wrap_function_wrapper(actor, name, wrapper)
 
 
 def ask_every_actor(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
