@@ -180,10 +180,10 @@ FIXES = {
         "After a whole prompt is loaded, its last token reads a block that the window has freed",
         "A fallback: a prompt of such a length, one in every block size, is computed, not loaded",
     ),
-    "block-tail": FixEntry(
-        "infersan.fixes.block_tail",
-        "NIXL clears heads in place of tokens in a block that smaller ones only partly fill",
-        "None: the same clearing, of the right part",
+    "block-join": FixEntry(
+        "infersan.fixes.block_join",
+        "NIXL shuffles tokens and clears heads as it joins a producer's smaller blocks",
+        "As vLLM's own joining: a copy of each loaded block",
     ),
     "id-reuse": FixEntry(
         "infersan.fixes.id_reuse",
