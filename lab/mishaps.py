@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib
 import io
 import logging
 import os
@@ -11,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 
 _CLONE_NEWNS = 0x20000
 
@@ -49,7 +50,9 @@ def fill(disk: Path) -> None:
 def capture_log() -> io.StringIO:
     """infersan's lines in a vLLM process. A handler would not outlast vLLM's logging set-up."""
     text = io.StringIO()
-    logging.getLogger("vllm.infersan").handle = logging.StreamHandler(text).handle
+    log = logging.getLogger("vllm.infersan")
+    log.setLevel(logging.INFO)
+    log.handle = logging.StreamHandler(text).handle
     return text
 
 
@@ -59,26 +62,26 @@ def rename(old: str) -> None:
 
     def recode(code: CodeType) -> CodeType:
         names = tuple(new if name == old else name for name in code.co_names)
-        constants = tuple(
-            recode(each)
-            if isinstance(each, CodeType)
-            else new
-            if type(each) is str and each == old
-            else each
-            for each in code.co_consts
-        )
+        constants = tuple(recode(c) if type(c) is CodeType else c for c in code.co_consts)
         return code.replace(co_names=names, co_consts=constants)
 
+    def mentions(code: CodeType) -> bool:
+        inner = (each for each in code.co_consts if type(each) is CodeType)
+        return old in code.co_names or any(map(mentions, inner))
+
+    def is_vllm(module: object) -> bool:
+        return str(module).startswith("vllm.")
+
+    importlib.import_module("vllm.v1.core.sched.async_scheduler")  # 0.30 imports it only on use
     gc.unfreeze()
     for found in gc.get_objects():
-        if type(found) is FunctionType and str(found.__globals__.get("__name__")).startswith(
-            "vllm."
-        ):
-            found.__code__ = recode(found.__code__)
-        is_class = issubclass(type(found), type) and old in vars(found)
-        if is_class and str(found.__module__).startswith("vllm."):
+        if type(found) is FunctionType:
+            if is_vllm(found.__globals__.get("__name__")) and mentions(found.__code__):
+                found.__code__ = recode(found.__code__)
+        elif issubclass(type(found), type) and old in vars(found) and is_vllm(found.__module__):
             setattr(found, new, vars(found)[old])
             delattr(found, old)
+    gc.freeze()
 
 
 def sabotage(target: str) -> None:
@@ -93,14 +96,31 @@ def sabotage(target: str) -> None:
 
 
 @contextlib.contextmanager
-def functions_called() -> Iterator[set[str]]:
-    """infersan's methods and top-level functions that this thread calls, named for `sabotage`."""
+def outermost_calls() -> Iterator[set[str]]:
+    """The functions, named for `sabotage`, through which this thread enters infersan.
+
+    An error in anything that one of them calls takes the same way out. Closures, wrappers and
+    functions that catch errors are the boundary itself, so what they call is listed instead.
+    """
     called: set[str] = set()
 
-    def note(frame, event, _) -> None:
-        module, name = frame.f_globals.get("__name__") or "", frame.f_code.co_qualname
-        if event == "call" and module.startswith("infersan.") and "<" not in name:
-            called.add(f"{module}:{name}")
+    def is_ours(frame: FrameType) -> bool:
+        return str(frame.f_globals.get("__name__")).startswith("infersan.")
+
+    def is_boundary(code: CodeType) -> bool:
+        catches, wraps = "Exception" in code.co_names, "wrapped" in code.co_varnames
+        return catches or wraps or "<" in code.co_qualname or code.co_name == "register"
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        code = frame.f_code
+        if event != "call" or not is_ours(frame) or is_boundary(code):
+            return
+        caller = frame.f_back
+        while is_ours(caller) and is_boundary(caller.f_code):
+            caller = caller.f_back
+        is_import = str(caller.f_globals.get("__name__")).startswith(("importlib", "dataclasses"))
+        if not (is_ours(caller) or is_import):
+            called.add(f"{frame.f_globals['__name__']}:{code.co_qualname}")
 
     sys.setprofile(note)
     try:

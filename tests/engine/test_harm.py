@@ -10,6 +10,8 @@ from importlib import metadata
 import pytest
 
 from infersan.cli import main
+from infersan.events import Verdict
+from infersan.monitor.rank import Rank
 from lab import driver, mishaps, models, oracle
 from lab.driver import Job
 from lab.faults import worker
@@ -152,6 +154,15 @@ def test_a_renamed_method_is_reported_as_not_covered(survive, method, lost):
     assert report["violations"] == []
     assert lost in gaps(report)
     assert "not covered" in log
+
+
+def test_a_verdict_whose_way_back_was_renamed_is_dropped(survive):
+    def before():
+        mishaps.rename("num_nans_in_logits")
+        # A verdict on every step, as a recurrent model has.
+        Rank.take_verdict = lambda self, even_empty: Verdict(self.number)
+
+    assert "internal error" in gaps(survive(before)[1])["step.inputs"]
 
 
 def test_an_unknown_release_is_named_and_checked_all_the_same(survive):

@@ -36,7 +36,8 @@ def attach(output: Any, verdicts: Callable[[], list[Verdict]]) -> Any:
     """A step's output, or the promise of one, with verdicts that are asked for when it is ready."""
     if hasattr(output, "get_output"):
         return _then(output, lambda ready: attach(ready, verdicts))
-    if news := verdicts():
+    # This can run outside any guard. The scheduler's hook reports a release that lacks the field.
+    if (news := verdicts()) and hasattr(output, "num_nans_in_logits"):
         output = copy.copy(output)  # an empty output is one shared constant
         output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: news}
     return output
