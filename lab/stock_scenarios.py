@@ -21,11 +21,11 @@ Answers = tuple[list[int], list[int]]
 
 def chained_copy() -> Answers:
     """Two partial hits in one step: the second copies the block that the first is copying into."""
-    model, question = models.tiny("hybrid"), prompt(0, 70)
+    model, question = models.tiny("hybrid"), prompt(0, 34)
     llm = driver.start(model, prefix_match_unit=8)
     driver.run(llm, [Job("first", question[:25], 1)])
-    results = driver.run(llm, [Job(name, question, ANSWER) for name in ("neighbour", "victim")])
-    return results["victim"].tokens, oracle.greedy(model, question, ANSWER)
+    jobs = [Job("neighbour", question + prompt(1, 36), 1), Job("victim", question, ANSWER)]
+    return driver.run(llm, jobs)["victim"].tokens, oracle.greedy(model, question, ANSWER)
 
 
 def state_of_a_whole_prompt() -> Answers:

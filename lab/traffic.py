@@ -111,7 +111,9 @@ def random_setup(seed: int, contended: bool) -> Setup:
         reserve_prompt=draw.random() < (0.3 if contended else 0.6),
         policy="priority" if contended else draw.choice(["fcfs", "priority"]),
         async_scheduling=async_scheduling,
-        pipeline_depth=draw.choice([1, 1, 1, 2, 1, 1, 2, 4]) if async_scheduling or not drafts else 1,
+        pipeline_depth=draw.choice([1, 1, 1, 2, 1, 1, 2, 4])
+        if async_scheduling or not drafts
+        else 1,
         drafts=drafts,
         drafter="ngram" if has_ngram and draw.random() < 0.5 else "eagle",
         runner=runner,

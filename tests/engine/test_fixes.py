@@ -31,8 +31,14 @@ SCENARIOS = {
     "embedding-mask": scenarios.embedding_mask,
 }
 
-# One needs batch invariance on, and the other the V1 runner.
-ABSENT = {"batch-invariance", *(["phase-dispatch"] if VLLM >= (0, 34) else [])}
+# One needs batch invariance on. `lora-reload`, which comes first, mends the other's defect too.
+ABSENT = {"batch-invariance", "salt-tag"}
+if VLLM > (0, 30):
+    ABSENT |= {"allowed-mask", "prompt-state"}
+if VLLM > (0, 31):
+    ABSENT |= {"block-tail"}
+if VLLM >= (0, 34):  # there is no V1 runner
+    ABSENT |= {"phase-dispatch", "state-column"}
 OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
 
 

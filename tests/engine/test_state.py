@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 from infersan.records import Admitted
-from lab import driver, faults, gated_scenarios, models, oracle
+from lab import driver, faults, gated_scenarios, models, oracle, stock_scenarios
 from lab import recurrent_scenarios as traffic
 from lab.faults import recurrent
 from lab.scenarios import prompt
@@ -72,6 +72,7 @@ CASES = {
         "wrong one",
         speculates=True,
         where=lambda runner: runner.name == "v1",
+        fix="state-column",
     ),
 }
 
@@ -157,48 +158,13 @@ def test_cached_chunked_and_preempted_traffic_is_right_and_silent(kind, speculat
     assert len(admissions) > len(jobs), "nothing was preempted"
 
 
-def session(async_scheduling):
-    """A streaming session whose first answer ends at a stop token, which it then drops."""
-    from vllm import SamplingParams
-    from vllm.v1.engine import EngineCoreRequest
-
-    model, first, more = models.tiny("mamba2"), prompt(1, 20), prompt(2, 2)
-    answer = oracle.greedy(model, first, 4)
-    right = oracle.greedy(model, first + answer[:3] + more, 6)
-    llm = driver.start(model, async_scheduling=async_scheduling, **traffic.UNCACHED)
-    core = llm.llm_engine.engine_core
-
-    def turn(tokens, **params):
-        request = EngineCoreRequest(
-            request_id="victim",
-            prompt_token_ids=tokens,
-            sampling_params=SamplingParams(temperature=0, **params),
-            arrival_time=0.0,
-            resumable=True,
-            **dict.fromkeys(
-                (
-                    "cache_salt",
-                    "mm_features",
-                    "pooling_params",
-                    "lora_request",
-                    "data_parallel_rank",
-                )
-            ),
-        )
-        core.add_request(request)
-        outputs = [output for _ in range(12) for output in core.get_output().outputs]
-        return [token for output in outputs for token in output.new_token_ids]
-
-    assert turn(first, max_tokens=16, stop_token_ids=[answer[3]]) == answer
-    return turn(more, max_tokens=6) == right
-
-
 @pytest.mark.skipif(VLLM < (0, 35), reason="earlier releases deliver the step in flight")
 @pytest.mark.parametrize(
     ("runs_ahead", "mode", "right"),
     [(False, "1", True), (True, "1", False), (True, "contain", True)],
 )
 def test_a_session_whose_state_ran_ahead_of_its_stop_is_caught(runs_ahead, mode, right):
-    run = trial(functools.partial(session, runs_ahead), mode)
-    assert run.value == right
+    run = trial(functools.partial(stock_scenarios.second_turn, "mamba2", runs_ahead), mode)
+    tokens, expected = run.value
+    assert (tokens == expected) == right
     assert [v["invariant"] for v in run.violations] == ["state.continuity"] * runs_ahead

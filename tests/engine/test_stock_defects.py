@@ -5,11 +5,11 @@ import functools
 import pytest
 
 from infersan.records import Admitted
-from lab import driver, models, oracle, scenarios, standin
+from lab import driver, models, scenarios
+from lab import stock_scenarios as stock
 from lab.driver import Job
 from lab.faults import scheduler
 from lab.scenarios import prompt
-from lab.standin.oracle import answer
 from lab.trial import trial
 from lab.versions import VLLM
 
@@ -91,74 +91,25 @@ def test_a_cache_kept_over_a_weight_update_is_one_hazard_and_is_left_alone():
     ]
 
 
+@pytest.mark.parametrize("name", ["chained-copy", "whole-prompt", "reused-id", "vacated-row"])
+def test_a_defect_is_named_without_its_fix_and_gone_with_it(name):
+    """tests/slow has the others."""
+    defect = stock.DEFECTS[name]
+    if not defect.present:
+        pytest.skip("this release does not have the defect")
+    broken = trial(defect.play, "1", defect.env)
+    mended = trial(defect.play, "1", {**defect.env, "INFERSAN_FIXES": defect.fix})
+
+    tokens, right = broken.value
+    assert tokens != right
+    first = broken.violations[0]
+    assert (first["invariant"], first["fix"]) == (defect.rule, defect.fix)
+    assert (first["requests"], mended.value, mended.violations) == (["victim"], (right, right), [])
+
+
 @pytest.mark.skipif(VLLM > (0, 30), reason="later releases clear the row")
-@pytest.mark.parametrize("mode", ["1", "contain"])
-def test_an_allowed_token_mask_left_in_a_vacated_row_is_caught(mode):
-    def scenario():
-        model = models.tiny("llama")
-        jobs = [
-            Job("short", prompt(1, 10), 2),
-            Job("picky", prompt(2, 10), 8, params={"allowed_token_ids": [5, 6]}),
-            Job("victim", prompt(3, 10), 12, wait=5),  # takes the row that "picky" moved out of
-        ]
-        result = driver.run(driver.start(model), jobs)["victim"]
-        return result, oracle.greedy(model, prompt(3, 10), 12)
-
-    run = trial(scenario, mode, {"VLLM_USE_V2_MODEL_RUNNER": "0"})
-    result, right = run.value
-    assert (run.violations[0]["invariant"], run.violations[0]["requests"]) == (
-        "step.inputs",
-        ["victim"],
-    )
-    if mode == "1":
-        assert result.tokens[0] in (5, 6) and result.tokens != right
-    else:  # the retry may land in the same row, and then the request fails
-        assert result.tokens == ([] if result.finish_reason == "error" else right)
-
-
-TEXT = list(range(100, 160))
-
-
-def simulated(*groups, **options):
-    setup = standin.Setup(
-        *groups, blocks=40, max_length=64, token_budget=256, max_sequences=4, **options
-    )
-    return setup, standin.Engine(setup, standin.PhysicalModel(setup))
-
-
-def drained(engine):
-    tokens = {}
-    while engine.busy:
-        for output in engine.step():
-            tokens.setdefault(output.request_id, []).extend(output.new_token_ids)
-    return tokens
-
-
-def chained_copy():
-    """Two partial hits in one step: the second copies the block that the first is copying into."""
-    setup, engine = simulated((standin.Group("full"), standin.Group("mamba")), hash_block_size=4)
-    engine.add(engine.request("first", TEXT[:9], 1))
-    drained(engine)
-    for name in ("neighbour", "victim"):
-        engine.add(engine.request(name, TEXT[:38], 4))
-    return drained(engine)["victim"] == answer(setup, TEXT[:38], 4)
-
-
-def reused_id():
-    """A request takes the id of one that was aborted with a step in flight."""
-    setup, engine = simulated()
-    engine.add(engine.request("victim", TEXT[:20], 8))
-    engine.step()
-    engine.step()
-    engine.core.abort_requests(["victim"])
-    engine.add(engine.request("victim", TEXT[30:50], 4))
-    return drained(engine)["victim"] == answer(setup, TEXT[30:50], 4)
-
-
-@pytest.mark.parametrize(
-    ("scenario", "rule"), [(chained_copy, "kv.written"), (reused_id, "step.inputs")]
-)
-def test_a_defect_of_the_scheduler_is_named_with_a_stand_in_model(scenario, rule):
-    run = trial(scenario, "1")
-    assert run.value is False
-    assert [(v["invariant"], v["requests"]) for v in run.violations] == [(rule, ["victim"])]
+def test_an_allowed_token_mask_left_in_a_vacated_row_is_contained():
+    run = trial(stock.vacated_row, "contain", stock.DEFECTS["vacated-row"].env)
+    tokens, right = run.value
+    # The retry may land in the same row, and then the request fails.
+    assert tokens == ([] if run.violations[-1]["action"] == "failed" else right)

@@ -237,7 +237,20 @@ def test_a_window_that_starts_on_a_block_boundary(tmp_path):
     """Stock vLLM loads the window of the first new token, then recomputes the token before it."""
     length = models.WINDOW - 1 + 3 * 32
     scenario = partial(scenarios.plain, name=f"w{length}", length=length)
-    assert_harms_unless_contained(tmp_path, scenario, "kv.written", kind="sliding")
+    (violation,) = assert_harms_unless_contained(tmp_path, scenario, "kv.written", kind="sliding")
+    assert violation["fix"] == "remote-window"
+
+
+def test_only_a_prompt_whose_window_would_fall_short_is_not_loaded(tmp_path):
+    boundary = models.WINDOW - 1 + 3 * 32
+    env = {"INFERSAN": "1", "INFERSAN_FIXES": "remote-window"}
+    with disaggregated.pair(tmp_path, "sliding", env=env) as pair:
+        for length in (boundary - 1, boundary, boundary + 1):
+            scenario = partial(scenarios.plain, name=f"w{length}", length=length)
+            outcome, violations = pair.watch(scenario)
+            assert (outcome.is_right, violations) == (True, [])
+        loaded = pair.consumer.metric("vllm:external_prefix_cache_hits_total")
+        assert loaded == (boundary - 1) + (boundary + 1)
 
 
 def test_parameters_with_too_few_blocks(tmp_path):

@@ -1,0 +1,33 @@
+"""Every defect of `lab.stock_scenarios`: without a fix, with its own, and with all."""
+
+import pytest
+
+from lab.stock_scenarios import DEFECTS
+from lab.trial import trial
+
+
+@pytest.fixture(params=DEFECTS)
+def defect(request):
+    if not DEFECTS[request.param].present:
+        pytest.skip("this release does not have the defect")
+    return DEFECTS[request.param]
+
+
+def test_the_answer_is_wrong_and_the_first_violation_names_the_fix(defect):
+    run = trial(defect.play, "1", defect.env)
+    tokens, right = run.value
+    assert tokens != right
+    named = [(v["invariant"], v["fix"]) for v in run.violations if "victim" in v["requests"]]
+    assert named[:1] == ([(defect.rule, defect.fix)] if defect.rule else [])
+
+
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "auto"])
+def test_the_answer_is_right_and_silent_with_the_fix(defect, alone):
+    run = trial(defect.play, "1", {**defect.env, "INFERSAN_FIXES": defect.fix if alone else "auto"})
+    tokens, right = run.value
+    assert (tokens, run.violations) == (right, [])
+    assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_absent(fix)] == []
+
+
+def is_absent(fix):
+    return fix["name"] == "batch-invariance" or "absent" in fix["reason"]
