@@ -50,7 +50,7 @@ def _inject(name: str, position: int, damage: Callable[[Rows], None]) -> None:
         return result
 
     patch(f"{V2}.update_requests")(wrapper)
-    if VLLM <= (0, 32):
+    if VLLM <= (0, 33):
         patch(f"{V1}._update_states")(wrapper)
 
 
