@@ -128,6 +128,21 @@ def test_a_token_in_flight_when_its_load_is_found_to_have_failed_is_withheld(run
     assert (contained.value, found) == (True, [("transfer.outcome", "recomputed", 0)])
 
 
+@pytest.mark.skipif(VLLM > (0, 30), reason="later releases serve the loaded request first")
+def test_a_queue_that_is_stuck_behind_a_finished_loads_blocks_is_a_stall():
+    def scenario():
+        head, loaded = prompt(1, 200), prompt(2, 200)
+        llm = stocked([loaded], num_gpu_blocks_override=12, max_model_len=256)
+        with pytest.raises(driver.StepLimitReached):
+            driver.run(llm, [job("head", head, undecided=1), job("loaded", loaded)], max_steps=20)
+        deadline = time.monotonic() + 3
+        while time.monotonic() < deadline:
+            llm.llm_engine.step()
+
+    (violation,) = trial(scenario, "1", {"INFERSAN_STALL_SECONDS": "2"}).violations
+    assert (violation["invariant"], violation["requests"]) == ("step.progress", ["head", "loaded"])
+
+
 def test_a_save_that_never_ends_is_a_stall():
     def scenario():
         llm = stocked([])

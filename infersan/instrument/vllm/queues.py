@@ -8,11 +8,13 @@ from infersan.events import Pending
 from infersan.instrument.vllm.requests import arrival_of
 
 _STEP_FUNCTIONS = ("step", "step_with_batch_queue")
-# Other statuses wait for a client, a grammar or a transfer, not for the scheduler.
+_LOADING = "WAITING_FOR_REMOTE_KVS"
+# Other statuses wait for a client or a grammar, not for the scheduler.
 _OWED: dict[str, Literal["running", "waiting"]] = {
     "RUNNING": "running",
     "WAITING": "waiting",
     "PREEMPTED": "waiting",
+    _LOADING: "waiting",  # once every load has ended
 }
 
 
@@ -55,9 +57,11 @@ class SchedulerQueues:
             return []
         requests = list(scheduler.requests.values())
         unfinished = [r for r in requests if not r.is_finished()]
-        # The queue may be waiting for blocks that a transfer holds.
+        # The queue may be waiting for blocks that a transfer holds. One that has ended holds none.
+        landed = scheduler.finished_recving_kv_req_ids
         transfers = len(unfinished) < len(requests) or any(
-            request.status.name == "WAITING_FOR_REMOTE_KVS" for request in unfinished
+            request.status.name == _LOADING and request.request_id not in landed
+            for request in unfinished
         )
         owed = {"RUNNING": _OWED["RUNNING"]} if transfers else _OWED
         lost = set()
