@@ -12,6 +12,8 @@ from lab.faults import device
 from lab.gpu_device import CROWD
 from lab.isolate import isolated
 from lab.scenarios import prompt
+from lab.scorecard import case
+from lab.scorecard.on_vllm import dummy_steps
 from lab.trial import trial
 from lab.versions import VLLM
 
@@ -91,6 +93,14 @@ def test_an_idle_rank_must_write_nowhere(env):
     (violation,) = result.violations
     assert (violation["invariant"], violation["actual"]) == ("device.slots", "offset 0 of block 2")
     assert result.value == answers(JOBS[1:2])
+
+
+@pytest.mark.skipif(VLLM > (0, 32), reason="the fault is in the V1 runner")
+def test_slots_that_a_backend_copied_before_they_were_cleared_are_named(tmp_path):
+    env = {"VLLM_USE_V2_MODEL_RUNNER": "0", case.FOLDER: str(tmp_path)}
+    result = trial(functools.partial(dummy_steps.cleared_too_late, True), "contain", env)
+    assert [violation["invariant"] for violation in result.violations] == ["device.slots"]
+    assert result.value == case.Seen()
 
 
 def nan_blocks(llm):

@@ -4,6 +4,7 @@ The launch follows the step's first logits: by then the model has run, and no dr
 overwritten its positions, slots and top-k indices.
 """
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,7 +18,12 @@ from infersan.events.device import Look
 from infersan.instrument.device import screen
 from infersan.instrument.device.screen_layout import EXPONENTS, UNSEEN, Page
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import device_coverage, device_evidence, device_zeroing
+from infersan.instrument.vllm import (
+    device_coverage,
+    device_dummies,
+    device_evidence,
+    device_zeroing,
+)
 from infersan.instrument.vllm.device_batches import V1Batches, V2Batches
 from infersan.instrument.vllm.device_books import Books, Expected
 from infersan.instrument.vllm.device_coverage import FINITE, INDICES, RULES, SLOTS
@@ -65,8 +71,11 @@ class DeviceWatch:
                 if self._books is None:
                     return idle(*args, **kwargs)
                 self._batches.seen = None
-                result = idle(*args, **kwargs)
-                self._guard(self._look_at_dummy)
+                with contextlib.ExitStack() as hooks:
+                    building = device_dummies.building(reader.itself())
+                    built = self._guard(hooks.enter_context, building)
+                    result = idle(*args, **kwargs)
+                self._guard(self._look_at_dummy, built)
                 return result
 
             worker.execute_dummy_batch = on_idle
@@ -81,7 +90,7 @@ class DeviceWatch:
         depth = getattr(config, "max_concurrent_batches", depth)
         self._ahead = max(1, depth - 1) if config.scheduler_config.async_scheduling else 0
         self._pages = itertools.cycle([Page(shape) for _ in range(2 * depth + _SPARE_PAGES)])
-        self._dummy_page = Page(shape)
+        self._dummy_page, self._copies = Page(shape), device_dummies.Copies(runner, shape)
         self._wants_logits = FINITE not in monitor.settings.skip
         kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
         self._batches: V1Batches | V2Batches = kind(runner)
@@ -180,10 +189,11 @@ class DeviceWatch:
         self._monitor.not_covered([FINITE], "logits of an unknown type or layout")
         return False
 
-    def _look_at_dummy(self) -> None:
+    def _look_at_dummy(self, metadata: dict[str, Any]) -> None:
         if self._books is None or self._batches.seen is None or self._drafts():
             return
         inputs = self._batches.read().inputs._replace(rows=0, padded_rows=0)
+        inputs = self._copies.added_to(inputs, metadata)
         self._idle_page = page = self._dummy_page
         assert page is not None
         self._screen.launch(page, self._books.owners, inputs, None, None)
