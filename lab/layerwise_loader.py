@@ -186,5 +186,16 @@ class EagerLoader(NamedLoader):
         return
 
 
+class ThoroughLoader(EagerLoader):
+    """It also copies a recurrent state to the last block, where the step goes on from it."""
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        super().start_load_kv(forward_context, **kwargs)
+        for key, tables in self._loads:
+            for name, saved in self._saved[key].items():
+                if "mixer" in name:
+                    self._buffers[name][tables[self._groups[name]][-1]] = saved[-1]
+
+
 def _number(name: str) -> int:
     return next(int(part) for part in name.split(".") if part.isdigit())

@@ -82,6 +82,15 @@ class LoadOrder(Struct):
     allowed: list[BlockId] = []  # all that the connector may write
     sources: Tables | None = None  # the producer's blocks, parallel to `blocks`
     producer: Profile | None = None
+    # A recurrent group, the block that its state is loaded into, and the one that the step runs in.
+    moves: list[tuple[int, BlockId, BlockId]] = []
+
+
+class LeftBehind(Struct):
+    """These loads' recurrent states are not in the blocks that their step goes on from."""
+
+    loads: list[LoadOrder]
+    layers: list[str]
 
 
 class DigestOrder(Struct):
@@ -113,6 +122,7 @@ class Wire(Struct):
     handles: list[HandleState] = []  # when the connector reported the load
     staged: bool = False  # the connector copies or converts the data as it reports
     missing: dict[str, list[BlockId]] = {}  # by buffer: blocks that were not wholly written
+    lost: dict[str, list[BlockId]] = {}  # by buffer: blocks that were then joined wrongly
     strays: list[BlockId] = []  # written, and not the request's
     crossed: list[tuple[BlockId, BlockId, BlockId]] = []  # a block, its due source, its real one
 

@@ -4,14 +4,31 @@ from collections.abc import Mapping
 
 from infersan.events import Finding
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
-from infersan.invariants.transit import Compared
+from infersan.invariants.transit import Compared, Landed
 
 
 class TransferContent(Rule):
     name = "transfer.content"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Compared: self.on_compared}
+        return {Compared: self.on_compared, Landed: self.on_landed}
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        transit, wire = fact.transit, fact.landing.wire
+        if wire is None or not wire.lost or fact.landing.failed:
+            return []
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the connector misplaced what request "{transit.name}" loaded{transit.source}, '
+            "as it joined the producer's smaller blocks",
+            expected="each of the producer's blocks becomes the tokens that it stands for",
+            actual=f"other bytes in {blocks([b for its in wire.lost.values() for b in its])}",
+            details=[f"seen in {quoted(wire.lost)}; other layers were not looked at"],
+            ranks=[fact.rank],
+            fix="block-join",
+        )
+        return [finding]
 
     def on_compared(self, fact: Compared) -> list[Finding]:
         self.count(fact.deep)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from infersan.events import Finding
+from infersan.events.transfers import LeftBehind
 from infersan.invariants import layer_order
-from infersan.invariants.rule import Handler, Rule, blocks
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
 from infersan.invariants.transit import Credited, Landed, Zeroed
 
 
@@ -18,6 +19,7 @@ class TransferOrder(Rule):
             Landed: self.on_landed,
             Credited: self.on_credited,
             Zeroed: self.on_zeroed,
+            LeftBehind: self.on_left_behind,
             **layer_order.handlers(self.count),
         }
 
@@ -72,6 +74,18 @@ class TransferOrder(Rule):
             f'a step zeroes {blocks(fact.blocks)}, loaded for request "{transit.name}"',
             expected="a load's blocks are left alone from its issue to their first read",
             actual="the zeroing may run after the data has arrived",
+        )
+        return [finding]
+
+    def on_left_behind(self, event: LeftBehind) -> list[Finding]:
+        finding = Finding(
+            self.name,
+            [load.request for load in event.loads],
+            "a recurrent state is copied to its running slot before its load has started",
+            expected="the slot that the step goes on from holds the state that was loaded",
+            actual=f"it holds what was there before, in {quoted(event.layers)}",
+            details=["load this model asynchronously, or turn prefix caching off"],
+            spoiled=[running for load in event.loads for _, _, running in load.moves],
         )
         return [finding]
 

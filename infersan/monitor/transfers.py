@@ -166,6 +166,9 @@ class Transfers:
         if not load.read:
             return
         self._record(load, "read")
+        if not load.asynchronous:
+            for its in (its for its in self._orders.loads if its.serial == load.serial):
+                its.moves = self._moves(sequence, its)
         found: list[Fact] = [facts.Trusted(load, sequence.cached, held), *self._paired(load)]
         if load.asynchronous and not load.credited:
             found.append(facts.Credited(load, self.books.absent(load), told=False))
@@ -173,6 +176,15 @@ class Transfers:
         self._response.judge(found)
         if order := self._arrivals.first_read(load, step.step, self.offers.profile()):
             self._orders.digests.append(order)
+
+    def _moves(self, sequence: Sequence, load: LoadOrder) -> list[tuple[int, BlockId, BlockId]]:
+        """A step runs in the block of its last token, to which the engine first copies a state."""
+        moves = []
+        for g, group in enumerate(self._ledger.layout.groups):
+            if group.kind == "recurrent" and (loaded := load.blocks[g]):
+                running = sequence.tables[g][(sequence.cursor - 1) // group.block_size]
+                moves += [(g, loaded[-1], running)] * (running != loaded[-1])
+        return moves
 
     def _sampling(self) -> Iterator[Sequence]:
         """Those that a step whose output is still to come samples a token for."""

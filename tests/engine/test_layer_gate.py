@@ -16,6 +16,7 @@ from lab.scenarios import prompt
 from lab.trial import trial
 from lab.versions import VLLM
 
+DEEP = {"INFERSAN_DEEP": "1"}
 FIXED = {"INFERSAN_FIXES": "layer-gate"}
 MAIN = [f"model.layers.{n}.self_attn.attn" for n in range(3)]
 INDEX = [f"model.layers.{n}.self_attn.indexer.k_cache" for n in range(3)]
@@ -95,22 +96,35 @@ def test_the_fix_waits_once_for_each_layer_in_order(kind, name, waits, runner):
     assert [fix["applied"] for fix in run.report["fixes"]] == [True]
 
 
-def test_a_state_that_is_copied_before_its_load_starts_is_reported_as_not_covered():
-    def scenario():
-        llm = layerwise.start("hybrid", loader("EagerLoader"), enable_prefix_caching=True)
-        question = prompt(0, layerwise.PREFIX + 1)
-        computed = layerwise.ask(llm, "computed", question)
-        llm.reset_prefix_cache()
-        layerwise.ask(llm, "saved", question[:-1], 1, save="prefix")
-        llm.reset_prefix_cache()
-        modules = llm.llm_engine.vllm_config.compilation_config.static_forward_context
-        with torch.inference_mode():  # or a slot that is used again may still hold the state
-            for state in modules["model.layers.0.mixer"].kv_cache:
-                state.zero_()
-        return computed, layerwise.ask(llm, "victim", question, load="prefix")
+def load_a_state(name="EagerLoader"):
+    """Whether the answer from a loaded prefix is the computed one, with prefix caching on."""
+    llm = layerwise.start("hybrid", loader(name), enable_prefix_caching=True)
+    question = prompt(0, layerwise.PREFIX + 1)
+    computed = layerwise.ask(llm, "computed", question)
+    llm.reset_prefix_cache()
+    layerwise.ask(llm, "saved", question[:-1], 1, save="prefix")
+    llm.reset_prefix_cache()
+    modules = llm.llm_engine.vllm_config.compilation_config.static_forward_context
+    with torch.inference_mode():  # or a slot that is used again may still hold the state
+        for state in modules["model.layers.0.mixer"].kv_cache:
+            state.zero_()
+    return computed == layerwise.ask(llm, "victim", question, load="prefix")
 
-    run = trial(scenario, "1")
-    assert run.value[0] != run.value[1]
+
+def test_a_state_that_is_copied_before_its_load_starts_is_recomputed_under_deep(runner):
+    run = trial(load_a_state, "contain", DEEP | runner.env)
+    assert (run.value, named(run)) == (True, [("transfer.order", "victim")])
+    assert "copied to its running slot" in run.violations[0]["message"]
+
+
+def test_a_connector_that_fills_the_running_slot_itself_is_silent():
+    run = trial(partial(load_a_state, "ThoroughLoader"), "1", DEEP)
+    assert (run.value, run.violations) == (True, [])
+
+
+def test_a_state_that_is_copied_before_its_load_starts_is_otherwise_reported_as_not_covered():
+    run = trial(load_a_state, "1")
+    assert not run.value
     assert any("copies before a synchronous" in gap["reason"] for gap in run.report["not_covered"])
 
 

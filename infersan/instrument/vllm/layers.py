@@ -15,6 +15,7 @@ from infersan.monitor.rank import Rank
 
 if TYPE_CHECKING:
     from infersan.gating.wires import Listener, Use, Wire
+    from infersan.instrument.vllm.loaded_states import LoadedStates
 
 RULES = ["transfer.order"]
 
@@ -37,16 +38,15 @@ class LayerWatch:
         self._hooks: list[tuple[Any, str, Any]] = []
         self._listening: dict[str, tuple[Wire, Listener]] = {}
         self._layers: list[layers.Layer] = []
-        self._copies_state = False
+        self._states: dict[int, tuple[str, Any]] = {}  # by group, if their loads can be checked
         if RULES[0] not in monitor.settings.skip:
             self._guard(self._survey, connector, kv_caches)
 
     def before_step(self, loads: Sequence[LoadOrder]) -> None:
-        if self._copies_state:
-            self._copies_state = False
+        if any(load.moves for load in loads) and not self._states:
             reason = "recurrent state that prefix caching copies before a synchronous load starts"
             self._monitor.not_covered(RULES, reason)
-        if self._layers:
+        if self._layers or self._states:
             self._guard(self._begin, loads)
 
     def after_step(self) -> None:
@@ -62,10 +62,12 @@ class LayerWatch:
     def _survey(self, connector: Any, kv_caches: Mapping[str, Any]) -> None:
         config = self._config
         modules = config.compilation_config.static_forward_context
-        self._copies_state = config.cache_config.enable_prefix_caching and any(
-            hasattr(modules.get(name), "get_state_shape") for name in kv_caches
-        )
+        groups = getattr(getattr(connector, "_kv_cache_config", None), "kv_cache_groups", ())
+        self._groups = {name: g for g, group in enumerate(groups) for name in group.layer_names}
         if not loaders.layerwise(connector):
+            for name, group in self._groups.items() if self._monitor.settings.deep else ():
+                if hasattr(modules.get(name), "get_state_shape"):
+                    self._states[group] = name, modules[name].kv_cache
             return
         self._layers = layers.of(config, kv_caches)
         self._mains = {layer.buffers[0] for layer in self._layers if layer.attends}
@@ -77,8 +79,6 @@ class LayerWatch:
         for name, waits in self._gates.items():
             target = getattr(modules[name], "kv_sharing_target_layer_name", None)
             waits.update(self._gates.get(target or "", ()))
-        groups = getattr(getattr(connector, "_kv_cache_config", None), "kv_cache_groups", ())
-        self._groups = {name: g for g, group in enumerate(groups) for name in group.layer_names}
 
         unseen = ["through a pointer or tensor kept outside its layer"]
         if config.compilation_config.mode:
@@ -104,11 +104,19 @@ class LayerWatch:
         start = original(connector, "start_load_kv")
 
         def on_start(forward_context: Any, *args: Any, **kwargs: Any) -> Any:
+            states = self._guard(self._before_start) if self._states else None
             started = start(forward_context, *args, **kwargs)
+            if states and (left := self._guard(states.left_behind)):
+                self._guard(self._rank.check, left)
             self._guard(self._started, forward_context)
             return started
 
         self._hook(connector, "start_load_kv", on_start)
+
+    def _before_start(self) -> "LoadedStates":
+        from infersan.instrument.vllm.loaded_states import LoadedStates  # it needs torch
+
+        return LoadedStates(self._loads, self._states)
 
     def _follow_waits(self, loader: loaders.Loader) -> None:
         wait = original(loader.connector, loaders.WAIT)

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,11 @@ from infersan.instrument.vllm import connectors
 from infersan.instrument.vllm.coverage import Coverage, Descriptors
 from infersan.monitor.process import Monitor
 
+if TYPE_CHECKING:
+    from infersan.instrument.vllm.staging import Arrived
+
 _RULES = ("transfer.order", "transfer.outcome", "transfer.geometry")
+_CONVERT = "post_process_device_kv_on_receive"
 _STATES: dict[str, HandleState] = {"NIXL_SUCCESS": "unseen", "NIXL_IN_PROG": "open"}
 
 
@@ -63,9 +67,11 @@ class _Handle:
 
 @dataclass
 class _Load:
+    order: LoadOrder
     handles: list[_Handle] = field(default_factory=list)
     pieces: list[Descriptors] = field(default_factory=list)
     wire: Wire = field(default_factory=Wire)
+    arrived: "Arrived | None" = None  # before the connector converted it
 
     def states(self) -> list[HandleState]:
         return [handle.state() for handle in self.handles]
@@ -79,6 +85,7 @@ class NixlWatch:
     ) -> None:
         self._monitor = monitor
         self._guard = Guard(monitor, "the hook on NIXL's handles", _RULES)
+        self._staging_guard = Guard(monitor, "the hook on NIXL's conversions", ["transfer.content"])
         self._orders = orders
         self._loads: dict[int, _Load] = {}
         self._lingering: dict[int, _Load] = {}
@@ -90,6 +97,7 @@ class NixlWatch:
         self._coverage: Coverage | None = None
         self._converted = threading.local()  # handshakes prepare their lists on another thread
         self._worker: Any = None
+        self._cache: Any = None  # if NIXL writes it directly
         self.is_plain = False  # blocks arrive as they are, in the place where they are read
         for leaf in connectors.leaves(connector):
             label = connectors.label(leaf)
@@ -106,6 +114,7 @@ class NixlWatch:
             )
             if cache.is_regular:
                 self._coverage = self._guard(Coverage, cache, targets)
+                self._cache = None if worker.use_host_buffer else weakref.proxy(cache)
             else:
                 self._monitor.not_covered(
                     _RULES[1:], "the addresses that NIXL writes in this cache"
@@ -136,7 +145,8 @@ class NixlWatch:
 
         def on_read(req_id: str, *args: Any, **kwargs: Any) -> Any:
             order = self._orders.get(req_id) if guard.on else None
-            self._reading = load = self._loads.setdefault(order.serial, _Load()) if order else None
+            load = self._loads.setdefault(order.serial, _Load(order)) if order else None
+            self._reading = load
             try:
                 return read(req_id, *args, **kwargs)
             finally:
@@ -170,11 +180,29 @@ class NixlWatch:
             ("release_dlist_handle", self._dropped),
         ):
             setattr(agent, name, _observed(original(agent, name), guard, observer))
+        if self._monitor.settings.deep:
+            self._staging_guard(self._follow_conversions, worker)
         self._worker = weakref.proxy(worker)
         permutes = worker.kv_transfer_config.enable_permute_local_kv
         self.is_plain = not (
             worker.use_host_buffer or permutes or worker.backend_name == "CPU_ATTN"
         )
+
+    def _follow_conversions(self, worker: Any) -> None:
+        from infersan.instrument.vllm.staging import Arrived  # it needs torch
+
+        convert = original(worker, _CONVERT)
+
+        def count(block_size_ratio: int, *_: Any, **__: Any) -> None:
+            for load in self._loads.values() if self._cache and block_size_ratio > 1 else ():
+                if load.arrived is None and {handle.final for handle in load.handles} == {"done"}:
+                    load.arrived = Arrived(self._cache, load.order, load.pieces, block_size_ratio)
+
+        def on_convert(*args: Any, **kwargs: Any) -> Any:
+            self._staging_guard(lambda: count(*args, **kwargs))
+            return convert(*args, **kwargs)
+
+        setattr(worker, _CONVERT, on_convert)
 
     def _converting(self, result: Any, descs: Any, *_: Any, **__: Any) -> None:
         if result is not descs:
@@ -233,6 +261,8 @@ class NixlWatch:
         wire = load.wire if load.pieces else self._cover(order, [])
         worker = self._worker
         wire.handles = load.states()
+        if load.arrived:
+            wire.lost = self._staging_guard(load.arrived.lost) or {}
         wire.staged = bool(
             worker.use_host_buffer
             or worker.enable_permute_local_kv
