@@ -142,24 +142,25 @@ class Defect(NamedTuple):
         return next(runner.env for runner in runners() if runner.name == self.runner)
 
 
-_FIRST, _HAS_V1, _STATE = VLLM == (0, 30), VLLM < (0, 34), "state.continuity"
+_FIRST, _EARLY, _HAS_V1 = VLLM == (0, 30), VLLM < (0, 32), VLLM < (0, 34)
+_STATE = "state.continuity"
 _NO_DRAFTS = no_drafts_after_accepted_ones
 DEFECTS = {
     "chained-copy": Defect(chained_copy, "partial-hit", "kv.written"),
-    "whole-prompt": Defect(state_of_a_whole_prompt, "prompt-state", _STATE, _FIRST),
+    "whole-prompt": Defect(state_of_a_whole_prompt, "prompt-state", _STATE, _EARLY),
     "reused-id": Defect(reused_id, "id-reuse", "step.inputs"),
     "salt": Defect(salt_like_an_adapter, "salt-tag", "kv.identity", _FIRST),
-    "session-hash": Defect(dropped_token_in_a_hash, "session-turns", "kv.identity", _FIRST),
+    "session-hash": Defect(dropped_token_in_a_hash, "session-turns", "kv.identity", _EARLY),
     "session-token": Defect(partial(second_turn, "llama"), "session-turns", None, _FIRST),
     "session-state": Defect(
         partial(second_turn, "mamba2"), "session-turns", None if _FIRST else _STATE
     ),
     "vacated-row": Defect(vacated_row, "allowed-mask", "step.inputs", _FIRST, "v1"),
     "swapped-rows": Defect(swapped_rows, "allowed-mask", "step.inputs", _FIRST, "v1"),
-    "column-gdn": Defect(partial(_NO_DRAFTS, "gdn"), "state-column", _STATE, _HAS_V1, "v1"),
-    "column-mamba": Defect(partial(_NO_DRAFTS, "hybrid"), "state-column", _STATE, _HAS_V1, "v1"),
-    "column-linear": Defect(partial(_NO_DRAFTS, "linear"), "state-column", _STATE, _HAS_V1, "v1"),
-    "linear-drafts": Defect(drafts_on_linear_attention, "linear-drafts", _STATE, VLLM >= (0, 32)),
+    "column-gdn": Defect(partial(_NO_DRAFTS, "gdn"), "state-column", _STATE, _EARLY, "v1"),
+    "column-mamba": Defect(partial(_NO_DRAFTS, "hybrid"), "state-column", _STATE, _EARLY, "v1"),
+    "column-linear": Defect(partial(_NO_DRAFTS, "linear"), "state-column", _STATE, _EARLY, "v1"),
+    "linear-drafts": Defect(drafts_on_linear_attention, "linear-drafts", _STATE, not _EARLY),
     "linear-chunk": Defect(short_chunk_beside_drafts, "linear-drafts", _STATE, _HAS_V1, "v1"),
 }
 

@@ -34,11 +34,11 @@ SCENARIOS = {
 # One needs batch invariance on. `lora-reload`, which comes first, mends the other's defect too.
 ABSENT = {"batch-invariance", "salt-tag"}
 if VLLM > (0, 30):
-    ABSENT |= {"allowed-mask", "prompt-state"}
+    ABSENT |= {"allowed-mask"}
 if VLLM > (0, 31):
-    ABSENT |= {"block-tail"}
+    ABSENT |= {"block-join", "prompt-state", "state-column"}
 if VLLM >= (0, 34):  # there is no V1 runner
-    ABSENT |= {"phase-dispatch", "state-column"}
+    ABSENT |= {"phase-dispatch"}
 OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
 
 

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import pytest
 
 from infersan.records import Admitted
-from lab import driver, faults, gated_scenarios, models, oracle, stock_scenarios
+from lab import driver, faults, gated_scenarios, models, stock_scenarios
 from lab import recurrent_scenarios as traffic
 from lab.faults import recurrent
-from lab.scenarios import prompt
 from lab.trial import trial
 from lab.versions import VLLM
 
@@ -71,7 +70,7 @@ CASES = {
         "gdn",
         "wrong one",
         speculates=True,
-        where=lambda runner: runner.name == "v1",
+        where=lambda runner: runner.name == "v1" and VLLM < (0, 32),
         fix="state-column",
     ),
 }
