@@ -16,24 +16,27 @@ from lab.scenarios import prompt
 from lab.scorecard.case import Case, Seen, folder, judged, struck
 
 _DRAFTS = 2
-# For both of the swapped rows, since a swap of different masks is a defect of its own.
+# For all requests alike, since a swap of different masks is a defect of its own.
 _GUESSABLE = {"allowed_token_ids": list(FEW)}
 
 
 def permuted_twice(defective: bool) -> Seen:
-    """A prefill takes the row before the victim's as it falls vacant, and the two are swapped.
+    """A prefill takes the row before a decode's as it falls vacant, and the two are swapped.
 
     On a CPU the copy of the counts always lands before the rows move, which is the bad order.
     """
     if not defective:  # upstream's proposal: with the copy awaited, the second permutation goes
         gather = "if self.use_async_scheduling and prev_req_id_to_index:"
         rewrite(f"{V1}._prepare_inputs", (gather, "if False:"))
+    # A defect of its own gives a draft model the first group's blocks, which here hold states.
+    own_group = "EagleProposer,", "EagleProposer, DraftModelProposer,"
+    rewrite(f"{V1}._build_attention_metadata", own_group)
     _strike_at_a_changed_count()
     model = models.tiny("hybrid")
     jobs = [
-        Job("leaving", prompt(1, 8), 4),
-        Job("victim", prompt(0, 6), 20, params=_GUESSABLE),
-        Job("arriving", prompt(2, 8), 2, wait=4, params=_GUESSABLE),
+        Job("leaving", prompt(0, 6), 2, params=_GUESSABLE),
+        Job("victim", prompt(1, 6), 16, params=_GUESSABLE),  # its first drafts are accepted
+        Job("arriving", prompt(2, 6), 2, wait=2, params=_GUESSABLE),
     ]
     right = [expected(model, job) for job in jobs]
     drafter = _drafter(folder() / "drafter")
@@ -77,8 +80,9 @@ CASES = [
     Case(
         30,
         "vllm-0.30",
-        "Unmodified V1 runner, with a draft model and async scheduling",
+        "The V1 runner's own counts, with drafts and async scheduling",
         permuted_twice,
+        stand_in="A draft model that is given its cache group as MTP is, for MTP",
         env={"VLLM_USE_V2_MODEL_RUNNER": "0"},
     )
 ]

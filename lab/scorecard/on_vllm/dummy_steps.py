@@ -95,6 +95,7 @@ CASES = [
         null_block,
         "The idle rank's peers; a planted NaN in its unused output; a kernel that gathers block 0",
         _V1,
+        "The NaN stays in the null block, so each recomputation meets it again.",
     ),
     Case(
         19,

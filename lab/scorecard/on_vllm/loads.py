@@ -71,6 +71,7 @@ def no_room_for_drafts(defective: bool) -> Seen:
     return _unless_hung(llm, jobs, right)
 
 
+_REPORTED = "A stalled queue is reported, and not contained."
 CASES = [
     Case(
         38,
@@ -85,6 +86,7 @@ CASES = [
         "Unmodified; the lab's connector loads behind an undecided lookup",
         load_behind_the_head,
         env=_WATCHED,
+        note=_REPORTED,
     ),
     Case(
         49,
@@ -92,5 +94,6 @@ CASES = [
         "Unmodified; its loads leave no block for drafts",
         no_room_for_drafts,
         env={**_WATCHED, "VLLM_USE_V2_MODEL_RUNNER": "0"},
+        note=_REPORTED,
     ),
 ]

@@ -80,10 +80,13 @@ def drafter_skipped(defective: bool) -> Seen:
     flag = f"--speculative-config={json.dumps({**drafts, 'max_model_len': 64})}"
     with _serving(model, flag) as engine:
         engine.complete("short", prompt(2, 10), 3)
-        return _ask(engine, prompt(1, 60), 12, 3 * _STALL_SECONDS if defective else 90)
+        patience = 8 * _STALL_SECONDS if defective else 90
+        seen = _ask(engine, prompt(1, 60), 12, patience)
+        # That one may still end, and leave the other rank in a collective.
+        return seen if seen != Seen() else _ask(engine, prompt(3, 10), 8, patience)
 
 
-_DEEP = "It is caught only in the steps that `INFERSAN_DEEP` samples, here all."
+_DEEP = "It is caught only in the steps that `INFERSAN_DEEP` samples, here all, and recurs in each."
 CASES = [
     Case(
         46,
@@ -108,5 +111,6 @@ CASES = [
         "No dummy pass where the input outgrows the drafter",
         drafter_skipped,
         env={"VLLM_USE_V2_MODEL_RUNNER": "0", "INFERSAN_STALL_SECONDS": str(_STALL_SECONDS)},
+        note="Ranks that hang are reported, and need a restart.",
     ),
 ]
