@@ -10,6 +10,7 @@ from infersan.monitor.process import Monitor
 RULE = "collective.agreement"
 _MOST_ROWS = 256
 _HIDDEN = "the hidden states at the model's end"
+_INPUT = "the input of "
 # Each rank computes norms and residuals for itself, with kernels that it may have tuned otherwise.
 _HIDDEN_TOLERANCE = 0.05
 
@@ -23,10 +24,11 @@ class Results:
         self.guard = Guard(monitor, "the hook on collectives' results", [RULE])
         self.taken: list[tuple[str, Any, Any, Any]] | None = None  # None: the step is not sampled
         self._share = share(monitor)
+        self._calls = 0
 
     def begin(self, step: int, has_work: bool) -> bool:
         sampled = has_work and self._share and sketches.is_sampled(step, self._share)
-        self.taken = [] if sampled else None
+        self.taken, self._calls = [] if sampled else None, 0
         return bool(sampled)
 
     def end(self, prefix: object) -> list[Sketch]:
@@ -40,7 +42,8 @@ class Results:
                 return call(input_, *args, **kwargs)
             before = self.guard(_project, input_) if op == "all_reduce" else None
             result = call(input_, *args, **kwargs)
-            what = f"the result of the step's collective {len(self.taken) + 1} of {group}, an {op}"
+            self._calls += 1
+            what = f"the result of the step's collective {self._calls} of {group}, an {op}"
             self.guard(self._take, what, result, before)
             return result
 
@@ -50,6 +53,11 @@ class Results:
         if self.taken is not None:
             self.guard(self._take, _HIDDEN, states)
 
+    def split_layer(self, name: str, _: Any, inputs: tuple[Any, ...]) -> None:
+        """A forward pre-hook, for a layer of which each rank computes some of the columns."""
+        if self.taken is not None and inputs:
+            self.guard(self._take, f"{_INPUT}{name}, whose weights they split", inputs[0])
+
     def _take(self, what: str, tensor: Any, before: Any = None) -> None:
         if self.taken is not None and (after := _project(tensor)) is not None:
             self.taken.append((what, tensor.dtype, after, before))
@@ -58,8 +66,8 @@ class Results:
 def _finish(taken: list[tuple[str, Any, Any, Any]], prefix: object) -> list[Sketch]:
     done = [sketches.finish(f"{prefix}/{n}", *each) for n, each in enumerate(taken)]
     for sketch in done:
-        if sketch.what == _HIDDEN:
-            sketch.key = f"{prefix}/hidden/{len(sketch.result)}"
+        if sketch.what == _HIDDEN or sketch.what.startswith(_INPUT):
+            sketch.key = f"{prefix}/{sketch.what}/{len(sketch.result)}"
             sketch.tolerance = max(sketch.tolerance, _HIDDEN_TOLERANCE)
     return done
 

@@ -1,5 +1,6 @@
 """In a sampled step, sketches what every rank of the tensor-parallel group should hold alike."""
 
+from functools import partial
 from typing import Any
 
 from infersan.events.collectives import Sketch
@@ -50,6 +51,9 @@ class Agreement:
                 hook = results.sketching(original(group, name), op, group.unique_name)
                 setattr(group, name, hook)
         model = self._runner.get_model()
+        if not config.compilation_config.mode:
+            for name, layer in _split_layers(model, group.world_size):
+                layer.register_forward_pre_hook(partial(results.split_layer, name))
         if hasattr(model, "compute_logits"):
             compute = original(model, "compute_logits")
 
@@ -58,3 +62,14 @@ class Agreement:
                 return compute(hidden_states, *args, **kwargs)
 
             model.compute_logits = on_logits
+
+
+def _split_layers(model: Any, ranks: int) -> list[tuple[str, Any]]:
+    """The first projections of attention and of an MLP. A sum over ranks that gave them different
+    tokens is the same on every rank, and wrong. Other column-parallel layers, and subclasses, may
+    take an input of each rank's own."""
+    from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+
+    kinds = MergedColumnParallelLinear, QKVParallelLinear
+    layers = model.named_modules()
+    return [(name, each) for name, each in layers if type(each) in kinds and each.tp_size == ranks]
