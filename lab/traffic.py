@@ -92,6 +92,7 @@ def random_setup(seed: int, contended: bool) -> Setup:
     # Where there are two runners, only V1 has n-gram drafts, and only without async scheduling.
     has_ngram = len(runners()) == 1 or (runner == "v1" and not async_scheduling)
 
+    depths = [1, 1, 1, 2] if contended else [1, 1, 1, 2, 1, 1, 2, 4]
     max_length = draw.choice([160, 256] if contended else [64, 96, 160])
     # vLLM refuses a pool too small for one request of the greatest length.
     one_request = sum(
@@ -111,9 +112,7 @@ def random_setup(seed: int, contended: bool) -> Setup:
         reserve_prompt=draw.random() < (0.3 if contended else 0.6),
         policy="priority" if contended else draw.choice(["fcfs", "priority"]),
         async_scheduling=async_scheduling,
-        pipeline_depth=draw.choice([1, 1, 1, 2, 1, 1, 2, 4])
-        if async_scheduling or not drafts
-        else 1,
+        pipeline_depth=draw.choice(depths) if async_scheduling or not drafts else 1,
         drafts=drafts,
         drafter="ngram" if has_ngram and draw.random() < 0.5 else "eagle",
         runner=runner,
