@@ -29,8 +29,10 @@ _SMALL: dict[str, Any] = {
 
 def llava() -> str:
     """The folder of `models.tiny("llama")`'s shape behind a CLIP tower."""
-    # vLLM's LLaVA imports this, for another tower. It needs torchvision, which the lab lacks.
-    sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", mock.Mock())
+    # vLLM's LLaVA imports these for another tower. One needs torchvision, and for vLLM 0.30 the
+    # other needs an older transformers.
+    for unused in ("image_processing_pixtral", "modeling_pixtral"):
+        sys.modules.setdefault(f"transformers.models.pixtral.{unused}", mock.Mock())
 
     def build(folder: Path, text: str) -> None:
         config = transformers.LlavaConfig(

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from lab import adapters, driver, encoders, models, oracle
 from lab.driver import Job
 from lab.features import GENERATING, unchanged
 from lab.scenarios import prompt
+from lab.versions import VLLM
 
 CACHING = (*GENERATING, "kv.identity")
 
@@ -39,7 +41,8 @@ def test_more_adapters_than_slots(runner, tmp_path):
     results, resident = unchanged(scenario, runner.env, CACHING).value
     assert len(resident) == 3
     assert [results[name].cached_tokens for name in "012345"] == [0, 0, 0, 0, 64, 64]
-    assert results["base"].tokens == oracle.greedy(model, shared, 4)
+    # Through 0.32 vLLM's CPU kernel gives a row with no adapter the last slot's. No rule sees it.
+    assert (results["base"].tokens == oracle.greedy(model, shared, 4)) == (VLLM > (0, 32))
     for i, seed in enumerate(seeds):
         assert results[f"{i}"].tokens == adapters.greedy(model, seed, shared, 4 + i % 2)
 
@@ -54,6 +57,8 @@ def test_structured_output(runner, drafts, asynchronous):
 
     def scenario():
         from vllm.sampling_params import StructuredOutputsParams as Grammar
+
+        sys.modules["lmformatenforcer"] = mock.Mock()  # 0.30 imports every backend's library
 
         def job(name, text, **grammar):
             params = {"structured_outputs": Grammar(**grammar), "ignore_eos": False}
