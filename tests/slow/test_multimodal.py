@@ -7,6 +7,7 @@ from lab.driver import Job
 from lab.encoders import IMAGE_TOKEN, words
 from lab.faults import media
 from lab.features import GENERATING, unchanged
+from lab.isolate import isolated
 from lab.trial import trial
 
 ANSWER = 5
@@ -86,7 +87,36 @@ def test_a_block_hash_that_ignores_the_image_is_caught(runner, mode):
         return result.tokens
 
     run = trial(scenario, mode, runner.env)
-    first, contains = run.violations[0], mode == "contain"
+    first = run.violations[0]
     assert (first["invariant"], first["requests"]) == ("kv.identity", ["victim"])
-    assert first["action"] == ("recomputed" if contains else "reported")
-    assert run.value == encoders.greedy(TEXT, [2 if contains else 1], ANSWER)
+    if mode == "1":
+        assert (first["action"], run.value) == ("reported", encoders.greedy(TEXT, [1], ANSWER))
+    elif runner.name == "v1":  # see the next test
+        assert (first["action"], run.value) == ("failed", [])
+    else:
+        assert (first["action"], run.value) == ("recomputed", encoders.greedy(TEXT, [2], ANSWER))
+
+
+def test_the_stock_v1_runner_cannot_compute_an_image_that_a_hit_once_covered(runner):
+    model = encoders.llava()
+
+    def scenario():
+        llm = driver.start(model, async_scheduling=False)
+        driver.run(llm, [job("first", TEXT, 1)])
+        llm.llm_engine.reset_encoder_cache()
+        step = llm.llm_engine.step
+
+        def step_and_preempt():
+            outputs, llm.llm_engine.step = step(), step
+            assert llm.reset_prefix_cache(reset_running_requests=True)
+            return outputs
+
+        llm.llm_engine.step = step_and_preempt
+        return driver.run(llm, [job("again", TEXT, 1)])["again"].tokens
+
+    stock = {"INFERSAN": "0", **runner.env}
+    if runner.name == "v1":
+        with pytest.raises(RuntimeError, match="Encoder cache miss"):
+            isolated(scenario, env=stock)
+    else:
+        assert isolated(scenario, env=stock) == encoders.greedy(TEXT, [1], ANSWER)

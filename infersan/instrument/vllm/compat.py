@@ -60,6 +60,14 @@ def loses_prompt_logprobs(scheduler: Any, request: Any) -> bool:
     return bool(wanted and is_v1 and not request.num_output_tokens)
 
 
+def may_lack_media(scheduler: Any, request: Any) -> bool:
+    """The V1 runner is sent a request's media once, without those that its first hit covered.
+    To compute their positions later stops the engine."""
+    is_v1 = not getattr(scheduler, "use_v2_model_runner", True)
+    may_hit = scheduler.cache_config.enable_prefix_caching or scheduler.connector is not None
+    return bool(is_v1 and request.mm_features and may_hit)
+
+
 def forget_last_step(scheduler: Any, request_id: str) -> None:
     """With the V1 runner, a request's tokens are sent again only if it missed the last step."""
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request_id)

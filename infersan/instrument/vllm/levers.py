@@ -48,7 +48,9 @@ class SchedulerLevers:
 
         scheduler = self._scheduler
         found = scheduler.requests[request]
-        if compat.loses_prompt_logprobs(scheduler, found):
+        if compat.loses_prompt_logprobs(scheduler, found) or compat.may_lack_media(
+            scheduler, found
+        ):
             return False
         if found.status == RequestStatus.RUNNING:
             scheduler.running.remove(found)
