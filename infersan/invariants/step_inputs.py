@@ -9,6 +9,7 @@ import numpy as np
 
 from infersan.events import BlockId, Finding, Orders, Prepared, RequestId, Slot, Tokens
 from infersan.events.adapters import Routing
+from infersan.events.drafters import Drafting
 from infersan.invariants import delivery
 from infersan.invariants.facts import Altered, Misplaced, Rewritten
 from infersan.invariants.plan import Plan, Planned
@@ -45,6 +46,7 @@ class StepInputs(Rule):
             Orders: self.on_orders,
             Prepared: self.on_batch,
             Routing: self.on_routing,
+            Drafting: self.on_drafting,
             Rewritten: self.on_rewritten,
             Misplaced: lambda f: [] if f.sequence.speculated else delivery.misplaced(self.name, f),
             Altered: lambda f: [] if f.had_drafts else delivery.misdelivered(self.name, f),
@@ -126,6 +128,23 @@ class StepInputs(Rule):
                     actual = f"slot {route.slot}, which holds {actual}"
                 wrong[request] = [_Mismatch("adapter weights", _adapter(wanted), actual)]
         return [self._describe(wrong, [])] if wrong else []
+
+    def on_drafting(self, drafting: Drafting) -> list[Finding]:
+        if drafting.given in drafting.own:
+            return []
+        harm = quoted(drafting.overwritten)
+        finding = Finding(
+            self.name,
+            drafting.requests,
+            f"the drafter runs request {self._names(drafting.requests)} "
+            "with the block table of another cache group",
+            expected=f"the table of group {drafting.own[0]}, which its layers belong to",
+            actual=f"the table of group {drafting.given}",
+            details=[f"its KV overwrites the cache of {harm}"] if harm else [],
+            severity="corruption" if harm else "hazard",
+            remedy="fail",  # every step does the same
+        )
+        return [finding]
 
     def on_rewritten(self, fact: Rewritten) -> list[Finding]:
         finding = Finding(

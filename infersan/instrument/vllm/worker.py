@@ -11,6 +11,7 @@ from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import (
     adapters,
     compat,
+    drafter,
     parallel,
     ray_graph,
     recurrent,
@@ -196,9 +197,12 @@ class WorkerWatch:
             self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
         self._unheard &= stamp.sender.relayed
-        if self._stamp is None and reader.runner.lora_config:
-            guard = Guard(self._monitor, "the hook on adapter slots", RULES)
-            guard(adapters.follow, reader, guard)
+        if self._stamp is None:
+            if reader.runner.lora_config:
+                guard = Guard(self._monitor, "the hook on adapter slots", RULES)
+                guard(adapters.follow, reader, guard)
+            guard = Guard(self._monitor, "the hook on the drafter's tables", RULES)
+            guard(drafter.follow, reader, guard)
         if self._states is None and self._state_guard.on:
             self._state_guard(self._follow_states, stamp)
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0

@@ -1,12 +1,8 @@
 """Counts of accepted drafts that the V1 runner permutes twice under async scheduling."""
 
-from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
-from lab import driver, models
+from lab import drafters, driver, models
 from lab.driver import Job
 from lab.faults import patch
 from lab.faults.source import rewrite
@@ -28,9 +24,7 @@ def permuted_twice(defective: bool) -> Seen:
     if not defective:  # upstream's proposal: with the copy awaited, the second permutation goes
         gather = "if self.use_async_scheduling and prev_req_id_to_index:"
         rewrite(f"{V1}._prepare_inputs", (gather, "if False:"))
-    # A defect of its own gives a draft model the first group's blocks, which here hold states.
-    own_group = "EagleProposer,", "EagleProposer, DraftModelProposer,"
-    rewrite(f"{V1}._build_attention_metadata", own_group)
+    drafters.give_own_group()  # the first, which a defect of its own gives it, holds states
     _strike_at_a_changed_count()
     model = models.tiny("hybrid")
     jobs = [
@@ -39,23 +33,9 @@ def permuted_twice(defective: bool) -> Seen:
         Job("arriving", prompt(2, 6), 2, wait=2, params=_GUESSABLE),
     ]
     right = [expected(model, job) for job in jobs]
-    drafter = _drafter(folder() / "drafter")
-    speculation = {"method": "draft_model", "model": drafter, "num_speculative_tokens": _DRAFTS}
+    speculation = drafters.draft_model(folder() / "drafter", _DRAFTS)
     llm = driver.start(model, async_scheduling=True, speculative_config=speculation)
     return judged(zip(driver.run(llm, jobs).values(), right, strict=True))
-
-
-def _drafter(path: Path) -> str:
-    """One layer, since a drafter must fit one cache group. It guesses among `FEW`."""
-    config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), num_hidden_layers=1)
-    torch.manual_seed(0)
-    network = transformers.AutoModelForCausalLM.from_config(config)
-    head = network.lm_head.weight.data
-    direction = head[0].clone()
-    head.zero_()
-    head[FEW[0]], head[FEW[1]] = direction, -direction
-    network.save_pretrained(path)
-    return str(path)
 
 
 def _strike_at_a_changed_count() -> None:

@@ -1,0 +1,14 @@
+"""Which blocks a drafter's layers are sent to."""
+
+from msgspec import Struct
+
+from infersan.events import RequestId
+
+
+class Drafting(Struct):
+    """A drafter is about to run, with the block table of one cache group."""
+
+    requests: list[RequestId]
+    own: list[int]  # the groups that its layers belong to
+    given: int
+    overwritten: list[str]  # the layers of the given group that share memory with its own
