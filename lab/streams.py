@@ -72,11 +72,11 @@ def _swap(writes: list[_Write]) -> None:
         values.copy_(there)
 
 
-def config() -> KVTransferConfig:
+def config(**extra: Any) -> KVTransferConfig:
     return KVTransferConfig(
         kv_connector="SimpleCPUOffloadConnector",
         kv_role="kv_both",
-        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 24},
+        kv_connector_extra_config={"cpu_bytes_to_use": 1 << 24, **extra},
     )
 
 

@@ -93,6 +93,13 @@ class LeftBehind(Struct):
     layers: list[str]
 
 
+class Copies(Struct):
+    """What a step has a connector copy to and from the slots of its store."""
+
+    saved: dict[int, tuple[int | None, BlockId]]  # by slot: the cache group, if known, and block
+    loaded: dict[BlockId, int]
+
+
 class DigestOrder(Struct):
     serial: int
     blocks: Tables

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from infersan.events import Finding
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
-from infersan.invariants.transit import Compared, Landed
+from infersan.invariants.transit import Compared, Landed, Restored
 
 
 class TransferContent(Rule):
     name = "transfer.content"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Compared: self.on_compared, Landed: self.on_landed}
+        return {Compared: self.on_compared, Landed: self.on_landed, Restored: self.on_restored}
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.landing.wire
@@ -45,6 +45,22 @@ class TransferContent(Rule):
             expected="the producer's checksums, in every buffer",
             actual=f"others in {blocks(wrong)}",
             ranks=sorted({rank for difference in found for rank in difference.ranks}),
+        )
+        return [finding]
+
+    def on_restored(self, fact: Restored) -> list[Finding]:
+        self.count(1)
+        if not fact.blocks:
+            return []
+        finding = Finding(
+            self.name,
+            [fact.transit.request],
+            f'request "{fact.transit.name}" loaded other bytes than this engine offloaded, '
+            f"in {quoted(fact.buffers)}",
+            expected="the checksums that the blocks had when they were saved",
+            actual=f"others in {blocks(fact.blocks)}",
+            details=[f"{len(set(fact.blocks))} of the {fact.compared} blocks compared differ"],
+            ranks=sorted(set(fact.ranks)),
         )
         return [finding]
 

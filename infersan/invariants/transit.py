@@ -129,6 +129,16 @@ class Compared(Fact):
     buffers: list[list[str]]
 
 
+class Restored(Fact):
+    """The checksums of a load's blocks, just before their first read, against those of the blocks
+    that this engine saved. The lists are parallel, with one entry for each that differs."""
+
+    compared: int  # blocks
+    blocks: list[BlockId]
+    buffers: list[str]
+    ranks: list[int]
+
+
 class Overdue(Fact):
     age: float
     limit: float

@@ -25,7 +25,8 @@ class Arrivals:
         self.reading: dict[int, list[tuple[Transit, DigestOrder | None]]] = {}
         self._checksums: dict[int, dict[int, list[Any]]] = {}
 
-    def manifest(self, match: Match) -> Manifest | None:
+    def manifest(self, match: Match, *, summed: bool) -> Manifest | None:
+        """`summed`: the load's content is checked without one."""
         manifest = None if match.carrier is None else manifests.decode(match.carrier)
         if manifest and manifest.connector == match.connector:
             return manifest
@@ -36,7 +37,7 @@ class Arrivals:
             )
         else:
             reason = "loads whose manifest is damaged, too large, or from a newer infersan"
-        self._monitor.not_covered(_NEED_MANIFEST, reason)
+        self._monitor.not_covered(_NEED_MANIFEST[:2] if summed else _NEED_MANIFEST, reason)
         return None
 
     def sources(self, load: Transit) -> Tables | None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from infersan.events import BlockId, Origin, RequestId, Tables, Verdict
-from infersan.events.transfers import Landing, LoadOrder, Match, TransferOrders
+from infersan.events.transfers import Copies, Landing, LoadOrder, Match, TransferOrders
 from infersan.invariants import transit as facts
 from infersan.invariants.facts import Dispatched
 from infersan.invariants.sequence import Sequence
@@ -15,6 +15,7 @@ from infersan.monitor.arrivals import Arrivals
 from infersan.monitor.offers import Offers
 from infersan.monitor.process import Monitor
 from infersan.monitor.replica import Replica
+from infersan.monitor.stores import Stores
 from infersan.monitor.transfer_response import TransferResponse
 from infersan.records import Transfer, TransferEvent
 
@@ -24,8 +25,16 @@ class Transfers:
     finding. Those wait for the end of the schedule."""
 
     def __init__(
-        self, monitor: Monitor, replica: Replica, ranks: int, reporters: int, *, pins: bool = True
+        self,
+        monitor: Monitor,
+        replica: Replica,
+        ranks: int,
+        reporters: int,
+        *,
+        pins: bool = True,
+        stores: bool = False,
     ) -> None:
+        """`stores`: `copied` will be told of every copy to and from the connector's store."""
         self._writer = monitor.open("engine core")
         self._replica = replica
         self._ledger = ledger = replica.ledger
@@ -33,6 +42,8 @@ class Transfers:
         self.books = TransferBooks(ledger, ranks, reporters)
         self.offers = Offers(ledger, self.books, self._serials.__next__, monitor.settings.deep)
         self._arrivals = Arrivals(monitor, ledger, self.books)
+        parts = monitor, ledger, self.books, self._serials.__next__
+        self._stores = Stores(*parts) if stores else None
         self._response = TransferResponse(replica.response, replica.rules, ledger, pins)
         self._orders = TransferOrders()
         self._path = self._writer.counter("paths/transfer")
@@ -42,8 +53,8 @@ class Transfers:
 
     def matched(self, match: Match) -> Transit | None:
         """None if the load must not take place."""
-        origin, manifest = match.inputs.origin, self._arrivals.manifest(match)
-        where = match.request, origin, match.peer, match.start, match.end
+        manifest = self._arrivals.manifest(match, summed=self._stores is not None)
+        where = match.request, match.inputs.origin, match.peer, match.start, match.end
         how = match.asynchronous, manifest, match.exact, match.awaits_peer, match.connector
         load = Transit(next(self._serials), "load", *where, *how)
         if manifest:
@@ -83,6 +94,11 @@ class Transfers:
     def pool_changed(self, blocks: Iterable[BlockId], *, granted: bool) -> None:
         if reused := self.books.pool_changed(blocks, granted=granted):
             self._response.reused(reused)
+
+    def copied(self, copies: Copies, step: Dispatched) -> None:
+        """Call before `scheduled`."""
+        if self._stores and (order := self._stores.copied(copies, step.step)):
+            self._orders.digests.append(order)
 
     def scheduled(
         self, step: Dispatched, requests: Collection[RequestId], zeroed: Collection[BlockId]
@@ -176,6 +192,8 @@ class Transfers:
         self._response.judge(found)
         if order := self._arrivals.first_read(load, step.step, self.offers.profile()):
             self._orders.digests.append(order)
+        if self._stores and (order := self._stores.first_read(load, held, step.step)):
+            self._orders.digests.append(order)
 
     def _moves(self, sequence: Sequence, load: LoadOrder) -> list[tuple[int, BlockId, BlockId]]:
         """A step runs in the block of its last token, to which the engine first copies a state."""
@@ -214,6 +232,10 @@ class Transfers:
             for serial, checksums in its.digests.items():
                 self.offers.hear(rank, serial, checksums)
                 self._arrivals.hear(rank, serial, checksums)
+                if self._stores:
+                    self._stores.hear(rank, serial, checksums)
+        if self._stores:
+            self._response.judge(self._stores.ended(step.step))
         for fact in self._arrivals.ended(step.step):
             self._response.judge([fact, *self._paired(fact.transit)])
         self._settle(step)

@@ -6,7 +6,7 @@ from typing import Any
 from infersan.catalog import TRANSFER_RULES
 from infersan.events.transfers import Match
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, connectors
+from infersan.instrument.vllm import compat, connectors, offload
 from infersan.instrument.vllm.pool import PoolWatch
 from infersan.instrument.vllm.requests import arrival_of, inputs_of
 from infersan.monitor.process import Monitor
@@ -65,7 +65,8 @@ class ConnectorWatch:
         self._label = connectors.label(scheduler.connector)
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
-        self._transfers = Transfers(monitor, replica, ranks, reporters)
+        self._stores = bool(monitor.settings.deep) and offload.is_followed(scheduler)
+        self._transfers = Transfers(monitor, replica, ranks, reporters, stores=self._stores)
         # Recovery from a worker's failure keeps the connector's reports and drops ours.
         parallel = scheduler.vllm_config.parallel_config
         self._lossy = bool(getattr(parallel, "enable_fault_tolerance", False))
@@ -193,6 +194,8 @@ class ConnectorWatch:
     def _scheduled(self, step: Any, *_: Any, **__: Any) -> None:
         dispatched, zeroed = self._replica.last, step.new_block_ids_to_zero or ()
         assert dispatched is not None
+        if self._stores and (copies := offload.copies(self._scheduler, step)):
+            self._transfers.copied(copies, dispatched)
         if orders := self._transfers.scheduled(dispatched, step.num_scheduled_tokens, zeroed):
             setattr(step, ORDERS, orders)
 

@@ -78,9 +78,9 @@ CASES = [
     Case(
         37,
         "vllm-0.35",
-        "An offload waits for no event",
+        "An offload waits for no event; `INFERSAN_DEEP=1`",
         unordered_store,
         _STREAMS,
-        note="No rule sees a connector's own streams, and a store's loads come with no checksums.",
+        env={"INFERSAN_DEEP": "1"},
     ),
 ]
