@@ -40,7 +40,7 @@ def _parts() -> list[_Part]:
     return [
         _Part(_keeps_hash, [Hook(Scheduler, _CONTINUED, before=_drop_hashes)]),
         _Part(
-            _keeps_step_in_flight,
+            lambda: _keeps_step_in_flight() or _keeps_drafts(),
             [
                 Hook(Scheduler, _STOPPED, before=_roll_back),
                 Hook(Scheduler, "_preempt_request", after=_drop_output_in_flight),
@@ -78,6 +78,19 @@ def _keeps_step_in_flight() -> bool:
     with probing.scheduler(runs_ahead=True) as scheduler:
         turn = _second_turn(scheduler, steps=2)
         return bool(turn.late) or STOP in turn.session.all_token_ids
+
+
+def _keeps_drafts() -> bool:
+    """The stop token is the first of two accepted drafts."""
+    with probing.scheduler() as scheduler:
+        scheduler.num_spec_tokens = 2
+        session = probing.request("session", [1], answer=8, resumable=True)
+        scheduler.add_request(session)
+        probing.complete(scheduler, scheduler.schedule(), 2)
+        session.spec_token_ids = [STOP, 3]
+        probing.complete(scheduler, scheduler.schedule(), STOP, 3, 4)
+        scheduler.add_request(probing.request("session", [5], answer=8, resumable=True))
+        return STOP in session.all_token_ids
 
 
 def _keeps_state() -> bool:
