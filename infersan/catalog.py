@@ -185,6 +185,22 @@ FIXES = {
         "NIXL shuffles tokens and clears heads as it joins a producer's smaller blocks",
         "As vLLM's own joining: a copy of each loaded block",
     ),
+    "rejected-load": FixEntry(
+        "infersan.fixes.rejected_load",
+        "After a synchronous load fails, only the scheduler's count goes back to recompute it",
+        "Such a request is preempted, and loads nothing more",
+    ),
+    "lone-shard": FixEntry(
+        "infersan.fixes.lone_shard",
+        "Uncompiled DeepSeek takes a rank's shard of a one-token step for the whole batch",
+        "On such a model with data, tensor and expert parallelism, a Python call for each layer, "
+        "and an all-gather with it in a step of one token",
+    ),
+    "state-chunks": FixEntry(
+        "infersan.fixes.state_chunks",
+        "Chunks follow the smallest group's blocks, so a recurrent state is cached for more tokens",
+        "Where a group has smaller blocks than the recurrent state, chunks end at the state's",
+    ),
     "id-reuse": FixEntry(
         "infersan.fixes.id_reuse",
         "A step in flight gives its token to a new request that has a finished request's id",

@@ -43,16 +43,18 @@ def scheduler(
     layers: Sequence[str] = ("FullAttention",),
     unit: int = BLOCK,
     runs_ahead: bool = False,
+    smallest: int = BLOCK,
 ) -> Iterator[Any]:
     """A priority scheduler with `blocks` usable blocks and at most `chunk` tokens to a row.
 
-    It has a cache group for each of `layers`, and hashes `unit` tokens at a time.
+    It has a cache group for each of `layers`, and hashes `unit` tokens at a time. Its
+    configuration gives `smallest` as the block size, as if there were a group with such blocks.
     """
     cls = AsyncScheduler if runs_ahead else Scheduler
     with _no_traces():
         cache = specs.KVCacheConfig(blocks + 1, [], [_group(kind) for kind in layers])
         cache.prefix_cache_retention_interval = 0  # as in a server: only the last checkpoint
-        yield cls(_config(blocks + 1, chunk), cache, mock.MagicMock(), BLOCK, unit)
+        yield cls(_config(blocks + 1, chunk, smallest), cache, mock.MagicMock(), BLOCK, unit)
 
 
 def request(
@@ -64,10 +66,10 @@ def request(
     return Request(name, list(tokens), params, None, block_hasher=hasher, **fields)
 
 
-def complete(scheduler: Any, step: Any, *tokens: int) -> list[int]:
+def complete(scheduler: Any, step: Any, *tokens: int, **fields: Any) -> list[int]:
     """Ends a step in which every row sampled `tokens`. Returns what the clients are sent."""
     rows = list(step.num_scheduled_tokens)
-    fields: dict[str, Any] = {"req_ids": rows, "sampled_token_ids": [[*tokens] for _ in rows]}
+    fields |= {"req_ids": rows, "sampled_token_ids": [[*tokens] for _ in rows]}
     if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # gone in 0.35
         fields["req_id_to_index"] = {name: row for row, name in enumerate(rows)}
     clients = scheduler.update_from_output(step, ModelRunnerOutput(**fields)).values()
@@ -95,12 +97,12 @@ def _no_traces() -> Iterator[None]:
         yield
 
 
-def _config(blocks: int, chunk: int) -> Blank:
+def _config(blocks: int, chunk: int, block_size: int) -> Blank:
     return Blank(
         model_config=Blank(max_model_len=_LIMIT),
         cache_config=Blank(
             num_gpu_blocks=blocks,
-            block_size=BLOCK,
+            block_size=block_size,
             enable_prefix_caching=True,
             mamba_cache_mode="align",
         ),

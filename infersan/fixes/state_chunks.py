@@ -1,0 +1,52 @@
+"""Ends a prompt's chunks at the blocks of the recurrent state, where another group's are smaller.
+
+A state is saved only at the end of a chunk. vLLM aligns chunks to the smallest group's blocks, so
+one can pass the end of a state's block, which is then cached with the state of fewer tokens.
+"""
+
+import copy
+import weakref
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from infersan.fixes import probing
+from infersan.fixes.patching import Hook
+from infersan.fixes.probing import BLOCK
+
+
+def present() -> bool:
+    with probing.scheduler(layers=("FullAttention", "Mamba"), smallest=BLOCK // 2) as scheduler:
+        request = probing.request("chunked", [1] * (2 * BLOCK - 1))
+        scheduler.add_request(request)
+        for budget in BLOCK // 2, BLOCK:
+            scheduler.max_num_scheduled_tokens = budget
+            probing.complete(scheduler, scheduler.schedule())
+        hit = probing.cached_tokens(scheduler, probing.request("later", [1] * (BLOCK + 2)))
+        return bool(hit == BLOCK != request.num_computed_tokens)
+
+
+def hooks() -> list[Hook]:
+    return [Hook(Scheduler, "__init__", after=_align_to_states)]
+
+
+def _align_to_states(_result: None, scheduler: Any, *_: Any, **__: Any) -> None:
+    if not scheduler.need_mamba_block_aligned_split:
+        return
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    sizes = {m.block_size for m in managers if hasattr(m, "cached_blocks_this_step")}  # recurrent
+    if len(sizes) != 1 or min(sizes) <= scheduler.cache_config.block_size:
+        return
+    of_states = copy.copy(scheduler.cache_config)
+    (of_states.block_size,) = sizes
+    reference = weakref.ref(scheduler)  # an engine that is dropped frees its memory at once
+
+    def split(*args: Any, **kwargs: Any) -> Any:
+        live: Any = reference()
+        shared, live.cache_config = live.cache_config, of_states
+        try:
+            return type(live)._mamba_block_aligned_split(live, *args, **kwargs)
+        finally:
+            live.cache_config = shared
+
+    scheduler._mamba_block_aligned_split = split
