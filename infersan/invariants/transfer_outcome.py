@@ -42,7 +42,9 @@ class TransferOutcome(Rule):
         self.count(1)
         if failed := transit.failed & fact.blocks:
             actual = f"the connector reported {blocks(sorted(failed))} as not loaded"
-            return [self._finding(transit, "failed, and is counted as computed", actual)]
+            finding = self._finding(transit, "failed, and is counted as computed", actual)
+            finding.fix = "rejected-load" if fact.rewound else ""
+            return [finding]
         if fact.length > transit.end and transit.blocks & fact.blocks:
             actual = f"{span('position', transit.end, fact.length)} counted too"
             return [self._finding(transit, f"ends at position {transit.end}", actual)]

@@ -105,6 +105,7 @@ class Trusted(Fact):
 
     length: int
     blocks: set[BlockId]
+    rewound: bool = False  # the engine has gone back since, and keeps a step that had not
 
 
 class Zeroed(Fact):

@@ -157,7 +157,7 @@ class Transfers:
                 self._response.judge([_trusted(sequence, length, lost)], remedy="fail")
             elif sequence in sampling and (lost := invalid & loaded[sequence]):
                 # The next step was sent before the failure was known.
-                self._response.judge([_trusted(sequence, sequence.cached, lost)])
+                self._response.judge([_trusted(sequence, sequence.cached, lost, rewound=True)])
         self._settle()
 
     def finished(self, request: RequestId) -> None:
@@ -289,8 +289,10 @@ class Transfers:
         )
 
 
-def _trusted(sequence: Sequence, length: int, failed: set[BlockId]) -> facts.Trusted:
+def _trusted(
+    sequence: Sequence, length: int, failed: set[BlockId], rewound: bool = False
+) -> facts.Trusted:
     """Of a synchronous load, which the books have forgotten since its first read."""
     load = Transit(0, "load", sequence.request, sequence.origin, "", 0, sequence.cached)
     load.failed, load.read, load.over = failed, True, True
-    return facts.Trusted(load, length, failed)
+    return facts.Trusted(load, length, failed, rewound)

@@ -1,0 +1,84 @@
+"""The fixes for defects that the scorecard reproduces on unmodified vLLM."""
+
+import dataclasses
+from functools import partial
+
+import pytest
+
+from lab import driver, hosts, models, oracle, store
+from lab.faults import patch
+from lab.scenarios import prompt
+from lab.scorecard import plays
+from lab.scorecard.case import Seen, struck
+from lab.scorecard.on_vllm import loads, ranks, recurrent
+from lab.store_scenarios import job, stocked
+from lab.trial import trial
+from lab.versions import VLLM
+
+NEEDS_HOSTS = pytest.mark.skipif(bool(hosts.obstacle()), reason=hosts.obstacle())
+NEEDS_V1 = pytest.mark.skipif(VLLM >= (0, 34), reason="the case runs on the V1 runner")
+DEFECTS = [
+    (loads.device_not_rewound, "rejected-load", "step.inputs", False),
+    (loads.placeholders_kept, "rejected-load", "transfer.outcome", True),
+    pytest.param(
+        recurrent.smaller_group, "state-chunks", "state.continuity", False, marks=NEEDS_V1
+    ),
+    pytest.param(
+        ranks.layout_guessed, "lone-shard", "collective.agreement", False, marks=NEEDS_HOSTS
+    ),
+]
+
+
+def played(scenario, **env):
+    (case,) = (c for c in (*loads.CASES, *ranks.CASES, *recurrent.CASES) if c.play is scenario)
+
+    def play(defective):
+        struck()  # with its fix, a defect may never strike
+        return scenario(defective)
+
+    return plays.play(dataclasses.replace(case, play=play, env=case.env | env), "1", True)
+
+
+@pytest.mark.parametrize(("scenario", "fix", "rule", "hinted"), DEFECTS)
+def test_the_answer_is_wrong_and_named_without_the_fix(scenario, fix, rule, hinted):
+    run = played(scenario)
+    assert run.seen.wrong or run.seen.hung
+    assert (run.violations[0].invariant, run.violations[0].fix) == (rule, fix if hinted else "")
+
+
+@pytest.mark.parametrize(("scenario", "fix", "rule", "hinted"), DEFECTS)
+def test_the_answer_is_right_and_silent_with_the_fix(scenario, fix, rule, hinted):
+    run = played(scenario, INFERSAN_FIXES=fix)
+    assert (run.seen, run.violations, run.errors) == (Seen(), [], [])
+    assert run.checks
+
+
+def shared_load(policy, **options):
+    """Others hit the blocks of a load that fails each time: in its step, the next, and later."""
+
+    @patch("lab.store:Store.update_state_after_alloc")
+    def _(update, _, args, kwargs):
+        update(*args, **kwargs)
+        (args[0].kv_transfer_params or {}).pop("tried", None)
+
+    text = prompt(1, 100)
+    jobs = [job("bystander", prompt(2, 20)), job("victim", text, sync=True, lose=1)]
+    for wait in 0, 1, 5:
+        jobs.append(driver.Job(f"sharer-{wait}", text + prompt(3 + wait, 9), 8, wait=wait))
+    right = {one.name: oracle.greedy(models.tiny("llama"), one.prompt, 8) for one in jobs}
+    llm = stocked([text], kv_transfer_config=store.config(policy), **options)
+    results = driver.run(llm, jobs, max_steps=200)
+    return {name: got.finish_reason for name, got in results.items() if got.tokens != right[name]}
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True], ids=["sync", "async"])
+def test_all_who_share_a_load_that_always_fails_are_answered_rightly(runner, runs_ahead):
+    scenario = partial(shared_load, "recompute", async_scheduling=runs_ahead)
+    run = trial(scenario, "1", {**runner.env, "INFERSAN_FIXES": "auto"})
+    assert (run.value, run.violations) == ({}, [])
+
+
+def test_a_failed_load_is_still_an_error_under_the_default_policy():
+    scenario = partial(shared_load, "fail", async_scheduling=False)
+    run = trial(scenario, "1", {"INFERSAN_FIXES": "rejected-load"})
+    assert run.value == {"victim": "error", "sharer-0": "error"}
