@@ -28,8 +28,9 @@ def drafted(folder, mode, kind="hybrid", *, mended=False):
     return trial(scenario, mode, V1)
 
 
-def test_a_draft_model_that_overwrites_recurrent_states_is_named(tmp_path):
-    run = drafted(tmp_path, "1")
+@pytest.mark.parametrize("kind", ["hybrid", "mixed"])
+def test_a_draft_model_that_overwrites_another_groups_cache_is_named(tmp_path, kind):
+    run = drafted(tmp_path, "1", kind)
     result, right, _ = run.value
     assert result.tokens != right
     (violation,) = run.violations
