@@ -16,13 +16,16 @@ from infersan.fixes.probing import BLOCK
 
 
 def present() -> bool:
-    with probing.scheduler(layers=("FullAttention", "Mamba"), smallest=BLOCK // 2) as scheduler:
-        request = probing.request("chunked", [1] * (2 * BLOCK - 1))
+    half = BLOCK // 2  # the smaller group's blocks, which are also what is hashed
+    with probing.scheduler(
+        layers=("FullAttention", "Mamba"), unit=half, smallest=half
+    ) as scheduler:
+        request = probing.request("chunked", [1] * (2 * BLOCK - 1), half)
         scheduler.add_request(request)
-        for budget in BLOCK // 2, BLOCK:
+        for budget in half, BLOCK:
             scheduler.max_num_scheduled_tokens = budget
             probing.complete(scheduler, scheduler.schedule())
-        hit = probing.cached_tokens(scheduler, probing.request("later", [1] * (BLOCK + 2)))
+        hit = probing.cached_tokens(scheduler, probing.request("later", [1] * (BLOCK + 2), half))
         return bool(hit == BLOCK != request.num_computed_tokens)
 
 

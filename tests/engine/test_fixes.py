@@ -39,6 +39,8 @@ if VLLM > (0, 31):
     ABSENT |= {"block-join", "prompt-state", "state-column"}
 if VLLM >= (0, 34):  # there is no V1 runner
     ABSENT |= {"phase-dispatch"}
+if VLLM >= (0, 35):
+    ABSENT |= {"state-chunks"}
 OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
 
 

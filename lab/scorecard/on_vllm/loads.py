@@ -71,7 +71,7 @@ def no_room_for_drafts(defective: bool) -> Seen:
     return _unless_hung(llm, jobs, right)
 
 
-_REPORTED = "A stalled queue is reported, and not contained."
+_REPORTED = "A stalled queue is reported, and not contained. vLLM 0.31 serves these requests."
 CASES = [
     Case(
         38,

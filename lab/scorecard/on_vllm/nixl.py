@@ -61,5 +61,11 @@ CASES = [
         "No list of failed receives, on a hybrid model; a handle is made to fail",
         failed_receive,
     ),
-    Case(33, "vllm-0.30", "Unmodified, with a router slower than the lease", lapsed_lease),
+    Case(
+        33,
+        "vllm-0.30",
+        "Unmodified, with a router slower than the lease",
+        lapsed_lease,
+        note="It has no fix. vLLM 0.35 checks the lease, and answers this request with an error.",
+    ),
 ]
