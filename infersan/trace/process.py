@@ -57,6 +57,7 @@ class Process:
 
         The ring is large and a report does not need it, so damage to it is found only here.
         """
+        header: Header | None
         try:
             with self.path.open("rb") as file:
                 try:
@@ -65,7 +66,8 @@ class Process:
                     return
                 except TraceError:
                     file.seek(0)
-                    preserved, ring, calls = b"", file.read(MOST_BYTES), b""
+                    # Then the frames of every region are tried, and many are not the ring's.
+                    header, preserved, ring, calls = None, b"", file.read(MOST_BYTES), b""
                 else:
                     preserved, ring, calls = _regions(
                         file, header, "preserved", "ring", journal.REGION
@@ -83,7 +85,7 @@ class Process:
                 record = None
             if record is not None and _is_consistent(record):
                 yield record
-            elif not _is_of_a_later_kind(memoryview(placed[position])):
+            elif header and not _is_of_a_later_kind(memoryview(placed[position])):
                 self._note(_RING_IS_DAMAGED)
         yield from journal.records(lambda offset, length: calls[offset : offset + length])
 
