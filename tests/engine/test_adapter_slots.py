@@ -3,6 +3,10 @@
 from lab.adapter_scenarios import rotated_slots
 from lab.faults import adapters
 from lab.trial import trial
+from lab.versions import VLLM
+
+# Through 0.32 vLLM's CPU kernel gives a row with no adapter the last slot's, with or without us.
+BASE_IS_RIGHT = VLLM > (0, 32)
 
 
 def stale():
@@ -16,7 +20,7 @@ def are_right(answers):
 
 def test_rows_routed_to_a_rotated_slot_are_named_and_the_base_model_is_not(runner):
     run = trial(stale, "1", runner.env)
-    assert are_right(run.value) == [True, False, False]
+    assert are_right(run.value) == [BASE_IS_RIGHT, False, False]
     (violation,) = run.violations
     assert (violation["invariant"], violation["requests"]) == (
         "step.inputs",
@@ -28,11 +32,11 @@ def test_rows_routed_to_a_rotated_slot_are_named_and_the_base_model_is_not(runne
 
 def test_rows_routed_to_a_rotated_slot_are_recomputed(runner):
     run = trial(stale, "contain", runner.env)
-    assert all(are_right(run.value))
+    assert are_right(run.value) == [BASE_IS_RIGHT, True, True]
     assert [(v["action"], v["tokens_escaped"]) for v in run.violations] == [("recomputed", 0)]
 
 
 def test_slots_that_rotate_under_fresh_routing_are_silent(runner):
     run = trial(rotated_slots, "strict", runner.env)
-    assert all(are_right(run.value))
+    assert are_right(run.value) == [BASE_IS_RIGHT, True, True]
     assert (run.violations, run.report["not_covered"]) == ([], [])
