@@ -156,7 +156,7 @@ class Monitor:
             expected=finding.expected,
             actual=finding.actual,
             details=finding.details,
-            fix=finding.fix,
+            fix="" if self.is_fixed(finding.fix) else finding.fix,  # then it is another defect
         )
 
     def keep(self, record: Record) -> None:

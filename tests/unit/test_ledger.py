@@ -10,6 +10,7 @@ from infersan.events import (
     Admission,
     CacheGroup,
     CacheLayout,
+    Finding,
     Origin,
     PoolJournal,
     Reshuffle,
@@ -21,6 +22,7 @@ from infersan.events import (
 from infersan.monitor import containment
 from infersan.monitor.process import Monitor
 from infersan.monitor.replica import Replica
+from infersan.records import FixState
 from infersan.settings import Mode, Settings
 from infersan.trace.reader import read
 
@@ -68,7 +70,9 @@ class Engine:
 
     def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False):
         self.folder, self.levers, self.stamps = folder, Levers(), []
-        monitor = Monitor(Settings(mode, folder), "run", {}, logging.getLogger("test"))
+        self.monitor = monitor = Monitor(
+            Settings(mode, folder), "run", {}, logging.getLogger("test")
+        )
         layout = CacheLayout((group,), 64, 0, has_loads)
         self.replica = Replica(monitor, 0, layout, self.levers, relayed=True)
 
@@ -108,6 +112,16 @@ class Engine:
 @pytest.fixture
 def engine(tmp_path):
     return Engine(tmp_path)
+
+
+@pytest.mark.parametrize(("applied", "advice"), [(False, "id-reuse"), (True, "")])
+def test_a_fix_that_is_already_on_is_not_advised(engine, applied, advice):
+    engine.monitor.fix_state(FixState("id-reuse", applied, "asked for"))
+    engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
+    finding = Finding("step.inputs", ["a"], "wrong", "", "", fix="id-reuse")
+    engine.back(Verdict(0, [finding]), a=[10])
+    [run] = read(engine.folder)
+    assert [violation.fix for violation in run.violations] == [advice]
 
 
 def test_a_block_may_be_hit_in_the_step_that_writes_it(engine):
