@@ -18,7 +18,7 @@ from lab.afd.workload import Piece, Request
 
 RANKS = 3
 _SENDERS = 1, 2
-# Four requests on each rank decode, and then prompts of 7 tokens and of 1 arrive: 8 rows both times.
+# Four requests on each rank decode; then prompts of 7 tokens and of 1 arrive: 8 rows both times.
 _LENGTHS = [*[5] * 8, 7, 1]
 REQUESTS = [Request(tuple(range(9 * i + 1, 9 * i + 1 + n)), 3) for i, n in enumerate(_LENGTHS)]
 _WAVES = [range(4), range(4, 8)], [[8], [9]]

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor
 from torch.nn.functional import silu
 
@@ -17,6 +18,7 @@ def register() -> None:
     _run_uncompiled()
     _use_every_core()
     _share_memory_nodes()
+    wrapt.register_post_import_hook(_supply_stage_buffers, "vllm.v1.worker.gpu_model_runner")
 
 
 def init_cpu_memory_env(*_: object) -> None:
@@ -86,3 +88,18 @@ def _share_memory_nodes() -> None:
     if hasattr(cpu_resource_utils, "get_worker_memory_nodes"):
         visible = cpu_resource_utils.get_visible_memory_node
         cpu_resource_utils.get_visible_memory_node = lambda _=None: visible(None)
+
+
+def _supply_stage_buffers(module: Any) -> None:
+    """The V1 runner makes a later stage's input buffers in a profiling run, which a CPU skips."""
+
+    def gather(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+        if runner.intermediate_tensors is None:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, runner.model_config.dtype, runner.device
+            )
+        return wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(
+        module, "GPUModelRunner.sync_and_gather_intermediate_tensors", gather
+    )

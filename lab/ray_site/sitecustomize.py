@@ -27,19 +27,3 @@ def _keep_channels_on_the_host(module: Any) -> None:
         return [torch.device("cpu")]
 
     module.AcceleratorContext.get_accelerator_devices = devices
-
-
-@wrapt.when_imported("vllm.v1.worker.gpu_model_runner")
-def _supply_stage_buffers(module: Any) -> None:
-    """The V1 runner makes a later stage's input buffers in a profiling run, which a CPU skips."""
-
-    def gather(wrapped: Any, runner: Any, args: Any, kwargs: Any) -> Any:
-        if runner.intermediate_tensors is None:
-            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
-                runner.max_num_tokens, runner.model_config.dtype, runner.device
-            )
-        return wrapped(*args, **kwargs)
-
-    wrapt.wrap_function_wrapper(
-        module, "GPUModelRunner.sync_and_gather_intermediate_tensors", gather
-    )
