@@ -127,6 +127,7 @@ RULES = {
 }
 COLLECTIVE_RULES = [name for name in RULES if name.startswith(("collective.", "stage."))]
 TRANSFER_RULES = [name for name in RULES if name.startswith("transfer.")]
+DEVICE_RULES = [name for name in RULES if name.startswith("device.")]
 
 # What `paths/` counts, and so what `--require` can name.
 PATHS = (

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable
 
+from infersan.catalog import DEVICE_RULES
 from infersan.events import (
     Batch,
     CacheLayout,
@@ -39,8 +40,12 @@ class Replica:
         relayed: bool,
         without: Iterable[str] = (),
         leads: bool = True,
+        workers: int = 1,
     ) -> None:
-        """Where each rank has a scheduler, the one that `leads` records the steps for all."""
+        """Where each rank has a scheduler, the one that `leads` records the steps for all.
+
+        `workers` is how many are to answer the first step that has tokens.
+        """
         writer = monitor.open("engine core")
         self.identity = Identity(monitor.run, os.urandom(4).hex(), engine, relayed)
         self.ledger = Ledger(layout)
@@ -59,6 +64,7 @@ class Replica:
         self._graphs = GraphPolicy(settings.deep, contains=settings.mode is Mode.CONTAIN)
         self._marks_steps = self._graphs.is_active
         self._awaits_workers = True
+        self._workers, self._heard = workers, set[int]()
         self._worker_rules = ["step.inputs"]
         if any(group.kind == "recurrent" for group in layout.groups):
             self._worker_rules.append("state.continuity")
@@ -144,7 +150,7 @@ class Replica:
         # All are judged before any is acted on, so that one fault is not told as several.
         findings = [*heard, *(found for fact in facts for found in self.rules.check(fact))]
         # What the device shows may be the effect of a fault that another rule names by its cause.
-        for finding in sorted(findings, key=lambda found: found.invariant.startswith("device.")):
+        for finding in sorted(findings, key=lambda found: found.invariant in DEVICE_RULES):
             self.recorder.flush()
             if finding.spares_output:
                 self._after_delivery.append(finding)
@@ -153,10 +159,8 @@ class Replica:
 
     def _hear(self, verdicts: list[Verdict], step: Dispatched) -> list[Finding]:
         """Ranks that break a rule in the same step make one finding."""
-        if step.counts and not verdicts:
-            self._monitor.not_covered(self._worker_rules, "no worker's hooks answered")
-        if step.counts or verdicts:
-            self._awaits_workers = False
+        if self._awaits_workers:
+            self._call_roll(verdicts, step)
         merged: dict[str, Finding] = {}
         for verdict in verdicts:
             self._graphs.hear(verdict)
@@ -180,6 +184,17 @@ class Replica:
         sketches = {verdict.rank: verdict.sketches for verdict in verdicts if verdict.sketches}
         disagreements = self.rules.check(Sketches(sketches, step.rows.requests)) if sketches else []
         return [*merged.values(), *disagreements]
+
+    def _call_roll(self, verdicts: list[Verdict], step: Dispatched) -> None:
+        """A node may lack infersan, or have it switched off."""
+        self._heard.update(verdict.rank for verdict in verdicts)
+        heard = len(self._heard)
+        self._awaits_workers = heard < self._workers and not step.counts
+        if heard < self._workers and step.counts:
+            reason = f"the hooks of only {heard} of {self._workers} workers answered"
+            self._monitor.not_covered(
+                self._worker_rules, reason if heard else "no worker's hooks answered"
+            )
 
 
 def _lengths(outputs: Collection[Batch]) -> list[int]:

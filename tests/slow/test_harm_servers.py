@@ -1,4 +1,4 @@
-"""Real servers that lose their folder, share one, or are killed."""
+"""Real servers that lose their folder, share one, are killed, or have a worker with no hooks."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from infersan.trace.reader import read
-from lab import mishaps, parallel
+from lab import driver, mishaps, models, oracle, parallel
 from lab.disaggregated import eventually
+from lab.faults import patch
 from lab.isolate import isolated
 from lab.scenarios import prompt
+from lab.trial import trial
 from lab.watch import scrape, watching
 from tests.unit.traces import record_run
 
@@ -95,3 +97,23 @@ def test_servers_share_a_small_folder_and_one_is_killed_in_mid_write(tmp_path):
     last = max(record.step for record in killed.records() if hasattr(record, "path"))
     assert last >= killed.counters["steps"] - 2
     assert killed.problems == []
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize("unhooked", [None, 0, 1])
+def test_a_worker_with_no_hooks_is_missed_and_serves_all_the_same(split, unhooked, runner):
+    model, job = models.tiny("llama"), driver.Job("only", prompt(8, 100), 8)
+
+    def scenario():
+        @patch("infersan.instrument.vllm.worker:WorkerWatch.__init__")
+        def _(attach, _watch, args, kwargs):
+            if args[1].rank != unhooked:
+                attach(*args, **kwargs)
+
+        return driver.run(driver.start(model, **{split: 2}), [job])["only"].tokens
+
+    run = trial(scenario, "contain", {"VLLM_WORKER_MULTIPROC_METHOD": "fork", **runner.env})
+    assert run.value == isolated(oracle.greedy, model, job.prompt, job.tokens)
+    assert run.violations == []
+    missed = [gap["reason"] for gap in run.report["not_covered"] if "answered" in gap["reason"]]
+    assert missed == ([] if unhooked is None else ["the hooks of only 1 of 2 workers answered"])

@@ -50,7 +50,7 @@ def install(monitor: Monitor) -> None:
             guard(ray_graph.wrap_in_actor, "init_device", wrapper)
     around("init_process_group", parallel.offer_run(monitor))
     # Not among the targets, which every release has.
-    ask = ray_graph.ask_every_actor
+    ask = ray_graph.ask_every_actor(Guard(monitor, "the hook on Ray's executor", worker.RULES))
     wrap_on_import(monitor, ray_graph.EXECUTOR, ray_graph.DISPATCH, ask, worker.RULES)
     wrapt.register_post_import_hook(_pass_settings_to_ray, "vllm.ray.ray_env")
 

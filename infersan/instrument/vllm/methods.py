@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from infersan.catalog import RULES, TRANSFER_RULES
+from infersan.catalog import DEVICE_RULES, RULES, TRANSFER_RULES
 
 
 class Methods(NamedTuple):
@@ -16,7 +16,6 @@ class Methods(NamedTuple):
 _SCHEDULER = "vllm.v1.core.sched.scheduler"
 _V2 = "vllm.v1.worker.gpu"
 _INPUTS = ["step.inputs"]
-_DEVICE = [rule for rule in RULES if rule.startswith("device.")]
 
 ON_INSTANCES = [
     Methods(_SCHEDULER, "Scheduler", ["schedule", "update_from_output", "shutdown"], [*RULES]),
@@ -34,16 +33,18 @@ ON_INSTANCES = [
         optional=True,
     ),
     Methods(f"{_V2}.model_runner", "GPUModelRunner", ["execute_model", "prepare_attn"], _INPUTS),
-    Methods(f"{_V2}.model_runner", "GPUModelRunner", ["prepare_dummy_attn", "sample"], _DEVICE),
+    Methods(
+        f"{_V2}.model_runner", "GPUModelRunner", ["prepare_dummy_attn", "sample"], DEVICE_RULES
+    ),
     Methods(
         "vllm.v1.worker.gpu_model_runner",
         "GPUModelRunner",
         ["_prepare_inputs", "_get_slot_mappings"],
-        _DEVICE,
+        DEVICE_RULES,
         optional=True,
     ),
-    Methods("vllm.v1.worker.worker_base", "WorkerBase", ["compile_or_warm_up_model"], _DEVICE),
-    Methods("vllm.v1.worker.gpu_worker", "Worker", ["execute_dummy_batch"], _DEVICE),
+    Methods("vllm.v1.worker.worker_base", "WorkerBase", ["compile_or_warm_up_model"], DEVICE_RULES),
+    Methods("vllm.v1.worker.gpu_worker", "Worker", ["execute_dummy_batch"], DEVICE_RULES),
     Methods("vllm.v1.worker.gpu_worker", "Worker", ["sleep"], ["weights.restored"]),
     Methods(f"{_V2}.model_states.interface", "ModelState", ["prepare_attn"], ["state.continuity"]),
     Methods(

@@ -10,7 +10,7 @@ from typing import Any
 import wrapt
 
 from infersan.events import Verdict
-from infersan.instrument.hooks import Wrapper, original
+from infersan.instrument.hooks import Guard, Wrapper, original
 from infersan.instrument.vllm import relay
 
 EXECUTOR = "vllm.v1.executor.ray_executor"
@@ -36,12 +36,19 @@ def wrap_in_actor(name: str, wrapper: Wrapper) -> None:
             wrapt.wrap_function_wrapper(actor, name, wrapper)
 
 
-def ask_every_actor(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+def ask_every_actor(guard: Guard) -> Wrapper:
     """The executor reads more than one actor's output only for a KV connector's aggregator."""
-    if not isinstance(executor.kv_output_aggregator, _Aggregator):
-        executor.kv_output_aggregator = _Aggregator(executor.kv_output_aggregator)
-        executor.has_connector = True
-    return wrapped(*args, **kwargs)
+
+    def aggregate(executor: Any) -> None:
+        if not isinstance(executor.kv_output_aggregator, _Aggregator):
+            executor.kv_output_aggregator = _Aggregator(executor.kv_output_aggregator)
+            executor.has_connector = True
+
+    def wrapper(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+        guard(aggregate, executor)
+        return wrapped(*args, **kwargs)
+
+    return wrapper
 
 
 class _Aggregator(relay.Aggregator):

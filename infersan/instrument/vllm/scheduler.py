@@ -65,6 +65,7 @@ class SchedulerWatch:
             self._levers,
             relayed=relayed,
             without=_rules_that_do_not_hold(config, monitor),
+            workers=config.parallel_config.world_size if relayed else 1,
         )
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
         self._watchdog = Watchdog(monitor, self.replica, self.queues)

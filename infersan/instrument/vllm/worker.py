@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
+from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
 from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import (
@@ -30,7 +30,6 @@ from infersan.records import RunKind
 
 RULES = ["step.inputs"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
-_DEVICE_RULES = ["device.slots", "device.finite", "device.indices"]
 _READERS: dict[str, type[RunnerReader]] = {
     "vllm.v1.worker.gpu_model_runner": V1Reader,
     "vllm.v1.worker.gpu.model_runner": V2Reader,
@@ -92,7 +91,7 @@ class WorkerWatch:
         self._monitor = monitor
         self._vocabulary = config.model_config.get_vocab_size()
         self._guard = Guard(
-            monitor, "the worker hook", RULES + _GRAPH_RULES + _DEVICE_RULES + sleep.RULES
+            monitor, "the worker hook", RULES + _GRAPH_RULES + DEVICE_RULES + sleep.RULES
         )
         self._obeying_guard = Guard(monitor, "the scheduler's orders to a worker", _GRAPH_RULES)
         self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
@@ -126,7 +125,7 @@ class WorkerWatch:
         self._graphs = Guard(monitor, "the hook on CUDA graphs", _GRAPH_RULES)(
             _follow_graphs, monitor, worker, self._reader, self._rank
         )
-        self._device = Guard(monitor, "the device's checks", _DEVICE_RULES)(
+        self._device = Guard(monitor, "the device's checks", DEVICE_RULES)(
             _follow_device, monitor, worker, self._reader
         )
         self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
