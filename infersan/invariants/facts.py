@@ -180,6 +180,7 @@ class Dispatched(Struct, gc=False):
     # own lists on, and could alter them.
     sampled: list[int] | None = None
     lengths: list[int] | None = None
+    is_decode: bool = False  # each row has one token, which is no draft
 
     def sampled_by_request(self) -> dict[RequestId, list[int]]:
         """What each client may be sent."""

@@ -98,6 +98,8 @@ class Ledger:
                 sequence = self.live[request]
                 sequence.speculated = True
                 sequence.drafts += len(drafts)
+        else:
+            step.is_decode = sizes.count(1) == len(sizes)
         if (notes := step.notes) and notes.conflicts:
             # Causes before effects; and a claim names both parties, which a grant cannot.
             notes.facts[:0] = sorted(notes.conflicts, key=lambda c: c.claimant is None)
@@ -111,11 +113,15 @@ class Ledger:
         rows = step.rows
         if requests != rows.requests or len(sampled) != len(requests):
             sampled = _in_order(rows.requests, dict(zip(requests, sampled)))
-        counts = step.counts
-        if rows is self._steady and not step.drafts:
-            flat = [*chain(*sampled)]
-            if len(flat) == counts.count(1) == len(counts) and all(sampled):
-                step.sampled, step.lengths = flat, counts
+        if rows is self._steady and step.is_decode:
+            flat = []
+            try:
+                for (token,) in sampled:
+                    flat.append(token)
+            except ValueError:  # a row has no token, or several
+                pass
+            else:
+                step.sampled, step.lengths = flat, step.counts
                 self._recent.append(flat)
                 if len(self._recent) == _MOST_RECENT:
                     self._catch_up()

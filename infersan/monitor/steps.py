@@ -30,11 +30,10 @@ class StepRecorder:
         self._speculates = False  # then positions may also move back between two steps
 
     def record(self, step: Dispatched) -> None:
-        notes, counts = step.notes, step.counts
+        notes = step.notes
         if (
             step.rows is not self._rows
-            or step.drafts
-            or sum(counts) != len(counts)
+            or not step.is_decode
             or (notes and (notes.prefills or notes.facts))
         ):
             self._record_whole(step, notes or _NOTHING)
