@@ -83,6 +83,12 @@ CASES = [
         stand_in="Triton attention for DeepSeek-V4's indexer",
         env={"INFERSAN_DEEP": "1"},
     ),
-    Case(27, "gpu", "The workspace is not sized or locked; experts then grow it", grown_workspace),
+    Case(
+        27,
+        "gpu",
+        "The workspace is not sized or locked; experts then grow it",
+        grown_workspace,
+        env={"TRITON_F32_DEFAULT": "ieee"},  # two of the oracle's logits are too close for TF32
+    ),
     Case(28, "gpu", "`reload_weights` does not copy into the old tensors", reloaded_weights),
 ]
