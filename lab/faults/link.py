@@ -62,6 +62,9 @@ class _Network:
         with self._lock:
             if not (bad := self._condition()):
                 return self._real.postXferReq(handle, *rest)
+            if bad[0] == "prompt_link":  # NIXL may finish in this call, and then there is no race
+                self._real.postXferReq(handle, *rest)
+                return self._bindings.NIXL_IN_PROG
             self._unposted[handle] = bad
         strike(*bad)
         if bad[0] in ("slow_link", "held_link"):

@@ -22,6 +22,7 @@ LINKS = {
     "dead_link": "dead_link",
     "broken_link": "broken_link",
     "early_completion": "slow_link",
+    "won_race": "prompt_link",
     "double_report": "slow_link",
     "freed_destination": "held_link",
     "ignored_failure": "broken_link",
