@@ -3,8 +3,6 @@
 import contextlib
 import http.client
 import json
-import random
-import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +12,7 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import forked, models
 from lab.faults.link import OPEN, STRUCK
+from lab.processes import free_port
 from lab.scenarios import prompt
 from lab.server import Server, wait_until_healthy
 from lab.waiting import eventually  # noqa: F401
@@ -156,7 +155,7 @@ def pair(
             connector = {**NIXL, "kv_role": role, **options.connector}
             variables = {
                 "INFERSAN_DIR": str(home / "trace"),
-                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(_side_channel_port()),
+                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
                 "LAB_FAULT": "lab.faults.transfers:install",
                 "LAB_LINK": str(home),
                 **(env or {}),
@@ -178,14 +177,6 @@ def pair(
         for side in producer, consumer:
             wait_until_healthy(side.server, timeout)
         yield Pair(model, producer, consumer)
-
-
-def _side_channel_port() -> int:
-    """Below the ports that the kernel hands out: UCX takes many before vLLM binds this one."""
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(20000, 32000)))
-            return probe.getsockname()[1]
 
 
 def reply(connection: http.client.HTTPConnection) -> Reply:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lab import isolate
-from lab.processes import detach, end_group
-from lab.server import Server, flags, free_port
+from lab.processes import detach, end_group, free_port
+from lab.server import Server, flags
 
 # What every server would import. Not every release has every one.
 _FRONT_END = (

@@ -1,9 +1,11 @@
-"""Starts and ends an engine's process group."""
+"""Starts and ends an engine's process group, and finds it a port."""
 
 import contextlib
 import faulthandler
 import os
+import random
 import signal
+import socket
 import sys
 import threading
 import time
@@ -39,3 +41,11 @@ def _end_with_parent() -> None:
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)
+
+
+def free_port() -> int:
+    """Below the ports that the kernel hands out: others take many before a server binds it."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10000, 32000)))
+            return probe.getsockname()[1]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab.driver import DEFAULTS
-from lab.processes import end_group
+from lab.processes import end_group, free_port
 
 
 @dataclass(frozen=True)
@@ -62,12 +61,6 @@ def flags() -> Iterator[str]:
         yield f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
         if not isinstance(value, bool):
             yield str(value)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until_healthy(server: Server, timeout: float) -> None:

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lab.processes import free_port
 from lab.sglang.faults.transfers import OPEN, STRUCK
-from lab.sglang.server import Reply, Server, free_port, reply, serve
+from lab.sglang.server import Reply, Server, reply, serve
 
 _rooms = itertools.count(1)
 

@@ -5,11 +5,9 @@ import http.client
 import json
 import multiprocessing
 import os
-import random
 import runpy
 import secrets
 import signal
-import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from typing import Any
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import isolate, models, oracle
-from lab.processes import detach
+from lab.processes import detach, free_port
 from lab.waiting import eventually
 
 POOL = 2048  # tokens
@@ -193,14 +191,6 @@ def reply(connection: http.client.HTTPConnection) -> Reply:
     error = (ending.get("message") or "aborted") if ending["type"] == "abort" else None
     cached, retractions = about.get("cached_tokens", 0), about.get("num_retractions", 0)
     return Reply(200, body.get("output_ids", []), cached, error, retractions)
-
-
-def free_port() -> int:
-    """Below the ports that the kernel hands out: others take many before SGLang binds this one."""
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10000, 20000)))
-            return probe.getsockname()[1]
 
 
 def _launch(arguments: list[str], env: Mapping[str, str], log: Path) -> None:

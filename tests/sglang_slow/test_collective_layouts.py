@@ -11,7 +11,8 @@ import pytest
 from infersan.records import Collective
 from infersan.trace.reader import read
 from lab.models import prompt
-from lab.sglang.server import TP, free_port, serve
+from lab.processes import free_port
+from lab.sglang.server import TP, serve
 from lab.waiting import eventually
 
 LIMIT = 2

@@ -16,8 +16,8 @@ import pytest
 from infersan.trace.reader import read
 from lab import debian, parallel
 from lab.disaggregated import eventually
+from lab.processes import free_port
 from lab.scenarios import prompt
-from lab.server import free_port
 
 pytestmark = pytest.mark.skipif(version("vllm").startswith("0.30"), reason="one release is enough")
 
