@@ -88,7 +88,7 @@ CASES = [
         "gpu",
         "The workspace is not sized or locked; experts then grow it",
         grown_workspace,
-        env={"TRITON_F32_DEFAULT": "ieee"},  # two of the oracle's logits are too close for TF32
+        env={"TRITON_F32_DEFAULT": "ieee"},  # two of the oracle's logits may be too close for TF32
     ),
     Case(28, "gpu", "`reload_weights` does not copy into the old tensors", reloaded_weights),
 ]
