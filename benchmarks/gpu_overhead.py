@@ -1,6 +1,6 @@
 """What infersan adds to a step on a GPU, with every default rule on.
 
-    scripts/gpu --benchmark 8b 0.6b
+    scripts/gpu --benchmark 8b 0.6b --context 1024
 
 Two starts of an engine differ by more than the effect. So one engine runs with its hooks on and
 off in turn, and each pair of turns gives one ratio. See docs/performance.md.
@@ -21,8 +21,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import wrapt
@@ -46,9 +47,14 @@ SHAPES = {
     "0.6b": dict(zip(_SHAPE, (1024, 3072, 28, 16, 151936), strict=True)),
     "tiny": dict(zip(_SHAPE, (128, 256, 2, 8, 512), strict=True)),
 }
-BATCHES, PROMPT, LONG, STEPS = ((1, 4), 8, 64, 8) if ON_CPU else ((1, 64, 256), 32, 8192, 64)
+BATCHES, SHORT, LONG, STEPS = ((1, 4), 32, 256, 8) if ON_CPU else ((1, 64, 256), 32, 8192, 64)
 _SETTLING = 6
 _PACKAGE = str(Path(infersan.__file__).parent)
+
+
+class Work(NamedTuple):
+    prompts: Callable[[], list[list[int]]]
+    steps: int  # 0 for the prefill alone
 
 
 class Switch:
@@ -98,18 +104,19 @@ def _is_ours(value: Any) -> bool:
     return is_code and value.__module__.startswith("infersan")
 
 
-def start(shape: str) -> Any:
+def start(shape: str, context: int) -> Any:
     folder = Path(tempfile.mkdtemp())
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **SHAPES[shape]}
     config |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 2 * LONG}
     (folder / "config.json").write_text(json.dumps(config))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     gpu_races.allow_old_torch()
+    token_bytes = config["num_hidden_layers"] * 8 * 128 * 4
     on_gpu = {
         "attention_backend": "TRITON_ATTN",
         "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
         "gpu_memory_utilization": 0.3,
-        "kv_cache_memory_bytes": 12 << 30,
+        "kv_cache_memory_bytes": token_bytes * max(BATCHES) * (context + 3 * STEPS),
     }
     return LLM(
         str(folder),
@@ -123,22 +130,35 @@ def start(shape: str) -> Any:
     )
 
 
-def turn(llm: Any, rows: int, length: int, steps: int, profile: Any = None) -> float:
-    """Seconds for a decode step; or with `steps` 0, for the prefill. Only the engine core runs."""
-    engine, vocabulary = llm.llm_engine, llm.model_config.get_vocab_size()
-    core, chunks = engine.engine_core.engine_core, -(-rows * length // LONG)
-    most = steps and steps + chunks + 2 * _SETTLING
-    params = SamplingParams(temperature=0, max_tokens=most or 1, ignore_eos=True, detokenize=False)
-    names = [os.urandom(8).hex() for _ in range(rows)]
-    for name in names:
-        engine.add_request(
-            name, {"prompt_token_ids": random.choices(range(vocabulary), k=length)}, params
-        )
+def cases(llm: Any, contexts: list[int]) -> dict[str, Work]:
+    """A decode case's prompts stay in the prefix cache, but for one token, to keep turns short."""
+    vocabulary = range(llm.model_config.get_vocab_size())
+
+    def draw(rows: int, length: int) -> list[list[int]]:
+        return [random.choices(vocabulary, k=length) for _ in range(rows)]
+
+    found = {
+        f"batch {rows}, context {context}": Work(draw(rows, context + 1).copy, STEPS)
+        for context in contexts
+        for rows in BATCHES
+    }
+    return found | {f"prefill of {LONG}": Work(lambda: draw(1, LONG), 0)}
+
+
+def turn(llm: Any, work: Work, profile: Any = None) -> float:
+    """Seconds for a decode step, or for the prefill. Only the engine core runs."""
+    engine, steps = llm.llm_engine, work.steps
+    core, most = engine.engine_core.engine_core, steps + 2 * _SETTLING if steps else 1
+    params = SamplingParams(temperature=0, max_tokens=most, ignore_eos=True, detokenize=False)
+    names = []
+    for prompt in work.prompts():
+        names.append(os.urandom(8).hex())
+        engine.add_request(names[-1], {"prompt_token_ids": prompt}, params)
 
     def step() -> None:
         core.post_step(model_executed=core.step_fn()[1])
 
-    for _ in range(steps and chunks + _SETTLING):
+    for _ in range(steps and _SETTLING):
         step()
     began = time.perf_counter()
     if profile:
@@ -156,14 +176,20 @@ def turn(llm: Any, rows: int, length: int, steps: int, profile: Any = None) -> f
     return taken / (steps or 1)
 
 
-def compare(llm: Any, switch: Switch, seconds: float, *work: int) -> str:
+def warm(llm: Any, work: Work) -> None:
+    """With the hooks on, so that the books know who wrote the cached prompts."""
+    turn(llm, work._replace(steps=0))
+    turn(llm, work)
+
+
+def compare(llm: Any, switch: Switch, seconds: float, work: Work) -> str:
     times: dict[bool, list[float]] = {True: [], False: []}
-    turn(llm, *work)
+    warm(llm, work)
     deadline = time.monotonic() + seconds
     while len(times[True]) < 4 or time.monotonic() < deadline:
         for on in (True, False)[:: 1 if len(times[True]) % 2 else -1]:
             switch.turn(on)
-            times[on].append(turn(llm, *work))
+            times[on].append(turn(llm, work))
     switch.turn(True)
     ratios = [on / off - 1 for on, off in zip(times[True], times[False], strict=True)]
     mean, count = statistics.mean(ratios), len(ratios)
@@ -176,42 +202,40 @@ def compare(llm: Any, switch: Switch, seconds: float, *work: int) -> str:
     )
 
 
-def profile(llm: Any, rows: int) -> None:
+def profile(llm: Any, work: Work) -> None:
     profiler = cProfile.Profile()
-    turn(llm, rows, PROMPT, STEPS, profiler)
+    turn(llm, work, profiler)
     by_file: Counter[str] = Counter()
     for (path, _, _), (_, _, own, _, _) in pstats.Stats(profiler).stats.items():
         if path.startswith(_PACKAGE):
             by_file[path.removeprefix(f"{_PACKAGE}/")] += 1e6 * own / STEPS
-    print(f"  under the profiler, at batch {rows}: {by_file.total():.0f} µs a step in infersan")
-    print("    " + ", ".join(f"{name} {own:.0f}" for name, own in by_file.most_common(24)))
+    print(f"  under the profiler: {by_file.total():.0f} µs a step in infersan")
+    print("    " + ", ".join(f"{name} {own:.0f}" for name, own in by_file.most_common()))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--seconds", type=float, default=15, help="for each case")
+    parser.add_argument("--context", type=int, default=SHORT, help="of further decode cases")
     options = parser.parse_args()
+    if options.context not in range(SHORT, LONG - 2 * STEPS, SHORT):
+        parser.error(f"--context must be a multiple of {SHORT} below {LONG - 2 * STEPS}")
     runs = Path(os.environ["INFERSAN_DIR"])
     # Engines start side by side, and one is timed only while no other is at work.
     with (runs.parent / "overhead.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        llm = start(options.shape)
-        cases = {f"batch {rows}": (rows, PROMPT, STEPS) for rows in BATCHES}
-        cases[f"prefill of {LONG}"] = 1, LONG, 0
-        for work in cases.values():
-            turn(llm, *work)
+        llm = start(options.shape, options.context)
+        for work in cases(llm, [SHORT]).values():
+            warm(llm, work)
         switch = Switch()
         fcntl.flock(lock, fcntl.LOCK_UN)
         fcntl.flock(lock, fcntl.LOCK_EX)
         print(f"{options.shape}: switching {', '.join(switch.names())}")
-        for name, work in cases.items():
-            print(
-                f"{options.shape} {name:16} {compare(llm, switch, options.seconds, *work)}",
-                flush=True,
-            )
-        for rows in BATCHES[:: len(BATCHES) - 1]:
-            profile(llm, rows)
+        for name, work in cases(llm, sorted({SHORT, options.context})).items():
+            print(options.shape, f"{name:24}", compare(llm, switch, options.seconds, work))
+            if name in (f"batch {rows}, context {SHORT}" for rows in (1, max(BATCHES))):
+                profile(llm, work)
     report = summarize(read(runs))
     print({key: report[key] for key in ("checks", "paths", "errors", "violations_seen")})
     print([(each["invariant"], each["message"]) for each in report["violations"][:3]])

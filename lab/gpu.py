@@ -115,14 +115,14 @@ class Launcher:
             others = pool.map(lambda mode: self._run(name, mode, stock.sync_checked), CASES[name])
             return [stock, *others]
 
-    def benchmark(self, shape: str, seconds: str) -> tuple[bool, str]:
+    def benchmark(self, shape: str, arguments: list[str]) -> tuple[bool, str]:
         variables = {**self._variables, **MODES["report"], "VLLM_LOGGING_LEVEL": "WARNING"}
         variables["INFERSAN_DIR"] = str(self._folder / f"overhead-{shape}")
-        command = [sys.executable, "-m", "benchmarks.gpu_overhead", shape, "--seconds", seconds]
+        command = [sys.executable, "-m", "benchmarks.gpu_overhead", shape, *arguments]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, cwd=CHECKOUT)
         return not done.returncode, "\n".join(
             line for line in done.stdout.splitlines() if "pid=" not in line
-        )[-4000:] + done.stderr[-1500:] * bool(done.returncode)
+        )[-8000:] + done.stderr[-1500:] * bool(done.returncode)
 
     def _run(self, case: str, mode: str, sync_checked: bool) -> Run:
         folder = Path(tempfile.mkdtemp(prefix=f"{case}-{mode}-", dir=self._folder))
@@ -289,6 +289,7 @@ def main() -> int:
     add("--verbose", action="store_true", help="show the tokens, checks and gaps of every run")
     add("--benchmark", nargs="+", metavar="SHAPE", help="then measure the overhead: 8b, 0.6b")
     add("--seconds", default="15", help="for each case of the benchmark")
+    add("--context", default="32", metavar="TOKENS", help="of further cases of the benchmark")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
@@ -310,9 +311,8 @@ def main() -> int:
                 print(describe(run, wrong, options.verbose), flush=True)
                 verdicts.append(not wrong)
         shapes = options.benchmark or ()
-        for passed, lines in pool.map(
-            lambda shape: launcher.benchmark(shape, options.seconds), shapes
-        ):
+        arguments = ["--seconds", options.seconds, "--context", options.context]
+        for passed, lines in pool.map(lambda shape: launcher.benchmark(shape, arguments), shapes):
             print(lines, flush=True)
             verdicts.append(passed)
     print(f"{sum(verdicts)} of {len(verdicts)} runs were as expected")

@@ -39,6 +39,11 @@ class Plan:
             planned = requests[enrolment.request]
             planned.slot = -1
             planned.tables = [array("i", table) for table in enrolment.tables]
+        if any(orders.appended):
+            self._append(orders)
+
+    def _append(self, orders: Orders) -> None:
+        requests = self.requests
         for request, appended in compress(zip(orders.running, orders.appended), orders.appended):  # noqa: B905
             planned = requests[request]
             for group, blocks in enumerate(appended or ()):

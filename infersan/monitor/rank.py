@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from infersan.events import Finding, Orders, RequestId, Stamp, Verdict
 from infersan.monitor.process import Monitor
@@ -11,6 +11,7 @@ from infersan.monitor.rules import Rules
 from infersan.records import Aside, Forward, RunKind
 
 _STEPS_KEPT = 256
+_Past = tuple[int, Sequence[RequestId], Sequence[int]]  # a step, its rows and their starts
 
 
 class Rank:
@@ -28,7 +29,8 @@ class Rank:
         self._stamp: Stamp | None = None
         self._names: dict[RequestId, str] = {}
         self._named: set[tuple[RequestId, str]] = set()
-        self._history: deque[Orders] | None = None
+        self._history: deque[_Past] | None = None
+        self._rows: Sequence[RequestId] = ()
         self._finished: deque[tuple[RequestId, str]] = deque(maxlen=4 * _STEPS_KEPT)
         self._late: deque[Finding] = deque(maxlen=_STEPS_KEPT)
         # The first verdict is sent even if empty: it tells the scheduler that we are here.
@@ -40,29 +42,39 @@ class Rank:
         self._slots: dict[tuple[RunKind, str], int] = {}
 
     def ordered(self, orders: Orders) -> None:
-        if self._stamp is None and orders.stamp.sender.run != self._monitor.run:
-            self._monitor.join(orders.stamp.sender.run)
+        stamp, rows, starts = orders.stamp, orders.running, orders.starts
+        if self._stamp is None and stamp.sender.run != self._monitor.run:
+            self._monitor.join(stamp.sender.run)
             self._open()
-        self._stamp = orders.stamp
+        self._stamp = stamp
+        if orders.finished or orders.enrolments or stamp.names:
+            self._turn_over(orders)
+            rows = [*rows, *(each.request for each in orders.enrolments)]
+            starts = [*starts, *(each.start for each in orders.enrolments)]
+        if self._history is not None:
+            # Steps share their rows: what is kept this long has left the caches when it is freed.
+            if rows != self._rows:
+                self._rows = rows
+            self._history.append((stamp.step, self._rows, starts))
+        self._rules.check(orders)
+
+    def _turn_over(self, orders: Orders) -> None:
         for request in orders.finished:
             name = self._names.pop(request, None)
             if self._history is not None and name:
                 self._finished.append((request, name))
         if orders.stamp.names:
             self._names.update(orders.stamp.names)
-        if self._named and (orders.finished or orders.enrolments):
+        if self._named:
             over = {*orders.finished, *(enrolment.request for enrolment in orders.enrolments)}
             self._named = {entry for entry in self._named if entry[0] not in over}
-        if self._history is not None:
-            self._history.append(orders)
-        self._rules.check(orders)
 
     def keep_history(self) -> None:
         """For the two methods below, which another thread calls about a step that may be over."""
         self._history = deque(maxlen=_STEPS_KEPT)
 
     def names_in(self, step: int) -> list[str]:
-        requests = (r for orders in self._since(step)[:1] for r in orders.counts)
+        requests = (request for _, rows, _ in self._since(step)[:1] for request in rows)
         names = dict(self._finished.copy()) | self._names.copy()
         return [names.get(request, request) for request in requests]
 
@@ -84,14 +96,13 @@ class Rank:
     def starts_since(self, step: int) -> dict[RequestId, int]:
         """Where each request was when it first ran in that step or a later one."""
         starts: dict[RequestId, int] = {}
-        for orders in reversed(self._since(step) if step else self._since(0)[-1:]):
-            starts.update(zip(orders.running, orders.starts, strict=True))
-            starts.update((each.request, each.start) for each in orders.enrolments)
+        for _, rows, theirs in reversed(self._since(step) if step else self._since(0)[-1:]):
+            starts.update(zip(rows, theirs, strict=True))
         return starts
 
-    def _since(self, step: int) -> list[Orders]:
+    def _since(self, step: int) -> list[_Past]:
         history = self._history.copy() if self._history else ()
-        return [orders for orders in history if orders.stamp.step >= step]
+        return [past for past in history if past[0] >= step]
 
     def check(self, event: object, since: int = 0) -> None:
         """Judge something that the live step did. `since` is an earlier step that it may touch."""
@@ -132,8 +143,10 @@ class Rank:
             slot = self._slots[kind, path] = writer.counter(name)
         writer.counts[slot] += 1
         step = self._stamp.step if self._stamp and kind == "live" else 0
-        facts = path, rows, tokens, padded_rows, padded_tokens, key, reason
-        writer.write(Forward(self._engine, step, time.time_ns(), self.number, kind, *facts))
+        writer.write(
+            Forward(self._engine, step, time.time_ns(), self.number, kind,
+                    path, rows, tokens, padded_rows, padded_tokens, key, reason)
+        )  # fmt: skip
 
     def ran_aside(self, role: str, replays: int) -> None:
         if self._stamp and self.kind != "capture":

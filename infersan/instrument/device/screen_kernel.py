@@ -57,7 +57,7 @@ class Kernel:
         logits: torch.Tensor | None,
         selection: Selection | None,
     ) -> None:
-        positions, lengths, edges, slots, rows, tokens, padded_rows, padded_tokens = inputs
+        slots, rows, tokens = inputs.slots, inputs.rows, inputs.tokens
         if isinstance(slots, torch.Tensor):
             where: object = slots.data_ptr(), slots.stride()
         else:
@@ -85,13 +85,13 @@ class Kernel:
             *self._fixed,
             owners.data_ptr(),
             owners.shape[1],
-            positions.data_ptr(),
-            lengths.data_ptr(),
-            edges.data_ptr(),
+            inputs.positions.data_ptr(),
+            inputs.lengths.data_ptr(),
+            inputs.edges.data_ptr(),
             rows,
             tokens if rows else 0,
-            padded_rows,
-            padded_tokens,
+            inputs.padded_rows,
+            inputs.padded_tokens,
             first_logit,
             *of_logits,
             first_choice,

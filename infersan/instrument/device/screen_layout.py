@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 
 UNSEEN = -(1 << 62)
 SERIAL = 1 << 32
@@ -29,7 +30,7 @@ class Shape(NamedTuple):
     longest: int  # sequence
 
 
-class Inputs(NamedTuple):
+class Inputs(Struct, gc=False):
     """A batch's tensors as the model gets them. Only the first `rows` and `tokens` are real."""
 
     positions: torch.Tensor  # int64

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from infersan.events import Orders
 from infersan.events.device import Look
@@ -152,16 +153,18 @@ class DeviceWatch:
         batches, books = self._batches, self._books
         if batches.seen is None or books is None:  # a step for an encoder alone
             return
-        inputs, requests, edges, logit_edges, on_host = batches.read()
-        expected = books.expect(requests, edges)
+        batch = batches.read()
+        inputs, logit_edges = batch.inputs, batch.logit_edges
+        expected = books.expect(batch.requests, batch.edges)
         if expected is None:  # which `step.inputs` reports
             return
         rows, selection = inputs.rows, self._selection
         if selection and self._may_skip_indexer and not batches.leads_with_decode():
             selection = None
-        if not on_host:
+        batches.seen = None  # or its tensors would be freed a step later, out of cold memory
+        if not batch.on_host:
             self._monitor.not_covered([SLOTS, INDICES], "steps whose drafts the device trims")
-            inputs, selection = inputs._replace(rows=0, padded_rows=0, padded_tokens=0), None
+            inputs, selection = replace(inputs, rows=0, padded_rows=0, padded_tokens=0), None
             logit_edges = ()
         if logits is not None and not self._can_read(logits, rows, logit_edges):
             logits = None
@@ -192,7 +195,7 @@ class DeviceWatch:
     def _look_at_dummy(self, metadata: dict[str, Any]) -> None:
         if self._books is None or self._batches.seen is None or self._drafts():
             return
-        inputs = self._batches.read().inputs._replace(rows=0, padded_rows=0)
+        inputs = replace(self._batches.read().inputs, rows=0, padded_rows=0)
         inputs = self._copies.added_to(inputs, metadata)
         self._idle_page = page = self._dummy_page
         assert page is not None

@@ -2,14 +2,16 @@
 
 import weakref
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from infersan.events import RequestId
 from infersan.instrument.device.screen_layout import Inputs
 from infersan.instrument.hooks import original
 
 
-class Batch(NamedTuple):
+class Batch(Struct, gc=False):
     inputs: Inputs
     requests: list[RequestId]
     edges: Any  # the host's, int32

@@ -1,11 +1,13 @@
 """What the schedule says of a step's rows, in the form that the device's screen reads."""
 
+import struct
 from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from infersan.events import BlockId, Enrolment, Orders, RequestId
 from infersan.events.device import Row
@@ -21,7 +23,7 @@ class _Stay(NamedTuple):
     reported: set[object]
 
 
-class Expected(NamedTuple):
+class Expected(Struct, gc=False):
     """One step's rows. It stays true when later steps have changed the books."""
 
     stays: list[_Stay]
@@ -59,25 +61,29 @@ class Books:
         self._serial = 0
         self._drafts: deque[Mapping[RequestId, list[int]]] = deque(maxlen=ahead)
         self._slack: dict[RequestId, int] = {}
+        self._speculates = False
         self._requests: Sequence[RequestId] | None = None
 
     def follow(self, orders: Orders) -> None:
         self._orders, stays = orders, self._stays
         for request in orders.finished:
             stays.pop(request, None)
-        if self._slack:
-            self._slack = {}
-        for drafts in filter(None, self._drafts):
-            for request, tokens in drafts.items():
-                self._slack[request] = self._slack.get(request, 0) + len(tokens)
-        # A copy, since a runner may trim the step's drafts after the scheduler has counted them.
-        self._drafts.append(orders.drafts and {r: [*d] for r, d in orders.drafts.items()})
+        if self._speculates or orders.drafts:
+            self._count_drafts(orders)
         for enrolment in orders.enrolments:
             self._enrol(enrolment, orders)
         if any(orders.appended):
             for request, appended in zip(orders.running, orders.appended, strict=True):
                 if appended:
                     self._append(stays[request], appended)
+
+    def _count_drafts(self, orders: Orders) -> None:
+        self._speculates, self._slack = True, {}
+        for drafts in self._drafts:
+            for request, tokens in drafts.items():
+                self._slack[request] = self._slack.get(request, 0) + len(tokens)
+        # A copy, since a runner may trim the step's drafts after the scheduler has counted them.
+        self._drafts.append({request: [*tokens] for request, tokens in orders.drafts.items()})
 
     def _enrol(self, enrolment: Enrolment, orders: Orders) -> None:
         request, self._requests = enrolment.request, None
@@ -111,9 +117,9 @@ class Books:
             self._requests = [*requests]
             self._rows = [self._stays[request] for request in requests]
             self._serials = array("i", [stay.serial for stay in self._rows]).tobytes()
-            self._no_slack = bytes(len(self._serials))
-        slacks = self._no_slack
+            n = len(requests)  # `s` cuts its bytes, or pads them with zeros, to the length
+            self._pack = struct.Struct(f"{4 * n + 4}s{4 * n}s{n}i{4 * n}s").pack
+        slacks = b""
         if slack := self._slack:
             slacks = array("i", [slack.get(request, 0) for request in requests]).tobytes()
-        job = edges.tobytes()[: len(slacks) + 4] + self._serials + array("i", starts).tobytes()
-        return Expected(self._rows, job + slacks)
+        return Expected(self._rows, self._pack(edges.tobytes(), self._serials, *starts, slacks))

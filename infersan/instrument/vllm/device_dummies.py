@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from infersan.instrument.device.screen_layout import Inputs, Shape
 from infersan.instrument.hooks import original
@@ -53,7 +54,7 @@ class Copies:
                         self._merged[group] = own.new_empty(shape.capacity)
                     slots[group], copy = self._merged[group][:count], copy[:count].long()
                     slots[group].copy_(copy.where(copy >= size, own[:count]))
-        return inputs._replace(slots=slots)
+        return replace(inputs, slots=slots)
 
 
 def _is_copy(copy: torch.Tensor, own: torch.Tensor, count: int) -> bool:

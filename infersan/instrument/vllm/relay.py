@@ -35,7 +35,7 @@ def reaches_scheduler(config: Any) -> bool:
 def attach(output: Any, verdicts: Callable[[], list[Verdict]]) -> Any:
     """A step's output, or the promise of one, with verdicts that are asked for when it is ready."""
     if hasattr(output, "get_output"):
-        return _then(output, lambda ready: attach(ready, verdicts))
+        return _then(output, attach, verdicts)
     # This can run outside any guard. The scheduler's hook reports a release that lacks the field.
     if (news := verdicts()) and hasattr(output, "num_nans_in_logits"):
         output = copy.copy(output)  # an empty output is one shared constant
@@ -52,17 +52,17 @@ def blank_output(output: Any, waits: bool) -> Any:
     from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
     if waits and hasattr(output, "get_output"):
-        return _then(output, lambda _: EMPTY_MODEL_RUNNER_OUTPUT)
+        return _then(output, lambda _, empty: empty, EMPTY_MODEL_RUNNER_OUTPUT)
     return EMPTY_MODEL_RUNNER_OUTPUT
 
 
-def _then(promise: Any, change: Callable[[Any], Any]) -> Any:
+def _then(promise: Any, change: Callable[[Any, Any], Any], argument: object) -> Any:
     resolve = promise.get_output
 
     def get_output() -> Any:
         # This hook and the promise hold each other, and the promise holds the device's memory.
         vars(promise).pop("get_output", None)
-        return change(resolve())
+        return change(resolve(), argument)
 
     promise.get_output = get_output
     return promise

@@ -29,6 +29,8 @@ class RunnerReader(ABC):
         self.is_ordered_eager = False
         self._follows_metadata = self._keeps_metadata = False
         self._names: dict[Any, str] = {}  # of paths, by graph mode
+        self._mode = self._padded = None  # of the last run
+        self._key = ""
         self._width = 1 + runner.vllm_config.num_speculative_tokens  # of a decoding row
         self._is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
         self._listeners: list[Callable[[Any, Prepared], None]] = []
@@ -83,11 +85,12 @@ class RunnerReader(ABC):
 
     def ran(self, graph_mode: Any, rows: int, tokens: int, padded: Any) -> None:
         """`padded` is the descriptor of the batch that the model really gets."""
-        if (path := self._names.get(graph_mode)) is None:
-            path = self._names[graph_mode] = paths.name(self.runner, graph_mode)
-        self.path, key, why = path, "", ""
-        if path not in ("eager", "compiled"):
-            key = paths.key_of(padded)
+        if padded is not self._padded or graph_mode is not self._mode:
+            if (path := self._names.get(graph_mode)) is None:
+                path = self._names[graph_mode] = paths.name(self.runner, graph_mode)
+            self._key = "" if path in ("eager", "compiled") else paths.key_of(padded)
+            self.path, self._mode, self._padded = path, graph_mode, padded
+        path, key, why = self.path, self._key, ""
         if path != "full" and self.rank.kind == "live":
             config = self.runner.vllm_config
             why = paths.reason(config, path, rows, tokens, ordered=self.is_ordered_eager)

@@ -64,22 +64,23 @@ class V1Reader(RunnerReader):
         self.checking = False
         runner, batch = self.runner, self._batch
         rows = batch.num_reqs
+        slots = list(range(rows))
         self.prepared(
             Prepared(
                 requests=batch.req_ids,
                 starts=batch.num_computed_tokens_cpu[:rows].tolist(),
                 counts=np.diff(runner.query_start_loc.np[: rows + 1]).tolist(),
                 lengths=runner.optimistic_seq_lens_cpu[:rows].tolist(),
-                slots=list(range(rows)),
-                changed=self._changed(rows),
+                slots=slots,
+                changed=self._changed(slots),
                 read=self._read,
                 kernel_blocks=self._kernel_blocks,
                 trims_drafts=self._trims_drafts,
             )
         )
 
-    def _changed(self, rows: int) -> list[int]:
-        changed = self._columns.changed()
+    def _changed(self, slots: list[int]) -> list[int]:
+        changed, rows = self._columns.changed(slots), len(slots)
         # The runner copies these tables whole on each step, so comparing them adds little.
         for table, seen in zip(self._tables, self._seen, strict=True):
             used = np.s_[:rows, : table.num_blocks_per_row[:rows].max()]
@@ -91,7 +92,7 @@ class V1Reader(RunnerReader):
         masked = bool(self._batch.has_allowed_token_ids)
         if masked != self._masked:  # from now on every row's mask is applied, or none is
             self._masked = masked
-            changed += range(rows)
+            changed += slots
         return changed
 
     def _read(self, row: int) -> Slot:

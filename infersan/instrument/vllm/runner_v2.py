@@ -8,6 +8,7 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Callable
+from operator import add, sub
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from infersan.events import Growth, Prepared, Slot
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.positions import Positions
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.sampling import ON_DEVICE, Columns
 from infersan.monitor.rank import Rank
@@ -28,30 +30,28 @@ _SAMPLER_COLUMNS = {
     "number of bad words": "num_bad_words",
 }
 _ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p")
-_running: "V2Reader | None" = None
+# Of the runner that was last made or given a step: a process runs one model at a time.
+_running: Callable[[], "V2Reader | None"] = lambda: None  # noqa: E731
 
 
 def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Wraps the function that settles a step's path and padding, data-parallel peers included."""
     decision = wrapped(*args, **kwargs)
-    if reader := _running:
-        reader.guard(lambda: reader.ran(decision[0].cg_mode, args[1], args[2], decision[0]))
+    if (reader := _running()) and reader.guard.on:
+        try:
+            reader.ran(decision[0].cg_mode, args[1], args[2], decision[0])
+        except Exception as error:
+            reader.guard.trip(error)
     return decision
 
 
 class V2Reader(RunnerReader):
     def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+        global _running
         super().__init__(runner, rank, guard)
+        self._reference = _running = weakref.ref(self)
         self._block_tables: Callable[[], Any] = lambda: None
-        execute, prepare_attn = original(runner, "execute_model"), original(runner, "prepare_attn")
-
-        def on_execute(*args: Any, **kwargs: Any) -> Any:
-            global _running
-            _running = self
-            try:
-                return execute(*args, **kwargs)
-            finally:
-                _running = None
+        prepare_attn = original(runner, "prepare_attn")
 
         def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self.checking:
@@ -59,7 +59,7 @@ class V2Reader(RunnerReader):
                 guard(self._prepared, input_batch)
             return prepare_attn(input_batch, *args, **kwargs)
 
-        runner.execute_model, runner.prepare_attn = on_execute, on_batch
+        runner.prepare_attn = on_batch
 
     def attach_to_metadata(self) -> None:
         self.follow_metadata(self.runner.model_state, "prepare_attn")
@@ -68,7 +68,8 @@ class V2Reader(RunnerReader):
         return new.prefill_token_ids
 
     def before_step(self) -> None:
-        runner = self.runner
+        global _running
+        runner, _running = self.runner, self._reference
         tables = runner.block_tables
         if tables is self._block_tables():
             return
@@ -79,9 +80,9 @@ class V2Reader(RunnerReader):
         self._lengths = tables.num_blocks.np
         self._kernel_blocks = compat.kernel_blocks(tables)
         self._prompts = [0] * slots
-        # The device advances each position itself, by its tokens less the drafts it rejects.
-        self._least = np.zeros(slots, np.int32)
-        self._most = self._least  # one array, until there has been a draft
+        self._positions = Positions(slots)
+        self._edges: list[int] = []
+        self._counts: list[int] = []
         self._grown: dict[int, list[Growth]] = {}
         self._is_adaptive = getattr(runner, "adaptive_verification", None) is not None
 
@@ -140,42 +141,30 @@ class V2Reader(RunnerReader):
         self._changed.add(slot)
 
     def _wrote_position(self, slot: int, _: int, values: Any) -> None:
-        self._least[slot] = self._most[slot] = values[0]
+        self._positions.set(slot, values[0])
         self._changed.add(slot)
 
     def _prepared(self, batch: Any) -> None:
-        slots, rows = batch.idx_mapping_np, batch.num_reqs
-        counts = batch.num_scheduled_tokens
-        if not self._is_adaptive:  # else the device decides
-            edges = batch.query_start_loc_np
-            counts = edges[1 : rows + 1] - edges[:rows]
-        host, starts = batch.num_computed_tokens_np, self._least[slots]
-        drafts = batch.num_draft_tokens_per_req
-        if drafts is None and self._most is self._least:
-            self._least[slots] = starts + counts
-        else:
-            least, most = starts, self._most[slots]
-            starts = np.minimum(np.maximum(host, least), most)
-            if self._most is self._least:
-                self._most = self._least.copy()
-            self._least[slots] = least + counts if drafts is None else least + counts - drafts
-            self._most[slots] = most + counts
-        changed, self._changed = self._changed.union(self._columns.changed()), set()
-        grown, self._grown = self._grown, {}
+        """In lists, since each of NumPy's operations takes microseconds on cold caches."""
+        slots, host = batch.idx_mapping_np.tolist(), batch.num_computed_tokens_np.tolist()
+        rows = len(slots)
+        if self._is_adaptive:  # the device decides on the edges
+            self._counts = batch.num_scheduled_tokens.tolist()
+        elif (edges := batch.query_start_loc_np.tolist()[: rows + 1]) != self._edges:
+            self._edges, self._counts = edges, [*map(sub, edges[1:], edges)]
+        counts, changed, grown = self._counts, self._columns.changed(slots), self._grown
+        starts = self._positions.advance(slots, counts, batch.num_draft_tokens_per_req, host)
+        lengths = batch.seq_lens_cpu_upper_bound.tolist()[:rows]
+        if starts != host:
+            lengths = [*map(add, lengths, map(sub, starts, host))]
+        if self._changed:
+            changed += self._changed
+            self._changed = set()
+        self._grown = {}
         self.prepared(
-            Prepared(
-                requests=batch.req_ids,
-                starts=starts.tolist(),
-                counts=counts.tolist(),
-                lengths=(batch.seq_lens_cpu_upper_bound.numpy()[:rows] + starts - host).tolist(),
-                slots=slots.tolist(),
-                changed=changed,
-                read=self._read,
-                kernel_blocks=self._kernel_blocks,
-                trims_drafts=False,
-                grown=grown,
-            )
-        )
+            Prepared(batch.req_ids, starts, counts, lengths, slots, changed,
+                     self._read, self._kernel_blocks, False, grown)
+        )  # fmt: skip
 
     def _read(self, slot: int) -> Slot:
         state = self._columns.at(slot)

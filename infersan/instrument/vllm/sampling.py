@@ -45,8 +45,19 @@ class Columns:
     def __init__(self, columns: dict[str, NDArray[Any]]) -> None:
         self._columns = columns
         self._seen = [column.tobytes() for column in columns.values()]
+        self._whole = [column.data for column in columns.values()]
+        self._used: list[int] = []
+        self._spans: list[memoryview] = []  # of each column, from the first used slot to the last
+        self._spanned = b""
 
-    def changed(self) -> list[int]:
+    def changed(self, used: list[int]) -> list[int]:
+        """A change to a slot that is not among `used` may be told later, by the time it is."""
+        if used != self._used:
+            span = slice(min(used, default=0), max(used, default=0) + 1)
+            self._used, self._spans = used, [column[span] for column in self._whole]
+        elif b"".join(self._spans) == self._spanned:
+            return []
+        self._spanned = b"".join(self._spans)
         now = [column.tobytes() for column in self._columns.values()]
         slots: list[int] = []
         if now != self._seen:

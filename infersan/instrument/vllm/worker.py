@@ -2,7 +2,8 @@
 
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
@@ -206,7 +207,7 @@ class WorkerWatch:
             self._state_guard(self._follow_states, stamp)
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
         running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
-        enrolments = [Enrolment(request, start, tables, None) for request, start, tables in resumed]
+        enrolments = [Enrolment(*row, None) for row in resumed] if resumed else []
         for new in step.scheduled_new_reqs:
             state = sampling.wanted(new, reader.prompt_of(new), self._vocabulary)
             enrolments.append(Enrolment(new.req_id, new.num_computed_tokens, new.block_ids, state))
@@ -259,24 +260,31 @@ class WorkerWatch:
             return output
         if verdict is None and transfers is None and checked is None:
             return output
-
-        def complete() -> list[Verdict]:
-            # This may run later, on another thread, and so outside the guard below.
-            try:
-                news = transfers() if transfers else []
-                events = checked() if checked else ()
-                found = self._rank.judge(events, stamp) if events and stamp else []
-                if not (verdict or news or found):
-                    return []
-                whole = verdict or Verdict(self._rank.number)
-                whole.findings += found
-                whole.states, whole.transfers = captured and self._state_guard(captured), news
-                return [whole]
-            except Exception as error:
-                self._relay_guard.trip(error)
-                return []
-
+        complete = partial(self._complete, stamp, verdict, transfers, checked, captured)
         return self._relay_guard(relay.attach, output, complete) or output
+
+    def _complete(
+        self,
+        stamp: Stamp | None,
+        verdict: Verdict | None,
+        transfers: Callable[[], Any] | None,
+        checked: Callable[[], Sequence[object]] | None,
+        captured: Callable[[], StateCalls | None] | None,
+    ) -> list[Verdict]:
+        """This may run later, on another thread, and so outside any guard."""
+        try:
+            news = transfers() if transfers else []
+            events = checked() if checked else ()
+            found = self._rank.judge(events, stamp) if events and stamp else []
+            if not (verdict or news or found):
+                return []
+            whole = verdict or Verdict(self._rank.number)
+            whole.findings += found
+            whole.states, whole.transfers = captured and self._state_guard(captured), news
+            return [whole]
+        except Exception as error:
+            self._relay_guard.trip(error)
+            return []
 
     def _follow_states(self, stamp: Stamp) -> None:
         reader = self._reader
