@@ -191,6 +191,17 @@ FIXES = {
         "After a synchronous load fails, only the scheduler's count goes back to recompute it",
         "Such a request is preempted, and loads nothing more",
     ),
+    "parked-loads": FixEntry(
+        "infersan.fixes.parked_loads",
+        "Loaded requests hold the pool behind one that does not fit, or with no room for drafts",
+        "With a connector, one pass over the deferred requests a step; under speculation, "
+        "loads leave one step's blocks free",
+    ),
+    "lapsed-lease": FixEntry(
+        "infersan.fixes.lapsed_lease",
+        "A decode server reads blocks that NIXL's producer freed when its lease ran out",
+        "A fallback: a prompt that arrives after two thirds of its lease is computed, not loaded",
+    ),
     "lone-shard": FixEntry(
         "infersan.fixes.lone_shard",
         "Uncompiled DeepSeek takes a rank's shard of a one-token step for the whole batch",
@@ -234,6 +245,17 @@ FIXES = {
         "On the V1 runner, a recurrent row with no drafts forgets which drafts it last accepted",
         "On a hybrid under speculation, a few operations on host arrays a step; "
         "such a row takes the verify kernel",
+    ),
+    "accepted-counts": FixEntry(
+        "infersan.fixes.accepted_counts",
+        "On the V1 runner, a row that moves gets another row's count of accepted drafts",
+        "On a hybrid under speculation and async scheduling, a step's wait for the last step "
+        "comes before its rows move",
+    ),
+    "drafter-table": FixEntry(
+        "infersan.fixes.drafter_table",
+        "The V1 runner gives a draft model the first cache group's blocks, whoever's they are",
+        "With a draft model outside the first cache group, two tensor views a step",
     ),
     "allowed-mask": FixEntry(
         "infersan.fixes.allowed_mask",

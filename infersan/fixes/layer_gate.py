@@ -14,13 +14,15 @@ from unittest import mock
 import torch
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.v1.worker.worker_base import WorkerWrapperBase
+from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from infersan.fixes.patching import Hook
 from infersan.fixes.probing import Blank
+from infersan.fixes.v1_dispatch import RUNNER
 from infersan.gating import layers, loaders, wires
 from infersan.gating.gate import LayerGate
 
+_RUNNERS = RUNNER, "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _gated: "weakref.WeakKeyDictionary[Any, _GatedConnector]" = weakref.WeakKeyDictionary()
 
 
@@ -55,10 +57,19 @@ def present() -> bool:
 
 
 def hooks() -> list[Hook]:
-    return [Hook(WorkerWrapperBase, "execute_model", before=_before_step, after=_after_step)]
+    return [_around_step(WorkerWrapperBase), Hook(WorkerBase, "__init__", finds=_under_ray)]
 
 
-def _before_step(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+def _around_step(owner: Any) -> Hook:
+    return Hook(owner, "execute_model", before=_before_step, after=_after_step)
+
+
+def _under_ray(_worker: Any, vllm_config: Any, *_: Any, **__: Any) -> list[Hook]:
+    """Ray's compiled graph steps the model runner itself. A step may pass both hooks."""
+    return [*map(_around_step, _RUNNERS)] if vllm_config.parallel_config.use_ray else []
+
+
+def _before_step(stepped: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
     connector = kv_transfer_state._KV_CONNECTOR_AGENT
     if connector is None:
         return
@@ -66,7 +77,7 @@ def _before_step(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> Non
         _gated[connector].release()  # a step that raised had no end
     if scheduler_output.has_sync_kv_loads:
         if connector not in _gated:
-            _gated[connector] = _GatedConnector(wrapper.vllm_config, connector)
+            _gated[connector] = _GatedConnector(stepped.vllm_config, connector)
         _gated[connector].due = True
 
 

@@ -36,6 +36,14 @@ class Blank(SimpleNamespace):
         return 0 if name.startswith("num_") else None
 
 
+class Connector(Blank):
+    """The scheduler's half of a KV connector that does nothing. A probe adds what it offers."""
+
+    def __getattr__(self, name: str) -> Any:
+        is_method = name.startswith(("on_", "update_", "build_", "get_", "may_", "has_"))
+        return (lambda *_, **__: ()) if is_method else super().__getattr__(name)
+
+
 @contextlib.contextmanager
 def scheduler(
     blocks: int = 16,

@@ -16,15 +16,11 @@ from infersan.fixes.probing import BLOCK, WINDOW
 _SHORT = "_infersan_window_falls_short"
 
 
-class _Connector(probing.Blank):
+class _Connector(probing.Connector):
     """Offers every prompt whole."""
 
     def get_num_new_matched_tokens(self, request: Any, local: int) -> tuple[int, bool]:
         return request.num_tokens - local, True
-
-    def __getattr__(self, name: str) -> Any:
-        is_method = name.startswith(("on_", "update_", "build_", "get_", "may_", "has_"))
-        return (lambda *_, **__: ()) if is_method else super().__getattr__(name)
 
 
 def present() -> bool:

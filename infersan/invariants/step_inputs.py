@@ -142,6 +142,7 @@ class StepInputs(Rule):
             actual=f"the table of group {drafting.given}",
             details=[f"its KV overwrites the cache of {harm}"] if harm else [],
             severity="corruption" if harm else "hazard",
+            fix="drafter-table",
             remedy="fail",  # every step does the same
         )
         return [finding]

@@ -13,19 +13,17 @@ pytestmark = pytest.mark.skipif(VLLM >= (0, 34), reason="it has no V1 runner")
 V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 
 
-def drafted(folder, mode, kind="hybrid", *, mended=False):
+def drafted(folder, mode, kind="hybrid", *, fixes=""):
     def scenario():
         model, job = models.tiny(kind), Job("victim", prompt(1, 40), 6)
         right, speculation = expected(model, job), drafters.draft_model(folder, 2)
-        if mended:
-            drafters.give_own_group()
         llm = driver.start(model, speculative_config=speculation)
         result = driver.run(llm, [job])["victim"]
         core = llm.llm_engine.engine_core.engine_core
         drafter = core.model_executor.driver_worker.model_runner.drafter
         return result, right, "propose" in vars(drafter)
 
-    return trial(scenario, mode, V1)
+    return trial(scenario, mode, V1 | {"INFERSAN_FIXES": fixes})
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "mixed"])
@@ -36,6 +34,7 @@ def test_a_draft_model_that_overwrites_another_groups_cache_is_named(tmp_path, k
     (violation,) = run.violations
     assert (violation["invariant"], violation["requests"]) == ("step.inputs", ["victim"])
     assert violation["severity"] == "corruption" and "drafter" in violation["message"]
+    assert violation["fix"] == "drafter-table"
 
 
 def test_under_contain_its_request_fails_before_any_token(tmp_path):
@@ -45,8 +44,10 @@ def test_under_contain_its_request_fails_before_any_token(tmp_path):
     assert [violation["action"] for violation in run.violations] == ["failed"]
 
 
-@pytest.mark.parametrize(("kind", "mended"), [("hybrid", True), ("llama", False)])
-def test_a_drafter_with_its_own_table_is_silent_and_left_unhooked(tmp_path, kind, mended):
-    run = drafted(tmp_path, "contain", kind, mended=mended)
+@pytest.mark.parametrize(
+    ("kind", "fixes"), [("hybrid", "drafter-table"), ("mixed", "drafter-table"), ("llama", "")]
+)
+def test_a_drafter_with_its_own_table_is_silent_and_left_unhooked(tmp_path, kind, fixes):
+    run = drafted(tmp_path, "contain", kind, fixes=fixes)
     result, right, is_hooked = run.value
     assert (result.tokens, run.violations, is_hooked) == (right, [], False)

@@ -34,13 +34,13 @@ SCENARIOS = {
 # One needs batch invariance on. `lora-reload`, which comes first, mends the other's defect too.
 ABSENT = {"batch-invariance", "salt-tag"}
 if VLLM > (0, 30):
-    ABSENT |= {"allowed-mask"}
+    ABSENT |= {"allowed-mask", "parked-loads"}
 if VLLM > (0, 31):
     ABSENT |= {"block-join", "prompt-state", "state-column"}
 if VLLM >= (0, 34):  # there is no V1 runner
-    ABSENT |= {"phase-dispatch"}
+    ABSENT |= {"phase-dispatch", "accepted-counts", "drafter-table"}
 if VLLM >= (0, 35):
-    ABSENT |= {"state-chunks"}
+    ABSENT |= {"state-chunks", "lapsed-lease"}
 OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
 
 

@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from lab import driver, models
+from lab import drafters, driver, models
 from lab import recurrent_scenarios as traffic
 from lab.trial import trial
+from lab.versions import VLLM
 
 CHUNK = 32
 
@@ -38,6 +39,26 @@ def test_with_every_fix_the_answers_are_right_and_no_rule_fires(kind, cached, ru
         return {name: result.tokens for name, result in driver.run(llm, sent).items()}, right
 
     run = trial(scenario, "1", {**runner.env, "INFERSAN_FIXES": "auto"})
+    tokens, right = run.value
+    assert (tokens, run.violations) == (right, [])
+    assert run.report["checks"]["spec.rollback"] > 0
+
+
+@pytest.mark.skipif(VLLM >= (0, 34), reason="it has no V1 runner")
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_that_come_and_go_beside_a_draft_model_keep_their_counts(seed, tmp_path):
+    def scenario():
+        model, draw = models.tiny("hybrid"), random.Random(seed)
+        sent = [
+            traffic.guessable(f"job-{n}", 8 * seed + n, 6, draw.randint(2, 16), draw.randint(0, 3))
+            for n in range(8)
+        ]
+        right = {job.name: traffic.expected(model, job) for job in sent}
+        speculation = drafters.draft_model(tmp_path, 2)
+        llm = driver.start(model, async_scheduling=True, speculative_config=speculation)
+        return {name: result.tokens for name, result in driver.run(llm, sent).items()}, right
+
+    run = trial(scenario, "1", {"VLLM_USE_V2_MODEL_RUNNER": "0", "INFERSAN_FIXES": "auto"})
     tokens, right = run.value
     assert (tokens, run.violations) == (right, [])
     assert run.report["checks"]["spec.rollback"] > 0

@@ -1,10 +1,13 @@
 """Under Ray's executors the flag reaches the workers, and what they find comes back."""
 
+import json
+
 import pytest
 
 from infersan.trace.reader import read
 from lab import hosts, models, parallel, ray_cluster
 from lab.features import assert_silent
+from lab.layerwise import PREFIX
 from lab.scenarios import prompt
 from lab.server import serve
 from lab.versions import VLLM
@@ -52,3 +55,27 @@ def test_a_fault_in_an_actor_is_named_with_its_rank_and_contained(setup, tmp_pat
     # A Ray worker could have written it to the shared folder; only the scheduler logs it.
     lines = [line for line in server.log.read_text().splitlines() if "step.inputs: request" in line]
     assert [line for line in lines if "EngineCore" in line and "Ray" not in line] == lines != []
+
+
+@pytest.mark.skipif(VLLM > (0, 32), reason="this release has no executor on Ray's compiled graphs")
+@pytest.mark.parametrize("fix", ["", "layer-gate"])
+def test_the_layer_gate_holds_in_a_compiled_graph(fix, tmp_path):
+    model, question = models.tiny("hybrid"), prompt(0, PREFIX + 4)
+    loader = {"kv_connector": "NamedLoader", "kv_connector_module_path": "lab.layerwise_loader"}
+    flags = [
+        *("--distributed-executor-backend=ray", "--no-enable-prefix-caching"),
+        f"--kv-transfer-config={json.dumps(loader | {'kv_role': 'kv_both'})}",
+    ]
+    on = {"INFERSAN": "1", "INFERSAN_FIXES": fix, "INFERSAN_DIR": str(tmp_path / "trace"), **GRAPH}
+    with (
+        ray_cluster.cluster(tmp_path / "ray.log", {}) as joining,
+        serve(model, *flags, env=joining | on) as server,
+    ):
+        engine = parallel.Engine(server, tmp_path, model)
+        engine.complete("saved", question[:PREFIX], 1, kv_transfer_params={"save": "prefix"})
+        got = engine.complete("victim", question, 8, kv_transfer_params={"load": "prefix"})
+        report = engine.report()
+
+    assert (got.status, got.tokens == engine.right(question, 8)) == (200, bool(fix))
+    assert [found["invariant"] for found in report["violations"]] == ["transfer.order"] * (not fix)
+    assert report["checks"]["transfer.order"] and not report["internal_errors"]

@@ -64,7 +64,5 @@ CASES = [
         permuted_twice,
         stand_in="A draft model that is given its cache group as MTP is, for MTP",
         env={"VLLM_USE_V2_MODEL_RUNNER": "0"},
-        note="It has no fix, since one rests on the order of a GPU's copies. The V1 runner is gone "
-        "from vLLM 0.34.",
     )
 ]

@@ -66,6 +66,6 @@ CASES = [
         "vllm-0.30",
         "Unmodified, with a router slower than the lease",
         lapsed_lease,
-        note="It has no fix. vLLM 0.35 checks the lease, and answers this request with an error.",
+        note="vLLM 0.35 checks the lease, and answers this request with an error.",
     ),
 ]
