@@ -1,6 +1,6 @@
 """What infersan adds to a step on a GPU, with every default rule on.
 
-    scripts/gpu --benchmark 8b 0.6b --context 1024
+    scripts/gpu --benchmark 8b --context 1024
 
 Two starts of an engine differ by more than the effect. So one engine runs with its hooks on and
 off in turn, and each pair of turns gives one ratio. See docs/performance.md.
