@@ -89,7 +89,7 @@ CASES = [
         "The workspace is not sized or locked; experts then grow it",
         grown_workspace,
         env={"TRITON_F32_DEFAULT": "ieee"},  # two of the oracle's logits may be too close for TF32
-        note="The graphs use freed memory, which changes a token only if a live tensor is given it.",
+        note="The graphs use freed memory, which changes a token only once a live tensor has it.",
     ),
     Case(28, "gpu", "`reload_weights` does not copy into the old tensors", reloaded_weights),
 ]
