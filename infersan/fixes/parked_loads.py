@@ -6,6 +6,7 @@ fit, even ahead of it, and admits loads that leave none of them a block for its 
 
 from typing import Any
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
@@ -24,7 +25,7 @@ class _Loader(probing.Connector):
 
     def get_num_new_matched_tokens(self, request: Any, local: int) -> tuple[int | None, bool]:
         if request.request_id != "head":
-            return request.num_tokens - local, True
+            return super().get_num_new_matched_tokens(request, local)
         answer, self.answer = self.answer, 0
         return answer, False
 
@@ -91,4 +92,4 @@ def _with_room_for_drafts(reserved: int, scheduler: Any) -> int | None:
         return None
     tokens = 1 + scheduler.num_spec_tokens + scheduler.num_lookahead_tokens
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    return reserved + sum(-(-int(tokens) // int(manager.block_size)) for manager in managers)
+    return reserved + sum(int(cdiv(tokens, manager.block_size)) for manager in managers)

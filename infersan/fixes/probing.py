@@ -37,7 +37,10 @@ class Blank(SimpleNamespace):
 
 
 class Connector(Blank):
-    """The scheduler's half of a KV connector that does nothing. A probe adds what it offers."""
+    """The scheduler's half of a KV connector that offers every prompt whole, and loads none."""
+
+    def get_num_new_matched_tokens(self, request: Any, local: int) -> tuple[int | None, bool]:
+        return request.num_tokens - local, True
 
     def __getattr__(self, name: str) -> Any:
         is_method = name.startswith(("on_", "update_", "build_", "get_", "may_", "has_"))

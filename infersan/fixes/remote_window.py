@@ -16,16 +16,9 @@ from infersan.fixes.probing import BLOCK, WINDOW
 _SHORT = "_infersan_window_falls_short"
 
 
-class _Connector(probing.Connector):
-    """Offers every prompt whole."""
-
-    def get_num_new_matched_tokens(self, request: Any, local: int) -> tuple[int, bool]:
-        return request.num_tokens - local, True
-
-
 def present() -> bool:
     with probing.scheduler(layers=("SlidingWindow",)) as scheduler:
-        scheduler.connector = _Connector()
+        scheduler.connector = probing.Connector()
         request = probing.request("loaded", [1] * (BLOCK + WINDOW - 1))
         scheduler.add_request(request)
         if not (step := scheduler.schedule()).num_scheduled_tokens:
