@@ -87,6 +87,6 @@ CASES = [
         stand_in="copy stream; one rank's host pool refuses a backup",
         env={"INFERSAN_STALL_SECONDS": "3"},
         note="A stall is only reported; `collective.stall` follows, with each rank's stack. "
-        "With other timing, `collective.sequence` comes first.",
+        "`collective.sequence` has also been seen to fire first.",
     ),
 ]
