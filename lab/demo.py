@@ -33,7 +33,7 @@ ACTS = (
 INTRODUCTION = """\
 A long prompt mentions that the password is marmalade, and ends by asking for it.
 It is asked alone; then at low priority in a full cache, where it is preempted; then once
-more on the idle engine. Model: SmolLM2-135M, on unmodified vLLM 0.35, on the CPU.
+more on the idle engine. Model: SmolLM2-135M, on unmodified vLLM 0.36, on the CPU.
 """
 
 
@@ -150,7 +150,7 @@ def main() -> int:
             print(f"\nThese runs did not go as the demo describes. See {log}", file=screen)
             return 1
         print(f"\nvLLM's log is {log}. To read a trace:", file=screen)
-        print(f"    scripts/engine vllm-0.35 infersan report {folder / 'contain'}", file=screen)
+        print(f"    scripts/engine vllm-0.36 infersan report {folder / 'contain'}", file=screen)
         page = folder / "demo.html"
         with output.writing(str(page)) as file:
             file.write(viewer.render(read(folder)))

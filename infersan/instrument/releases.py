@@ -4,7 +4,7 @@ import re
 
 from infersan.monitor.process import Monitor
 
-TESTED = {"vllm": ((0, 30), (0, 35)), "sglang": ((1, 0), (1, 0))}
+TESTED = {"vllm": ((0, 30), (0, 36)), "sglang": ((1, 0), (1, 0))}
 
 
 def is_tested(engine: str, version: str) -> bool:

@@ -173,5 +173,5 @@ def test_an_unknown_release_is_named_and_checked_all_the_same(survive):
 
     code, report, log = survive(before)
     assert code == 1
-    assert gaps(report) == {"engine": "vllm 0.99.0 is outside the tested releases, 0.30 to 0.35"}
+    assert gaps(report) == {"engine": "vllm 0.99.0 is outside the tested releases, 0.30 to 0.36"}
     assert log.count("0.99.0") == 1

@@ -1,4 +1,4 @@
-"""Hooks for vLLM 0.30 to 0.35. Differences between releases are in `compat`."""
+"""Hooks for vLLM 0.30 to 0.36. Differences between releases are in `compat`."""
 
 from collections.abc import Callable
 from importlib import metadata

@@ -13,7 +13,7 @@ from infersan.instrument.vllm import describe, targets
 from infersan.instrument.vllm.methods import ON_INSTANCES
 from infersan.monitor.process import Monitor
 
-_OLDEST, _NEWEST = (0, 30), (0, 35)
+_OLDEST, _NEWEST = (0, 30), (0, 36)
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[Record]:
