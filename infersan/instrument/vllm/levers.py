@@ -9,17 +9,16 @@ from infersan.events import BlockId, RequestId
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.device_scrub import Scrubber
-
-_MESSAGE = "The server detected corrupted data for this request and withheld the answer."
+from infersan.instrument.vllm.failures import Failures
 
 
 class SchedulerLevers:
     """Implements `containment.Levers`. `scheduler` is a weak proxy."""
 
-    def __init__(self, scheduler: Any, scrub_guard: Guard) -> None:
+    def __init__(self, scheduler: Any, failures: Failures, scrub_guard: Guard) -> None:
         self._scheduler = scheduler
         self._scrubber = Scrubber(scheduler, self, scrub_guard)
-        self.unannounced: dict[RequestId, Any] = {}  # failed, and their clients do not know yet
+        self._failures = failures
 
     def is_open(self, request: RequestId) -> bool:
         found = self._scheduler.requests.get(request)
@@ -65,11 +64,7 @@ class SchedulerLevers:
         return True
 
     def fail(self, request: RequestId) -> None:
-        from vllm.v1.request import RequestStatus
-
-        # This tells the client nothing; `announce` does.
-        ended = self._scheduler.finish_requests(request, RequestStatus.FINISHED_ERROR)
-        self.unannounced[request] = ended[0] if ended else self.unannounced.get(request)
+        self._failures.fail(request)
 
     def evict(self, blocks: Collection[BlockId]) -> int:
         pool = self._scheduler.kv_cache_manager.block_pool
@@ -100,17 +95,3 @@ class SchedulerLevers:
     def scrub(self, blocks: Collection[BlockId]) -> bool:
         self._scrubber.add(blocks)
         return True
-
-    def announce(self, outputs: dict[int, Any]) -> None:
-        """Put an error for each failed request among a step's outputs, in place of its tokens."""
-        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-
-        failed, self.unannounced = self.unannounced, {}
-        clients = {r: request.client_index for r, request in failed.items() if request}
-        for client, batch in outputs.items():
-            clients |= {o.request_id: client for o in batch.outputs if o.request_id in failed}
-            batch.outputs = [o for o in batch.outputs if o.request_id not in failed]
-        for request, client in clients.items():
-            error = EngineCoreOutput(request, [], finish_reason=FinishReason.ERROR)
-            compat.explain_error(error, _MESSAGE)
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(error)

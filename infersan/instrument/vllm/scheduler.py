@@ -8,6 +8,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, connector, layout, relay
+from infersan.instrument.vllm.failures import Failures
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.parallel import is_parallel
 from infersan.instrument.vllm.pool import PoolWatch
@@ -48,7 +49,8 @@ class SchedulerWatch:
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
         scrub_guard = Guard(monitor, "the zeroing of blocks", ["device.finite"])
-        self._levers = SchedulerLevers(self._scheduler, scrub_guard)
+        self._failures = Failures(scheduler)
+        self._levers = SchedulerLevers(self._scheduler, self._failures, scrub_guard)
         self.queues = SchedulerQueues(self._scheduler)
         self._guard = Guard(monitor, "the scheduler hook", RULES)
         relayed = relay.reaches_scheduler(config)
@@ -88,7 +90,9 @@ class SchedulerWatch:
     def _hook(self, scheduler: Any, monitor: Monitor) -> None:
         cls, alive = type(scheduler), weakref.ref(scheduler)
         shutdown = original(scheduler, "shutdown")
-        guard, levers, replica, pool = self._guard, self._levers, self.replica, self._pool
+        guard, failures, replica, pool = self._guard, self._failures, self.replica, self._pool
+        # Its own, so that a token is withheld even if the checks have since been switched off.
+        telling = Guard(monitor, "the withholding of outputs", RULES)
         response, resumes = replica.response, compat.resumes_among_running()
 
         # These two run on every step, so they do in line what `original` and `guard` do, and
@@ -148,10 +152,10 @@ class SchedulerWatch:
                     if response.escaping:
                         self._count_escapes(outputs)
                     replica.delivered(outputs.values())
-                if levers.unannounced:  # even when switched off, or these clients would hang
-                    levers.announce(outputs)
             except Exception as error:
                 guard.trip(error)
+            if failures.untold:
+                telling(failures.tell, outputs)
             return outputs
 
         def on_shutdown(*args: Any, **kwargs: Any) -> Any:
