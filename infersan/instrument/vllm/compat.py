@@ -18,6 +18,12 @@ def window(manager: Any, name: str) -> int:
     return int(getattr(config.params if config else manager.kv_cache_spec, name))
 
 
+def layer_specs(group: Any) -> list[Any]:
+    """The specs of a cache group's layers. Before 0.35 one spec stands for all, or holds them."""
+    spec = getattr(group, "kv_cache_spec", group)
+    return [*spec.kv_cache_specs.values()] if hasattr(spec, "kv_cache_specs") else [spec]
+
+
 def state_cache_mode(manager: Any) -> str:
     """`none`, `align`, or (through 0.31) `all`, which keeps a state for every block."""
     if hasattr(manager, "mamba_cache_mode"):

@@ -15,7 +15,7 @@ import torch
 from infersan.events import Prepared
 from infersan.events.graphs import Shadowed
 from infersan.instrument.hooks import Guard
-from infersan.instrument.vllm import connectors
+from infersan.instrument.vllm import compat, connectors
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
@@ -192,7 +192,7 @@ def _obstacle(runner: Any) -> str:
     specs = {
         type(spec).__name__
         for group in runner.kv_cache_config.kv_cache_groups
-        for spec in getattr(group, "distinct_specs", None) or [group.kv_cache_spec]
+        for spec in compat.layer_specs(group)
     }
     unknown = {s for s in specs if not s.endswith(("AttentionSpec", "WindowSpec", "MambaSpec"))}
     manager = getattr(runner, "cudagraph_manager", None)
