@@ -22,6 +22,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,10 @@ SHAPES = {
     "tiny": dict(zip(_SHAPE, (128, 256, 2, 8, 512), strict=True)),
 }
 BATCHES, SHORT, LONG, STEPS = ((1, 4), 32, 256, 8) if ON_CPU else ((1, 64, 256), 32, 8192, 64)
+# Requests at a time, and how many a turn serves; and the ranges of their prompts and answers.
+TRAFFIC = {2: 3} if ON_CPU else {1: 2, 16: 32, 128: 192}
+PROMPTS, ANSWERS = (50, 300), (2, 4) if ON_CPU else (30, 130)
+_GRAPHS = 1, 2, 4, 8, 16, 32, 64, 96, 128, 256, 384
 _SETTLING = 6
 _PACKAGE = str(Path(infersan.__file__).parent)
 
@@ -114,9 +119,9 @@ def start(shape: str, context: int) -> Any:
     token_bytes = config["num_hidden_layers"] * 8 * 128 * 4
     on_gpu = {
         "attention_backend": "TRITON_ATTN",
-        "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+        "compilation_config": {"cudagraph_capture_sizes": list(_GRAPHS)},
         "gpu_memory_utilization": 0.3,
-        "kv_cache_memory_bytes": token_bytes * max(BATCHES) * (context + 3 * STEPS),
+        "kv_cache_memory_bytes": token_bytes * max(BATCHES) * (max(context, 64) + 3 * STEPS),
     }
     return LLM(
         str(folder),
@@ -176,20 +181,43 @@ def turn(llm: Any, work: Work, profile: Any = None) -> float:
     return taken / (steps or 1)
 
 
+def serve(llm: Any, concurrency: int, seed: int) -> float:
+    """Seconds for a turn of traffic, in which a request arrives whenever another has finished."""
+    engine, draw, salt = llm.llm_engine, random.Random(seed), os.urandom(8).hex()
+    core, waiting = engine.engine_core.engine_core, []
+    for number in range(TRAFFIC[concurrency]):
+        tokens = draw.choices(range(500), k=draw.randrange(*PROMPTS))
+        prompt = {"type": "token", "prompt_token_ids": tokens, "cache_salt": salt}
+        params = SamplingParams(
+            temperature=0.7, max_tokens=draw.randrange(*ANSWERS), ignore_eos=True, detokenize=False
+        )
+        arguments = f"{salt}-{number}", prompt, params
+        waiting.append(engine.input_processor.process_inputs(*arguments, ("generate",)))
+    room, began = concurrency, time.perf_counter()
+    while waiting or core.scheduler.has_requests() or core.batch_queue:
+        while waiting and room:
+            core.add_request(*core.preprocess_add_request(waiting.pop()))
+            room -= 1
+        clients, executed = core.step_fn()
+        core.post_step(model_executed=executed)
+        room += sum(output.finished for its in (clients or {}).values() for output in its.outputs)
+    return time.perf_counter() - began
+
+
 def warm(llm: Any, work: Work) -> None:
     """With the hooks on, so that the books know who wrote the cached prompts."""
     turn(llm, work._replace(steps=0))
     turn(llm, work)
 
 
-def compare(llm: Any, switch: Switch, seconds: float, work: Work) -> str:
+def compare(switch: Switch, seconds: float, timed: Callable[[int], float]) -> str:
+    """`timed` runs a turn, and is given the number of its pair."""
     times: dict[bool, list[float]] = {True: [], False: []}
-    warm(llm, work)
     deadline = time.monotonic() + seconds
     while len(times[True]) < 4 or time.monotonic() < deadline:
         for on in (True, False)[:: 1 if len(times[True]) % 2 else -1]:
             switch.turn(on)
-            times[on].append(turn(llm, work))
+            times[on].append(timed(len(times[on])))
     switch.turn(True)
     ratios = [on / off - 1 for on, off in zip(times[True], times[False], strict=True)]
     mean, count = statistics.mean(ratios), len(ratios)
@@ -217,9 +245,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--seconds", type=float, default=15, help="for each case")
-    parser.add_argument("--context", type=int, default=SHORT, help="of further decode cases")
+    parser.add_argument("--context", type=int, default=0, help="also time steady decodes")
     options = parser.parse_args()
-    if options.context not in range(SHORT, LONG - 2 * STEPS, SHORT):
+    if options.context not in range(0, LONG - 2 * STEPS, SHORT):
         parser.error(f"--context must be a multiple of {SHORT} below {LONG - 2 * STEPS}")
     runs = Path(os.environ["INFERSAN_DIR"])
     # Engines start side by side, and one is timed only while no other is at work.
@@ -228,12 +256,20 @@ def main() -> int:
         llm = start(options.shape, options.context)
         for work in cases(llm, [SHORT]).values():
             warm(llm, work)
+        for concurrency in TRAFFIC:
+            serve(llm, concurrency, 0)
         switch = Switch()
         fcntl.flock(lock, fcntl.LOCK_UN)
         fcntl.flock(lock, fcntl.LOCK_EX)
         print(f"{options.shape}: switching {', '.join(switch.names())}")
-        for name, work in cases(llm, sorted({SHORT, options.context})).items():
-            print(options.shape, f"{name:24}", compare(llm, switch, options.seconds, work))
+        for concurrency in TRAFFIC:
+            result = compare(switch, options.seconds, partial(serve, llm, concurrency))
+            print(options.shape, f"{f'traffic, {concurrency} at a time':24}", result, flush=True)
+        contexts = sorted({SHORT, options.context}) if options.context else []
+        for name, work in cases(llm, contexts).items() if contexts else ():
+            warm(llm, work)
+            result = compare(switch, options.seconds, lambda _, work=work: turn(llm, work))
+            print(options.shape, f"{name:24}", result)
             if name in (f"batch {rows}, context {SHORT}" for rows in (1, max(BATCHES))):
                 profile(llm, work)
     report = summarize(read(runs))

@@ -289,7 +289,7 @@ def main() -> int:
     add("--verbose", action="store_true", help="show the tokens, checks and gaps of every run")
     add("--benchmark", nargs="+", metavar="SHAPE", help="then measure the overhead: 8b, 0.6b")
     add("--seconds", default="15", help="for each case of the benchmark")
-    add("--context", default="32", metavar="TOKENS", help="of further cases of the benchmark")
+    add("--context", default="0", metavar="TOKENS", help="also benchmark steady decodes")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
