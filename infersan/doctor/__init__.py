@@ -10,6 +10,7 @@ SECTIONS: dict[str, Callable[[Case], Section]] = {
     "plugin": environment.plugin,
     "settings": environment.variables,
     "hooks": engine.hooks,
+    "selftest": engine.selftest,
     "defects": engine.defects,
     "invariance": invariance.policy,
     "topology": gpus.links,

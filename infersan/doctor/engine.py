@@ -43,6 +43,24 @@ def hooks(case: Case) -> Section:
     for reason, unseen in unreadable.items():
         message = f"{counted(len(unseen), 'target')} could not be imported: {reason}"
         section.add("unknown", message, *_by(unseen))
+    for reads in case.engine.of("reads") if case.engine else ():
+        section.facts["missing_reads"] = missing = reads["missing"]
+        for read in missing:
+            lost = f"the hook at {read['place']} would be switched off when it gets there"
+            section.add("problem", f"{read['name']} is read by a hook, and is gone", lost)
+        if not missing:
+            section.add("ok", f"{counted(reads['count'], 'read')} of attributes found")
+    return section
+
+
+def selftest(case: Case) -> Section:
+    outcomes = case.engine.of("selftest") if case.engine else []
+    section = Section("Self-test", facts={"outcomes": outcomes})
+    for outcome in outcomes:
+        if outcome["failure"]:
+            section.add("problem", f"{outcome['what']}: failed", outcome["failure"])
+        else:
+            section.add("ok", outcome["what"])
     return section
 
 

@@ -55,15 +55,18 @@ def scheduler(
     unit: int = BLOCK,
     runs_ahead: bool = False,
     smallest: int = BLOCK,
+    checkpoints: bool = False,
 ) -> Iterator[Any]:
     """A priority scheduler with `blocks` usable blocks and at most `chunk` tokens to a row.
 
     It has a cache group for each of `layers`, and hashes `unit` tokens at a time. Its
     configuration gives `smallest` as the block size, as if there were a group with such blocks.
+    With `checkpoints`, a prefill also saves recurrent states from before its end.
     """
     cls = AsyncScheduler if runs_ahead else Scheduler
     with _no_traces():
-        cache = specs.KVCacheConfig(blocks + 1, [], [_group(kind) for kind in layers])
+        groups = [_group(kind, checkpoints) for kind in layers]
+        cache = specs.KVCacheConfig(blocks + 1, [], groups)
         cache.prefix_cache_retention_interval = 0  # as in a server: only the last checkpoint
         yield cls(_config(blocks + 1, chunk, smallest), cache, mock.MagicMock(), BLOCK, unit)
 
@@ -80,11 +83,15 @@ def request(
 def complete(scheduler: Any, step: Any, *tokens: int, **fields: Any) -> list[int]:
     """Ends a step in which every row sampled `tokens`. Returns what the clients are sent."""
     rows = list(step.num_scheduled_tokens)
-    fields |= {"req_ids": rows, "sampled_token_ids": [[*tokens] for _ in rows]}
+    output = runner_output(rows, [[*tokens] for _ in rows], **fields)
+    clients = scheduler.update_from_output(step, output).values()
+    return [sent for client in clients for row in client.outputs for sent in row.new_token_ids]
+
+
+def runner_output(rows: list[str], sampled: list[list[int]], **fields: Any) -> Any:
     if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # gone in 0.35
         fields["req_id_to_index"] = {name: row for row, name in enumerate(rows)}
-    clients = scheduler.update_from_output(step, ModelRunnerOutput(**fields)).values()
-    return [sent for client in clients for row in client.outputs for sent in row.new_token_ids]
+    return ModelRunnerOutput(req_ids=rows, sampled_token_ids=sampled, **fields)
 
 
 def cached_tokens(scheduler: Any, request: Any) -> int:
@@ -138,11 +145,13 @@ def _config(blocks: int, chunk: int, block_size: int) -> Blank:
     )
 
 
-def _group(kind: str) -> Any:
+def _group(kind: str, checkpoints: bool) -> Any:
     layout: dict[str, Any] = {"num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
     policy: dict[str, Any] = {"sliding_window": WINDOW} if kind == "SlidingWindow" else {}
     if kind == "Mamba":
         layout = {"shapes": ((2 * BLOCK,),), "dtypes": (torch.float32,)}
+        if checkpoints:
+            policy = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     if hasattr(specs, "KVCacheGroupSpec"):  # through 0.34 the spec holds the policy too
         policy |= {"mamba_cache_mode": "align"} if kind == "Mamba" else {}
         spec = getattr(specs, f"{kind}Spec")(block_size=BLOCK, **layout, **policy)

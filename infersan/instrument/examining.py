@@ -1,28 +1,25 @@
 """What `infersan doctor` asks of any engine. It runs in a process of its own, with no model."""
 
 import importlib
-import re
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import wrapt
 
 from infersan.catalog import FIXES
+from infersan.instrument import reads, releases
 
 Record = dict[str, Any]
-Release = tuple[int, int]
 
 
 def examine(
-    engine: str,
-    version: str,
-    supported: tuple[Release, Release],
-    hooks: Iterable[tuple[str, str, list[str]]],
+    engine: str, version: str, hooks: Iterable[tuple[str, str, list[str]]]
 ) -> Iterator[Record]:
     """A `doing` record goes ahead of each use of the engine, to name the place of a crash."""
-    release = tuple(map(int, re.findall("[0-9]+", version)[:2]))
-    span = " to ".join("{}.{}".format(*each) for each in dict.fromkeys(supported))
-    yield {"kind": "release", "supported": supported[0] <= release <= supported[1], "range": span}
+    is_tested = releases.is_tested(engine, version)
+    yield {"kind": "release", "supported": is_tested, "range": releases.span(engine)}
     yield {"kind": "doing", "what": f"importing {engine}"}
     importlib.import_module(engine)
     for module, name, rules in hooks:
@@ -36,6 +33,42 @@ def examine(
             except Exception as error:
                 present, reason = None, told(error)
             yield {"kind": "defect", "fix": name, "present": present, "reason": reason}
+
+
+def look_up_reads(
+    engine: str,
+    classes: Mapping[str, str],
+    foreign: Collection[str],
+    unused: Collection[str] = (),
+) -> Iterator[Record]:
+    """Which attributes that the engine's hooks read are gone from it.
+
+    What is read from a variable named in `classes` must be in the source of that `module:Class`,
+    and the rest anywhere in the engine. `foreign` attributes are those of other libraries, and
+    `unused` are the files of hooks that have no use on this release.
+    """
+    yield {"kind": "doing", "what": "looking up what the hooks read"}
+    package = Path(inspect.getfile(importlib.import_module(engine))).parent
+    anywhere = reads.words(package.rglob("*.py")) | reads.own_names()
+    known = {receiver: _words_of(target) for receiver, target in classes.items()}
+    files = sorted(Path(__file__).with_name(engine).rglob("*.py"))
+    found = [read for path in files if path.stem not in unused for read in reads.of(path)]
+    missing = [
+        {"name": f"{read.receiver}.{read.name}", "place": read.place}
+        for read in found
+        if read.name not in (known.get(read.receiver) or anywhere) and read.name not in foreign
+    ]
+    yield {"kind": "reads", "count": len(found), "missing": missing}
+
+
+def _words_of(target: str) -> set[str]:
+    """Empty for a class that cannot be imported, which the search for targets reports."""
+    module, _, name = target.partition(":")
+    if not _find(module, name)["found"]:
+        return set()
+    cls = getattr(importlib.import_module(module), name)
+    bases = (base for base in cls.__mro__ if base.__module__.startswith(module.split(".")[0]))
+    return reads.words(Path(inspect.getfile(base)) for base in bases) | set(dir(cls))
 
 
 def _find(module: str, name: str) -> Record:

@@ -1,23 +1,52 @@
-"""The releases of each engine that the hooks are tested on."""
+"""The releases of each engine that the hooks are tested on, and what is done on others."""
 
+import dataclasses
 import re
 
+from infersan import errors
 from infersan.monitor.process import Monitor
+from infersan.settings import Mode
 
 TESTED = {"vllm": ((0, 30), (0, 36)), "sglang": ((1, 0), (1, 0))}
 
 
 def is_tested(engine: str, version: str) -> bool:
+    """A development build is numbered after the last release, and has the next one's changes."""
     oldest, newest = TESTED[engine]
-    return oldest <= tuple(map(int, re.findall("[0-9]+", version)[:2])) <= newest
+    release = tuple(map(int, re.findall("[0-9]+", version)[:2]))
+    return oldest <= release <= newest and ".dev" not in version
 
 
 def span(engine: str) -> str:
     return " to ".join("{}.{}".format(*each) for each in dict.fromkeys(TESTED[engine]))
 
 
-def note_if_untested(monitor: Monitor, engine: str, version: str) -> None:
-    """The hooks go on all the same: each says so itself if it finds nothing to attach to."""
-    if engine in TESTED and not is_tested(engine, version):
+def vet(monitor: Monitor, engine: str, version: str) -> None:
+    """Call before the hooks go on. They go on all the same, but act only where that is known to
+    work: elsewhere `contain` becomes `report`."""
+    if engine not in TESTED:
+        return
+    if not is_tested(engine, version):
         reason = f"{engine} {version} is outside the tested releases, {span(engine)}"
         monitor.not_covered(["engine"], reason)
+    if monitor.settings.mode is Mode.CONTAIN and (doubt := _doubt(engine, version)):
+        monitor.settings = dataclasses.replace(monitor.settings, mode=Mode.REPORT)
+        monitor.missed(["contain"], f"on {engine} {version}, faults are only reported: {doubt}")
+
+
+def _doubt(engine: str, version: str) -> str:
+    if engine != "vllm":
+        return "" if is_tested(engine, version) else "there is no self-test for this engine"
+    # The tests run on the first release of each series.
+    if is_tested(engine, version) and re.fullmatch(r"\d+\.\d+\.0(\+.*)?", version):
+        return ""
+    try:
+        from infersan.instrument.vllm import selftest
+    except Exception as error:
+        return f"the self-test could not start: {errors.describe(error)}"
+    failed = (f"the self-test of {what} failed: {why}" for what, why in selftest.run() if why)
+    return next(failed, "")
+
+
+def note_if_untested(monitor: Monitor, engine: str, version: str) -> None:
+    vet(monitor, engine, version)

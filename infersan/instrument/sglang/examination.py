@@ -5,6 +5,13 @@ from collections.abc import Iterator, Sequence
 from infersan.instrument import examining
 from infersan.instrument.sglang import describe, targets
 
+# What the hooks mean by these names for a variable.
+_CLASSES = {
+    "scheduler": "sglang.srt.managers.scheduler:Scheduler",
+    "req": "sglang.srt.managers.schedule_batch:Req",
+}
+
 
 def examine(serve: Sequence[str] = ()) -> Iterator[examining.Record]:
-    return examining.examine("sglang", describe()["engine_version"], ((1, 0), (1, 0)), targets())
+    yield from examining.examine("sglang", describe()["engine_version"], targets())
+    yield from examining.look_up_reads("sglang", _CLASSES, ())

@@ -13,11 +13,34 @@ from infersan.instrument.vllm import describe, targets
 from infersan.instrument.vllm.methods import ON_INSTANCES
 from infersan.monitor.process import Monitor
 
-_OLDEST, _NEWEST = (0, 30), (0, 36)
+# What the hooks mean by these names for a variable.
+_CLASSES = {
+    "scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
+    "kv_cache_manager": "vllm.v1.core.kv_cache_manager:KVCacheManager",
+    "kv_cache_config": "vllm.v1.kv_cache_interface:KVCacheConfig",
+    "block_pool": "vllm.v1.core.block_pool:BlockPool",
+    "request": "vllm.v1.request:Request",
+    "new": "vllm.v1.core.sched.output:NewRequestData",
+    "cached": "vllm.v1.core.sched.output:CachedRequestData",
+    "model_runner_output": "vllm.v1.outputs:ModelRunnerOutput",
+    "vllm_config": "vllm.config:VllmConfig",
+    **{
+        f"{part}_config": f"vllm.config:{part.title()}Config"
+        for part in ("cache", "compilation", "device", "load", "model", "parallel", "scheduler")
+    },
+}
+# Of Starlette, NIXL and torch.
+_FOREIGN = "add_route", "_released", "_handle", "getXferStatus", "initial_seed", "fork_rng"
+_V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[Record]:
-    yield from examining.examine("vllm", describe()["engine_version"], (_OLDEST, _NEWEST), _hooks())
+    yield from examining.examine("vllm", describe()["engine_version"], _hooks())
+    unused = () if _exists(_V1_RUNNER) else ("runner_v1", "drafter")
+    yield from examining.look_up_reads("vllm", _CLASSES, _FOREIGN, unused)
+    yield {"kind": "doing", "what": "running the self-test"}
+    for outcome in importlib.import_module("infersan.instrument.vllm.selftest").run():
+        yield {"kind": "selftest", **outcome._asdict()}
     yield {"kind": "doing", "what": "building the server's configuration"}
     yield {"kind": "invariance", **_invariance(serve)}
 
