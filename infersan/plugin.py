@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from typing import Any
 
@@ -23,6 +24,17 @@ def register() -> None:
     """
     # The logger's name gives our lines the engine's format and level.
     _once(logging.getLogger("vllm.infersan"), "vllm")
+    if not _attached:
+        _leave_front_end_alone()
+
+
+def _leave_front_end_alone() -> None:
+    """With VLLM_USE_RUST_FRONTEND=auto, vLLM falls back to Python for any installed plugin that is
+    not on this list. One that is switched off must not change what serves."""
+    selection = sys.modules.get("vllm.entrypoints.launchers.frontend_selection")
+    name = "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"
+    if isinstance(neutral := getattr(selection, name, None), frozenset):
+        setattr(selection, name, neutral | {("infersan", "infersan")})
 
 
 def register_sglang() -> None:
@@ -58,12 +70,15 @@ def _once(log: logging.Logger, engine: str) -> None:
             monitor.broke("the installation of hooks", error, RULES)
         else:
             log.error("infersan: nothing is checked after an internal %s", errors.describe(error))
+            if settings.mode is Mode.STRICT:
+                raise SystemExit("infersan: stopping, because INFERSAN=strict") from None
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
     from infersan import fixes
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
+    from infersan.instrument.vllm import front_end
     from infersan.monitor.process import Monitor
 
     if is_first:
@@ -79,11 +94,15 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
             monitor.fail_at_exit_if_stopped()
     _attached[engine] = monitor
     releases.note_if_untested(monitor, engine, hooks.describe()["engine_version"])
+    if settings.stall_seconds >= settings_module.NEVER:
+        monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
     fixes.install(settings.fixes, monitor.fix_state, engine)
     if engine == "sglang":
         sglang.install(monitor, lambda: _telemetry and _telemetry[0].start(offers_metrics=True))
     else:
         hooks.install(monitor)
+        if engine == "vllm":
+            front_end.note_if_rust(monitor)
         if len(_attached) == 1:
             afd.install(monitor)
     Guard(monitor, "the OpenTelemetry export", [])(_export, monitor, engine)

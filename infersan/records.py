@@ -161,6 +161,12 @@ class Violation(Record, tag="violation"):
     action_detail: str = ""  # such as: evicted 2 blocks and recomputed "low"
     tokens_escaped: int = 0
     fix: str = ""  # the fix for the known defect that this looks like
+    counting: bool = False  # more tokens may have left, or may yet leave, than `tokens_escaped`
+
+    @property
+    def escaped(self) -> int | None:
+        """How many suspect tokens were sent, if that is known. Containment lets no more leave."""
+        return None if self.counting and self.action == "reported" else self.tokens_escaped
 
 
 class Gap(Record, tag="gap"):
@@ -168,6 +174,16 @@ class Gap(Record, tag="gap"):
 
     invariant: str
     reason: str
+    missed: bool = False  # it was meant to be covered, so the run is not fully checked
+
+
+class Duty(Record, tag="duty"):
+    """A rule that a process is meant to run. Once its counter `occasion` has reached `least`, the
+    rule must have made a check there. Without an occasion, the traffic decides whether it does."""
+
+    invariant: str
+    occasion: str = ""
+    least: int = 0
 
 
 class InternalError(Record, tag="error"):

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from infersan import catalog
@@ -68,7 +69,8 @@ _SECONDS = {
     "ms": 0.001,
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
 }
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -76,6 +78,42 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 _NUMBER = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z%]*)")
+_DEFAULT = ("", "default", "auto")
+_OFF, _ON = [word for word in _NO if word not in _DEFAULT], _YES[1:]
+_NO_LIMIT = [*_OFF[1:], "never", "unlimited", "inf", "infinite", "infinity"]
+NEVER = 1e9  # the seconds that stand for no limit
+
+
+class _Scale(NamedTuple):
+    units: Mapping[str, float]
+    least: float
+    most: float
+    words: Mapping[str, float | None]  # None for the default
+    right: str
+
+
+_DEEP = _Scale(
+    _SHARES,
+    0,
+    1,
+    {**dict.fromkeys([*_OFF, "never"], 0), **dict.fromkeys([*_ON, "all", "always", "full"], 1)},
+    "a share from 0 to 1, such as 0.05 or 5%, or on or off",
+)
+_STALL = _Scale(
+    _SECONDS,
+    0.001,
+    NEVER,
+    {**dict.fromkeys(_NO_LIMIT, NEVER), **dict.fromkeys(_ON)},
+    "a time above 0, such as 30s or 2m, or off",
+)
+# Not `off`, which could as well mean no trace as no limit.
+_DISK = _Scale(
+    _BYTES,
+    1e6,
+    1e18,
+    dict.fromkeys(("unlimited", "inf", "infinite", "infinity"), 1e18),
+    "a size from 1MB up, such as 500MB or 2g, or unlimited",
+)
 
 
 def read(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -90,15 +128,9 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
         return Settings(mode, directory(environ), warnings=(idle,) if asked else ())
 
     fixes, fixes_auto = _fixes(environ)
-    deep = _number(
-        environ, "INFERSAN_DEEP", _SHARES, 0, 1, "a share from 0 to 1, such as 0.05 or 5%"
-    )
-    stall_seconds = _number(
-        environ, "INFERSAN_STALL_SECONDS", _SECONDS, 0.001, 1e9, "a time above 0, such as 30s or 2m"
-    )
-    max_bytes = _number(
-        environ, "INFERSAN_MAX_DISK", _BYTES, 1e6, 1e18, "a size from 1MB up, such as 500MB or 2g"
-    )
+    deep = _number(environ, "INFERSAN_DEEP", _DEEP)
+    stall_seconds = _number(environ, "INFERSAN_STALL_SECONDS", _STALL)
+    max_bytes = _number(environ, "INFERSAN_MAX_DISK", _DISK)
     return Settings(
         mode=mode,
         directory=directory(environ),
@@ -181,23 +213,33 @@ def _skip(environ: Mapping[str, str]) -> frozenset[str]:
     return frozenset(skipped)
 
 
-def _number(
-    environ: Mapping[str, str],
-    name: str,
-    units: Mapping[str, float],
-    least: float,
-    most: float,
-    right: str,
-) -> float | None:
+def _number(environ: Mapping[str, str], name: str, scale: _Scale) -> float | None:
+    """None for the default."""
     text = _value(environ, name)
-    if not text:
+    word = text.lower()
+    if word in _DEFAULT:
         return None
-    match = _NUMBER.fullmatch(text.lower())
-    if match and match[2] in units:
-        number = float(match[1]) * units[match[2]]
-        if least <= number <= most:
-            return number
-    raise _wrong(name, text, right)
+    if word in scale.words:
+        return scale.words[word]
+    number = duration(word) if scale.units is _SECONDS else _amount(word, scale.units)
+    if number is not None and scale.least <= number <= scale.most:
+        return number
+    raise _wrong(name, text, scale.right, scale.words)
+
+
+def _amount(text: str, units: Mapping[str, float]) -> float | None:
+    match = _NUMBER.fullmatch(text)
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None
+
+
+def duration(text: str) -> float | None:
+    """Seconds in `45`, `2 min` or `1h30m`. None if it is no such thing."""
+    if (whole := _amount(text, _SECONDS)) is not None:
+        return whole
+    parts = re.split(r"(?<=[a-z])\s*(?=\d)", text)
+    amounts = [_amount(part, _SECONDS) for part in parts if part[-1:].isalpha()]
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if len(known) == len(parts) else None
 
 
 def alert_url(

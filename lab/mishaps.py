@@ -95,6 +95,11 @@ def sabotage(target: str) -> None:
     function.__code__ = scope["make"](*range(len(function.__code__.co_freevars))).__code__
 
 
+def broken_identity() -> None:
+    """For LAB_FAULT: `kv.identity` raises at the first cache hit."""
+    sabotage("infersan.invariants.kv_identity:KvIdentity.on_hit")
+
+
 @contextlib.contextmanager
 def outermost_calls() -> Iterator[set[str]]:
     """The functions, named for `sabotage`, through which this thread enters infersan.

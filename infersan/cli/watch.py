@@ -15,7 +15,7 @@ from pathlib import Path
 from infersan import settings
 from infersan.dashboards import health
 from infersan.dashboards.alerts import Announcer
-from infersan.dashboards.text import as_json, describe, printable
+from infersan.dashboards.text import as_json, conclusion, describe, printable
 from infersan.errors import UsageError
 from infersan.records import Violation
 from infersan.trace.follower import Follower
@@ -81,19 +81,28 @@ class _Printer:
         except settings.SettingsError as error:
             raise UsageError(str(error)) from None
         self._as_lines = as_lines
-        self._shown: dict[str, set[str]] = {}
+        self._shown: dict[str, dict[str, bool]] = {}  # by run and id: whether it had its count
         self._status = ""
         self._problems: dict[str, int] = {}  # with the looks in a row that saw each
 
     def show(self, runs: list[Run], *, last: bool) -> None:
-        self._shown = {run.id: self._shown.get(run.id, set()) for run in runs}
-        settled = time.time_ns() - _GRACE_SECONDS * 1e9
+        self._shown = {run.id: self._shown.get(run.id, {}) for run in runs}
+        now = time.time_ns()
         for run in runs:
             for violation in run.violations:
-                is_due = violation.revision or violation.time < settled or last or not run.live
-                if is_due and violation.id not in self._shown[run.id]:
-                    self._shown[run.id].add(violation.id)
+                is_due = (
+                    violation.revision
+                    or abs(now - violation.time) > _GRACE_SECONDS * 1e9
+                    or last
+                    or not run.live
+                )
+                shown, is_counted = self._shown[run.id], violation.escaped is not None
+                if is_due and violation.id not in shown:
+                    shown[violation.id] = is_counted
                     self._print(violation)
+                elif is_counted and shown.get(violation.id) is False:
+                    shown[violation.id] = True
+                    _say(conclusion(violation))
         # A file that is being made passes for a damaged one, for a moment.
         self._problems = {p: self._problems.get(p, 0) + 1 for run in runs for p in run.problems}
         for problem, looks in self._problems.items():

@@ -55,6 +55,12 @@ def body(notice: Notice) -> list[dict[str, Any]]:
     ]
 
 
+def is_firing(notice: Notice) -> bool:
+    """Whether its first alert still fires, and with these labels. Then posting pages nobody."""
+    age = (time.time_ns() - notice.violation.time) / 1e9
+    return notice.violation.action == "reported" and age < FIRING_SECONDS - 60
+
+
 def _urgency(notice: Notice) -> str:
     """As in the Prometheus rules, so that one route serves both."""
     violation = notice.violation

@@ -5,16 +5,16 @@ import logging
 import os
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 
 from infersan import settings
 from infersan.dashboards import receivers
 from infersan.dashboards.notice import Notice, Origin
-from infersan.dashboards.poster import Poster
-from infersan.dashboards.text import as_json, counted, describe, printable
+from infersan.dashboards.poster import Poster, kind_of, remember
+from infersan.dashboards.text import as_json, conclusion, counted, describe, printable
 from infersan.records import Violation
 
 # The allowance is per rule, so that a flood from one cannot hide the first of another.
@@ -68,7 +68,9 @@ class Announcer:
         """
         if self._pid != os.getpid():
             self._reset()
-        if self._log_allowance.take(violation.invariant):
+        if violation.escaped is not None:
+            remember(self._concluded, (violation.run, violation.id), 0)
+        if self._log_allowance.take(kind_of(violation)):
             self._logs.put(violation)
         else:
             self._logs.hold(violation.invariant)
@@ -76,12 +78,25 @@ class Announcer:
             origin = replace(self._origin, host=host) if host else self._origin
             self._poster.offer(Notice(violation, origin))
 
+    def conclude(self, violation: Violation) -> None:
+        """Gives the final count of suspect tokens, unless the alert itself had it."""
+        if self._pid != os.getpid():
+            self._reset()
+        key = violation.run, violation.id
+        if violation.severity == "corruption" and key not in self._concluded:
+            remember(self._concluded, key, 0)
+            if self._count_allowance.take(violation.invariant):
+                self._counts.put(violation)
+            if self._url:
+                self._poster.update(Notice(violation, self._origin))
+
     def flush(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for what was announced to be logged and posted."""
         if self._pid != os.getpid():
             return
         deadline = time.monotonic() + timeout
         self._logs.drain(deadline)
+        self._counts.drain(deadline)
         waiting = self._poster.drain(deadline)
         self._failures.drain(deadline)
         if waiting:
@@ -94,15 +109,20 @@ class Announcer:
         self._pid = os.getpid()
         self._failure: str | None = None
         self._reason = ""
-        self._log_allowance = _Allowance()
+        self._log_allowance, self._count_allowance = _Allowance(), _Allowance()
+        self._concluded: OrderedDict[Hashable, float] = OrderedDict()
         # Threads of their own, so that a slow receiver does not delay the next log line.
         self._logs = _Lane("infersan-log", self._log, self._log_held)
+        self._counts = _Lane("infersan-counts", self._log_count, lambda _: None)
         self._failures = _Lane("infersan-unposted", self._log, self._log_unposted)
         self._poster = Poster(self._url, self._form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
     def _log(self, violation: Violation) -> None:
         level = logging.WARNING if violation.severity == "hazard" else logging.ERROR
         self._logger.log(level, "%s", describe(violation))
+
+    def _log_count(self, violation: Violation) -> None:
+        self._logger.warning("%s", conclusion(violation))
 
     def _posted(self, notice: Notice, failure: str | None) -> None:
         previous, self._failure, self._reason = self._failure, failure, failure or self._reason
@@ -128,7 +148,8 @@ class Announcer:
 
 
 def _bare(notice: Notice) -> dict[str, object]:
-    return as_json(notice.violation) | ({"held_back": notice.held_back} if notice.held_back else {})
+    ours = {"held_back": notice.held_back, "update": notice.is_update}
+    return as_json(notice.violation) | {name: value for name, value in ours.items() if value}
 
 
 class _Allowance:

@@ -31,6 +31,7 @@ class Notice:
     violation: Violation
     origin: Origin
     held_back: int = 0
+    is_update: bool = False  # of an earlier alert, with the final count of tokens
 
     @property
     def is_test(self) -> bool:
@@ -102,6 +103,7 @@ def plain(notice: Notice) -> dict[str, Any]:
     return as_json(notice.violation) | {
         "host": notice.origin.host,
         "held_back": notice.held_back,
+        "update": notice.is_update,
         "test": notice.is_test,
         "view_command": notice.view_command,
         "runbook": notice.runbook,

@@ -7,11 +7,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from infersan.dashboards import webhook
 from infersan.dashboards.notice import Notice
 from infersan.dashboards.receivers import Format
+from infersan.records import Action, Violation
 
 REMEMBERED = 4096  # ids, and causes
 LATER_SECONDS = 30.0
@@ -30,7 +31,7 @@ class _Waiting:
 class Poster:
     """What is not posted at once is folded into one later alert for its topic.
 
-    `allow` is the rate limit, by rule. `tell` hears how each first try went: None, or why not.
+    `allow` is the rate limit, by kind. `tell` hears how each first try went: None, or why not.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Poster:
         self._changed = threading.Condition()
         self._seen: OrderedDict[Hashable, float] = OrderedDict()
         self._quiet: OrderedDict[Hashable, float] = OrderedDict()  # by cause, until when
+        self._posted: OrderedDict[Hashable, float] = OrderedDict()
         self._queue: deque[_Waiting] = deque()
         self._held: dict[Hashable, _Waiting] = {}
         self._firing: dict[Hashable, tuple[list[Any], float]] = {}  # a body, resent until when
@@ -59,14 +61,32 @@ class Poster:
         with self._changed:
             if identity in self._seen:
                 return
-            _remember(self._seen, identity, now)
+            remember(self._seen, identity, now)
             is_news = now >= self._quiet.get(cause, 0.0)
-            if is_news and len(self._queue) < self._backlog and self._allow(violation.invariant):
-                _remember(self._quiet, cause, now + self._form.quiet_seconds)
+            if is_news and len(self._queue) < self._backlog and self._allow(kind_of(violation)):
+                remember(self._quiet, cause, now + self._form.quiet_seconds)
                 self._queue.append(_Waiting(notice, now))
                 self._wake()
             else:
                 self._hold(_Waiting(notice, now, now + self._form.quiet_seconds))
+
+    def update(self, notice: Notice) -> None:
+        """An alert that has not left yet gets the news itself. One that was folded into another
+        gets none, since its receiver has never heard of it."""
+        violation = notice.violation
+        key = violation.run, violation.id
+        with self._changed:
+            for waiting in (*self._queue, *self._held.values()):
+                if (waiting.notice.violation.run, waiting.notice.violation.id) == key:
+                    waiting.notice = replace(waiting.notice, violation=violation)
+                    return
+            # One that this process has not seen was posted by the rank that found it.
+            is_seen = any((*key, action) in self._seen for action in get_args(Action))
+            if not self._form.takes_update(notice) or len(self._queue) >= self._backlog:
+                return
+            if key in self._posted or (not is_seen and self._allow(kind_of(violation))):
+                self._queue.append(_Waiting(replace(notice, is_update=True), time.monotonic()))
+                self._wake()
 
     def drain(self, deadline: float) -> int:
         """Tries once more what is held. Returns how many alerts are untried at the deadline."""
@@ -126,13 +146,15 @@ class Poster:
                 if self._queue:
                     waiting = self._queue.popleft()
                 elif held and held.due <= now:
-                    waiting = self._held.pop(held.notice.topic)
+                    waiting = self._held.pop(next(k for k, v in self._held.items() if v is held))
                     until = now + self._form.quiet_seconds
-                    _remember(self._quiet, self._cause(waiting.notice), until)
+                    remember(self._quiet, self._cause(waiting.notice), until)
                 else:
                     self._resend_due = now + RESEND_SECONDS
                     return self._resend
                 self._busy = True
+                violation = waiting.notice.violation
+                remember(self._posted, (violation.run, violation.id), now)
                 return partial(self._deliver, waiting)
 
     def _deliver(self, waiting: _Waiting) -> None:
@@ -140,7 +162,8 @@ class Poster:
         body = self._form.body(notice)
         failure, now = self._post(body), time.monotonic()
         with self._changed:
-            if failure and failure.may_pass and now < waiting.since + GIVE_UP_SECONDS:
+            is_worth_it = now < waiting.since + GIVE_UP_SECONDS and not notice.is_update
+            if failure and failure.may_pass and is_worth_it:
                 self._hold(replace(waiting, due=now + LATER_SECONDS, has_failed=True))
             elif not failure and self._form.resend_for_seconds:
                 if not self._firing:
@@ -164,7 +187,12 @@ class Poster:
         return failure
 
 
-def _remember(table: OrderedDict[Hashable, float], key: Hashable, value: float) -> None:
+def kind_of(violation: Violation) -> str:
+    """Each has an allowance of its own, so that a rule's hazards cannot hide its corruption."""
+    return f"{violation.invariant} {violation.severity}"
+
+
+def remember(table: OrderedDict[Hashable, float], key: Hashable, value: float) -> None:
     table[key] = value
     table.move_to_end(key)
     if len(table) > REMEMBERED:

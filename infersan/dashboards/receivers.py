@@ -1,7 +1,7 @@
 """The kinds of receiver, and how a URL tells which it is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,12 +17,17 @@ class Format:
     each_request: bool = False  # whether other requests make another cause
     spacing_seconds: float = 0.0
     resend_for_seconds: float = 0.0
+    takes_update: Callable[[Notice], bool] = lambda _: False  # without telling a person again
 
 
 # A program may act on the requests that an alert names. A person wants to hear of a cause once.
-JSON = Format("json", notice.plain, 30.0, each_request=True)
+JSON = Format("json", notice.plain, 30.0, each_request=True, takes_update=lambda _: True)
 ALERTMANAGER = Format(
-    "alertmanager", alertmanager.body, 30.0, resend_for_seconds=alertmanager.RESEND_FOR_SECONDS
+    "alertmanager",
+    alertmanager.body,
+    30.0,
+    resend_for_seconds=alertmanager.RESEND_FOR_SECONDS,
+    takes_update=alertmanager.is_firing,
 )
 SLACK = Format("slack", slack.body, 300.0, spacing_seconds=1.0)
 FORMATS = {each.name: each for each in (JSON, ALERTMANAGER, SLACK)}
@@ -43,6 +48,8 @@ def choose(url: str, name: str | None = None) -> tuple[str, Format]:
         chosen = ALERTMANAGER
     else:
         chosen = SLACK if parts.hostname in slack.HOSTS and not is_workflow else JSON
+    if chosen is JSON and parts.hostname in slack.HOSTS:  # each post there is a message
+        chosen = replace(JSON, takes_update=SLACK.takes_update)
     if chosen is ALERTMANAGER and (not path or path.endswith(alertmanager.PATH)):
         url = parts._replace(path=path or alertmanager.PATH).geturl()
     return url, chosen

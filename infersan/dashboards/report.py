@@ -61,11 +61,14 @@ def summarize_run(run: Run) -> dict[str, Any]:
     kept = len(run.violations)
     return {
         "id": run.id,
-        "started": _timestamp(run.started),
+        "started": timestamp(run.started),
         "live": run.live,
         "steps": counters["steps"],
         "violations": max(counters["violations"], kept + counters["lost/violations"]),
         "internal_errors": max(counters["internal_errors"], len(run.errors)),
+        "rules": run.rules,
+        "missed": list(dict.fromkeys(gap.invariant for gap in run.gaps if gap.missed)),
+        "fully_checked": run.is_fully_checked,
         "processes": [
             {**process.info, "file": str(process.path), "live": process.live}
             for process in run.processes
@@ -93,7 +96,8 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
             + (f" ({fix['reason']})" if fix["reason"] else "")
             for fix in summary["fixes"]
         ],
-        "Not covered": [f"{gap['invariant']}: {gap['reason']}" for gap in summary["not_covered"]],
+        "Should have run, and did not": _gaps(summary, missed=True),
+        "Not covered": _gaps(summary, missed=False),
         "Internal errors (each switched a part of infersan off)": list(
             dict.fromkeys(f"{error['where']}: {error['error']}" for error in summary["errors"])
         ),
@@ -105,20 +109,25 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
     return "\n\n".join(blocks)
 
 
+def _gaps(summary: dict[str, Any], *, missed: bool) -> list[str]:
+    gaps = (gap for gap in summary["not_covered"] if gap["missed"] == missed)
+    return [f"{gap['invariant']}: {gap['reason']}" for gap in gaps]
+
+
 def _violations(runs: Sequence[Run]) -> Iterator[str]:
     """The first few of each rule, from the newest run back: the first is usually the cause."""
-    shown: Counter[str] = Counter()
+    shown: Counter[tuple[str, str]] = Counter()
     hidden: Counter[str] = Counter()
     for run in reversed(runs):
         chosen: list[Violation] = []
         for violation in run.violations:
-            if shown[violation.invariant] < _SHOWN_PER_RULE:
-                shown[violation.invariant] += 1
+            if shown[violation.invariant, violation.severity] < _SHOWN_PER_RULE:
+                shown[violation.invariant, violation.severity] += 1
                 chosen.append(violation)
             else:
                 hidden[violation.invariant] += 1
         if chosen:
-            started = _timestamp(run.started)
+            started = timestamp(run.started)
             yield f"Run {printable(run.id)}" + (f", started {started}" if started else "")
             yield from map(describe, chosen)
     if hidden:
@@ -146,7 +155,7 @@ def _distinct(records: Iterable[Record]) -> list[dict[str, Any]]:
     return list({repr(record): msgspec.structs.asdict(record) for record in records}.values())
 
 
-def _timestamp(nanoseconds: int) -> str | None:
+def timestamp(nanoseconds: int) -> str | None:
     if not 0 < nanoseconds < 1 << 63:
         return None
     return f"{datetime.fromtimestamp(nanoseconds // 10**9, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from infersan.dashboards.notice import Notice
-from infersan.dashboards.text import evidence, printable
+from infersan.dashboards.text import evidence, headline
 
 HOSTS = ("hooks.slack.com", "hooks.slack-gov.com")
 _MAX_HEADER = 150
@@ -20,7 +20,7 @@ def body(notice: Notice) -> dict[str, Any]:
     findings, outcome = evidence(violation)
     # A section each, so that long request ids cannot push out the action or the next step.
     sections = [
-        [printable(violation.message), *findings],
+        [headline(violation), *findings],
         [*outcome, notice.others, notice.where],
         [notice.runbook],
     ]

@@ -28,8 +28,19 @@ def counted(number: int, noun: str) -> str:
 def describe(violation: Violation) -> str:
     """Reads like a compiler's error: a headline, then the evidence and what was done."""
     findings, outcome = evidence(violation)
-    rule, message = printable(violation.invariant), printable(violation.message)
+    rule, message = printable(violation.invariant), headline(violation)
     return "\n  ".join([f"{rule}: {message}  ({place(violation)})", *findings, *outcome])
+
+
+def headline(violation: Violation) -> str:
+    return printable(_with_brief_names(violation.message, violation))
+
+
+def _with_brief_names(text: str, violation: Violation) -> str:
+    """Or a few long ids would fill a line before it has said what is wrong."""
+    for name in violation.requests[:_MAX_NAMES]:
+        text = text.replace(f'"{name}"', f'"{printable(name, _MAX_NAME)}"')
+    return text
 
 
 def evidence(violation: Violation) -> tuple[list[str], list[str]]:
@@ -37,7 +48,7 @@ def evidence(violation: Violation) -> tuple[list[str], list[str]]:
     lines = violation.details[:_MAX_DETAILS]
     if len(violation.details) > _MAX_DETAILS:
         lines.append(f"and {counted(len(violation.details) - _MAX_DETAILS, 'more line')}")
-    shown = printable(violation.message)
+    shown = headline(violation)
     names = [f'"{printable(name, _MAX_NAME)}"' for name in violation.requests]
     if any(name not in shown for name in names):
         lines.append(f"requests: {_some(names)}")
@@ -48,12 +59,26 @@ def evidence(violation: Violation) -> tuple[list[str], list[str]]:
     outcome = [f"action: {_action(violation)}"]
     if violation.fix:
         outcome.append(f"known defect: set INFERSAN_FIXES={violation.fix}")
-    return list(map(printable, lines)), list(map(printable, outcome))
+    return [printable(_with_brief_names(line, violation)) for line in lines], list(
+        map(printable, outcome)
+    )
 
 
 def as_json(violation: Violation) -> dict[str, Any]:
     """Every field, by name. Text is left as it is: escaping it is the JSON encoder's job."""
-    return msgspec.structs.asdict(violation)
+    fields = msgspec.structs.asdict(violation)
+    del fields["counting"]
+    counts = {
+        "tokens_escaped": violation.escaped,
+        "tokens_escaped_so_far": violation.tokens_escaped,
+    }
+    return fields | counts
+
+
+def conclusion(violation: Violation) -> str:
+    """For a violation that was told before its suspect tokens were counted."""
+    name = printable(f"{violation.invariant} violation {violation.id}")
+    return f"final count for the {name}: {_escapes(violation)}"
 
 
 def _some(names: list[str]) -> str:
@@ -69,9 +94,17 @@ def place(violation: Violation) -> str:
 
 
 def _action(violation: Violation) -> str:
-    action = printable(violation.action_detail or violation.action, _MAX_LINE - 100)
-    if violation.tokens_escaped:
-        verb = "was" if violation.tokens_escaped == 1 else "were"
-        return f"{action}; {counted(violation.tokens_escaped, 'suspect token')} {verb} sent"
-    # When nothing was held back, suspect tokens may leave after this record was written.
-    return action if violation.action == "reported" else f"{action}; no suspect token was sent"
+    action = _with_brief_names(violation.action_detail or violation.action, violation)
+    action = printable(action, _MAX_LINE - 100)
+    # A zero that goes with no action may be from a release that did not mark unfinished counts.
+    if violation.action == "reported" and violation.escaped == 0:
+        return action
+    return f"{action}; {_escapes(violation)}"
+
+
+def _escapes(violation: Violation) -> str:
+    number = violation.tokens_escaped
+    sent = f"{counted(number, 'suspect token')} {'was' if number == 1 else 'were'} sent"
+    if violation.escaped is None:
+        return f"at least {sent}" if number else "how many suspect tokens leave is not known yet"
+    return sent if number else "no suspect token was sent"

@@ -2,20 +2,23 @@
 
 import atexit
 import contextlib
+import copy
 import logging
+import multiprocessing.util
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
-from typing import NoReturn
 
 import infersan
-from infersan import errors
+from infersan import errors, ids
 from infersan.dashboards.alerts import Announcer
 from infersan.events import Finding
-from infersan.records import FixState, Gap, InternalError, Record, Violation
+from infersan.monitor.duties import Duties
+from infersan.records import Duty, FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, reader
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
@@ -37,17 +40,25 @@ class Monitor:
         self._announcer = Announcer.from_settings(settings, log)
         self._fixes: list[FixState] = []
         self._standing_gaps: list[Gap] = []  # found before the trace was opened, or before a fork
+        self._unhooked: list[Gap] = []  # each is missed if this process is to run its rule
         self.requests_in_flight: Callable[[], list[str]] = list  # a scheduler's hook sets it
         # Told of each announced violation, on the thread that found it. They must not block.
         self.listeners: list[Callable[[Violation], None]] = []
         self.flushers: list[Callable[[float], None]] = []  # each is given the seconds it may wait
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self.close)
+
+    def _reset(self) -> None:
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)
-        atexit.register(self._close)
+        self.duties = Duties(self)
+        self._closes_at_end = False
+        self._stopping = threading.RLock()
+        self._is_stopping = False
 
     def _forget(self) -> None:
         self._writer: BaseWriter | None = None
-        self._gaps: set[tuple[str, str]] = set()
+        self._gaps: set[tuple[str, str, bool]] = set()
         self._errors: set[tuple[str, str]] = set()
         self._keeps = True
         self._said_deleted = False
@@ -57,8 +68,13 @@ class Monitor:
             self._writer = self._create_writer(role)
             for state in self._fixes:
                 self._keep_fix(state)
+            for duty in self.duties.declared:
+                self.keep(duty)
             for gap in self._standing_gaps:
-                self.not_covered([gap.invariant], gap.reason)
+                self._note([gap.invariant], gap.reason, missed=gap.missed)
+            if not self._closes_at_end:  # a forked child of multiprocessing runs no exit handlers
+                self._closes_at_end = True
+                multiprocessing.util.Finalize(None, self.close, exitpriority=0)
         return self._writer
 
     @property
@@ -114,14 +130,61 @@ class Monitor:
         self.log.info("infersan: fix %s is %s: %s", state.name, outcome, state.reason)
 
     def not_covered(self, invariants: Iterable[str], reason: str) -> None:
-        new = [name for name in invariants if (name, reason) not in self._gaps]
+        """A gap by design, such as a mode that the rules cannot follow. It fails nothing."""
+        self._note(invariants, reason, missed=False)
+
+    def missed(self, invariants: Iterable[str], reason: str) -> None:
+        """A gap that is a failure: what was meant to run does not. `infersan report` exits with 3,
+        and `strict` stops. Like any gap, it is written once this process has a trace."""
+        if names := [name for name in invariants if name not in self.settings.skip]:
+            self._note(names, reason, missed=True)
+
+    def unhooked(self, invariants: Iterable[str], reason: str) -> None:
+        """A hook found nothing to attach to, before it is known which rules will be needed."""
+        names = list(invariants)
+        self._unhooked += [Gap(name, reason) for name in names]
+        self.missed([name for name in names if name in self.duties.rules], reason)
+        self.not_covered([name for name in names if name not in self.duties.rules], reason)
+
+    def expect(self, rules: Iterable[str], occasion: str = "", number: int = 0) -> None:
+        """This process is meant to run `rules`. With an `occasion`, each must have made a check by
+        the time that this counter has grown by `number`, unless a gap is declared for it."""
+        names = [rule for rule in rules if rule not in self.settings.skip]
+        least = self.open("other").counters().get(occasion, 0) + number
+        self.duties.declare(Duty(name, occasion, least) for name in names)
+        for gap in self._unhooked:
+            if gap.invariant in names:
+                self.missed([gap.invariant], gap.reason)
+
+    def greet(self, rules: Iterable[str]) -> None:
+        """The start-up line, for the rules that will make checks on this server."""
+        said = "infersan: %s mode, checking %s; trace in %s"
+        folder = self.settings.directory / self.run
+        self.log.info(said, self.settings.mode.value, ", ".join(rules) or "nothing", folder)
+
+    def audit(self) -> bool:
+        """Looks for rules that should have made a check by now. Returns whether it could."""
+        try:
+            if writer := self._writer:
+                self.duties.audit(writer, {name for name, _, _ in self._gaps.copy()})
+        except Exception as error:
+            self.broke("the look at idle rules", error, [])
+            return False
+        return True
+
+    def _note(self, invariants: Iterable[str], reason: str, *, missed: bool) -> None:
+        new = [name for name in invariants if (name, reason, missed) not in self._gaps]
         if self._writer is None:
-            self._standing_gaps += [Gap(name, reason) for name in new]
+            self._standing_gaps += [Gap(name, reason, missed) for name in new]
         elif new:
             for name in new:
-                self._gaps.add((name, reason))
-                self.keep(Gap(name, reason))
-            self.log.info("infersan: not covered: %s: %s", ", ".join(new), reason)
+                self._gaps.add((name, reason, missed))
+                self.keep(Gap(name, reason, missed))
+            level = logging.WARNING if missed else logging.INFO
+            self.log.log(level, "infersan: not covered: %s: %s", ", ".join(new), reason)
+            if missed:
+                self.add("missed")
+                self._stop_if_strict()
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of ours: the caller switches `where` off, and the host carries on."""
@@ -135,12 +198,17 @@ class Monitor:
             self.log.error(said, where, what, stack)
             self.add("internal_errors")
             self.keep(InternalError(time.time_ns(), where, what))
-            self.not_covered(invariants, f"{where} was switched off after an internal error")
+            self._note(invariants, f"{where} was switched off after an internal error", missed=True)
+        self._stop_if_strict()
 
     def violation(
         self, identifier: str, engine: int, step: int, finding: Finding, names: list[str]
     ) -> Violation:
         """The first revision of the record for a finding."""
+
+        def brief(text: str) -> str:  # where a rule knew only the engine's id
+            return ids.shorten_in(text, [*names, *finding.requests])
+
         return Violation(
             id=identifier,
             revision=0,
@@ -150,16 +218,23 @@ class Monitor:
             run=self.run,
             engine=engine,
             step=finding.step or step,
-            requests=list(dict.fromkeys(names)),
+            requests=list(dict.fromkeys(map(ids.shorten, names))),
             ranks=finding.ranks,
-            message=finding.message,
-            expected=finding.expected,
-            actual=finding.actual,
-            details=finding.details,
+            message=brief(finding.message),
+            expected=brief(finding.expected),
+            actual=brief(finding.actual),
+            details=[*map(brief, finding.details)],
             fix="" if self.is_fixed(finding.fix) else finding.fix,  # then it is another defect
+            counting=finding.severity == "corruption",
         )
 
     def keep(self, record: Record) -> None:
+        """A violation's revision may bring the count of tokens that its alert could not give."""
+        self._keep(record)
+        if isinstance(record, Violation) and record.revision and record.escaped is not None:
+            self._tell([self._announcer.conclude], copy.copy(record))
+
+    def _keep(self, record: Record) -> None:
         """If the trace fails, checks, containment, logs and alerts go on without it."""
         writer = self.open("other")
         try:
@@ -192,17 +267,21 @@ class Monitor:
         if violation.severity == "stall":
             writer = self.open("other")
             writer.counts[writer.counter(health.STALL)] = violation.time
-        self.keep(violation)
-        for tell in (self._announcer.announce, *self.listeners):
+        self._keep(violation)
+        self._tell([self._announcer.announce, *self.listeners], violation)
+        if violation.severity != "hazard":
+            self._stop_if_strict()
+
+    def _tell(self, listeners: list[Callable[[Violation], None]], violation: Violation) -> None:
+        for tell in listeners:
             try:
                 tell(violation)
             except Exception as error:  # it must not cost the checks, or the containment
                 self.broke("an announcement", error, [])
-        if self.settings.mode is Mode.STRICT and violation.severity != "hazard":
-            self._stop()
 
     def flush(self) -> None:
         """Wait, briefly, for logs and alerts on their way. For a process that is about to end."""
+        self.audit()
         try:
             if self._writer is not None:
                 self._mention_deletion(self._writer)
@@ -220,21 +299,32 @@ class Monitor:
         def check() -> None:
             folder = self.settings.directory / self.run
             if os.getpid() == pid and folder.is_dir():
-                runs = reader.read(folder)
-                if any(v.severity != "hazard" for run in runs for v in run.violations):
-                    self._stop()
+                for run in reader.read(folder):
+                    is_sound = all(each.severity == "hazard" for each in run.violations)
+                    if not (is_sound and run.is_fully_checked):
+                        self._stop_if_strict()
 
         atexit.register(check)
+        multiprocessing.util.Finalize(None, check, exitpriority=-1)
 
-    def _stop(self) -> NoReturn:
-        # An exception would be caught by the engine, and cannot reach a thread that is stuck.
-        self._close()
-        self.log.error("infersan: stopping, because INFERSAN=strict")
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(STRICT_EXIT_CODE)
+    def _stop_if_strict(self) -> None:
+        if self.settings.mode is not Mode.STRICT:
+            return
+        with self._stopping:
+            if self._is_stopping:  # closing has itself run into something
+                return
+            self._is_stopping = True
+            # An exception would be caught by the engine, and cannot reach a thread that is stuck.
+            try:
+                self.close()
+                self.log.error("infersan: stopping, because INFERSAN=strict")
+                for stream in (sys.stdout, sys.stderr):
+                    stream.flush()
+            finally:
+                os._exit(STRICT_EXIT_CODE)
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Ends the trace, for a process that is about to end."""
         self.flush()
         if self._writer is not None:
             self._writer.close()

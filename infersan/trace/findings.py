@@ -28,7 +28,7 @@ class Findings:
         self._mark = mark
         self._lose = lose
         self._revisions: dict[str, int] = {}
-        self._per_rule: Counter[str] = Counter()
+        self._per_rule: Counter[tuple[str, str]] = Counter()
         self._noted: set[str] = set()
 
     def keep(self, record: Record) -> None:
@@ -49,13 +49,14 @@ class Findings:
         if kept_revision is not None and kept_revision >= violation.revision:
             return
         new = kept_revision is None
-        early = new and self._per_rule[violation.invariant] < _FIRST_OF_A_RULE
+        kind = violation.invariant, violation.severity  # hazards must not crowd out corruption
+        early = new and self._per_rule[kind] < _FIRST_OF_A_RULE
         share = _FIRST_SHARE if early else _FLOOD_SHARE if new else 1.0
         if not self._append(self._violations, violation, share):
             self._lose("revisions" if violation.revision else "violations")
             return
         self._revisions[violation.id] = violation.revision
-        self._per_rule[violation.invariant] += new
+        self._per_rule[kind] += new
         if early:
             self._mark()
 

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from infersan.records import Violation
 from infersan.trace.format import KEPT, SUFFIX
+from infersan.trace.pauses import PAUSES
 from infersan.trace.process import Process, read_counters, read_process
 from infersan.trace.reader import Run, join
 
@@ -61,6 +62,7 @@ class Follower:
         self._held: dict[Path, BinaryIO] = {}
         weakref.finalize(self, _close, self._held)
         self._gone = Totals()  # of runs that retention has deleted
+        PAUSES.follow()
 
     def look(self) -> tuple[list[Run], Totals]:
         """The runs as they are now, oldest first. Never raises: the path may not exist yet."""

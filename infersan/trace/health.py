@@ -3,6 +3,7 @@
 import time
 from typing import Literal, NamedTuple
 
+from infersan.trace.pauses import PAUSES
 from infersan.trace.process import Process
 from infersan.trace.reader import Run
 
@@ -39,7 +40,7 @@ def vitals(process: Process) -> Vitals | None:
     if not counters.get(LIMIT) or (process.live and not counters.get(HEARTBEAT)):
         return None
     progress = counters.get(PROGRESS, 0)
-    silence = max(0, now - counters.get(HEARTBEAT, 0)) / 1e9
+    silence = PAUSES.awake_since(counters.get(HEARTBEAT, 0))
     state: State = "ok"
     if not process.live:
         state = "ended"

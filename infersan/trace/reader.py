@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from infersan.records import Decodes, FixState, Gap, InternalError, Record, Violation
+from infersan.records import Decodes, Duty, FixState, Gap, InternalError, Record, Violation
+from infersan.trace.duties import neglected
 from infersan.trace.format import SUFFIX, TraceError
 from infersan.trace.process import Process, read_process
 
@@ -47,7 +48,25 @@ class Run:
 
     @property
     def gaps(self) -> list[Gap]:
-        return self._kept(Gap)
+        """With those that a process was killed too soon to notice itself."""
+        gaps = self._kept(Gap)
+        for process in self.processes:
+            duties = [each for each in process.kept if isinstance(each, Duty)]
+            excused = {each.invariant for each in process.kept if isinstance(each, Gap)}
+            gaps += [gap for gap in neglected(duties, process.counters, excused) if gap not in gaps]
+        return [g for g in gaps if g.missed or Gap(g.invariant, g.reason, True) not in gaps]
+
+    @property
+    def rules(self) -> list[str]:
+        """Those that it was meant to run. Empty for a trace of a release that did not say."""
+        return list(dict.fromkeys(duty.invariant for duty in self._kept(Duty)))
+
+    @property
+    def is_fully_checked(self) -> bool:
+        """The counters stand in for notes that found no room."""
+        counters = self.counters
+        failures = counters["internal_errors"] or counters["missed"] or self.errors
+        return not (failures or any(gap.missed for gap in self.gaps))
 
     @property
     def errors(self) -> list[InternalError]:

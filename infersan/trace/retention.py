@@ -11,12 +11,15 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from infersan.trace.format import MARKER, SUFFIX, TraceError, is_live, read_header
+from infersan.trace.format import SUFFIX, is_live
+from infersan.trace.process import read_process
+from infersan.trace.reader import Run
 
 _FULL_SIZE = 20 << 20
 _LEAST_SIZE = 64 << 10
 _EMPTY_SIZE = 4 << 10  # what an empty file counts for, or a crash loop could leave any number
 _LOCK_SECONDS = 5.0
+_WORTH = ("clean", "not fully checked", "hazard", "unreadable", "stall", "contained", "corruption")
 _OUR_NAME = re.compile(rf".+-\d+-[0-9a-f]{{8}}(\.untraced)?{re.escape(SUFFIX)}(\.tmp)?")
 
 
@@ -96,21 +99,25 @@ def _our_files(folder: Path) -> dict[Path, int]:
     return sizes
 
 
-def _worth(files: dict[Path, int]) -> tuple[bool, int] | None:
-    """Whether a run holds violations, and when it started. None if it must stay."""
-    violations, started = False, 0
-    for path, size in files.items():
+def _worth(files: dict[Path, int]) -> tuple[int, int] | None:
+    """The rank of the worst that a run shows, and when it started. None if it must stay."""
+    processes = []
+    for path in files:
         try:
             with path.open("rb") as file:
                 if is_live(file):
                     return None
-                header = read_header(file)
-                offset, length = header.regions.get("violations", (0, 0))
-                file.seek(offset, os.SEEK_CUR)
-                violations |= length > 0 and file.read(len(MARKER)) == MARKER
-                started = max(started, header.started)
-        except TraceError:
-            violations |= size > 0  # damaged, or from a newer version: it may hold some
+                processes.append(read_process(path, file))
         except OSError:
             return None
-    return violations, started
+    run = Run("", processes)
+    shown = {"clean" if run.is_fully_checked else "not fully checked"}
+    for violation in run.violations:
+        is_contained = violation.severity == "corruption" and violation.action != "reported"
+        shown.add("contained" if is_contained and not violation.escaped else violation.severity)
+    # A severity may have been counted and found no room.
+    counted = {name.split("/")[-1] for name in run.counters if name.startswith("violations/")}
+    shown |= counted - {violation.severity for violation in run.violations}
+    if any(files[process.path] and not process.complete for process in processes):
+        shown.add("unreadable")  # damaged, or from a newer version: it may hold anything
+    return max(_WORTH.index(each) for each in shown if each in _WORTH), run.started

@@ -66,8 +66,13 @@ class BaseWriter:
                 self._slots[name] = slot
             return self._slots[name]
 
+    def counters(self) -> dict[str, int]:
+        with self._lock:
+            counts = self.counts.tolist()
+            return {name: counts[slot] for name, slot in self._slots.items()}
+
     def keep(self, record: Record) -> None:
-        """Stores a Violation, Gap, InternalError or FixState apart from the ring. Thread-safe."""
+        """Stores a finding or a note apart from the ring. Thread-safe."""
 
     @property
     def is_deleted(self) -> bool:

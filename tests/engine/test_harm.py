@@ -122,7 +122,7 @@ def test_a_violation_outlives_the_deletion_of_the_folder(survive, folder):
 )
 def test_a_part_that_raises_is_reported_as_not_covered(survive, target, lost):
     code, report, _ = survive(lambda: mishaps.sabotage(f"infersan.{target}"))
-    assert code in (0, 3)
+    assert code == 3
     assert "internal error" in gaps(report)[lost]
 
 
@@ -150,9 +150,9 @@ def test_books_that_stop_with_the_pools_hook_are_not_taken_for_a_stall(survive):
     [("update_from_output", "kv.written"), ("preprocess_add_request", "kv.identity")],
 )
 def test_a_renamed_method_is_reported_as_not_covered(survive, method, lost):
-    _, report, log = survive(lambda: mishaps.rename(method))
-    assert report["violations"] == []
-    assert lost in gaps(report)
+    code, report, log = survive(lambda: mishaps.rename(method))
+    assert code == 3
+    assert lost in report["runs"][0]["missed"]
     assert "not covered" in log
 
 
@@ -175,3 +175,4 @@ def test_an_unknown_release_is_named_and_checked_all_the_same(survive):
     assert code == 1
     assert gaps(report) == {"engine": "vllm 0.99.0 is outside the tested releases, 0.30 to 0.36"}
     assert log.count("0.99.0") == 1
+    assert "vllm 0.99.0 is outside" in report["verdict"]

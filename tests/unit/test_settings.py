@@ -137,3 +137,18 @@ def test_a_secret_in_the_wrong_variable_is_refused_and_not_echoed(name):
     with pytest.raises(SettingsError, match=name) as error:
         on(**{name: "https://u:s3cret@wiki.example/"})
     assert "s3cret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "texts", "field", "value"),
+    [
+        ("DEEP", ["off", "OFF", "false", "no", "none", "0", "'disabled'", "default"], "deep", 0),
+        ("DEEP", ["on", "True", "yes", "all", "1"], "deep", 1),
+        ("STALL_SECONDS", ["off", "never", "none", "inf", "False"], "stall_seconds", 1e9),
+        ("STALL_SECONDS", ["on", "default", "auto", "1m60s", "1 min 60 s"], "stall_seconds", 120),
+        ("MAX_DISK", ["unlimited", "inf"], "max_bytes", 10**18),
+        ("MAX_DISK", ["default", "auto"], "max_bytes", 1 << 30),
+    ],
+)
+def test_numbers_take_words(name, texts, field, value):
+    assert {getattr(on(**{name: text}), field) for text in texts} == {value}

@@ -65,7 +65,7 @@ class Spans:
             "expected": _text(violation.expected),
             "actual": _text(violation.actual),
             "details": [_text(line) for line in violation.details],
-            "tokens_escaped": violation.tokens_escaped,
+            **({} if violation.escaped is None else {"tokens_escaped": violation.escaped}),
             "fix": violation.fix,
         }
         span = self._violations.start_span(

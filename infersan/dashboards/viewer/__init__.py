@@ -17,7 +17,7 @@ from infersan.trace.reader import Run
 MAX_BYTES = 1 << 30  # of trace files
 # They share one scope, and only the last does anything on loading.
 _SCRIPTS = (
-    *("dom", "data", "queries", "tables", "violations", "details", "search", "coverage"),
+    *("dom", "data", "queries", "tables", "violations", "details", "ids", "search", "coverage"),
     *("lanes", "paint", "timeline", "app"),
 )
 

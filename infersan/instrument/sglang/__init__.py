@@ -85,6 +85,7 @@ def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
         if not hasattr(module, "Scheduler"):
             monitor.log.warning("infersan: nothing is checked: this SGLang has no Scheduler")
             monitor.open("other")
+            monitor.missed(RULES, "this SGLang has no Scheduler")
 
     wrap_on_import(monitor, _SCHEDULER, "Scheduler.__init__", on_init, RULES)
     wrapt.register_post_import_hook(verify, _SCHEDULER)

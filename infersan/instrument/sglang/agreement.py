@@ -62,7 +62,7 @@ class Agreement:
             except OutOfStepError:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None
-                self._monitor.not_covered([RULE], "a rank stopped sending what it holds")
+                self._monitor.missed([RULE], "a rank stopped sending what it holds")
 
     def _report(self, finding: Finding, step: int) -> None:
         """A rank that goes on being wrong is announced again only for a new request."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from infersan.events import Enrolment, Orders, Stamp, Verdict
+from infersan.ids import shorten
 from infersan.instrument.sglang.evidence import Evidence
 from infersan.instrument.sglang.launches import Launch
 from infersan.monitor.rank import Rank
@@ -40,7 +41,8 @@ class Books:
         counts = dict(zip(launch.requests, launch.counts, strict=True))
         starts = dict(zip(launch.requests, launch.starts, strict=True))
         enrolments = [Enrolment(name, starts.pop(name), (), None) for name in launch.admitted]
-        stamp = Stamp(self._replica.identity, launch.step, {name: name for name in launch.admitted})
+        names = {name: shorten(name) for name in launch.admitted}
+        stamp = Stamp(self._replica.identity, launch.step, names)
         leaving = [*launch.finished, *launch.preempted]
         rows = [*starts], [*starts.values()], ()
         self._rank.ordered(Orders(stamp, *rows, enrolments, counts, {}, leaving))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infersan.events import Adapter, Origin, RequestId, Tokens
+from infersan.ids import shorten
 from infersan.instrument.sglang import checkpoints, coverage
 from infersan.instrument.sglang.parcels import Parcel, upload
 from infersan.instrument.sglang.slots import SlotWatch
@@ -163,9 +164,9 @@ class Launcher:
 def _origin(request: Any) -> Origin:
     """One object for all of a request's stays, as long as it keeps its place in the cache."""
     keys = request.extra_key, request._user_cache_salt
-    salt = repr(keys) if any(keys) else None
+    salt = shorten(repr(keys)) if any(keys) else None
     origin: Origin | None = getattr(request, "_infersan", None)
     if origin is None or origin.salt != salt:
-        adapter = Adapter(0, request.lora_id) if request.lora_id else None
-        request._infersan = origin = Origin(request.rid, salt, adapter)
+        adapter = Adapter(0, shorten(request.lora_id)) if request.lora_id else None
+        request._infersan = origin = Origin(shorten(request.rid), salt, adapter)
     return origin

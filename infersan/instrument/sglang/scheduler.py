@@ -6,10 +6,11 @@ from typing import Any
 
 import wrapt
 
+from infersan import ids
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
 from infersan.events import Finding
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.sglang import coverage
+from infersan.instrument.sglang import coverage, duties
 from infersan.instrument.sglang.books import Books
 from infersan.instrument.sglang.launches import Launch, Launcher
 from infersan.instrument.sglang.levers import SchedulerLevers
@@ -81,18 +82,14 @@ class SchedulerWatch:
             guard(_attach, "disaggregation", speaker, scheduler, self)
         in_flight = self._books.in_flight
         monitor.requests_in_flight = lambda: [n for each in in_flight.copy() for n in each.requests]
-        if self.leads:
-            monitor.log.info(
-                "infersan: %s mode, checking %s; trace in %s",
-                monitor.settings.mode.value,
-                ", ".join(self.replica.rules.names),
-                monitor.settings.directory / monitor.run,
-            )
+        self.is_reached = False
+        duties.declare(monitor, scheduler, place, self)
 
     def _hook_steps(self, scheduler: Any) -> None:
         run, process = original(scheduler, "run_batch"), original(scheduler, "process_batch_result")
 
         def on_run(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            self.is_reached = True
             if batch.forward_mode.is_prebuilt():  # no model runs
                 return run(batch, *args, **kwargs)
             self.launched += bool(batch.reqs)
@@ -196,7 +193,9 @@ class SchedulerWatch:
             launch.iteration = batch.forward_iter or 0
             self._guarded(self._books.ran, launch)
             if not self.runner.has_run:
-                self._monitor.not_covered(_DEVICE_RULES, "a step did not reach the runner's hook")
+                # A speculative worker runs the model by ways of its own.
+                note = self._monitor.not_covered if self._is_speculative else self._monitor.missed
+                note(_DEVICE_RULES, "a step did not reach the runner's hook")
 
     def _phase(self, batch: Any) -> str:
         mode = batch.forward_mode
@@ -219,6 +218,9 @@ class SchedulerWatch:
         while self._siblings and self._siblings.heard:
             finding = self._siblings.heard.popleft()
             starts = self.rank.starts_since(finding.step)
+            # Their violation has short ids.
+            whole = ids.restorer([*starts, *(each.rid for each in self.verdicts._requests())])
+            finding.requests = [whole.get(name, name) for name in finding.requests]
             finding.starts = {r: starts[r] for r in finding.requests or starts if r in starts}
             if finding.starts:
                 self._late.append(finding)
@@ -226,7 +228,7 @@ class SchedulerWatch:
                 names = [name for name in finding.requests if self.verdicts.is_open(name)]
                 for name in names:
                     self.verdicts.fail(name)
-                self._siblings.failed(finding.identifier, names)
+                self._siblings.failed(finding.identifier, [*map(ids.shorten, names)])
         last = self.replica.last
         while last and self._late and self._late[0].step <= last.step:  # the books have its step
             self.replica.response.handle_late(self._late.pop(0), last)

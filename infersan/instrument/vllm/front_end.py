@@ -7,7 +7,7 @@ from the run's trace files.
 import weakref
 from typing import Any
 
-from infersan.instrument.hooks import Guard, Wrapper
+from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
 from infersan.monitor.process import Monitor
 
 MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
@@ -52,6 +52,22 @@ def on_router(monitor: Monitor) -> Wrapper:
         return wrapped(*args, **kwargs)
 
     return wrapper
+
+
+def note_if_rust(monitor: Monitor) -> None:
+    """vLLM's Rust front end runs none of these hooks. The process that starts it says so."""
+
+    def note() -> None:
+        monitor.open("launcher")
+        reason = "the Rust front end does not serve infersan's {}; `infersan watch` does"
+        monitor.not_covered(["metrics"], reason.format("series on /metrics"))
+        monitor.not_covered(["runbook"], reason.format("runbook"))
+
+    def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        Guard(monitor, "the note on the Rust front end", [])(note)
+        return wrapped(*args, **kwargs)
+
+    wrap_on_import(monitor, "vllm.v1.utils", "RustFrontendProcessManager.__init__", wrapper, [])
 
 
 def _add_runbook(app: Any) -> None:

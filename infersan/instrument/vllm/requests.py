@@ -6,6 +6,7 @@ from typing import Any
 
 from infersan.events import Adapter, Origin, Tokens
 from infersan.events.transfers import Inputs
+from infersan.ids import shorten
 
 _ATTRIBUTE = "_infersan"
 _LONGEST_TRACEPARENT = 128  # 55 characters today; a later version may append fields
@@ -22,9 +23,9 @@ class Arrival:
     def __init__(self, request: Any) -> None:
         lora = request.lora_request
         self.origin = Origin(
-            name=getattr(request, "external_req_id", None) or request.request_id,
-            salt=request.cache_salt or None,
-            adapter=Adapter(lora.lora_int_id, lora.lora_name) if lora else None,
+            name=shorten(getattr(request, "external_req_id", None) or request.request_id),
+            salt=shorten(request.cache_salt) if request.cache_salt else None,
+            adapter=Adapter(lora.lora_int_id, shorten(lora.lora_name)) if lora else None,
             mixes_embeddings=request.prompt_is_token_ids is not None,
             continues=bool(request.resumable),
         )

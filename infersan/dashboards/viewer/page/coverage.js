@@ -8,6 +8,8 @@ function verdict() {
   if (!trace.complete)
     return ["warn", "No violation in what could be read, but what could not may hold some"];
   if (!trace.runs.length) return ["warn", "Nothing was checked: there is no run here"];
+  if (trace.runs.some((run) => !run.fully_checked))
+    return ["warn", "Not fully checked: a part of infersan should have run and did not"];
   if (!sum(Object.values(trace.checks))) return ["warn", "Nothing was checked: no rule made a check"];
   return ["good", "No violation in what was checked"];
 }
@@ -109,7 +111,7 @@ function coveragePanel() {
     listed("Lost for lack of room", tally(trace.lost)),
     listed(
       "Not covered",
-      trace.not_covered.map((gap) => [el("b", gap.invariant), `: ${gap.reason}`]),
+      trace.not_covered.map((gap) => [el("b", gap.invariant), `: ${gap.reason}`, gap.missed && el("b.bad", " (should have run)")]),
     ),
     listed("Paths run live", tally(trace.paths)),
     listed("Forward passes that were not live", tally(trace.not_live)),

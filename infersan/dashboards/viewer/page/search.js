@@ -194,7 +194,9 @@ function searchPanel(typed = "") {
   ]);
   const [, word, digits] = /^(block|step|)[\s:#=]*(\d[\d,]*)$/.exec(needle) ?? [];
   const n = digits && Number(digits.replaceAll(",", ""));
-  const requests = word ? names.filter((name) => name === text) : names.filter(matches);
+  const requests = word
+    ? names.filter((name) => name === text)
+    : unique([...names.filter(matches), ...shortenedFrom(text, names)]);
   const stepped =
     digits && word !== "block" ? trace.engines.filter((engine) => columnOf(engine, n) !== undefined) : [];
   const block = digits && word !== "step" && blockPanel(n);

@@ -28,7 +28,11 @@ function showCauses(current) {
   if (hadFocus) chosen?.focus();
 }
 
-function actionText({ action, action_detail: detail, tokens_escaped: escaped }) {
+function actionText({ action, action_detail: detail, tokens_escaped: escaped, tokens_escaped_so_far: soFar }) {
+  if (escaped === null) {
+    const sent = soFar ? `at least ${counted(soFar, "suspect token")} sent` : "suspect tokens not counted";
+    return [detail || action, "; ", el("b.bad", sent)];
+  }
   if (escaped) return [detail || action, "; ", el("b.bad", `${counted(escaped, "suspect token")} sent`)];
   return action === "reported"
     ? detail || "reported; nothing was held back"

@@ -1,0 +1,42 @@
+"""Which rules will make checks on this server, and by when each must have made one."""
+
+import weakref
+from typing import Any
+
+from infersan.monitor.process import Monitor
+from infersan.trace.duties import DECODED, WORKED
+
+_UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]
+
+
+def declare(monitor: Monitor, scheduler: Any, place: Any, watch: Any) -> None:
+    """The first rank also writes the start-up line. `watch` is its `SchedulerWatch`."""
+    idle = _idle(monitor, scheduler, has_loads=watch.replica.ledger.layout.has_loads)
+    rules = [rule for rule in watch.replica.rules.names if rule not in idle]
+    if watch.leads:
+        monitor.greet(rules)
+    monitor.expect(rules)
+    lag = 2 * place.pp_size + 3  # the books get a step only with its result
+    monitor.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
+    if place.pp_rank == place.pp_size - 1:
+        monitor.expect({"device.finite"} & {*rules}, DECODED, lag)
+
+    engine, hooks = weakref.proxy(scheduler), weakref.proxy(watch)
+    before = scheduler.forward_ct
+
+    def is_bypassed() -> bool | None:
+        steps = engine.forward_ct - before
+        return False if hooks.is_reached else (steps > 1 or None)
+
+    monitor.duties.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
+
+
+def _idle(monitor: Monitor, scheduler: Any, *, has_loads: bool) -> set[str]:
+    needs = [
+        (_UNCHECKED, False),
+        (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),
+        (["kv.identity"], not getattr(scheduler.tree_cache, "disable", False)),
+        (["collective.agreement"], monitor.settings.deep),
+        (["device.finite"], scheduler.is_generation),
+    ]
+    return {rule for rules, is_met in needs if not is_met for rule in rules}

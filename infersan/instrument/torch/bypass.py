@@ -1,0 +1,41 @@
+"""Notices a default process group that was made past the hook on `init_process_group`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.monitor.process import Monitor
+
+_MODULE = "torch.distributed.distributed_c10d"
+
+
+class Bypass:
+    """A caller may have imported that function by name before `infersan.attach()` wrapped it."""
+
+    def __init__(self, monitor: Monitor, guard: Guard) -> None:
+        self._monitor = monitor
+        self._is_expected = False
+
+        def on_default(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+            guard(self._look, *args[:1] or [kwargs.get("pg")])
+            return wrapped(*args, **kwargs)
+
+        wrap_on_import(monitor, _MODULE, "_update_default_pg", on_default, [])
+
+    @contextlib.contextmanager
+    def expected(self) -> Iterator[None]:
+        self._is_expected = True
+        try:
+            yield
+        finally:
+            self._is_expected = False
+
+    def _look(self, group: Any) -> None:
+        if group is not None and not self._is_expected and group.size() > 1:
+            self._monitor.open("rank")
+            self._monitor.missed(
+                ["collective.sequence", "collective.stall"],
+                "init_process_group was imported by name before infersan.attach(); "
+                "call attach() after it instead",
+            )
