@@ -90,8 +90,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         torch.stand_down()
     else:
         monitor = Monitor(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
-        if settings.mode is Mode.STRICT:
-            monitor.fail_at_exit_if_stopped()
+        monitor.outlive_children(is_first=is_first)
     _attached[engine] = monitor
     releases.note_if_untested(monitor, engine, hooks.describe()["engine_version"])
     if settings.stall_seconds >= settings_module.NEVER:

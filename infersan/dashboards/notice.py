@@ -103,7 +103,7 @@ def plain(notice: Notice) -> dict[str, Any]:
     return as_json(notice.violation) | {
         "host": notice.origin.host,
         "held_back": notice.held_back,
-        "update": notice.is_update,
+        **({"update": True} if notice.is_update else {}),
         "test": notice.is_test,
         "view_command": notice.view_command,
         "runbook": notice.runbook,

@@ -1,7 +1,7 @@
 """The kinds of receiver, and how a URL tells which it is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,7 +17,8 @@ class Format:
     each_request: bool = False  # whether other requests make another cause
     spacing_seconds: float = 0.0
     resend_for_seconds: float = 0.0
-    takes_update: Callable[[Notice], bool] = lambda _: False  # without telling a person again
+    # Whether it can be given an alert's final count without telling a person again.
+    takes_update: Callable[[Notice], bool] = field(default=lambda _: False, compare=False)
 
 
 # A program may act on the requests that an alert names. A person wants to hear of a cause once.

@@ -46,7 +46,10 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "checks": family(counters, "checks/"),
         "paths": family(counters, "paths/"),
         "not_live": family(counters, "runs/"),
-        "not_covered": _distinct(gap for run in runs for gap in run.gaps),
+        "not_covered": [
+            {name: value for name, value in gap.items() if value is not False}
+            for gap in _distinct(gap for run in runs for gap in run.gaps)
+        ],
         "errors": _distinct(error for run in runs for error in run.errors),
         "fixes": _distinct(fix for run in runs for fix in run.fixes),
         "lost": {what: number for what, number in family(counters, "lost/").items() if number},
@@ -110,7 +113,7 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
 
 
 def _gaps(summary: dict[str, Any], *, missed: bool) -> list[str]:
-    gaps = (gap for gap in summary["not_covered"] if gap["missed"] == missed)
+    gaps = (gap for gap in summary["not_covered"] if ("missed" in gap) == missed)
     return [f"{gap['invariant']}: {gap['reason']}" for gap in gaps]
 
 

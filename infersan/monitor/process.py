@@ -20,7 +20,7 @@ from infersan.events import Finding
 from infersan.monitor.duties import Duties
 from infersan.records import Duty, FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
-from infersan.trace import health, reader
+from infersan.trace import health, reader, remains
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
 STRICT_EXIT_CODE = 1
@@ -291,21 +291,26 @@ class Monitor:
         except Exception as error:  # the engine's own shutdown comes next
             self.broke("the last flush", error, [])
 
-    def fail_at_exit_if_stopped(self) -> None:
-        """Under `strict`, for the run's first process: a server whose engine core has stopped
+    def outlive_children(self, *, is_first: bool) -> None:
+        """As it exits, a run's first process closes the traces of those that were killed.
+
+        Under `strict`, each takes on the run's verdict: a server whose engine core has stopped
         shuts down in order, and would exit with 0."""
         pid = os.getpid()
 
-        def check() -> None:
+        def at_exit() -> None:
             folder = self.settings.directory / self.run
-            if os.getpid() == pid and folder.is_dir():
-                for run in reader.read(folder):
-                    is_sound = all(each.severity == "hazard" for each in run.violations)
-                    if not (is_sound and run.is_fully_checked):
-                        self._stop_if_strict()
+            if os.getpid() != pid or not folder.is_dir():
+                return
+            if is_first:
+                remains.close_all(folder)
+            for run in reader.read(folder) if self.settings.mode is Mode.STRICT else ():
+                is_sound = all(each.severity == "hazard" for each in run.violations)
+                if not (is_sound and run.is_fully_checked):
+                    self._stop_if_strict()
 
-        atexit.register(check)
-        multiprocessing.util.Finalize(None, check, exitpriority=-1)
+        atexit.register(at_exit)
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=-1)
 
     def _stop_if_strict(self) -> None:
         if self.settings.mode is not Mode.STRICT:

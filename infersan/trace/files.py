@@ -41,6 +41,18 @@ def create(path: Path) -> BinaryIO:
     return open(path, "x+b", opener=opener)
 
 
+def replace(path: Path, parts: list[bytes]) -> None:
+    """A reader sees the old file or the new one, whole."""
+    draft = path.with_name(path.name + ".tmp")
+    file = create(draft)
+    try:
+        with file:
+            file.writelines(parts)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def create_locked(path: Path, undo: contextlib.ExitStack) -> BinaryIO:
     """A live process's file. `undo` removes it, and its folder if that is then empty."""
     make_folder(path.parent)

@@ -186,13 +186,7 @@ class Writer(BaseWriter):
         if journal.REGION in parts and not self._header.ended:
             parts[journal.REGION] = journal.retired(parts[journal.REGION])
         self._header.regions = lay_out({name: len(part) for name, part in parts.items()})
-        draft = self.path.with_name(self.path.name + ".tmp")
-        try:
-            with files.create(draft) as file:
-                file.writelines([pack_header(self._header), *parts.values()])
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        files.replace(self.path, [pack_header(self._header), *parts.values()])
 
 
 def _regions(size: int) -> dict[str, tuple[int, int]]:

@@ -172,13 +172,15 @@ def test_long_ids_are_not_kept_and_leave_room_for_the_diagnosis():
 def test_ranks_leave_small_and_ended_traces_after_sigterm(tmp_path, report):
     with parallel.engine(tmp_path, parallel.TP, env={"INFERSAN": "strict"}) as engine:
         assert engine.wrong_answers() == []
-        assert engine.stop() == 0
+        engine.stop()
         assert eventually(lambda: not report()[1]["runs"][0]["live"], 30)
     (run,) = read(engine.trace)
     assert [(p.ended > 0, p.path.stat().st_size < 4 << 20) for p in run.processes] == [
         (True, True)
     ] * 3, engine.server.log.read_text()[-3000:]
     assert report()[0] == 0
+    assert list(run.records()) and not run.problems
+    assert "INFERSAN=strict" not in engine.server.log.read_text()
 
 
 def test_a_strict_server_exits_with_an_error_once_a_rule_is_off(tmp_path, report):

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Step
 from infersan.trace.reader import read
 from lab.models import prompt
@@ -173,3 +174,28 @@ def test_an_order_reaches_every_pipeline_stage(tmp_path):
 def test_a_wrong_value_stops_start_up_though_sglang_swallows_a_plugins_errors(tmp_path):
     with pytest.raises(ServerFailed, match="did you mean contain"):
         serve(tmp_path, env={"INFERSAN": "contian"}).__enter__()
+
+
+def test_long_ids_are_shortened_and_the_start_up_line_names_the_rules_that_check(tmp_path):
+    name = "x" * 30_000
+    with serve(tmp_path, env={"INFERSAN": "strict"}) as server:
+        for suffix in "ab":
+            assert server.generate(name + suffix, SHARED, 12).tokens == server.right(SHARED, 12)
+        report = server.report()
+        server.process.terminate()
+        assert eventually(lambda: not server.report()["runs"][0]["live"], 60)
+    (run,) = read(server.trace)
+    admitted = {record.request for record in run.records() if isinstance(record, Admitted)}
+    assert admitted >= {shorten(name + "a"), shorten(name + "b")}
+    named = re.search("checking (.*); trace", server.log.read_text())[1].split(", ")
+    assert sorted(named) == [rule for rule, checks in report["checks"].items() if checks]
+    assert run.is_fully_checked and all(process.ended for process in run.processes)
+
+
+def test_a_rule_that_raises_ends_a_strict_server(tmp_path):
+    env = {"INFERSAN": "strict", "LAB_FAULT": "lab.mishaps:broken_identity"}
+    with serve(tmp_path, env=env) as server:
+        server.generate("first", SHARED, 2)
+        with server.sent("hit", SHARED, 2):
+            assert eventually(lambda: server.process.exitcode, 90)
+    assert "kv.identity" in server.report()["runs"][0]["missed"]

@@ -224,3 +224,33 @@ def test_the_command_says_why_an_alert_was_refused(receiver, capsys, answer, rea
 def test_bad_usage_sends_nothing_and_quotes_no_url(receiver, capsys, words, reason):
     code, said = command(capsys, *(w.replace("URL", f"{receiver.url}/s3cret") for w in words))
     assert (code, reason in said, receiver.requests) == (2, True, [])
+
+
+@pytest.mark.parametrize(("form", "posts"), [("json", 2), ("alertmanager", 2), ("slack", 1)])
+def test_the_final_count_follows_once_and_pages_nobody(receiver, form, posts):
+    log, now = Log(), time.time_ns()
+    announcer = Announcer(receiver.url, log, format=form)
+    announcer.announce(violation(time=now, counting=True))
+    announcer.flush(PATIENCE)
+    for _ in range(2):
+        announcer.conclude(violation(time=now, revision=2, tokens_escaped=29))
+    announcer.flush(PATIENCE)
+    bodies = [body for _, _, body in receiver.requests]
+    assert len(bodies) == posts
+    assert ["not known yet" in log.all()[0], "29 suspect" in log.all()[1]] == [True, True]
+    if form == "json":
+        assert [(b["tokens_escaped"], b.get("update")) for b in bodies] == [
+            (None, None),
+            (29, True),
+        ]
+    elif form == "alertmanager":
+        assert bodies[0][0]["labels"] == bodies[1][0]["labels"]
+        assert "29 suspect tokens" in bodies[1][0]["annotations"]["description"]
+
+
+def test_an_alert_that_had_its_count_gets_no_update(receiver):
+    announcer = Announcer(receiver.url, log := Log())
+    announcer.announce(violation(action="failed"))
+    announcer.conclude(violation(action="failed", revision=2))
+    announcer.flush(PATIENCE)
+    assert len(receiver.requests) == len(log.all()) == 1

@@ -9,6 +9,7 @@ import pytest
 from infersan import calls
 from infersan.cli import main
 from infersan.events.collectives import Group
+from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Gap, InternalError, Step
 from infersan.trace.reader import read
 from tests.unit.traces import SMALL, record_run, start, step, violation
@@ -264,3 +265,15 @@ def test_damaged_files_are_named_and_the_rest_is_shown(view, recorded, tmp_path)
     assert "damaged files: 2 problems" in page.inner_text("#strip")
     page.keyboard.press("c")
     assert "noise.infersan" in panel(page)
+
+
+def test_a_shortened_id_is_found_by_its_head_and_by_the_whole(view, tmp_path):
+    wholes = ["é-" + "x" * 3000 + end for end in "ab"]
+    names = [shorten(f"cmpl-{whole}-0") for whole in wholes]
+    record_run(tmp_path / "traces", violation(requests=names))
+    page = view(tmp_path / "traces")
+    assert "2 requests" in search(page, wholes[0][:20])
+    for text in (wholes[1], f"cmpl-{wholes[1]}", f"cmpl-{wholes[1]}-0", names[1]):
+        search(page, "nothing")
+        search(page, text)
+        assert page.inner_text("#panel h1") == names[1]
