@@ -64,8 +64,9 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         _say(f"serving /health and /metrics on http://{host}:{sidecar.server_address[1]}")
     _say(f"watching {root}" + ("" if root.exists() else ", which does not exist yet"))
     while True:
-        printer.show(follower.look()[0], last=stop.is_set())
-        if stop.is_set():
+        last = stop.is_set()  # before the look, which must see all that came before the signal
+        printer.show(follower.look()[0], last=last)
+        if last:
             printer.announcer.flush(3)
             return "", 0
         stop.wait(_PERIOD_SECONDS)

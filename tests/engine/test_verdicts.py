@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import io
 import json
 import re
@@ -13,9 +14,9 @@ import pytest
 from infersan.cli import main
 from infersan.ids import shorten
 from infersan.trace.reader import read
-from lab import driver, mishaps, models, oracle, parallel
+from lab import driver, mishaps, models, oracle, parallel, store
 from lab.driver import Job
-from lab.faults import scheduler, worker
+from lab.faults import scheduler
 from lab.isolate import ChildExited, isolated
 from lab.scenarios import prompt
 from lab.trial import trial
@@ -111,6 +112,19 @@ def test_strict_stops_for_a_rule_that_makes_no_check(serve):
         serve("strict", after=bypass_logits)
 
 
+def test_a_connector_whose_factory_was_renamed_is_missed_only_if_there_is_one(serve, report):
+    def rename():
+        importlib.import_module("vllm.distributed.kv_transfer.kv_connector.factory")
+        mishaps.rename("create_connector")
+
+    serve("strict", rename)
+    assert report()[0] == 0
+    serve("1", rename, kv_transfer_config=store.config())
+    code, found = report()
+    assert (code, "transfer.order" in found["runs"][1]["missed"]) == (3, True)
+    assert "the worker's connector" in str(found["not_covered"])
+
+
 def test_a_rule_that_is_skipped_is_a_gap_and_no_failure(serve, report):
     serve("strict", after=bypass_logits, env={"INFERSAN_SKIP": "device.finite"})
     code, found = report()
@@ -138,9 +152,9 @@ def test_the_start_up_line_names_exactly_the_rules_that_make_checks(serve, repor
 
 
 def test_the_count_of_escaped_tokens_is_stated_only_once_it_is_known(serve, report):
-    _, log = serve("1", worker.stale_position)
+    _, log = serve("1", scheduler.colliding_hashes)
     escaped = report()[1]["violations"][0]["tokens_escaped"]
-    assert escaped > 0
+    assert escaped == 8
     assert log.count("is not known yet") == log.count("final count") == 1
     assert f": {escaped} suspect tokens were sent" in log
 

@@ -1,6 +1,8 @@
 """Notices a default process group that was made past the hook on `init_process_group`."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +34,9 @@ class Bypass:
             self._is_expected = False
 
     def _look(self, group: Any) -> None:
-        if group is not None and not self._is_expected and group.size() > 1:
+        # Some programs swap the default group for a while, by the same function.
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if group and not self._is_expected and "init_process_group" in callers and group.size() > 1:
             self._monitor.open("rank")
             self._monitor.missed(
                 ["collective.sequence", "collective.stall"],
