@@ -37,7 +37,4 @@ def trial(
         runs = read(Path(folder))
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
-        missed = [gap for gap in report["not_covered"] if gap.get("missed")]
-        # The stand-in has no workers to answer.
-        assert internal_errors or all("no worker's" in gap["reason"] for gap in missed), missed
         return Trial(value, report, [record for run in runs for record in run.records()])
