@@ -46,7 +46,7 @@ def wrap_on_import(
         try:
             wrapt.wrap_function_wrapper(imported, name, wrapper)
         except Exception:
-            monitor.not_covered(invariants, f"this engine version has no {module}.{name}")
+            monitor.unhooked(invariants, f"this engine version has no {module}.{name}")
 
     wrapt.register_post_import_hook(attach, module)
 

@@ -4,6 +4,7 @@ import sys
 import zlib
 
 from infersan.events import Admission, BlockId
+from infersan.ids import shorten
 
 SOUND = sys.maxsize
 
@@ -122,6 +123,7 @@ class Sequence:
             self._checksum(base)
             self._base, self.tokens = base, self.tokens[base : self.cursor]
         self.sealed = True
+        self.request = shorten(self.request)  # the engine's id holds the client's
         self.tables = []
         self.sources = []
 

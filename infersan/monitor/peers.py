@@ -12,6 +12,7 @@ from infersan.events.collectives import Group, Life, Pose, RankView
 from infersan.trace import journal
 from infersan.trace.journal import Listing, Read
 from infersan.trace.neighbours import Neighbour, Neighbours
+from infersan.trace.pauses import PAUSES
 
 _SENT_CALLS = 512
 _RETRY_SECONDS = 30
@@ -29,9 +30,10 @@ class Pulse:
     def __init__(self, period: float) -> None:
         self._patience = max(_SILENCE, 3 * period)
         self._seen: dict[object, tuple[object, float]] = {}
+        PAUSES.follow()  # a peer that was paused with us has had no chance to beat
 
     def take(self, who: object, beat: object, view: RankView, stopped: Life) -> None:
-        now = time.monotonic()
+        now = PAUSES.clock()
         if who not in self._seen or self._seen[who][0] != beat:
             self._seen[who] = beat, now
         view.quiet = now - self._seen[who][1]

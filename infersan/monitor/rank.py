@@ -4,7 +4,9 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 
+from infersan import ids
 from infersan.events import Finding, Orders, RequestId, Stamp, Verdict
+from infersan.monitor.duties import Occasions
 from infersan.monitor.process import Monitor
 from infersan.monitor.response import worker_violation_id
 from infersan.monitor.rules import Rules
@@ -39,6 +41,7 @@ class Rank:
     def _open(self) -> None:
         self._writer = self._monitor.open("worker")
         self._rules = Rules(self._monitor, self._writer, self._without)
+        self._occasions = Occasions(self._writer)
         self._slots: dict[tuple[RunKind, str], int] = {}
 
     def ordered(self, orders: Orders) -> None:
@@ -47,6 +50,8 @@ class Rank:
             self._monitor.join(stamp.sender.run)
             self._open()
         self._stamp = stamp
+        if self._occasions.are_wanted:
+            self._occasions.count(orders)
         if orders.finished or orders.enrolments or stamp.names:
             self._turn_over(orders)
             rows = [*rows, *(each.request for each in orders.enrolments)]
@@ -62,12 +67,20 @@ class Rank:
         for request in orders.finished:
             name = self._names.pop(request, None)
             if self._history is not None and name:
-                self._finished.append((request, name))
+                if (short := ids.shorten(request)) != request:  # it is kept long after its end
+                    self._rename(request, short)
+                self._finished.append((short, name))
         if orders.stamp.names:
             self._names.update(orders.stamp.names)
         if self._named:
             over = {*orders.finished, *(enrolment.request for enrolment in orders.enrolments)}
             self._named = {entry for entry in self._named if entry[0] not in over}
+
+    def _rename(self, old: RequestId, new: RequestId) -> None:
+        assert self._history is not None
+        for index, (step, rows, starts) in enumerate(self._history.copy()):
+            if old in rows:
+                self._history[index] = step, [new if row == old else row for row in rows], starts
 
     def keep_history(self) -> None:
         """For the two methods below, which another thread calls about a step that may be over."""

@@ -12,6 +12,7 @@ from infersan.events.transfers import (
     TransferOrders,
     Wire,
 )
+from infersan.ids import shorten
 from infersan.invariants import transit as facts
 from infersan.invariants.facts import Dispatched, Rows
 from infersan.invariants.sequence import Sequence
@@ -35,9 +36,8 @@ class RankTransfers(Transfers):
         self, request: RequestId, peer: str, start: int, end: int, blocks: list[BlockId]
     ) -> Transit:
         """The peer is told to write these blocks, once it has computed them."""
-        load = Transit(
-            next(self._serials), "load", request, Origin(request, None, None), peer, start, end
-        )
+        origin = Origin(shorten(request), None, None)
+        load = Transit(next(self._serials), "load", request, origin, peer, start, end)
         load.blocks, load.awaits_peer = set(blocks), True
         self._issue(load)
         self._response.judge(self.books.overlaps(load))

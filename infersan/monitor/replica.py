@@ -192,9 +192,8 @@ class Replica:
         self._awaits_workers = heard < self._workers and not step.counts
         if heard < self._workers and step.counts:
             reason = f"the hooks of only {heard} of {self._workers} workers answered"
-            self._monitor.not_covered(
-                self._worker_rules, reason if heard else "no worker's hooks answered"
-            )
+            note = self._monitor.missed if self.identity.relayed else self._monitor.not_covered
+            note(self._worker_rules, reason if heard else "no worker's hooks answered")
 
 
 def _lengths(outputs: Collection[Batch]) -> list[int]:

@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from infersan import ids
 from infersan.events import Finding, Identity, RequestId
 from infersan.invariants import device_taint, lineage
 from infersan.invariants.facts import Dispatched
@@ -37,6 +39,7 @@ class Response:
             self.containment = Containment(ledger, levers)
         # Requests left running on suspect data, and the violations that count their tokens.
         self.escaping: dict[RequestId, list[Violation]] = {}
+        self._counting = Counter[str]()  # how many of those each violation waits for
 
     def handle(self, finding: Finding, step: Dispatched) -> None:
         victims = self._victims(finding, step)
@@ -57,6 +60,10 @@ class Response:
     def handle_late(self, finding: Finding, step: Dispatched) -> None:
         """For a fault in an earlier step. A request that has been sent a token since then fails."""
         assert finding.starts is not None
+        # A request that has ended is known by its short id, here and in the worker.
+        whole = ids.restorer(s.request for s in self._ledger.open_sequences())
+        starts = {ids.shorten(request): start for request, start in finding.starts.items()}
+        finding.starts = {whole.get(request, request): start for request, start in starts.items()}
         victims = lineage.since(self._ledger, finding.starts, finding.step)
         sent = {s: s.sampled_from(finding.starts.get(s.request, s.cursor)) for s in victims}
         is_news = any(s.bad_from == SOUND for s in victims)
@@ -80,6 +87,7 @@ class Response:
         if finding.spoiled:
             affected, _, outcome = self._condemn(finding, [])
             self._account(violation, [], affected, outcome)
+            violation.counting = finding.severity == "corruption"  # its own request may yet read it
         if self.containment and finding.severity != "hazard":
             own = self.containment.contain_transfer(finding, transit)
             violation.action = violation.action if own.action == "reported" else own.action
@@ -127,7 +135,10 @@ class Response:
             violation.action, violation.action_detail = outcome
         else:
             for sequence in affected:
-                self.escaping.setdefault(sequence.request, []).append(violation)
+                if sequence.preempted or sequence.request in self._ledger.live:
+                    self.escaping.setdefault(sequence.request, []).append(violation)
+                    self._counting[violation.id] += 1
+        violation.counting = violation.id in self._counting
 
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:
         """For what is never contained. Touches no books, so the watchdog may call it."""
@@ -142,6 +153,10 @@ class Response:
                     self._revise(violation)
         for request in ended:
             for violation in self.escaping.pop(request, ()):
+                self._counting[violation.id] -= 1
+                if not self._counting[violation.id]:
+                    del self._counting[violation.id]
+                    violation.counting = False
                 self._revise(violation)
 
     def _revise(self, violation: Violation) -> None:

@@ -125,7 +125,9 @@ class _Speaker:
 
 def _first_revision(violation: Violation) -> Violation:
     changes = {"revision": 0, "action": "reported", "action_detail": "", "tokens_escaped": 0}
-    return msgspec.structs.replace(violation, **changes)
+    return msgspec.structs.replace(
+        violation, **changes, counting=violation.severity == "corruption"
+    )
 
 
 def _as_finding(violation: Violation) -> Finding:

@@ -6,6 +6,7 @@ from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
 from infersan.events import Origin
+from infersan.ids import shorten
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.sglang.receipts import Receipts
 from infersan.monitor.process import Monitor
@@ -135,6 +136,9 @@ class _Sends:
                 self._open[request.rid] = request, request.disagg_kv_sender
                 sequence = self._watch.replica.ledger.live.get(request.rid)
                 blocks = set(sequence.tables[0]) if sequence else set()
-                origin, end = Origin(request.rid, None, None), len(request.origin_input_ids)
+                origin, end = (
+                    Origin(shorten(request.rid), None, None),
+                    len(request.origin_input_ids),
+                )
                 transfers.sending(request.rid, origin, end, blocks, request.pending_bootstrap)
         transfers.between_steps(self._watch.launched + 1)

@@ -8,6 +8,7 @@ import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES
 from infersan.instrument.hooks import Guard
+from infersan.instrument.torch.bypass import Bypass
 from infersan.monitor.process import Monitor
 
 _guards: list[Guard] = []
@@ -21,13 +22,15 @@ def describe() -> dict[str, str]:
 
 
 def around(name: str, wrapper: Any) -> None:
-    """Wraps a function of torch.distributed under both of its names, once that is imported."""
+    """Wraps a function of torch.distributed under each of its names, once that is imported."""
 
     def attach(module: ModuleType) -> None:
         if hasattr(module, name):
             wrapped = wrapt.FunctionWrapper(getattr(module, name), wrapper)
             setattr(module, name, wrapped)
             setattr(module.distributed_c10d, name, wrapped)
+            if hasattr(mesh := getattr(module, "device_mesh", None), name):
+                setattr(mesh, name, wrapped)
 
     wrapt.register_post_import_hook(attach, "torch.distributed")
 
@@ -49,7 +52,8 @@ def install(monitor: Monitor) -> None:
         groups.follow_program(monitor)
 
     def on_init(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
+        with bypass.expected():
+            result = wrapped(*args, **kwargs)
         guard(begin)
         return result
 
@@ -57,5 +61,6 @@ def install(monitor: Monitor) -> None:
         if module.is_available() and module.is_initialized():
             guard(begin)
 
+    bypass = Bypass(monitor, guard)
     around("init_process_group", on_init)
     wrapt.register_post_import_hook(on_import, "torch.distributed")

@@ -9,6 +9,7 @@ from infersan.catalog import COLLECTIVE_RULES
 from infersan.events.collectives import Declared, Sketch
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.torch import runs
+from infersan.instrument.vllm import duties
 from infersan.monitor import crew
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
@@ -95,6 +96,8 @@ class ParallelWatch:
         self._thread = watch.thread
         self._drafter_followed = False
         self._declared_in = 0
+        if worker.vllm_config.parallel_config.tensor_parallel_size > 1:
+            duties.of_collectives(monitor, self._groups.world)
         self._step = 0, 0, ""
         self._agreement = Agreement(monitor, self._runner)
         writer = monitor.open("worker")

@@ -7,7 +7,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, connector, layout, relay
+from infersan.instrument.vllm import compat, connector, duties, layout, relay
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.parallel import is_parallel
 from infersan.instrument.vllm.pool import PoolWatch
@@ -32,7 +32,7 @@ def confirm(monitor: Monitor, core: Any) -> None:
         watch.queues.workers = [worker.proc.pid for worker in workers if hasattr(worker, "proc")]
     else:
         monitor.open("engine core")
-        monitor.not_covered(RULES, f"no hook attached to {type(core.scheduler).__name__}")
+        monitor.missed(RULES, f"no hook attached to {type(core.scheduler).__name__}")
 
 
 def weights_changed(core: Any) -> None:
@@ -77,13 +77,7 @@ class SchedulerWatch:
         monitor.requests_in_flight = lambda: [
             sequence.name for step in ledger.in_flight.copy() for sequence in step.rows.sequences
         ]
-        settings = monitor.settings
-        monitor.log.info(
-            "infersan: %s mode, checking %s; trace in %s",
-            settings.mode.value,
-            ", ".join(self.replica.rules.names),
-            settings.directory / monitor.run,
-        )
+        duties.of_scheduler(monitor, scheduler, self.replica)
 
     def _hook(self, scheduler: Any, monitor: Monitor) -> None:
         cls, alive = type(scheduler), weakref.ref(scheduler)

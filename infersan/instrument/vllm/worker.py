@@ -13,6 +13,7 @@ from infersan.instrument.vllm import (
     adapters,
     compat,
     drafter,
+    duties,
     parallel,
     ray_graph,
     recurrent,
@@ -43,12 +44,12 @@ def attach(monitor: Monitor, wrapper: Any) -> None:
     if parallel.is_parallel(worker.vllm_config):
         Guard(monitor, "joining the run", [])(parallel.join_run, monitor, worker.vllm_config)
     monitor.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
-    runner = type(worker.model_runner)
+    runner, rules = type(worker.model_runner), duties.of_worker(monitor, worker)
     readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
     if readers:
         _watches.add(WorkerWatch(monitor, worker, readers[0]))
     else:
-        monitor.not_covered(RULES, f"the model runner {runner.__name__} is not known")
+        monitor.missed(rules, f"the model runner {runner.__name__} is not known")
 
 
 def _follow_graphs(monitor: Monitor, worker: Any, reader: RunnerReader, rank: Rank) -> Any:
@@ -116,6 +117,7 @@ class WorkerWatch:
             self._checks = False
             monitor.not_covered(RULES, "prefill context parallelism splits the rows")
         self._checks &= not getattr(config.model_config, "is_diffusion", False)
+        self._checks &= not duties.only_encodes(config)
 
         self._parallel: parallel.ParallelWatch | None = None
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
@@ -194,10 +196,13 @@ class WorkerWatch:
     def _ordered(self, step: Any, stamp: Stamp) -> None:
         reader = self._reader
         if reader.checking:
-            self._monitor.not_covered(RULES, "a step ran without reaching the runner's hook")
+            self._monitor.missed(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
         self._unheard &= stamp.sender.relayed
         if self._stamp is None:
+            transfer = reader.runner.vllm_config.kv_transfer_config
+            if transfer and transfer.is_kv_transfer_instance and self._connector is None:
+                self._monitor.missed(TRANSFER_RULES, "no hook attached to the worker's connector")
             if reader.runner.lora_config:
                 guard = Guard(self._monitor, "the hook on adapter slots", RULES)
                 guard(adapters.follow, reader, guard)
