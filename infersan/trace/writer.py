@@ -66,8 +66,13 @@ class BaseWriter:
                 self._slots[name] = slot
             return self._slots[name]
 
+    def counters(self) -> dict[str, int]:
+        with self._lock:
+            counts = self.counts.tolist()
+            return {name: counts[slot] for name, slot in self._slots.items()}
+
     def keep(self, record: Record) -> None:
-        """Stores a Violation, Gap, InternalError or FixState apart from the ring. Thread-safe."""
+        """Stores a finding or a note apart from the ring. Thread-safe."""
 
     @property
     def is_deleted(self) -> bool:
@@ -181,13 +186,7 @@ class Writer(BaseWriter):
         if journal.REGION in parts and not self._header.ended:
             parts[journal.REGION] = journal.retired(parts[journal.REGION])
         self._header.regions = lay_out({name: len(part) for name, part in parts.items()})
-        draft = self.path.with_name(self.path.name + ".tmp")
-        try:
-            with files.create(draft) as file:
-                file.writelines([pack_header(self._header), *parts.values()])
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        files.replace(self.path, [pack_header(self._header), *parts.values()])
 
 
 def _regions(size: int) -> dict[str, tuple[int, int]]:
