@@ -12,8 +12,10 @@ _EXCUSES = {
     "compiling": re.compile(
         r"torch/(_dynamo/(convert_frame|output_graph)|_inductor/(compile_fx|async_compile|codecache)"
         r"|utils/cpp_extension)|triton/(compiler/|runtime/build)|flashinfer/jit/"
-        r"|deep_gemm/jit|tilelang/(jit|engine)|cutlass/base_dsl|numba/core/compiler"
+        r"|tilelang/(jit|engine)|cutlass/base_dsl|numba/core/compiler"
         r"|vllm/compilation/(backends|compiler_interface)|tvm_ffi/cpp/"
+        # DeepGEMM compiles inside the call that first launches a kernel.
+        r"|/deep_gemm/|vllm/utils/deep_gemm|deep_gemm_warmup|deep_gemm_wrapper/compile_utils"
         r"|sglang/(kernels/jit/utils/compile/|srt/compilation/compiler_interface)"
     ),
     "loading": re.compile(

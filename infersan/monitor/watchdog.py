@@ -27,7 +27,7 @@ class Queues(Protocol):
     """A scheduler, as seen from another thread. Raises ReferenceError once it is gone."""
 
     thread: int
-    workers: list[int]  # their process ids, if they are not this process
+    workers: list[int]  # the ids of processes that are ranks of its model
 
     def inside_step(self) -> bool: ...
 

@@ -1,10 +1,14 @@
 """Collectives over gloo, in real vLLM and in plain torch: the culprit is named, and nobody else."""
 
+import threading
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from infersan.instrument.torch import groups
+from infersan.monitor import stacks
 from infersan.records import Collective
 from infersan.trace.reader import read
 from lab import hosts, parallel, programs, ranks
@@ -106,7 +110,34 @@ class TestVllm:
         assert engine.stop() is not None
 
 
+def test_a_call_into_vllms_deep_gemm_counts_as_compiling(monkeypatch):
+    from vllm.utils import deep_gemm
+
+    def look(*_, **__):
+        return stacks.glimpse(threading.get_ident()).excuse
+
+    monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
+    monkeypatch.setattr(deep_gemm, "_fp8_gemm_nt_impl", look)
+    assert (look(), deep_gemm.fp8_gemm_nt(is_deep_gemm_e8m0_used=False)) == ("", "compiling")
+
+
 class TestPlainTorch:
+    def test_every_operation_of_this_torch_is_recorded(self):
+        assert groups.unknown_operations(dist.ProcessGroup) == []
+
+    def test_an_operation_of_a_later_torch_is_reported(self, tmp_path, monkeypatch):
+        def program(_):
+            dist.group.WORLD.rendezvous().wait()
+            dist.group.WORLD.gather_single(torch.zeros(6), torch.zeros(2), dist.GatherOptions())
+
+        monkeypatch.setattr(dist.ProcessGroup, "rendezvous", dist.ProcessGroup.barrier, False)
+        monkeypatch.setattr(dist.ProcessGroup, "gather_single", lambda *_: None, False)
+        with ranks.world(program, tmp_path, env=ON) as world:
+            assert world.join() == [0, 0, 0]
+        reasons = {gap["reason"] for gap in world.report()["not_covered"]}
+        assert reasons == {"calls of ProcessGroup.rendezvous"}
+        assert [record.op for record in collectives(tmp_path)].count("gather") == 3
+
     @pytest.mark.parametrize("attach_first", [True, False], ids=["before_init", "after_init"])
     def test_a_healthy_program_is_silent(self, attach_first, tmp_path):
         with ranks.world(programs.varied, tmp_path, env=DEEP, attach_first=attach_first) as world:

@@ -48,6 +48,15 @@ def test_traffic_and_idleness_are_silent_and_leave_the_steps_on_record(tmp_path)
         assert calls[rank, 2, "decode", "all_gather"] == 1
 
 
+def test_a_wait_for_a_rank_in_deep_gemms_compiler_is_no_stall_and_one_for_a_slow_rank_is(tmp_path):
+    with serve(tmp_path, TP, env={**ON, "LAB_FAULT_SECONDS": str(LIMIT + 3)}) as server:
+        assert is_right(server, "victim-cold_gemm")
+        assert "cold_gemm" in server.log.read_text() and server.report()["violations"] == []
+        assert is_right(server, "victim-slow", prompt(2, 40))
+        found = {violation["invariant"] for violation in server.report()["violations"]}
+    assert found == {"step.progress", "collective.stall"}
+
+
 def test_a_skipped_all_reduce_names_the_rank_and_the_request(tmp_path):
     name = "victim-skipped-decoding"
     with serve(tmp_path, TP, env=ON) as server:

@@ -1,5 +1,6 @@
 """SGLang's scheduler, as the watchdog sees it from another thread."""
 
+import os
 import sys
 import threading
 import traceback
@@ -18,7 +19,7 @@ class SchedulerQueues:
 
     def __init__(self, scheduler: Any, in_flight: deque[Launch]) -> None:
         self.thread = threading.get_ident()
-        self.workers: list[int] = []
+        self.workers = [os.getpid()]  # it is a rank itself, which leads to the others
         self.launched = self.turns = 0  # steps, and turns of the event loop
         self._scheduler = scheduler
         self._in_flight = in_flight

@@ -8,7 +8,9 @@ import torch
 from infersan.monitor.collectives import Collectives
 from infersan.trace.journal import Lane
 
-_REPLAYS = "_infersan_collectives"
+_REPLAYS, _OPEN = "_infersan_collectives", "_infersan_is_capturing"
+# From torch 2.14 on, a capture may also be ended in two halves. Either method may call the other.
+_ENDS = "capture_end", "capture_end_pre"
 
 
 class Observer(Protocol):
@@ -49,26 +51,16 @@ def _hook_once() -> None:
 
 
 def hook(cls: Any) -> None:
-    begin, end, replay = cls.capture_begin, cls.capture_end, cls.replay
+    begin, replay = cls.capture_begin, cls.replay
 
     def on_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if observer := _observer and _observer():
             observer.capturing(graph)
         result = begin(graph, *args, **kwargs)
+        setattr(graph, _OPEN, True)
         if _watch:
             _watch.context.captured = []
         return result
-
-    def on_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        if _watch:
-            captured, _watch.context.captured = _watch.context.captured, None
-            codes: dict[Lane, list[int]] = {}
-            for lane, code in captured or ():
-                codes.setdefault(lane, []).append(code)
-            setattr(graph, _REPLAYS, [lane.replayer(its) for lane, its in codes.items()])
-        if observer := _observer and _observer():
-            observer.captured(graph)
-        return end(graph, *args, **kwargs)
 
     def on_replay(graph: Any) -> Any:
         for record in getattr(graph, _REPLAYS, ()) if _watch else ():
@@ -76,4 +68,28 @@ def hook(cls: Any) -> None:
         observer = _observer and _observer()
         return observer.replay(graph, replay) if observer else replay(graph)
 
-    cls.capture_begin, cls.capture_end, cls.replay = on_begin, on_end, on_replay
+    cls.capture_begin, cls.replay = on_begin, on_replay
+    for name in _ENDS:
+        if hasattr(cls, name):
+            setattr(cls, name, _ending(getattr(cls, name)))
+
+
+def _ending(end: Any) -> Any:
+    def on_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(graph, _OPEN, False):
+            setattr(graph, _OPEN, False)
+            _close(graph)
+        return end(graph, *args, **kwargs)
+
+    return on_end
+
+
+def _close(graph: Any) -> None:
+    if _watch:
+        captured, _watch.context.captured = _watch.context.captured, None
+        codes: dict[Lane, list[int]] = {}
+        for lane, code in captured or ():
+            codes.setdefault(lane, []).append(code)
+        setattr(graph, _REPLAYS, [lane.replayer(its) for lane, its in codes.items()])
+    if observer := _observer and _observer():
+        observer.captured(graph)

@@ -6,6 +6,7 @@ imported a collective, and torch.compile never traces them.
 
 import itertools
 import os
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -171,6 +172,7 @@ _METHODS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "broadcast": ("broadcast", _rooted(0)),
     "reduce": ("reduce", _rooted(0)),
     "gather": ("gather", _rooted(1)),
+    "gather_single": ("gather", lambda args: (args[1].shape, args[1].dtype, args[-1].rootRank)),
     "scatter": ("scatter", _rooted(0)),
     "allgather": ("all_gather", _whole(0)),
     "reduce_scatter": ("reduce_scatter", _whole(1)),
@@ -193,20 +195,33 @@ _METHODS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
+_PAIRS = "send", "recv", "recv_anysource"
+
+
+def unknown_operations(cls: type) -> list[str]:
+    """An operation returns a `Work`, by the signature that pybind11 puts in its docstring."""
+    known = {*_METHODS, *_PAIRS, "allreduce", "_end_coalescing"}
+    docs = {name: getattr(cls, name).__doc__ for name in vars(cls) if name not in known}
+    return [name for name, doc in docs.items() if re.search(r"-> \S*\bWork\b", doc or "")]
+
+
 def _hook(deep: bool) -> None:
     global _hooked
     if _hooked:
         return
     _hooked = True
     cls = dist.ProcessGroup
+    unknown = unknown_operations(cls)
     if deep:
         sketches.hook_process_groups(lambda: current)
     cls.allreduce = recording_all_reduce(cls.allreduce)
     for name, (op, key) in _METHODS.items():
         if hasattr(cls, name):
             setattr(cls, name, _recording(getattr(cls, name), op, key))
-    for name in ("send", "recv", "recv_anysource"):
+    for name in _PAIRS:
         setattr(cls, name, _recording_pair(getattr(cls, name), name))
+    for name in unknown:
+        setattr(cls, name, _noticing(getattr(cls, name), name))
     around("destroy_process_group", _on_destroy)
     os.register_at_fork(after_in_child=_disown)
 
@@ -266,6 +281,16 @@ def _recording_pair(call: Any, name: str) -> Any:
         return call(process_group, *args, **kwargs)
 
     return _untraced(point_to_point)
+
+
+def _noticing(call: Any, name: str) -> Any:
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        if groups := current:
+            rules = "collective.sequence", "collective.stall"
+            groups.watch.monitor.not_covered(rules, f"calls of ProcessGroup.{name}")
+        return call(*args, **kwargs)
+
+    return _untraced(operation)
 
 
 def _untraced(hook: Any) -> Any:

@@ -4,10 +4,12 @@
 name, once, in its first step; in its first decode step if the id also contains "decoding".
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,6 +34,22 @@ def lingering(process: Callable[..., Any], *args: Any) -> Any:
     return process(*args)
 
 
+def cold_gemm(all_reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Not a defect: SGLang's first use of a DeepGEMM shape, with a compiler that sleeps."""
+    from sglang.srt.layers.deep_gemm_wrapper import compile_utils
+
+    with mock.patch.multiple(
+        compile_utils,
+        _ENABLE_JIT_DEEPGEMM_PRECOMPILE=True,
+        _DO_COMPILE_ALL=True,
+        _local_rank_compile_lock=lambda *_: contextlib.nullcontext(),
+        _compile_deep_gemm_one_type_all=lambda **_: lingering(int),
+    ):
+        kind = next(iter(compile_utils.DeepGemmKernelType))
+        with compile_utils.deep_gemm_execution_hook(1, 8, 8, 1, kind):
+            return all_reduce(x)
+
+
 DEPTHS = {
     shared.skipped: f"{_GROUP}.all_reduce",
     shared.mis_sized: f"{_GROUP}.all_reduce",
@@ -40,6 +58,7 @@ DEPTHS = {
     shared.slow: f"{_GROUP}.all_reduce",
     shared.killed: f"{_GROUP}.all_reduce",
     shared.compiling: f"{_GROUP}.all_reduce",
+    cold_gemm: f"{_GROUP}.all_reduce",
     left_early: f"{_GROUP}.all_gather",
     lingering: f"{_SCHEDULER}.process_batch_result",
 }
