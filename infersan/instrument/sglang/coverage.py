@@ -4,10 +4,10 @@ from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.sglang import options
 from infersan.monitor.process import Monitor
 
-# They rest on the books of token slots.
-BOOKED = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]
+BOOKED = options.BOOKED
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -30,6 +30,7 @@ def obstacle(scheduler: Any, parallel: Any) -> str:
         "prefill and decode multiplexed on one device": getattr(scheduler, "enable_pdmux", False),
         f"the slots of {allocator}": allocator not in _ALLOCATORS,
     }
+    reasons |= {each.describe_off(): BOOKED[0] in each.off for each in options.in_force()}
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
@@ -78,4 +79,4 @@ def unchecked(scheduler: Any, parallel: Any, monitor: Monitor) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *_GRAPH_RULES, *unused, *unread]
+    return [*_NEVER, *_GRAPH_RULES, *unused, *unread, *options.review(monitor)]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import COLLECTIVE_RULES
 from infersan.instrument.hooks import Guard, original, wrap_on_import
+from infersan.instrument.sglang import options
 from infersan.instrument.torch import around, runs
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
@@ -151,6 +152,8 @@ class ParallelWatch:
     def _compare(self, coordinator: Any) -> None:
         from infersan.instrument.sglang.agreement import Agreement
 
+        if _AGREEMENT[0] in options.review(self._monitor):
+            return
         hidden_too = self._layout.attn_cp_size == 1
         self._agreement = Agreement(self._groups, coordinator, hidden_too=hidden_too)
 

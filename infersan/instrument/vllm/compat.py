@@ -1,7 +1,7 @@
 """Where vLLM's releases differ. Each branch probes for the feature and names the releases."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,10 @@ from infersan.events import Tables
 from infersan.events.graphs import GraphKey
 
 _OURS = "infersan"
+_STATE_SLOTS = (
+    *(f"state_indices_tensor{suffix}" for suffix in ("", "_d", "_p")),
+    *(f"{prefix}spec_state_indices_tensor" for prefix in ("", "non_")),
+)
 
 
 def window(manager: Any, name: str) -> int:
@@ -126,17 +130,19 @@ def graph_key(runner: Any, graph: Any) -> GraphKey | None:
     return GraphKey(tokens, rows, longest, bool(each), found.num_active_loras)
 
 
-def switch_off_graphs(runner: Any) -> Callable[[], None]:
-    """Makes the dispatcher act as before its captures. Returns what undoes that."""
-    manager = getattr(runner, "cudagraph_manager", None)
-    owner, flag = (
-        (manager, "_graphs_captured")
-        if manager
-        else (runner.cudagraph_dispatcher, "keys_initialized")
-    )
-    before = getattr(owner, flag)
-    setattr(owner, flag, False)
-    return lambda: setattr(owner, flag, before)
+def state_slots(metadata: Any) -> list[Any]:
+    """The tensors by which a recurrent layer's metadata names the slots to write."""
+    return [slots for name in _STATE_SLOTS if (slots := getattr(metadata, name, None)) is not None]
+
+
+def drafter_of(runner: Any) -> Any:
+    return getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+
+
+def draft_layers(drafter: Any) -> set[str]:
+    """The layers of a drafter that keep KV. The V1 runner's have a private name."""
+    names = getattr(drafter, "draft_attn_layer_names", None)
+    return {*(names or getattr(drafter, "_draft_attn_layer_names", ()))}
 
 
 def adapter_ids(runner: Any) -> Any:

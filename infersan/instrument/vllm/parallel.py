@@ -5,10 +5,10 @@ import threading
 import weakref
 from typing import Any
 
-from infersan.catalog import COLLECTIVE_RULES
 from infersan.events.collectives import Declared, Sketch
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.torch import runs
+from infersan.instrument.vllm import compat, options
 from infersan.monitor import crew
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
@@ -70,16 +70,16 @@ def on_executor_shutdown(monitor: Monitor) -> Any:
 def attach(monitor: Monitor, worker: Any, rank: Rank, guard: Guard) -> "ParallelWatch | None":
     import torch.distributed as dist
 
-    parallel = worker.vllm_config.parallel_config
-    if any(getattr(parallel, f"enable_{x}", False) for x in ("elastic_ep", "fault_tolerance")):
-        monitor.not_covered(COLLECTIVE_RULES, "groups whose members change while they serve")
-    elif dist.is_initialized() and dist.get_world_size() > 1:
-        return ParallelWatch(monitor, worker, rank, guard)
+    off = options.review(monitor, worker.vllm_config)
+    if "collective.sequence" not in off and dist.is_initialized() and dist.get_world_size() > 1:
+        return ParallelWatch(monitor, worker, rank, guard, off)
     return None
 
 
 class ParallelWatch:
-    def __init__(self, monitor: Monitor, worker: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(
+        self, monitor: Monitor, worker: Any, rank: Rank, guard: Guard, off: list[str]
+    ) -> None:
         global _watch
         from vllm.distributed import parallel_state
 
@@ -97,6 +97,7 @@ class ParallelWatch:
         self._declared_in = 0
         self._step = 0, 0, ""
         self._agreement = Agreement(monitor, self._runner)
+        self._compares = "collective.agreement" not in off
         writer = monitor.open("worker")
         self._counts, self._two_stage = writer.counts, writer.counter("paths/two-stage")
         self._sized = writer.counter("checks/stage.sizes")
@@ -109,7 +110,6 @@ class ParallelWatch:
         for reference in list(parallel_state._groups.values()):
             if (coordinator := reference()) and hasattr(coordinator, "device_group"):
                 self.follow(coordinator)
-        _note_unseen(monitor, worker.vllm_config)
         _watch = weakref.ref(self)
         shutdown = original(worker, "shutdown")
 
@@ -135,7 +135,8 @@ class ParallelWatch:
         tokens = step.total_num_scheduled_tokens
         if not self._drafter_followed:
             self._follow_drafter()
-        self._agreement.begin(number, tokens)
+        if self._compares:
+            self._agreement.begin(number, tokens)
         if tokens == len(counts) + sum(map(len, drafts.values())):
             return tokens, "verify" if drafts else "decode"
         return tokens, "mixed" if drafts or 1 in counts.values() else "prefill"
@@ -176,9 +177,7 @@ class ParallelWatch:
 
     def _follow_drafter(self) -> None:
         self._drafter_followed, context = True, self._context
-        drafter = getattr(self._runner, "speculator", None) or getattr(
-            self._runner, "drafter", None
-        )
+        drafter = compat.drafter_of(self._runner)
         if drafter is None or not hasattr(drafter, "propose"):
             return
         propose = original(drafter, "propose")
@@ -192,13 +191,3 @@ class ParallelWatch:
                 context.set(context.step, context.tokens, 0, phase)
 
         drafter.propose = on_propose
-
-
-def _note_unseen(monitor: Monitor, config: Any) -> None:
-    parallel, rules = config.parallel_config, ["collective.sequence", "collective.stall"]
-    backend = str(getattr(parallel, "all2all_backend", ""))
-    spreads_experts = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
-    if spreads_experts and backend not in ("naive", "allgather_reducescatter"):
-        monitor.not_covered([*rules, "stage.sizes"], f"the all-to-all kernels of {backend}")
-    if config.compilation_config.mode:
-        monitor.not_covered(rules, "collectives that the compiler fuses into other kernels")

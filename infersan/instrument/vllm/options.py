@@ -1,0 +1,193 @@
+"""vLLM's options under which a rule is off or partly blind.
+
+What only the model or the cache's layout can tell is found by the hook that reads it.
+"""
+
+from functools import partial
+from typing import Any
+
+from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, RULES, TRANSFER_RULES
+from infersan.instrument import options
+from infersan.instrument.options import Option, above_one
+from infersan.monitor.process import Monitor
+
+_CALLS = ["collective.sequence", "collective.stall"]
+_GRAPHS = ["graph.batch", "graph.addresses", "graph.shadow"]
+_SHADOW, _AGREEMENT, _STATE = ["graph.shadow"], ["collective.agreement"], ["state.continuity"]
+_SLOTS, _INDICES = ["device.slots"], ["device.indices"]
+_APART = "a second run would leave the other ranks' collectives unmatched"
+_MEMBERS = "groups' members change while they serve"
+_KERNEL = "one kernel runs whole layers, with buffers and collectives of its own"
+_REPLAYED = "replayed recurrent state cannot be put back after a second run"
+
+
+def _on_gpu(config: Any) -> bool:
+    return bool(config.device_config.device_type != "cpu")
+
+
+def _has_own_all_to_all(backend: str, config: Any) -> bool:
+    parallel = config.parallel_config
+    is_spread = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
+    return is_spread and backend not in ("naive", "allgather_reducescatter")
+
+
+TABLE = [
+    Option(
+        "model_config.is_diffusion",
+        "a diffusion model does not generate left to right",
+        off=[rule for rule in RULES if rule not in ("step.progress", *_CALLS, "stage.sizes")],
+    ),
+    Option(
+        "parallel_config.prefill_context_parallel_size",
+        "each rank has a part of each row",
+        off=["step.inputs", *DEVICE_RULES, *_GRAPHS, "graph.invariance", *_STATE],
+        when=above_one,
+    ),
+    Option(
+        "parallel_config.decode_context_parallel_size",
+        "the cache slots of sequences that are spread over ranks",
+        off=_INDICES + _SHADOW,
+        blind=_SLOTS,
+        when=above_one,
+    ),
+    Option(
+        "parallel_config.use_ubatching",
+        "steps that are split into micro-batches",
+        off=_INDICES + _SHADOW + _AGREEMENT,
+        blind=["graph.batch", *_STATE],
+    ),
+    Option("parallel_config.data_parallel_size", _APART, off=_SHADOW, when=above_one),
+    Option("parallel_config.pipeline_parallel_size", _APART, off=_SHADOW, when=above_one),
+    Option("parallel_config.enable_expert_parallel", _APART, off=_SHADOW),
+    Option("parallel_config.enable_elastic_ep", _MEMBERS, off=COLLECTIVE_RULES),
+    Option("parallel_config.enable_fault_tolerance", _MEMBERS, off=COLLECTIVE_RULES),
+    Option(
+        "parallel_config.tensor_parallel_size",
+        "all-reduces that are fused into other kernels, such as FlashInfer's norm",
+        blind=_CALLS,
+        when=lambda size, config: size > 1 and _on_gpu(config),
+    ),
+    Option("compilation_config.mode", "collectives that the compiler fuses", blind=_CALLS),
+    Option(
+        "parallel_config.all2all_backend",
+        "the all-to-all kernels between experts",
+        blind=[*_CALLS, "stage.sizes"],
+        when=_has_own_all_to_all,
+    ),
+    Option("parallel_config.enable_eplb", "transfers of experts' weights", blind=_CALLS),
+    Option(
+        "parallel_config.enable_batch_sharded_sampling",
+        "each rank has the logits of only some rows",
+        off=["device.finite"],
+    ),
+    Option("parallel_config.enable_hc_sp", "each rank holds other tokens", off=_AGREEMENT),
+    Option(
+        "attention_config.sparse_mla_shard_q",
+        "the prefill tokens of steps that are large enough to be shared among the ranks",
+        blind=_INDICES,
+        when=lambda _, config: config.parallel_config.tensor_parallel_size > 1,
+    ),
+    Option(
+        "attention_config.sparse_mla_shard_q_mode",
+        "each rank holds other tokens",
+        off=_AGREEMENT,
+        when=lambda mode, _: mode != "default",
+    ),
+    Option(
+        "attention_config.hisparse_config",
+        "the indices select from a cache that moves between host and device",
+        off=_INDICES + _SHADOW,
+    ),
+    Option(
+        "attention_config.use_non_causal",
+        "what later tokens contribute to a cached position",
+        blind=["kv.identity"],
+    ),
+    Option(
+        "speculative_config.enable_adaptive_verification",
+        "steps whose drafts the device trims",
+        off=_SHADOW,
+        blind=_SLOTS + _INDICES,
+    ),
+    Option(
+        "speculative_config.prefill_skip_draft_verification",
+        "the drafts have no slots for their recurrent state",
+        off=_STATE,
+    ),
+    Option(
+        "speculative_config.draft_model_config",
+        "the drafter's own passes in live steps",
+        blind=DEVICE_RULES,
+        when=lambda draft, config: draft != config.model_config,
+    ),
+    Option("cache_config.use_replayssm", _REPLAYED, off=_SHADOW),
+    Option("cache_config.use_kda_recoverssm", _REPLAYED, off=_SHADOW),
+    Option(
+        "cache_config.kv_sharing_fast_prefill",
+        "the last layers leave most prefill tokens' hidden states undefined",
+        off=_SHADOW,
+    ),
+    Option("kernel_config.monokernel", _KERNEL, off=_INDICES + _SHADOW, blind=_CALLS),
+    Option(
+        "additional_config",
+        _KERNEL,
+        off=_INDICES + _SHADOW,
+        blind=_CALLS,
+        when=lambda extra, _: (
+            isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized"
+        ),
+    ),
+    Option("engram_config", "embeddings that are fetched beside the step", _SHADOW, _CALLS),
+    Option(
+        "offload_config.prefetch.offload_group_size",
+        "a second run would disturb the prefetching of weights",
+        off=_SHADOW,
+    ),
+    Option(
+        "ec_transfer_config.ec_connector",
+        "encoder outputs that a connector loads",
+        blind=["kv.identity"],
+    ),
+    Option(
+        "VLLM_PP_TRANSPORT",
+        "hidden states that copy engines carry between stages",
+        blind=_CALLS,
+        when=lambda way, config: (
+            way != "nccl" and config.parallel_config.pipeline_parallel_size > 1 and _on_gpu(config)
+        ),
+    ),
+    Option(
+        "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION",
+        "a quantized all-reduce may round differently on each rank",
+        off=_AGREEMENT,
+        when=lambda level, _: level not in ("NONE", "FP"),
+    ),
+    Option("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "experts are chosen at random", off=_SHADOW),
+]
+
+
+def review(monitor: Monitor, config: Any) -> list[str]:
+    """Reports this server's gaps, and returns the rules that are off."""
+    found = options.in_force(TABLE, config, partial(read, config))
+    return options.report(monitor, found, _idle(monitor, config))
+
+
+def read(config: Any, name: str) -> Any:
+    from vllm import envs
+
+    return options.lookup(envs if name.startswith("VLLM_") else config, name)
+
+
+def _idle(monitor: Monitor, config: Any) -> list[str]:
+    model, parallel = config.model_config, config.parallel_config
+    needs = [
+        (_GRAPHS, _on_gpu(config) and not model.enforce_eager),
+        (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
+        (_SHADOW + _AGREEMENT, monitor.settings.deep),
+        (COLLECTIVE_RULES, parallel.world_size * parallel.data_parallel_size > 1),
+        (TRANSFER_RULES, config.kv_transfer_config),
+        (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
+        (_STATE, model.is_hybrid or model.is_attention_free),
+        (["spec.rollback"], config.speculative_config),
+    ]
+    return [rule for rules, is_met in needs if not is_met for rule in rules]
