@@ -28,6 +28,7 @@ class Replay(Struct, gc=False):
     adapters: int
     prefills: int  # rows that a layer takes for prefills, where it had none at the capture
     stale: list[str]  # metadata that the graph reads in one place, and the step built in another
+    tokens: int = 0  # all that the step runs, where the device trims the rows' counts
 
 
 class Moved(Struct):

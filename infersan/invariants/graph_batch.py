@@ -20,8 +20,10 @@ class GraphBatch(Rule):
         key, counts, fix = replay.key, replay.counts, ""
         if counts.count(key.longest) != len(counts) if key.uniform else max(counts) > key.longest:
             actual = f"rows of {min(counts)} to {max(counts)} tokens"
-        elif len(counts) > key.rows or (not key.uniform and sum(counts) > key.tokens):
-            actual = f"{len(counts)} rows with {sum(counts)} tokens"
+        elif len(counts) > key.rows or (
+            not key.uniform and (replay.tokens or sum(counts)) > key.tokens
+        ):
+            actual = f"{len(counts)} rows with {replay.tokens or sum(counts)} tokens"
         elif replay.adapters > key.adapters:
             actual = f"{replay.adapters} adapters"
         elif replay.prefills:

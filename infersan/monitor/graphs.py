@@ -9,9 +9,10 @@ _LASTING = ("graph.addresses", "graph.shadow")
 
 
 class GraphPolicy:
-    def __init__(self, share: float, *, contains: bool) -> None:
+    def __init__(self, share: float, *, contains: bool, workers: int = 1) -> None:
         self._share = share
         self._contains = contains
+        self._workers, self._heard = workers, set[int]()
         self._random = random.Random()  # the engine's own generator must not move
         self._able: dict[int, int] = {}  # by rank: how many ranks there are, or 0 if it cannot
         self._is_unanimous = self._is_off = False
@@ -22,6 +23,7 @@ class GraphPolicy:
         return self._share > 0 or self._is_off or bool(self._retrying)
 
     def hear(self, verdict: Verdict) -> None:
+        self._heard.add(verdict.rank)
         if verdict.shadows is not None:
             self._able[verdict.rank] = verdict.shadows
             self._is_unanimous = set(self._able.values()) == {len(self._able)}
@@ -31,7 +33,8 @@ class GraphPolicy:
     def mark(self, stamp: Stamp) -> None:
         readmitted = self._retrying.intersection(stamp.names or ())
         self._retrying -= readmitted
-        stamp.eager = self._is_off or bool(readmitted)
+        # A worker without infersan would go on padding its batch for a graph.
+        stamp.eager = (self._is_off or bool(readmitted)) and len(self._heard) >= self._workers
         stamp.shadow = not stamp.eager and self._random.random() < self._share
         stamp.unanimous = self._is_unanimous
 

@@ -22,6 +22,8 @@ VERIFY, MIXED = GraphKey(16, 4, 4, True, 1), GraphKey(16, 4, 16, False, 0)
         (VERIFY, [4, 4], (0, 0, ["seq_lens"]), True),
         (MIXED, [1, 14, 1], (0, 0, []), False),
         (MIXED, [1, 15, 1], (0, 0, []), True),
+        (MIXED, [6, 6, 6], (0, 0, [], 16), False),
+        (MIXED, [6, 6, 6], (0, 0, [], 17), True),
     ],
 )
 def test_a_graph_takes_only_its_own_class_of_batch(key, counts, rest, fires):
@@ -62,3 +64,11 @@ def test_containment_does_without_graphs_for_as_long_as_the_fault_lasts(rule, co
     policy = GraphPolicy(0.0, contains=contains)
     policy.hear(Verdict(0, [Finding(rule, ["victim"], "", "", "")]))
     assert [marks(policy, name)[0] for name in ("other", "victim", "victim")] == eager
+
+
+def test_no_rank_is_told_to_do_without_graphs_while_one_would_not_hear_it():
+    policy = GraphPolicy(0.0, contains=True, workers=2)
+    policy.hear(Verdict(0, [Finding("graph.addresses", ["victim"], "", "", "")]))
+    assert not marks(policy)[0]
+    policy.hear(Verdict(1))
+    assert marks(policy)[0]

@@ -30,6 +30,7 @@ _MAY_MOVE_WEIGHTS = (
     "finish_weight_update",
     "apply_model",
     "wake_up",
+    "checkpoint_restore",
 )
 _LEAST_PAUSE, _PAUSE_RATIO = (
     0.25,
@@ -46,12 +47,13 @@ class _Metadata(NamedTuple):
 
 
 class Captured:
-    __slots__ = ("addresses", "call", "is_known", "key", "metadata", "number")
+    __slots__ = ("addresses", "call", "is_known", "key", "metadata", "number", "states")
 
     def __init__(self, number: int, addresses: Any) -> None:
         self.number = number
         self.addresses = addresses  # None if the driver does not tell
         self.metadata: list[_Metadata] = []
+        self.states: dict[str, list[Any]] = {}  # by layer: where it reads its state slots
         self.call: Call | None = None
         self.key: GraphKey | None = None  # of a full graph of the target model
         self.is_known = False
@@ -77,10 +79,9 @@ class GraphWatch:
         self._step = self._sound_at = self._told_in = 0
         self._look_at = 0.0
         self._is_stirred = self._may_have_freed = self._has_looked = False
-        self._switched_off: Any = None
         writer = monitor.open("worker")
         self._counts, self._looks = writer.counts, writer.counter("checks/graph.addresses")
-        self._follows_addresses = "graph.addresses" not in monitor.settings.skip
+        self._follows_addresses = "graph.addresses" in rank.rules
         rank.keep_history()
         graphs.observe(self)
         self._before(worker.model_runner, "capture_model", self._starting_captures)
@@ -93,15 +94,10 @@ class GraphWatch:
         self._may_have_freed |= self._reader.path != "full"  # code on the host may grow a buffer
         self._is_stirred |= not tokens  # between batches, anything may be done to the model
         self._shadow.is_due = stamp.shadow and (stamp.unanimous or self._is_alone)
-        if stamp.eager:
-            self._switched_off = compat.switch_off_graphs(self._runner)
 
     def end(self) -> None:
         self._reader.live = self._reader.metadata = None
         self._shadow.is_due = False
-        if self._switched_off:
-            self._switched_off()
-            self._switched_off = None
 
     def capturing(self, graph: Any) -> None:
         if self._residents is None and self._follows_addresses:
@@ -115,20 +111,30 @@ class GraphWatch:
     def replay(self, graph: Any, run: Any) -> Any:
         self.replays += 1
         batch, known = self._reader.live, getattr(graph, _OURS, None)
-        if batch is None or known is None or not self.guard.on:
+        if known is None:
             return run(graph)
-        try:
-            if not known.is_known:
-                known.key, known.is_known = compat.graph_key(self._runner, graph), True
-            if self._residents is not None:
-                self._check_addresses(known, batch, self._residents)
-            if known.key is not None:
-                self._check_batch(known, known.key, batch)
-        except Exception as error:
-            self.guard.trip(error)
-        if self._shadow.is_due and known.key and known.call:
+        if batch is not None and self.guard.on:
+            try:
+                if not known.is_known:
+                    known.key, known.is_known = compat.graph_key(self._runner, graph), True
+                if self._residents is not None:
+                    self._check_addresses(known, batch, self._residents)
+                if known.key is not None:
+                    self._check_batch(known, known.key, batch)
+            except Exception as error:
+                self.guard.trip(error)
+        elif known.states and self._reader.on_dummy_replay:
+            self.guard(self._replayed_idle, known, graph)
+        # Even with the checks switched off: the other ranks are about to run the step twice.
+        if self._shadow.is_due and known.call:
             return self._shadow.around_replay(known.call, lambda: run(graph))
         return run(graph)
+
+    def _replayed_idle(self, known: Captured, graph: Any) -> None:
+        if not known.is_known:
+            known.key, known.is_known = compat.graph_key(self._runner, graph), True
+        if known.key is not None and self._reader.on_dummy_replay:
+            self._reader.on_dummy_replay(known.states)
 
     def _before(self, owner: Any, name: str, observer: Any) -> None:
         call = original(owner, name)
@@ -171,7 +177,10 @@ class GraphWatch:
         known.call = self._shadow.take_call()
         if isinstance(metadata := self._reader.metadata, dict):
             for layer, built in {id(its): (name, its) for name, its in metadata.items()}.values():
-                fields = _tensor_fields(built) if addresses is not None else ()
+                if slots := compat.state_slots(built):
+                    known.states[layer] = slots
+                device = self._runner.device.type
+                fields = _tensor_fields(built, device) if addresses is not None else ()
                 buffers = [
                     (name, attrgetter(name), tensor.data_ptr())
                     for name, tensor in fields
@@ -193,7 +202,8 @@ class GraphWatch:
                 except AttributeError:  # the step built none
                     stale.append(name)
         adapters = self._adapters(batch) if self._has_adapters else 0
-        self._rank.check(Replay(key, batch.requests, batch.counts, adapters, prefills, stale))
+        rows = batch.requests, batch.counts
+        self._rank.check(Replay(key, *rows, adapters, prefills, stale, self._reader.trimmed_to))
 
     def _adapters(self, batch: Prepared) -> int:
         ids = compat.adapter_ids(self._runner)[batch.slots]
@@ -239,12 +249,12 @@ def _any_within(addresses: Any, start: int, end: int) -> bool:
     return at < len(addresses) and int(addresses[at]) < end
 
 
-def _tensor_fields(built: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _tensor_fields(built: Any, device: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     names = getattr(built, "__dataclass_fields__", None) or getattr(built, "__dict__", {})
     for name in list(names):
         value = getattr(built, name, None)
         if isinstance(value, torch.Tensor):
-            if not value.is_cpu and value.numel():
+            if value.device.type == device and value.numel():
                 yield prefix + name, value
         elif not prefix and hasattr(type(value), "__dataclass_fields__"):
-            yield from _tensor_fields(value, f"{name}.")
+            yield from _tensor_fields(value, device, f"{name}.")

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from infersan.instrument.hooks import original
+from infersan.instrument.vllm import compat
 
 _encoder_watchers: "weakref.WeakSet[SidePaths]" = weakref.WeakSet()
 
@@ -59,7 +60,7 @@ class SidePaths:
 
     def __init__(self, runner: Any, rank: Any, graphs: Any) -> None:
         self._rank, self._graphs = rank, graphs
-        drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+        drafter = compat.drafter_of(runner)
         if drafter is not None and hasattr(drafter, "propose") and getattr(drafter, "model", None):
             propose = original(drafter, "propose")
             drafter.propose = lambda *args, **kwargs: self.run("drafter", propose, args, kwargs)

@@ -26,7 +26,10 @@ class RunnerReader(ABC):
         self.live: Prepared | None = None  # the same, until the step ends
         self.metadata: Any = None  # the last that was built, once `keep_metadata` is called
         self.path = ""
-        self.is_ordered_eager = False
+        self.is_ordered_eager = False  # each reader has vLLM's dispatch obey this
+        self.trimmed_to = 0  # the live step's tokens, where its rows' counts are only bounds
+        # While a dummy batch runs, it is given, by layer, the state slots that a graph reads.
+        self.on_dummy_replay: Callable[[Any], None] | None = None
         self._follows_metadata = self._keeps_metadata = False
         self._names: dict[Any, str] = {}  # of paths, by graph mode
         self._mode = self._padded = None  # of the last run
@@ -48,11 +51,14 @@ class RunnerReader(ABC):
         def on_build(*args: Any, **kwargs: Any) -> Any:
             built = build(*args, **kwargs)
             batch, self.batch = self.batch, None
-            if self._keeps_metadata:
-                self.metadata = built[0] if isinstance(built, tuple) else built
-            if batch is not None:
+            by_layer = built[0] if isinstance(built, tuple) else built
+            # A later micro-batch may be all padding, and then begins at another row.
+            if self._keeps_metadata and not kwargs.get("ubatch_idx"):
+                self.metadata = by_layer
+            # The V1 runner builds a list for micro-batches, and the V2 runner one at a time.
+            if batch is not None and type(by_layer) is not list and "ubatch_idx" not in kwargs:
                 for listener in self._listeners:
-                    listener(built[0] if isinstance(built, tuple) else built, batch)
+                    listener(by_layer, batch)
             return built
 
         setattr(owner, method, on_build)

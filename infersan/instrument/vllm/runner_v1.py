@@ -24,6 +24,8 @@ class V1Reader(RunnerReader):
         decide = original(runner, "_determine_batch_execution_and_padding")
 
         def on_decision(*args: Any, **kwargs: Any) -> Any:
+            if self.is_ordered_eager and rank.kind == "live":
+                kwargs["force_eager"] = True
             decision = decide(*args, **kwargs)
             guard(lambda: self._decided(decision, *args, **kwargs))
             return decision

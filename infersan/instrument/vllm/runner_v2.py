@@ -36,8 +36,15 @@ _running: Callable[[], "V2Reader | None"] = lambda: None  # noqa: E731
 
 def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """Wraps the function that settles a step's path and padding, data-parallel peers included."""
+    reader = _running()
+    if reader and reader.is_ordered_eager and reader.rank.kind == "live":
+        # Data-parallel ranks vote on both. Once they have agreed on micro-batches, each picks its
+        # graph alone, and those that replay one pad to another size.
+        kwargs = {**kwargs, "need_eager": True}
+        if kwargs.get("allow_ubatching") and reader.runner.dp_size > 1:
+            kwargs["allow_ubatching"] = False
     decision = wrapped(*args, **kwargs)
-    if (reader := _running()) and reader.guard.on:
+    if reader and reader.guard.on:
         try:
             reader.ran(decision[0].cg_mode, args[1], args[2], decision[0])
         except Exception as error:
@@ -149,7 +156,7 @@ class V2Reader(RunnerReader):
         slots, host = batch.idx_mapping_np.tolist(), batch.num_computed_tokens_np.tolist()
         rows = len(slots)
         if self._is_adaptive:  # the device decides on the edges
-            self._counts = batch.num_scheduled_tokens.tolist()
+            self._counts, self.trimmed_to = batch.num_scheduled_tokens.tolist(), batch.num_tokens
         elif (edges := batch.query_start_loc_np.tolist()[: rows + 1]) != self._edges:
             self._edges, self._counts = edges, [*map(sub, edges[1:], edges)]
         counts, changed, grown = self._counts, self._columns.changed(slots), self._grown

@@ -6,7 +6,6 @@ The run without goes first: the graph then writes the same slots of the KV cache
 import copy
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ _MOST_STATE_BYTES = 256 << 20
 _ROUNDINGS, _LEAST_TOLERANCE = 16, 1e-3
 # A rounding can send a token to another expert, or to another value of a coarse type.
 _COARSE_TOLERANCE = 0.5
+_RESTORABLE = "AttentionSpec", "WindowSpec", "MambaSpec"
 
 
 class Call(NamedTuple):
@@ -41,6 +41,8 @@ class Shadow:
         self.is_due = self.is_capturing = False
         self._monitor, self._reader, self._rank = monitor, reader, rank
         self._guard = Guard(monitor, "the run without a graph", [RULE])
+        self._guard.on_trip = lambda: rank.can_shadow(0)
+        self._has_peers = reader.runner.vllm_config.parallel_config.world_size > 1
         self._model: Any = None
         self._call: Call | None = None
         self._batch: Prepared | None = None
@@ -48,7 +50,7 @@ class Shadow:
     def prepare(self) -> None:
         """Call ahead of the captures."""
         settings, config = self._monitor.settings, self._reader.runner.vllm_config
-        if self._model is not None or not settings.deep or RULE in settings.skip:
+        if self._model is not None or not settings.deep or RULE not in self._rank.rules:
             return
         if reason := _obstacle(self._reader.runner):
             self._monitor.not_covered([RULE], reason)
@@ -106,28 +108,45 @@ class Shadow:
 
     def _without_graph(self, args: Any, kwargs: Any, context: Any) -> Any:
         self.is_due, self._batch = False, self._reader.live
-        expected = self._batch and self._guard(self._run, args, kwargs, context, self._batch)
-        if not self._guard.on:
-            self._rank.can_shadow(0)
-        return expected
+        saved = self._batch and self._guard(self._save, self._batch)
+        if saved is None and not self._has_peers:
+            return None
+        if saved is None:
+            # The other ranks wait in the second run's collectives. Without metadata, as in vLLM's
+            # memory profiling, no layer touches its state.
+            context.attn_metadata = None
+        try:
+            return self._run(args, kwargs, context, saved)
+        except Exception as error:
+            self._guard.trip(error)
+            return None
 
-    def _run(self, args: Any, kwargs: Any, context: Any, batch: Prepared) -> Any:
-        from vllm.config import CUDAGraphMode
-        from vllm.forward_context import override_forward_context
-
+    def _save(self, batch: Prepared) -> list[tuple[Any, Any, Any]] | None:
         states = list(self._states(batch))
         if sum(len(blocks) * state[0].nbytes for state, blocks in states) > _MOST_STATE_BYTES:
             self._monitor.not_covered([RULE], "steps with over 256 MiB of recurrent state")
             return None
+        return [(state, blocks, state.index_select(0, blocks)) for state, blocks in states]
+
+    def _run(self, args: Any, kwargs: Any, context: Any, saved: Any) -> Any:
+        from vllm.config import CUDAGraphMode
+        from vllm.forward_context import override_forward_context
+
         context.cudagraph_runtime_mode, context.moe_layer_index = CUDAGraphMode.NONE, 0
         args, kwargs = map(_spare, args), {name: _spare(value) for name, value in kwargs.items()}
         device = self._reader.runner.device
-        with (
-            _restoring(states),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            override_forward_context(context),
-        ):
-            return _hidden(self._model(*args, **kwargs))[: sum(batch.counts)].clone()
+        try:
+            with (
+                torch.random.fork_rng([device] if device.type == "cuda" else []),
+                override_forward_context(context),
+            ):
+                hidden = _hidden(self._model(*args, **kwargs))
+        finally:
+            for state, blocks, rows in saved or ():
+                state.index_copy_(0, blocks, rows)
+        if saved is None or self._batch is None:
+            return None
+        return hidden[: sum(self._batch.counts)].clone()
 
     def _states(self, batch: Prepared) -> Iterator[tuple[Any, Any]]:
         """Each recurrent buffer, with the rows of it that the step may write."""
@@ -167,16 +186,6 @@ class Shadow:
         self._rank.check(Shadowed(path, batch.requests, by_row, tolerance))
 
 
-@contextmanager
-def _restoring(states: list[tuple[Any, Any]]) -> Iterator[None]:
-    saved = [state.index_select(0, blocks) for state, blocks in states]
-    try:
-        yield
-    finally:
-        for (state, blocks), rows in zip(states, saved, strict=True):
-            state.index_copy_(0, blocks, rows)
-
-
 def _hidden(output: Any) -> Any:
     return output[0] if isinstance(output, tuple) else output
 
@@ -187,27 +196,17 @@ def _spare(value: Any) -> Any:
 
 
 def _obstacle(runner: Any) -> str:
-    config = runner.vllm_config
-    parallel, transfer = config.parallel_config, config.kv_transfer_config
-    specs = {
-        type(spec).__name__
-        for group in runner.kv_cache_config.kv_cache_groups
-        for spec in compat.layer_specs(group)
-    }
-    unknown = {s for s in specs if not s.endswith(("AttentionSpec", "WindowSpec", "MambaSpec"))}
-    manager = getattr(runner, "cudagraph_manager", None)
-    if parallel.data_parallel_size > 1 or parallel.enable_expert_parallel:
-        return "data and expert parallelism, whose ranks do not share their steps"
-    if parallel.pipeline_parallel_size > 1 or parallel.use_ubatching:
-        return "pipeline parallelism and micro-batches"
+    """What `options` cannot tell from the configuration."""
+    transfer, groups = runner.vllm_config.kv_transfer_config, runner.kv_cache_config.kv_cache_groups
+    specs = {type(spec).__name__ for group in groups for spec in compat.layer_specs(group)}
+    # From 0.35 on a spec gives only the layout, and a ring's is that of plain attention.
+    managers = {getattr(group, "manager_cls", object).__name__ for group in groups}
     if transfer and (connectors.NIXL not in transfer.kv_connector.upper() or "MambaSpec" in specs):
         return "a KV connector, which the second run would disturb"
-    if unknown or getattr(config.cache_config, "use_replayssm", False):
+    if "CircularBufferManager" in managers or not all(s.endswith(_RESTORABLE) for s in specs):
         return "caches whose state cannot be put back"
     if any(hasattr(module, "deepstack_input_embeds") for module in runner.get_model().modules()):
         return "a model whose forward pass uses up its deepstack buffers"
-    if getattr(manager, "use_breakable_cg", False) or getattr(
-        runner, "adaptive_verification", None
-    ):
-        return "breakable graphs and adaptive verification"
+    if getattr(getattr(runner, "cudagraph_manager", None), "use_breakable_cg", False):
+        return "breakable graphs"
     return ""
