@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 from lab import driver, faults, models, oracle
@@ -41,10 +42,30 @@ def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]
     return {"tokens": {"victim": results["victim"].tokens}, "oracle": {"victim": right}}
 
 
+def idling(fault: Callable[[], None] | None, options: dict[str, Any]) -> dict[str, Any]:
+    """A dummy batch follows each step of a recurrent model, but for the first few."""
+    model, job, steps = models.tiny("hybrid"), Job("victim", prompt(12, 8), ANSWER), count()
+    right = oracle.greedy(model, job.prompt, ANSWER)
+    llm = driver.start(model, **options)
+    if fault:
+        fault()
+
+    @faults.patch("vllm.v1.engine.llm_engine:LLMEngine.step")
+    def _(step: Any, engine: Any, args: Any, kwargs: Any) -> Any:
+        if next(steps) > 3:
+            engine.engine_core.engine_core.execute_dummy_batch()
+        return step(*args, **kwargs)
+
+    tokens = driver.run(llm, [job])["victim"].tokens
+    return {"tokens": {"victim": tokens}, "oracle": {"victim": right}}
+
+
 CASES: dict[str, tuple[Callable[[dict[str, Any]], dict[str, Any]], str]] = {
     "padding-write": (partial(struck, device.padding_write), "device.slots"),
     "device-position": (partial(struck, device.device_position), "device.slots"),
     "wrong-slot": (partial(struck, device.wrong_slot), "device.slots"),
+    "stale-dummy-tables": (partial(idling, device.stale_dummy_tables), "device.slots"),
+    "healthy-idle": (partial(idling, None), ""),
     "negative-length": (partial(struck, device.negative_length), "device.slots"),
     "nan-in-cache": (partial(struck, device.nan_in_cache), "device.finite"),
     "dangling-index": (partial(struck, device.dangling_index), "device.indices"),

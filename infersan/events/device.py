@@ -1,6 +1,7 @@
 """What a step's look at its device tensors found. A clean step makes none of these events."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -34,6 +35,7 @@ class Write(Struct):
     token: int  # its index in the batch
     position: int | None  # that it should have; None for padding
     slot: int
+    kind: Literal["cache", "state", "draft"] = "cache"  # recurrent state, or a drafter's own KV
 
 
 class Addressing(Struct):

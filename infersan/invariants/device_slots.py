@@ -104,8 +104,13 @@ def _misdirected(seen: Addressing, write: Write) -> _Fault | None:
     block, offset = divmod(write.slot, size)
     actual = f"offset {offset} of block {block}" if write.slot >= 0 else "no slot"
     overwrites = block if write.slot >= 0 and block != seen.null_block else None
+    if write.kind == "state":
+        expected = f"the null block in group {write.group} for row {write.token} of the batch"
+        return _Fault(None, "recurrent state slot", expected, f"block {block}", overwrites)
     if write.position is None:
         expected = f"no slot in group {write.group} for token {write.token} of the batch"
+        if write.kind == "draft":  # that spoils drafts, which are verified
+            return _Fault(None, "slot in the drafter's cache", expected, actual)
         return _Fault(None, "cache slot", expected, actual, overwrites)
     row = row_of(seen.look, write.token)
     table = row.tables[write.group]

@@ -4,6 +4,7 @@ Most strike in the step in which the victim is at `POSITION`.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -138,6 +139,54 @@ def dummy_write(slot: int) -> None:
         patch(f"{V1}._dummy_run")(on_dummy)
 
 
+def stale_dummy_tables() -> None:
+    """A dummy batch keeps the block tables of the last real one, and so writes its recurrent state.
+    This undoes a fix in the V2 runner."""
+
+    @patch("vllm.v1.worker.gpu.block_table:BlockTables.get_dummy_block_tables")
+    def _(clear: Any, tables: Any, args: Any, kwargs: Any) -> Any:
+        if not strikes("stale_dummy_tables"):
+            return clear(*args, **kwargs)
+        return tuple(table[: args[0]] for table in tables.input_block_tables)
+
+
+def stale_padding_table() -> None:
+    """A row that becomes padding keeps its block tables. The V2 runner zeroes them."""
+
+    @patch("vllm.v1.worker.gpu.block_table:BlockTables.gather_block_tables")
+    def _(gather: Any, tables: Any, args: Any, kwargs: Any) -> Any:
+        before, rows = [table.clone() for table in tables.input_block_tables], len(args[0])
+        gathered = gather(*args, **kwargs)
+        if len(gathered[0]) > rows and strikes("stale_padding_table"):
+            for table, old in zip(gathered, before, strict=True):
+                table[rows:] = old[rows : len(table)]
+        return gathered
+
+
+def stale_draft_tables() -> None:
+    """In a dummy batch, the drafter maps its slots by the tables of requests that have left. This
+    undoes a fix in the V2 runner."""
+
+    @patch("vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator._copy_request_inputs")
+    def _(copy: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("dummy_run") and strikes("stale_draft_tables"):
+            kwargs = {**kwargs, "dummy_run": False}
+        return copy(*args, **kwargs)
+
+
+def dead_screen(after: int) -> None:
+    """No defect of the engine's: after so many launches, self-tests included, infersan's own screen
+    does nothing."""
+    launches = itertools.count()
+
+    def on_launch(launch: Any, _: Any, args: Any, kwargs: Any) -> None:
+        if next(launches) < after:
+            launch(*args, **kwargs)
+
+    patch("infersan.instrument.device.screen_twin:Twin.launch")(on_launch)
+    patch("infersan.instrument.device.screen_kernel:Kernel.launch")(on_launch)
+
+
 def wrong_slot() -> None:
     """The victim's token is written into its neighbour's prompt."""
 
@@ -178,10 +227,11 @@ def nan_in_cache(entry: int = 3) -> None:
     _inject("nan_in_cache", damage)
 
 
-def indexer(ratio: int = 1) -> None:
+def indexer(ratio: int = 1, *, sharded: bool = False) -> None:
     """Gives the model an instance of vLLM's `SparseAttnIndexer` class, and fills its buffer with
     each token's latest entries. Its kernels do not run, and attention does not read the buffer.
 
+    With `sharded`, each tensor-parallel rank keeps its share of the prefill tokens as ShardQ does.
     Call it before the engine starts.
     """
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
@@ -211,10 +261,23 @@ def indexer(ratio: int = 1) -> None:
         buffer = runner.get_model().lab_indexer.topk_indices_buffer
         back = torch.arange(1, TOP_K + 1, device=buffer.device)
         buffer.copy_((((positions + 1) // ratio)[:, None] - back).clamp(min=-1))
+        if sharded:
+            _keep_share(runner, buffer)
         while _dangling:
             row = _dangling.pop()
             buffer[row, :1].add_(1)
         return forward(*args, **kwargs)
+
+
+def _keep_share(runner: Any, buffer: Any) -> None:
+    from vllm.v1.attention.ops.shardq import ShardQSplit, zigzag_split
+
+    counts = runner.input_buffers.query_start_loc.diff().cpu().numpy()
+    decodes, prefills = int((counts == 1).sum()), counts[counts > 1]
+    if prefills.sum() >= runner.vllm_config.attention_config.sparse_mla_shard_q_min_tokens:
+        shares = zigzag_split(prefills, runner.parallel_config.tensor_parallel_size)
+        own = ShardQSplit(decodes, *shares).local_token_ids + decodes
+        buffer[decodes : decodes + len(own)] = buffer[torch.from_numpy(own)]
 
 
 _dangling: list[int] = []

@@ -3,10 +3,12 @@
 import functools
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
+import torch
 
-from lab import driver, faults, models, oracle
+from lab import drafters, driver, faults, models, oracle
 from lab.driver import Job
 from lab.faults import device
 from lab.gpu_device import CROWD
@@ -93,6 +95,139 @@ def test_an_idle_rank_must_write_nowhere(env):
     (violation,) = result.violations
     assert (violation["invariant"], violation["actual"]) == ("device.slots", "offset 0 of block 2")
     assert result.value == answers(JOBS[1:2])
+
+
+V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
+
+
+def blocks_written_by(idle, llm):
+    """The truth, from the caches themselves."""
+    layers = worker_of(llm).model_runner.compilation_config.static_forward_context.values()
+    caches = [getattr(layer, "kv_cache", ()) for layer in layers]
+    parts = [part for c in caches for part in (c if isinstance(c, tuple | list) else [c])]
+    before = [part.contiguous().clone().view(torch.uint8) for part in parts]
+    idle()
+    changes = (
+        old != new.contiguous().view(torch.uint8) for old, new in zip(before, parts, strict=True)
+    )
+    return {int(block) for change in changes for block in change.flatten(1).any(1).nonzero()} - {0}
+
+
+def idle_twice(llm, fault):
+    """A sound dummy batch and a faulty one, each between live steps. Returns what they wrote."""
+    worker, written = worker_of(llm), []
+    idle = getattr(worker, "probe_forward", worker.execute_dummy_batch)
+    for step in (lambda: None), fault:
+        run(llm, [Job(f"before-{n}", prompt(n, 5), 2) for n in range(8)])
+        step()
+        written.append(blocks_written_by(idle, llm))
+    run(llm, [Job("after", prompt(9, 5), 1)])
+    return written
+
+
+def test_an_idle_rank_must_leave_recurrent_state_alone():
+    def scenario():
+        return idle_twice(driver.start(models.tiny("hybrid")), device.stale_dummy_tables)
+
+    result = trial(scenario, "1", V2)
+    sound, (block,) = result.value
+    (violation,) = result.violations
+    assert not sound and "recurrent state slot" in violation["message"]
+    assert (violation["severity"], violation["actual"]) == ("corruption", f"block {block}")
+
+
+@pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "stale"])
+def test_a_padding_row_must_leave_recurrent_state_alone(is_faulty):
+    def scenario():
+        from vllm.config import CUDAGraphMode
+
+        llm = driver.start(models.tiny("mamba2"))
+        state = type(worker_of(llm).model_runner.model_state)
+
+        @faults.patch("vllm.v1.worker.gpu.model_runner:dispatch_cg_and_sync_dp")
+        def _(dispatch, _, args, kwargs):
+            """Pads a single decode to two rows, as a full graph would."""
+            shape, *rest = dispatch(*args, **kwargs)
+            return replace(shape, num_tokens=2, num_reqs=2) if args[2] == 1 else shape, *rest
+
+        @faults.patch(f"{state.__module__}:{state.__name__}.prepare_attn")
+        def _(build, _, args, kwargs):
+            is_padded = args[0].num_reqs_after_padding > args[0].num_reqs
+            return build(args[0], CUDAGraphMode.FULL if is_padded else args[1], *args[2:], **kwargs)
+
+        if is_faulty:
+            device.stale_padding_table()
+        run(llm, [Job("stays", prompt(1, 5), 5), Job("leaves", prompt(2, 5), 2)])
+
+    found = [violation["expected"] for violation in trial(scenario, "1", V2).violations]
+    assert found == ["the null block in group 0 for row 1 of the batch"] * is_faulty
+
+
+def test_a_drafter_that_writes_its_cache_in_a_dummy_batch_is_a_hazard(tmp_path):
+    """The V1 runner does so as it is."""
+    is_v1 = VLLM <= (0, 32)
+
+    def scenario():
+        speculation = drafters.draft_model(tmp_path, 2)
+        llm = driver.start(models.tiny("llama"), speculative_config=speculation)
+        return idle_twice(llm, (lambda: None) if is_v1 else device.stale_draft_tables)
+
+    result = trial(scenario, "1", {"VLLM_USE_V2_MODEL_RUNNER": str(int(not is_v1))})
+    first, second = result.value
+    (violation,) = result.violations
+    assert bool(first) == is_v1 and "drafter" in violation["message"]
+    assert violation["severity"] == "hazard"
+    assert int(violation["actual"].split()[-1]) in (first or second)
+
+
+@pytest.mark.parametrize("steps", [0, 14], ids=["never", "stale"])
+def test_a_screen_that_does_not_run_counts_nothing_and_is_an_internal_error(steps, env):
+    def scenario():
+        llm = driver.start(models.tiny("llama"))
+        device.dead_screen(after=steps)
+        return run(llm, jobs)
+
+    jobs = [Job("victim", prompt(1, 5), steps + 4)]
+    result = trial(scenario, "contain", env, internal_errors=1)
+    assert (result.value, result.violations) == (answers(jobs), [])
+    gaps = {gap["invariant"]: gap["reason"] for gap in result.report["not_covered"]}
+    for rule in ("device.slots", "device.finite"):
+        assert result.report["checks"].get(rule, 0) == steps
+        assert "internal error" in gaps[rule]
+
+
+def test_a_receipt_that_comes_after_its_output_still_counts_and_names_the_fault(env):
+    def scenario():
+        llm, asked = driver.start(models.tiny("llama")), set()
+
+        @faults.patch("infersan.instrument.device.screen_layout:Page.proves")
+        def _(proves, page, args, kwargs):
+            is_again = (launch := (id(page), args[0])) in asked
+            asked.add(launch)
+            return is_again and proves(*args, **kwargs)
+
+        device.wrong_slot()
+        run(llm, JOBS)
+
+    result = trial(scenario, "1", env)
+    assert [violation["invariant"] for violation in result.violations] == ["device.slots"]
+    assert result.report["checks"]["device.finite"] >= len(JOBS) * (SHORT - 2)
+
+
+@pytest.mark.skipif(VLLM < (0, 35), reason="it has no ShardQ")
+def test_indices_that_are_shared_among_ranks_are_sound_and_the_decodes_still_checked():
+    def scenario():
+        device.indexer(sharded=True)
+        device.dangling_index()
+        sharing = {"sparse_mla_shard_q_min_tokens": 64}
+        llm = driver.start(models.tiny("llama"), tensor_parallel_size=2, attention_config=sharing)
+        # One prompt joins while the victim decodes soundly, and one in the step of its fault.
+        late = [Job("early", prompt(1, 80), 1, wait=2), Job("late", prompt(2, 80), 1, wait=3)]
+        run(llm, [JOBS[1], *late])
+        llm.llm_engine.engine_core.shutdown()
+
+    (violation,) = trial(scenario, "1").violations
+    assert (violation["invariant"], violation["requests"]) == ("device.indices", ["victim"])
 
 
 @pytest.mark.skipif(VLLM > (0, 32), reason="the fault is in the V1 runner")

@@ -77,12 +77,17 @@ def damage(seed, inputs, logits, selection):
     return plane
 
 
-def evidence(backend, job, *step):
+def evidence(backend, job, owners, inputs, logits, selection):
     page = at.Page(SHAPE)
-    page.fill(job)
-    backend.launch(page, *step)
+    ticket = page.fill(job)
+    examined = inputs.rows, len(logits), inputs.tokens if selection else 0
+    assert not page.proves(ticket, *examined)
+    backend.launch(page, owners, inputs, logits, selection)
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
+    assert page.proves(ticket, *examined)
+    for part in range(3):
+        assert not page.proves(ticket, *(n + (i == part) for i, n in enumerate(examined)))
     return page.take()
 
 
@@ -107,12 +112,13 @@ def test_the_kernel_and_the_twin_find_the_same():
 
 
 def test_a_screen_that_finds_nothing_fails_its_self_test():
-    class Blind:
-        def launch(self, *_):
-            pass
+    class Blind(Twin):
+        def launch(self, page, *step):
+            super().launch(page, *step)
+            page.take()
 
     with pytest.raises(RuntimeError, match="wrong input"):
-        screen.prove(Blind(), SHAPE)
+        screen.prove(Blind(SHAPE), SHAPE)
 
 
 def test_the_kernel_compiles_for_hopper_with_wide_loads(tmp_path):

@@ -54,7 +54,6 @@ def _ways(shape: Shape) -> Iterator[tuple[str, Callable[[], Screen]]]:
 def prove(screen: Screen, shape: Shape) -> None:
     """A row at position 0 and a row of padding: first sound, then wrong in every respect."""
     page, lanes = Page(shape), range(len(shape.groups))
-    page.fill(array("i", [0, 1, 7, 0, 0]).tobytes())
     owners = at.shared(shape, max(1, len(lanes)), 3)
     owners[:, 1] = 7 * at.SERIAL
 
@@ -73,9 +72,12 @@ def prove(screen: Screen, shape: Shape) -> None:
         )
         logits = tensor([[1, -torch.inf, torch.nan if bad else 0]], torch.bfloat16)
         selection = Selection(tensor([[5 * bad, -1]], torch.int32), 1)
+        ticket = page.fill(array("i", [0, 1, 7, 0, 0]).tobytes())
         screen.launch(page, owners, inputs, logits, selection)
         if shape.device.type != "cpu":
             torch.accelerator.synchronize(shape.device)
         found = page.take()
         if found != (wrong if bad else [{}] * len(wrong)):
             raise RuntimeError(f"{'wrong' if bad else 'sound'} input gave {found}")
+        if not page.proves(ticket, 1, 1, 1):
+            raise RuntimeError("the launch left no receipt")

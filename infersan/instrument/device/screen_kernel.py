@@ -30,6 +30,11 @@ _LOGIT = tl.constexpr(at.LOGIT)
 _INDEX = tl.constexpr(at.INDEX)
 _INDEXED_AT = tl.constexpr(at.INDEXED_AT)
 _SLOT = tl.constexpr(at.SLOT)
+_TICKET = tl.constexpr(at.TICKET)
+_ROWS_SEEN = tl.constexpr(at.ROWS_SEEN)
+_LINES_SEEN = tl.constexpr(at.LINES_SEEN)
+_TOKENS_SEEN = tl.constexpr(at.TOKENS_SEEN)
+_GROUPS = tl.constexpr(at.GROUPS)
 _NO_LOGITS = (0, 0, 0, 0, 0, 1)
 _NO_SELECTION = (0, 0, 0, 1)
 
@@ -65,7 +70,7 @@ class Kernel:
         if where != page.slots_at:
             page.slots_at = where
             header = [n for g, size in self._shape.groups for n in (slots[g].data_ptr(), size)]
-            struct.pack_into(f"{len(header)}q", page.bytes, 0, *header)
+            struct.pack_into(f"{len(header)}q", page.bytes, 8 * at.GROUPS, *header)
 
         first_logit = first_choice = (rows + 1) * self._lanes
         of_logits, of_selection = _NO_LOGITS, _NO_SELECTION
@@ -79,7 +84,7 @@ class Kernel:
         if selection is not None:
             indices, ratio = selection
             of_selection = indices.data_ptr(), indices.stride(0), indices.shape[1], ratio
-            programs += tokens
+            programs += min(tokens, indices.shape[0])
         arguments = (
             *page.addresses,
             *self._fixed,
@@ -120,6 +125,12 @@ def _note(out, where, values, bad):
     tl.store(out + where * 0, (where * 0 + 1).to(tl.int64), mask=bad)
 
 
+@triton.jit
+def _sign(job, receipt, count):
+    """The last program of each part does this."""
+    tl.store(_longs(job) + receipt, tl.load(_longs(job) + _TICKET) + count)
+
+
 @triton.jit(do_not_specialize=list(range(26)))
 def screen(
     job: tl.int64,
@@ -154,25 +165,31 @@ def screen(
     if program < first_logit:
         row = program // lanes
         lane = program % lanes
-        slots = _longs(tl.load(_longs(job) + 2 * lane))
-        size = tl.load(_longs(job) + 2 * lane + 1)
+        slots = _longs(tl.load(_longs(job) + 2 * lane + _GROUPS))
+        size = tl.load(_longs(job) + 2 * lane + 1 + _GROUPS)
         if row < rows:
-            entry = _ints(job) + 4 * lanes + row
+            entry = _ints(job) + 4 * lanes + row + 2 * _GROUPS
             mine = _longs(owners) + lane * blocks
             _row(out, capacity, entry, rows, row, lane, slots, size, mine, blocks,
                  _longs(positions), _ints(lengths), _ints(edges))  # fmt: skip
         else:
             _padding(out, capacity, lane, slots, size, tokens, padded_tokens,
                      _ints(lengths), rows, padded_rows, longest)  # fmt: skip
+            if program == first_logit - 1:
+                _sign(job, _ROWS_SEEN, row)
     elif program < first_choice:
         line = (program - first_logit) // tiles
         tile = (program - first_logit) % tiles
         _logits(out, capacity * _LOGIT + line, logits + line * logit_stride, logit_bytes, tile,
                 item, exponent)  # fmt: skip
+        if program == first_choice - 1:
+            _sign(job, _LINES_SEEN, line + 1)
     else:
         token = program - first_choice
         _choices(out, capacity, token, _ints(choices) + token * choice_stride, choice_width,
                  tl.load(_longs(positions) + token), ratio)  # fmt: skip
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            _sign(job, _TOKENS_SEEN, token + 1)
 
 
 @triton.jit

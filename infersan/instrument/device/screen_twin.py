@@ -19,23 +19,27 @@ class Twin:
         selection: Selection | None,
     ) -> None:
         found = self._addressing(page, owners, inputs)
+        examined = {at.ROWS_SEEN: inputs.rows}
         if logits is not None and logits.numel():
             bad = ~(logits.amax(1) < torch.inf)  # a NaN spreads to the maximum
             found[at.LOGIT] = bad, bad.long()
+            examined[at.LINES_SEEN] = len(bad)
         if selection is not None:
-            positions = inputs.positions[: inputs.tokens]
             indices = selection.indices[: inputs.tokens].long()
+            positions, examined[at.TOKENS_SEEN] = inputs.positions[: len(indices)], len(indices)
             outside = (indices < -1) | (indices >= ((positions + 1) // selection.ratio)[:, None])
             bad = outside.any(1)
             found[at.INDEX] = bad, indices.where(outside, at.UNSEEN).amax(1)
             found[at.INDEXED_AT] = bad, positions
         flag = torch.cat([bad for bad, _ in found.values()]).any()[None]
-        if flag.is_cpu and not flag:
-            return
-        found[at.FLAG] = flag, flag.long()
-        for plane, (bad, values) in found.items():
-            evidence = values.long().where(bad, at.UNSEEN)
-            page.evidence[plane, : len(bad)].copy_(evidence, non_blocking=True)
+        if not flag.is_cpu or flag:
+            found[at.FLAG] = flag, flag.long()
+            for plane, (bad, values) in found.items():
+                evidence = values.long().where(bad, at.UNSEEN)
+                page.evidence[plane, : len(bad)].copy_(evidence, non_blocking=True)
+        ticket = page.job[at.TICKET :][:1].to(self._shape.device, non_blocking=True)
+        for word, count in examined.items():
+            page.job[word : word + 1].copy_(ticket + count, non_blocking=True)
 
     def _addressing(
         self, page: Page, owners: torch.Tensor, inputs: Inputs

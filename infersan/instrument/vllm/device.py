@@ -1,10 +1,9 @@
 """Screens each step's device tensors in one launch, whose answer is ready with the step's output.
 
 The launch follows the step's first logits: by then the model has run, and no drafter has yet
-overwritten its positions, slots and top-k indices.
+overwritten its positions, slots and top-k indices. A check counts once its receipt has come.
 """
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,29 +11,37 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 
 from infersan.events import Orders
 from infersan.events.device import Look
 from infersan.instrument.device import screen
-from infersan.instrument.device.screen_layout import EXPONENTS, UNSEEN, Page
+from infersan.instrument.device.screen_layout import EXPONENTS, UNSEEN, Page, Selection
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import (
-    device_coverage,
-    device_dummies,
-    device_evidence,
-    device_zeroing,
-)
+from infersan.instrument.vllm import compat, device_coverage, device_evidence, device_zeroing
 from infersan.instrument.vllm.device_batches import V1Batches, V2Batches
 from infersan.instrument.vllm.device_books import Books, Expected
 from infersan.instrument.vllm.device_coverage import FINITE, INDICES, RULES, SLOTS
+from infersan.instrument.vllm.device_dummies import Dummies, Touched
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.runner_v2 import V2Reader
 from infersan.monitor.process import Monitor
 
 _SPARE_PAGES = 6
-# A launch: its page, step and rows, and where each row's logits begin.
-_Launch = tuple[Page, int, Expected, Any]
+
+
+class _Launch(Struct, gc=False):
+    page: Page
+    ticket: int
+    step: int
+    expected: Expected
+    logit_edges: Any  # where each row's logits begin
+    # What it is to examine.
+    rows: int
+    lines: int
+    tokens: int
+    dummies: Touched | None  # copied out ahead of it, so the receipt stands for them too
 
 
 class DeviceWatch:
@@ -48,13 +55,9 @@ class DeviceWatch:
         self._step = 0
         self._due = False  # a live step has begun and has not been screened
         self._launch: _Launch | None = None
+        self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
         self._unanswered: deque[tuple[Any, _Launch]] = deque()
-        self._dummy_page: Page | None = None
-        self._idle_page: Page | None = None  # the same, while it may hold something unread
-        if set(RULES) <= set(monitor.settings.skip):
-            return
-        if reason := device_coverage.obstacle(worker.vllm_config):
-            monitor.not_covered(RULES, reason)
+        if not set(RULES) & set(reader.rank.rules):
             return
         warm_up = original(worker, "compile_or_warm_up_model")
 
@@ -65,36 +68,38 @@ class DeviceWatch:
             return warm_up(*args, **kwargs)
 
         worker.compile_or_warm_up_model = on_warm_up
-        if hasattr(worker, "execute_dummy_batch"):
-            idle = original(worker, "execute_dummy_batch")
+        for name in ("_dummy_run", "capture_model"):
+            setattr(worker.model_runner, name, self._idling(original(worker.model_runner, name)))
 
-            def on_idle(*args: Any, **kwargs: Any) -> Any:
-                if self._books is None:
-                    return idle(*args, **kwargs)
-                self._batches.seen = None
-                with contextlib.ExitStack() as hooks:
-                    building = device_dummies.building(reader.itself())
-                    built = self._guard(hooks.enter_context, building)
-                    result = idle(*args, **kwargs)
-                self._guard(self._look_at_dummy, built)
-                return result
+    def _idling(self, run: Any) -> Any:
+        """An idle data-parallel rank's batch, a health probe, or a capture on a live server."""
 
-            worker.execute_dummy_batch = on_idle
+        def on_run(*args: Any, **kwargs: Any) -> Any:
+            if self._books is None or not (self._guard.on and self._counts_slots):
+                return run(*args, **kwargs)
+            if kwargs.get("valid_dummy_state_slots") or kwargs.get("context_len"):
+                self._monitor.not_covered([SLOTS], "warm-ups that ask for real blocks")
+                return run(*args, **kwargs)
+            with self._dummies.watching():
+                return run(*args, **kwargs)
+
+        return on_run
 
     def _prepare(self, runner: Any) -> None:
-        monitor, config = self._monitor, runner.vllm_config
-        self._shape = shape = device_coverage.shape(runner, monitor)
-        self._selection, self._may_skip_indexer = device_coverage.selection(runner, monitor)
+        monitor, config, rules = self._monitor, runner.vllm_config, self._reader.rank.rules
+        self._shape = shape = device_coverage.shape(runner, monitor, rules)
+        self._selection, self._may_skip_indexer = device_coverage.selection(runner, monitor, rules)
+        self._least_sharded = device_coverage.least_sharded(config)
         way, self._screen = screen.choose(shape, partial(monitor.log.warning, "infersan: %s"))
         monitor.add(f"screens/{way}")
         depth = config.parallel_config.pipeline_parallel_size + 1
         depth = getattr(config, "max_concurrent_batches", depth)
         self._ahead = max(1, depth - 1) if config.scheduler_config.async_scheduling else 0
         self._pages = itertools.cycle([Page(shape) for _ in range(2 * depth + _SPARE_PAGES)])
-        self._dummy_page, self._copies = Page(shape), device_dummies.Copies(runner, shape)
-        self._wants_logits = FINITE not in monitor.settings.skip
+        self._wants_logits, self._counts_slots = FINITE in rules, SLOTS in rules
         kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
         self._batches: V1Batches | V2Batches = kind(runner)
+        self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
         self._follow_logits(runner)
         self._ready = True
 
@@ -103,7 +108,8 @@ class DeviceWatch:
         if not hasattr(owner, name):
             owner, name = runner.get_model(), "compute_logits"
         if getattr(runner, "batch_sharder", None) is not None:
-            self._monitor.not_covered([FINITE], "sharded sampling splits the logits")
+            if self._wants_logits:
+                self._monitor.not_covered([FINITE], "each rank has the logits of only some rows")
             sample = original(runner, "sample")
 
             def on_sample(*args: Any, **kwargs: Any) -> Any:
@@ -142,10 +148,9 @@ class DeviceWatch:
         """At the first step, when the pool has its final size and the trace its final run."""
         blocks = self._reader.runner.kv_cache_config.num_blocks
         self._books = Books(self._shape, blocks, self._ahead)
-        writer, skipped = self._monitor.open("worker"), self._monitor.settings.skip
+        writer = self._monitor.open("worker")
         self._counts = writer.counts
         self._counters = [writer.counter(f"checks/{rule}") for rule in (SLOTS, FINITE, INDICES)]
-        self._counts_slots = SLOTS not in skipped
         return self._books
 
     def _look(self, logits: Any) -> None:
@@ -161,9 +166,11 @@ class DeviceWatch:
         rows, selection = inputs.rows, self._selection
         if selection and self._may_skip_indexer and not batches.leads_with_decode():
             selection = None
+        if selection and inputs.tokens >= self._least_sharded:
+            own = device_coverage.unsharded(self._reader.runner.vllm_config, batch.edges)
+            selection = Selection(selection.indices[:own], selection.ratio) if own else None
         batches.seen = None  # or its tensors would be freed a step later, out of cold memory
         if not batch.on_host:
-            self._monitor.not_covered([SLOTS, INDICES], "steps whose drafts the device trims")
             inputs, selection = replace(inputs, rows=0, padded_rows=0, padded_tokens=0), None
             logit_edges = ()
         if logits is not None and not self._can_read(logits, rows, logit_edges):
@@ -171,16 +178,14 @@ class DeviceWatch:
         page = next(self._pages)
         if page.flag[0] != UNSEEN:  # of a step whose output nobody asked for
             page.take()
-        page.fill(expected.job)
+        ticket = page.fill(expected.job)
+        dummies = self._dummies.take() if self._dummies.runs else None
         self._screen.launch(page, books.owners, inputs, logits, selection)
-        self._launch = page, self._step, expected, logit_edges
-        counts, (slots, finite, indices) = self._counts, self._counters
-        if self._counts_slots:
-            counts[slots] += inputs.rows
-        if logits is not None:
-            counts[finite] += rows
-        if selection:
-            counts[indices] += rows
+        lines = 0 if logits is None else logits.shape[0]
+        tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
+        self._launch = _Launch(
+            page, ticket, self._step, expected, logit_edges, inputs.rows, lines, tokens, dummies
+        )
 
     def _can_read(self, logits: Any, rows: int, edges: Any) -> bool:
         if not self._wants_logits:
@@ -192,65 +197,68 @@ class DeviceWatch:
         self._monitor.not_covered([FINITE], "logits of an unknown type or layout")
         return False
 
-    def _look_at_dummy(self, metadata: dict[str, Any]) -> None:
-        if self._books is None or self._batches.seen is None or self._drafts():
-            return
-        inputs = replace(self._batches.read().inputs, rows=0, padded_rows=0)
-        inputs = self._copies.added_to(inputs, metadata)
-        self._idle_page = page = self._dummy_page
-        assert page is not None
-        self._screen.launch(page, self._books.owners, inputs, None, None)
-        self._counts[self._counters[0]] += self._counts_slots
-
     def end(self) -> Callable[[], Sequence[object]] | None:
         if self._due:
             self._guard(self._look_without_logits)
         launch, self._launch = self._launch, None
-        if self._unanswered or (self._idle_page and launch):
+        if self._unanswered or self._unproven:
             return self._guard(self._with_earlier, launch)  # type: ignore[no-any-return]
-        return launch and partial(self._answer, *launch)
+        return launch and partial(self._answer, launch)
 
     def _look_without_logits(self) -> None:
         """Nothing makes such a step's output wait for the device, so the answer may come later."""
         self._due = False
-        if self._batches.seen is None or self._drafts():
-            return
+        if self._batches.seen is None or hasattr(compat.drafter_of(self._reader.runner), "model"):
+            return  # a draft model has by now overwritten the batch's tensors
         self._look(None)
         if self._launch and self._shape.device.type != "cpu":
-            done = torch.Event(self._shape.device)
-            done.record()
-            self._unanswered.append((done, self._launch))
+            self._await(self._launch)
             self._launch = None
 
-    def _drafts(self) -> bool:
-        """Whether a draft model has by now overwritten the batch's tensors."""
-        runner = self._reader.runner
-        drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
-        if drafts := hasattr(drafter, "model"):
-            self._monitor.not_covered([SLOTS], "dummy batches beside a draft model")
-        return drafts
+    def _await(self, launch: _Launch) -> None:
+        done = None
+        if self._shape.device.type != "cpu":
+            done = torch.Event(self._shape.device)
+            done.record()
+        self._unanswered.append((done, launch))
 
     def _with_earlier(self, launch: _Launch | None) -> Callable[[], Sequence[object]]:
+        while self._unproven:
+            self._await(self._unproven.popleft())
         earlier: list[object] = []
-        while self._unanswered and self._unanswered[0][0].query():
-            earlier += self._answer(*self._unanswered.popleft()[1])
-        step, idle = self._step, self._idle_page if launch else None
-        if idle:  # this step's output waits for the dummy batches before it too
-            self._idle_page = None
-
-        def answer() -> Sequence[object]:
-            dummies = self._answer(idle, step, Expected([], b""), None) if idle else ()
-            return [*earlier, *dummies, *(self._answer(*launch) if launch else ())]
-
+        while self._unanswered and ((done := self._unanswered[0][0]) is None or done.query()):
+            _, past = self._unanswered.popleft()
+            if not past.page.proves(past.ticket, past.rows, past.lines, past.tokens):
+                raise RuntimeError("the device has passed a step's screen, which left no receipt")
+            earlier += self._answer(past)
         for event in earlier:
-            event.look.late = event.look.step != step  # type: ignore[attr-defined]
-        return answer
+            event.look.late = event.look.step != self._step  # type: ignore[attr-defined]
+        return lambda: [*earlier, *(self._answer(launch) if launch else ())]
 
-    def _answer(self, page: Page, step: int, expected: Expected, edges: Any) -> Sequence[object]:
-        if page.flag[0] == UNSEEN:
+    def _answer(self, launch: _Launch) -> Sequence[object]:
+        """This may run on another thread."""
+        page = launch.page
+        if not page.proves(launch.ticket, launch.rows, launch.lines, launch.tokens):
+            self._unproven.append(launch)  # an event will tell whether it is late or lost
             return ()
-        return self._guard(self._events, page, step, expected, edges) or ()
+        counts, (slots, finite, indices) = self._counts, self._counters
+        if self._counts_slots:
+            counts[slots] += launch.rows
+        if launch.lines:
+            counts[finite] += len(launch.expected.stays)
+        if launch.tokens:
+            counts[indices] += min(launch.tokens, len(launch.expected.stays))
+        if page.flag[0] == UNSEEN and launch.dummies is None:
+            return ()
+        return self._guard(self._events, launch) or ()
 
-    def _events(self, page: Page, step: int, expected: Expected, edges: Any) -> list[object]:
-        look, ratio = Look(step, expected.rows(), False), self._selection and self._selection.ratio
-        return device_evidence.events(page.take(), look, self._shape, edges, ratio or 1)
+    def _events(self, launch: _Launch) -> list[object]:
+        page, shape, events = launch.page, self._shape, []
+        if dummies := launch.dummies:
+            self._counts[self._counters[0]] += dummies.runs
+            events += device_evidence.of_dummies(dummies.writes(), launch.step, shape)
+        if page.flag[0] != UNSEEN:
+            look = Look(launch.step, launch.expected.rows(), False)
+            ratio = self._selection.ratio if self._selection else 1
+            events += device_evidence.events(page.take(), look, shape, launch.logit_edges, ratio)
+        return events

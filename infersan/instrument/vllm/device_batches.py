@@ -1,6 +1,7 @@
 """Catches the device tensors that each model runner gives its model."""
 
 import weakref
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -51,6 +52,10 @@ class V2Batches:
             inputs, batch.req_ids, batch.query_start_loc_np, batch.cu_num_logits_np, on_host
         )
 
+    def tables(self) -> Sequence[Any]:
+        """By cache group."""
+        return self.seen[1][0]  # type: ignore[no-any-return]
+
     def leads_with_decode(self) -> bool:
         return not self.seen[0].is_prefilling_np[0]
 
@@ -93,6 +98,10 @@ class V1Batches:
         if speculation := self._drafts and self._drafts[1]:
             logit_edges = [0, *accumulate(n + 1 for n in speculation.num_draft_tokens)]
         return Batch(inputs, batch.req_ids, edges.np[: rows + 1], logit_edges, True)
+
+    def tables(self) -> Sequence[Any]:
+        """None: this runner gives a dummy batch tables only where it builds metadata."""
+        return ()
 
     def leads_with_decode(self) -> bool:
         runner, speculation = self._runner, self._drafts[1]

@@ -1,7 +1,10 @@
 """What the device rules can check in this engine. Whatever they cannot is said."""
 
+import sys
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 
 from infersan.instrument.device.screen_layout import Selection, Shape
@@ -18,16 +21,7 @@ _PAGED = {
 }
 
 
-def obstacle(config: Any) -> str | None:
-    """Why nothing can be checked."""
-    if config.parallel_config.prefill_context_parallel_size > 1:
-        return "prefill context parallelism splits the rows"
-    if getattr(config.model_config, "is_diffusion", False):
-        return "a diffusion model does not generate left to right"
-    return None
-
-
-def _kind(group: Any) -> tuple[str, Any]:
+def kind_of(group: Any) -> tuple[str, Any]:
     """A cache group's kind, and what describes it: in 0.35 the group, earlier its layers' spec."""
     if hasattr(group, "manager_cls"):
         return group.manager_cls.__name__.removesuffix("Manager"), group
@@ -36,16 +30,15 @@ def _kind(group: Any) -> tuple[str, Any]:
     return type(spec).__name__.removesuffix("Spec"), spec
 
 
-def shape(runner: Any, monitor: Monitor) -> Shape:
+def shape(runner: Any, monitor: Monitor, rules: Collection[str]) -> Shape:
     config, groups = runner.vllm_config, []
-    kinds = [(group, *_kind(group)) for group in runner.kv_cache_config.kv_cache_groups]
+    kinds = [(group, *kind_of(group)) for group in runner.kv_cache_config.kv_cache_groups]
     replays = any(getattr(spec, "prefix_replay_tokens", 0) for _, _, spec in kinds)
+    is_spread = config.parallel_config.decode_context_parallel_size > 1
     for number, (group, kind, spec) in enumerate(kinds):
-        if kind in _UNPAGED or SLOTS in monitor.settings.skip:
+        if kind in _UNPAGED or SLOTS not in rules or is_spread:
             continue
-        if config.parallel_config.decode_context_parallel_size > 1:
-            monitor.not_covered([SLOTS], "cache slots under decode context parallelism")
-        elif replays:  # tokens that one group replays write nowhere in the others
+        if replays:  # tokens that one group replays write nowhere in the others
             monitor.not_covered([SLOTS], "cache slots of a model that replays the end of a hit")
         elif (
             kind in _PAGED
@@ -57,31 +50,25 @@ def shape(runner: Any, monitor: Monitor) -> Shape:
             monitor.not_covered([SLOTS], f"cache slots of {kind} groups")
     if config.model_config.uses_mrope:
         monitor.not_covered([SLOTS], "the multimodal rotary positions that this model derives")
-    if getattr(config.speculative_config, "draft_model_config", None) not in (
-        None,
-        config.model_config,
-    ):
-        monitor.not_covered(RULES, "the drafter's own passes")
     scheduling = config.scheduler_config
     padded = config.compilation_config.max_cudagraph_capture_size or 0
     capacity = max(scheduling.max_num_batched_tokens, scheduling.max_num_seqs, padded, 2)
     return Shape(runner.device, tuple(groups), capacity, config.model_config.max_model_len)
 
 
-def selection(runner: Any, monitor: Monitor) -> tuple[Selection | None, bool]:
+def selection(
+    runner: Any, monitor: Monitor, rules: Collection[str]
+) -> tuple[Selection | None, bool]:
     """The buffer that the model's indexers share, and whether a step of prefills may skip them."""
     modules = list(runner.get_model().modules())
     holders = [m for m in modules if torch.is_tensor(getattr(m, "topk_indices_buffer", None))]
-    if not holders or INDICES in monitor.settings.skip:
+    if not holders or INDICES not in rules:
         return None, False
     # By exact class: other indexers choose blocks or pools, or write physical slots.
     kinds = {type(m).__name__ for m in holders if "AttnIndexer" in type(m).__name__}
     indexers = [m for m in holders if type(m).__name__ == "SparseAttnIndexer"]
-    parallel = runner.vllm_config.parallel_config
     if kinds != {"SparseAttnIndexer"} or any("MQAIndexer" in type(m).__name__ for m in holders):
         reason = "this model's kind of sparse indexer is not known"
-    elif parallel.decode_context_parallel_size > 1 or parallel.use_ubatching:
-        reason = "context parallelism or micro-batches change the rows of the top-k buffer"
     else:
         buffer = indexers[-1].topk_indices_buffer
         if buffer.dtype == torch.int32 and buffer.ndim == 2 and buffer.stride(1) == 1:
@@ -96,3 +83,23 @@ def selection(runner: Any, monitor: Monitor) -> tuple[Selection | None, bool]:
         reason = "the top-k buffer has an unknown layout"
     monitor.not_covered([INDICES], reason)
     return None, False
+
+
+def least_sharded(config: Any) -> int:
+    """From how many prefill tokens on each tensor-parallel rank may score only its share of them,
+    and write those packed after the decodes. More than any batch has if it never does."""
+    attention = config.attention_config
+    is_on = getattr(attention, "sparse_mla_shard_q", False)
+    if is_on and config.parallel_config.tensor_parallel_size > 1:
+        return int(getattr(attention, "sparse_mla_shard_q_min_tokens", 1))
+    return sys.maxsize
+
+
+def unsharded(config: Any, edges: Any) -> int:
+    """How many of a batch's tokens surely have their own rows of the top-k buffer."""
+    is_prefill = np.diff(edges) > 1 + config.num_speculative_tokens
+    decodes = int(edges[is_prefill.argmax() if is_prefill.any() else -1])
+    if edges[-1] - decodes < least_sharded(config):
+        return int(edges[-1])
+    mode = getattr(config.attention_config, "sparse_mla_shard_q_mode", "default")
+    return decodes if mode == "default" else 0

@@ -9,6 +9,11 @@ from infersan.instrument.device import screen_layout as at
 _NULL_BLOCK = 0
 
 
+def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[object]:
+    look = Look(step, [], False)
+    return [Addressing(look, {}, {}, {}, writes, shape.longest, _NULL_BLOCK)] if writes else []
+
+
 def events(
     found: list[dict[int, int]], look: Look, shape: at.Shape, logit_edges: Any, ratio: int
 ) -> list[object]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from infersan.events.drafters import Drafting
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.runner import RunnerReader
 
 
@@ -15,7 +16,7 @@ def follow(reader: RunnerReader, guard: Guard) -> None:
     """The runner's choice depends on no step, so the hook comes off once it has seen no harm."""
     runner, rank = reader.runner, reader.rank
     drafter = getattr(runner, "drafter", None)
-    layers = {*getattr(drafter, "_draft_attn_layer_names", ())}
+    layers = compat.draft_layers(drafter)
     if drafter is None or not layers:
         return
     propose = original(drafter, "propose")
