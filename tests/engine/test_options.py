@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import pkgutil
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -168,7 +169,10 @@ def test_options_that_change_the_steps_are_silent_and_leave_no_gap(kind, setting
     jobs = [Job(str(n), shared + prompt(n + 2, 9 * n + 1), 6, wait=n) for n in range(3)]
 
     def scenario():
-        results = driver.run(driver.start(model, **settings), jobs)
+        llm = driver.start(model, **settings)
+        interpretable = SimpleNamespace(isnan=lambda values: values != values)
+        with mock.patch("vllm.v1.worker.gpu.metrics.logits.libdevice", interpretable):
+            results = driver.run(llm, jobs)
         return [results[job.name].tokens for job in jobs]
 
     run = trial(scenario, "contain", {"VLLM_COMPUTE_NANS_IN_LOGITS": "1"})

@@ -203,7 +203,7 @@ class DeviceWatch:
         launch, self._launch = self._launch, None
         if self._unanswered or self._unproven:
             return self._guard(self._with_earlier, launch)  # type: ignore[no-any-return]
-        return launch and partial(self._answer, launch)
+        return None if launch is None else partial(self._answer, launch)
 
     def _look_without_logits(self) -> None:
         """Nothing makes such a step's output wait for the device, so the answer may come later."""
