@@ -16,6 +16,7 @@ from lab.faults import patch
 from lab.isolate import isolated
 from lab.scenarios import prompt
 from lab.trial import trial
+from lab.versions import VLLM
 
 TEXT = prompt(1, 40)
 V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
@@ -48,15 +49,15 @@ def test_a_graph_that_differs_from_its_code_is_given_up_and_its_request_recomput
 
 def test_a_rank_whose_checks_broke_still_runs_the_second_pass_that_its_peers_wait_in():
     def scenario():
-        model, passes = models.tiny("hybrid"), []
-        right, llm = oracle.greedy(model, TEXT, 4), graph_standin.start(model)
+        model, text, passes = models.tiny("hybrid"), TEXT[:20], []
+        right, llm = oracle.greedy(model, text, 4), graph_standin.start(model)
         llm.watch._shadow._has_peers = True
         mishaps.sabotage("infersan.instrument.vllm.graphs:GraphWatch._check_batch")
         mishaps.sabotage("infersan.instrument.vllm.shadow:Shadow._states")
         layers = llm.watch._runner.get_model().modules()
         last = [layer for layer in layers if "RMSNorm" in type(layer).__name__][-1]
         last.register_forward_hook(lambda *_: passes.append(None))
-        return driver.run(llm, [Job("victim", TEXT, 4)])["victim"].tokens == right, len(passes)
+        return driver.run(llm, [Job("victim", text, 4)])["victim"].tokens == right, len(passes)
 
     run = trial(scenario, "1", ENV, internal_errors=2)
     assert (run.value, run.violations) == ((True, 1 + 3 * 2), [])
@@ -120,6 +121,25 @@ def test_an_idle_ranks_graph_must_not_read_the_state_slots_of_its_last_batch():
 
     (violation,) = trial(scenario, "1", V2).violations
     assert (violation["invariant"], violation["actual"]) == ("device.slots", "block 5")
+
+
+@pytest.mark.skipif(VLLM >= (0, 34), reason="it has no V1 runner")
+def test_the_v1_runner_asks_for_no_graph_in_a_step_that_is_ordered_so():
+    def scenario():
+        llm, allowed = driver.start(models.tiny("llama")), []
+
+        @patch("vllm.v1.cudagraph_dispatcher:CudagraphDispatcher.dispatch")
+        def _(dispatch, _, args, kwargs):
+            allowed.append([mode.name for mode in kwargs.get("valid_modes") or ()])
+            return dispatch(*args, **kwargs)
+
+        driver.run(llm, [Job("before", TEXT, 1)])
+        replica = llm.llm_engine.engine_core.engine_core.scheduler._infersan.replica
+        replica._graphs._is_off = replica._marks_steps = True
+        driver.run(llm, [Job("after", TEXT, 1)])
+        return allowed
+
+    assert trial(scenario, "contain", {"VLLM_USE_V2_MODEL_RUNNER": "0"}).value == [[], ["NONE"]]
 
 
 def settle(rows, dispatches):

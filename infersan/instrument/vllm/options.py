@@ -53,8 +53,8 @@ TABLE = [
     Option(
         "parallel_config.use_ubatching",
         "steps that are split into micro-batches",
-        off=_INDICES + _SHADOW + _AGREEMENT,
-        blind=["graph.batch", *_STATE],
+        off=_INDICES + _SHADOW + _AGREEMENT + _STATE,
+        blind=["graph.batch"],
     ),
     Option("parallel_config.data_parallel_size", _APART, off=_SHADOW, when=above_one),
     Option("parallel_config.pipeline_parallel_size", _APART, off=_SHADOW, when=above_one),
