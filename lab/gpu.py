@@ -45,6 +45,7 @@ DEFECTS = {
     "prefill-in-decode-graph": "graph.batch",
     "fresh-row-in-decode-graph": "graph.batch",
     **dict.fromkeys(("padding-write", "device-position", "negative-length"), "device.slots"),
+    "stale-dummy-tables": "device.slots",
     "nan-in-cache": "device.finite",
     "dangling-index": "device.indices",
 }
@@ -69,6 +70,7 @@ CASES = {
     "healthy-compiled": ("report", "deep"),
     "healthy-invariant": ("deep",),
     "healthy-breakable": ("report",),
+    "healthy-idle": ("contain",),
     **dict.fromkeys(("collectives-in-a-graph", "fix-probes", "fix-sparse-indices"), ()),
     **dict.fromkeys(("drafter-graphs", "fix-drafter-graphs"), ()),
     "probe-soak": (),

@@ -61,7 +61,8 @@ class Replica:
         self._per_row = self.rules.routine["row"]
         self._after_delivery: list[Finding] = []
         settings = monitor.settings
-        self._graphs = GraphPolicy(settings.deep, contains=settings.mode is Mode.CONTAIN)
+        contains = settings.mode is Mode.CONTAIN
+        self._graphs = GraphPolicy(settings.deep, contains=contains, workers=workers)
         self._marks_steps = self._graphs.is_active
         self._awaits_workers = True
         self._workers, self._heard = workers, set[int]()

@@ -149,6 +149,7 @@ def test_the_kubernetes_example_restarts_vllm_by_the_sidecars_verdict():
     assert watch["command"][-1].endswith(f":{port}")
     assert vllm["livenessProbe"]["httpGet"] == {"path": "/health", "port": port}
     assert "httpGet" not in watch["livenessProbe"]
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in watch["env"]
     (mount,) = watch["volumeMounts"]
     assert mount in vllm["volumeMounts"]
     for container in (vllm, watch):

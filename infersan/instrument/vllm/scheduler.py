@@ -7,7 +7,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat, connector, layout, relay
+from infersan.instrument.vllm import compat, connector, layout, options, relay
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.parallel import is_parallel
 from infersan.instrument.vllm.pool import PoolWatch
@@ -200,9 +200,6 @@ class SchedulerWatch:
 
 
 def _rules_that_do_not_hold(config: Any, monitor: Monitor) -> list[str]:
-    if not getattr(config.model_config, "is_diffusion", False):
-        unused = [] if config.kv_transfer_config else TRANSFER_RULES
-        return unused + ([] if is_parallel(config) else COLLECTIVE_RULES)
-    rules = [rule for rule in RULES if rule != "step.progress"]
-    monitor.not_covered(rules, "a diffusion model does not generate left to right")
-    return rules
+    unused = [] if config.kv_transfer_config else TRANSFER_RULES
+    unused = unused + ([] if is_parallel(config) else COLLECTIVE_RULES)
+    return unused + options.review(monitor, config)

@@ -13,6 +13,7 @@ from infersan.instrument.vllm import (
     adapters,
     compat,
     drafter,
+    options,
     parallel,
     ray_graph,
     recurrent,
@@ -102,7 +103,8 @@ class WorkerWatch:
         self._connector: WorkerConnector | None = None
         engine = config.parallel_config.data_parallel_index
         without = COLLECTIVE_RULES + ([] if config.kv_transfer_config else TRANSFER_RULES)
-        self._rank = Rank(monitor, worker.rank, engine, without)
+        off = options.review(monitor, config)
+        self._rank = Rank(monitor, worker.rank, engine, without + off)
         self._reader = reader(runner, self._rank, self._guard)
         self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
@@ -111,11 +113,7 @@ class WorkerWatch:
         self._unheard = not (
             worker.is_driver_worker or config.kv_transfer_config or config.ec_transfer_config
         )
-        self._checks = True
-        if config.parallel_config.prefill_context_parallel_size > 1:
-            self._checks = False
-            monitor.not_covered(RULES, "prefill context parallelism splits the rows")
-        self._checks &= not getattr(config.model_config, "is_diffusion", False)
+        self._checks = "step.inputs" not in off
 
         self._parallel: parallel.ParallelWatch | None = None
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
@@ -140,6 +138,7 @@ class WorkerWatch:
             stamp = getattr(scheduler_output, "infersan", None)
             if stamp is None:
                 return execute(scheduler_output, *args, **kwargs)
+            self._reader.is_ordered_eager = stamp.eager  # all ranks must, whatever is switched off
             guard(self._ordered, scheduler_output, stamp)
             if self._graphs or stamp.scrub:
                 self._obeying_guard(self._obey, scheduler_output, stamp)
@@ -222,7 +221,7 @@ class WorkerWatch:
             step.finished_req_ids,
         )
         self._rank.ordered(orders)
-        self._stamp, reader.is_ordered_eager = stamp, stamp.eager
+        self._stamp = stamp
         if self._sleep.awaited:
             self._sleep.guard(self._sleep.before_step, orders)
         if self._device:
@@ -289,7 +288,7 @@ class WorkerWatch:
     def _follow_states(self, stamp: Stamp) -> None:
         reader = self._reader
         self._states = states = recurrent.StateReader(self._monitor, reader.runner)
-        if not states.layers or recurrent.RULES[0] in self._monitor.settings.skip:
+        if not states.layers or recurrent.RULES[0] not in self._rank.rules:
             return
         if not stamp.sender.relayed:
             self._monitor.not_covered(recurrent.RULES, "this executor has no way back")
