@@ -98,6 +98,16 @@ def shared_checkpoint(kind: str = "mamba2", **llm_kwargs: Any) -> Outcome:
     return _play(kind, rounds, {"max_num_batched_tokens": 50} | llm_kwargs)
 
 
+def inner_checkpoint(kind: str = "mamba2", wait: int = 3, **llm_kwargs: Any) -> Outcome:
+    """The victim resumes from token 64 of a neighbour that was prefilled in one step, from 0.35.
+
+    For `early_checkpoint` and `stray_checkpoint`; with no `wait`, for `same_step_checkpoint`.
+    """
+    first = prompt(0, 70)
+    jobs = [Job("neighbour", first, 4), Job("victim", first[:64] + prompt(1, 2), ANSWER, wait)]
+    return _play(kind, [jobs], llm_kwargs)
+
+
 def _previous_tenants() -> list[Job]:
     """Enough requests to leave a state in each slot of a small pool."""
     return [Job(f"tenant-{n}", prompt(10 + n, 6), 2) for n in range(8)]

@@ -1,7 +1,7 @@
 """Random traffic through vLLM's real scheduler, judged by an oracle and by infersan's report.
 
-scripts/engine vllm-0.35 python -m lab.traffic --seeds 0:1000
-scripts/engine vllm-0.35 python -m lab.traffic --mode fixed --seeds 10000: --steps 500000
+scripts/engine vllm-0.36 python -m lab.traffic --seeds 0:1000
+scripts/engine vllm-0.36 python -m lab.traffic --mode fixed --seeds 10000: --steps 500000
 """
 
 import argparse
@@ -116,6 +116,7 @@ def random_setup(seed: int, contended: bool) -> Setup:
         drafts=drafts,
         drafter="ngram" if has_ngram and draw.random() < 0.5 else "eagle",
         runner=runner,
+        prefill_checkpoints=VLLM >= (0, 36) and draw.random() < 0.7,
     )
 
 

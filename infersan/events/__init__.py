@@ -22,6 +22,7 @@ BlockId: TypeAlias = int
 Tables: TypeAlias = tuple[list[BlockId], ...]  # one list a cache group
 Tokens: TypeAlias = "array[int]"
 Growth: TypeAlias = tuple[int, int, list[BlockId]]
+Checkpoint: TypeAlias = tuple[int, BlockId]  # a state saved after this many of a step's tokens
 Remedy: TypeAlias = Literal["recompute", "recompute-uncached", "fail"]
 
 
@@ -96,6 +97,8 @@ class Reshuffle(Struct, gc=False):
     copies: Mapping[BlockId, BlockId]  # destination: source
     # Running requests whose tables now begin with other blocks, as when a cache merges duplicates.
     repointed: Mapping[RequestId, Tables] = {}
+    # By group: states that prefills are to save in blocks that are in no request's table.
+    checkpoints: Mapping[int, Mapping[RequestId, Checkpoint]] = {}
 
 
 class Schedule(Struct, gc=False):
@@ -255,6 +258,7 @@ class StateCall(Struct, array_like=True):
     slots: list[list[BlockId]] | None = None  # None, with the rest: the device's values are unseen
     resumes: list[bool | None] | None = None  # whether a prefill starts from its slot or from zero
     accepted: list[int] | None = None  # 1 unless the kernel is `verify`
+    checkpoints: dict[RequestId, Checkpoint] | None = None  # None: not known
 
 
 class StateCalls(Struct, array_like=True):
@@ -264,8 +268,6 @@ class StateCalls(Struct, array_like=True):
     counts: list[int]
     decode_graph: bool  # a graph captured for decodes ran, whatever the calls say
     calls: list[StateCall]
-    # Prefills that also save their state after this many of the step's tokens. None: not known.
-    checkpoints: dict[RequestId, int] | None = None
 
 
 class Verdict(Struct):

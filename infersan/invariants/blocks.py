@@ -50,9 +50,9 @@ class Blocks:
         if withdrawal is not None:
             for block in set(journal.granted).intersection(journal.freed):
                 self._withdrawn[block] = withdrawal
-        if granted and (granted := self._still_held(granted)):
+        if granted and (granted := self.still_held(granted)):
             return Conflict("granted", granted, self.holders_of(granted, self._live.values()))
-        if journal.freed and (freed := self._still_held([b for b in journal.freed if holders[b]])):
+        if journal.freed and (freed := self.still_held([b for b in journal.freed if holders[b]])):
             return Conflict("freed", freed, self.holders_of(freed, self._live.values()))
         return None
 
@@ -73,6 +73,12 @@ class Blocks:
         """A copy may be made only to be cached, and then is in no request's table."""
         self._writer[to], self._place[to] = source.writer, source.place
         self._copies[to] = source
+
+    def detach(self, sequence: Sequence, g: int, length: int, block: BlockId) -> Snapshot:
+        """`block` is to hold the state of `sequence` after `length` tokens."""
+        place = (length - 1) // self._sizes[g] * self._stride + g
+        self.copy(state := Snapshot(block, sequence, place, length), block)
+        return state
 
     def adopt(
         self, sequence: Sequence, copies: Mapping[BlockId, Snapshot], step: Dispatched
@@ -192,7 +198,7 @@ class Blocks:
                 table[column] = self._null
                 self._holders[self._null] += 1
                 self._holders[block] -= 1
-        return self._still_held([block])
+        return self.still_held([block])
 
     def release(self, sequence: Sequence) -> None:
         holders = self._holders
@@ -231,7 +237,7 @@ class Blocks:
         )
         return [block for block in (*tabled, *self._copies) if self._writer[block] is sequence]
 
-    def _still_held(self, blocks: list[BlockId]) -> list[BlockId]:
+    def still_held(self, blocks: list[BlockId]) -> list[BlockId]:
         """Blocks leave a window lazily, when the pool wants them: first ask their writers."""
         if not blocks:
             return blocks

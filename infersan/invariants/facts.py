@@ -31,6 +31,15 @@ class Snapshot(Struct):
     written: int | None
 
 
+class Detached(Struct):
+    """A checkpoint that a step is to save in a block that is in no table."""
+
+    group: int
+    sequence: Sequence
+    start: int  # of the row
+    state: Snapshot  # the books' own entry for the block
+
+
 class Stretch(Struct):
     """Consecutive blocks of a hit that share one history. They stand for [start, end)."""
 
@@ -118,6 +127,7 @@ class StateStep(Struct):
     rows: dict[RequestId, StateRow]
     ranks: Mapping[int, StateCalls]
     hits: list[Hit]  # on states whose length has only now become known
+    detached: list[Detached]
 
 
 class Misplaced(Struct):
@@ -152,6 +162,7 @@ class Notes(Struct, gc=False):
     admitted: list[Sequence] = []
     released: list[Sequence] = []
     appended: list[tuple[int, Tables]] = []  # by serial
+    detached: list[Detached] = []
     prefills: int = 0
     orphans: tuple[RequestId, ...] = ()  # rows whose request ended while it was in flight
 

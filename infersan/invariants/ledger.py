@@ -8,6 +8,7 @@ from infersan.events import (
     Admission,
     BlockId,
     CacheLayout,
+    Checkpoint,
     PoolJournal,
     RequestId,
     Reshuffle,
@@ -20,6 +21,7 @@ from infersan.invariants.blocks import Blocks
 from infersan.invariants.facts import (
     AdapterHit,
     Conflict,
+    Detached,
     Dispatched,
     Hit,
     Jump,
@@ -92,6 +94,11 @@ class Ledger:
         if reshuffle:
             for admission in reshuffle.admissions:
                 self._admit(admission, counts[admission.request], copies, step)
+            for (
+                g,
+                checkpoints,
+            ) in reshuffle.checkpoints.items():  # last: no hit of this step has them
+                self._detach(g, checkpoints, step)
 
         if step.drafts:
             for request, drafts in step.drafts.items():
@@ -134,7 +141,8 @@ class Ledger:
         rows, counts = step.rows, step.counts
         facts: list[object] = []
         if self._recurrent:
-            facts.append(recurrence.advance(step, sampled, self._recurrent.block_size, self.states))
+            size = self._recurrent.block_size
+            facts.append(recurrence.advance(self.in_flight, sampled, size, self.states))
             self.states = {}
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
@@ -264,6 +272,20 @@ class Ledger:
         notes.appended.append((sequence.serial, admission.tables))
         self._extend(sequence, start, start + count, None, step)
         sequence.cursor = start + count
+
+    def _detach(
+        self, g: int, checkpoints: Mapping[RequestId, Checkpoint], step: Dispatched
+    ) -> None:
+        if self.layout.groups[g].kind != "recurrent":
+            return
+        notes = step.note()
+        for sequence, start in zip(step.rows.sequences, step.starts, strict=True):
+            if sequence.request in checkpoints:
+                offset, block = checkpoints[sequence.request]
+                if self.blocks.still_held([block]):
+                    self._contested(sequence, [block], notes)
+                state = self.blocks.detach(sequence, g, start + offset, block)
+                notes.detached.append(Detached(g, sequence, start, state))
 
     def _hit(self, sequence: Sequence, stretches: list[Stretch], notes: Notes) -> None:
         sequence.sources += [

@@ -4,12 +4,16 @@ A request's state lives in the block of its last token: its column. When a step 
 column, the state is first copied there, and the old block keeps what it had. Verification leaves
 one state for each token in the slots that follow, and the next step starts from the last accepted
 one. When accepted tokens cross a block's end, the state at that end is copied into the block.
+
+A prefill may also save a checkpoint on its way: in the column before its last, or in a block that
+is in no table. A state is restored before a step's layers run, so never from that step's own work.
 """
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 
-from infersan.events import CacheGroup, StateCalls
-from infersan.invariants.facts import Dispatched, Hit, StateRow, StateStep
+from infersan.events import CacheGroup, StateCall, StateCalls
+from infersan.invariants.facts import Detached, Dispatched, Hit, StateRow, StateStep
 from infersan.invariants.sequence import Sequence
 
 
@@ -25,18 +29,19 @@ def prefilled(sequence: Sequence, start: int, end: int, group: CacheGroup) -> No
 
 def length_before(step: Dispatched, writer: Sequence, column: int, size: int) -> int | None:
     """How many of its writer's tokens the state in `column` has absorbed, before `step` runs."""
-    if column in writer.states_left:
-        return writer.states_left[column]
     written = writer.written
     if not writer.sealed and writer in step.rows.sequences:
         written = min(written, step.starts[step.rows.sequences.index(writer)])
+    if column in writer.states_left and written >= (column + 1) * size:
+        return writer.states_left[column]
     return min(written, (column + 1) * size) if written > column * size else 0
 
 
 def advance(
-    step: Dispatched, sampled: list[list[int]], size: int, ranks: Mapping[int, StateCalls]
+    steps: deque[Dispatched], sampled: list[list[int]], size: int, ranks: Mapping[int, StateCalls]
 ) -> StateStep:
-    """Call with the step's tokens in hand, before the ledger settles it."""
+    """Call with the tokens of the oldest of the `steps` in flight, before the ledger settles it."""
+    step, told = steps[0], [call for calls in ranks.values() for call in calls.calls]
     # A worker may leave drafts out, and so end in another column than the schedule does.
     calls = next(iter(ranks.values()), None)
     ran = dict(zip(calls.requests, calls.counts, strict=True)) if calls and step.drafts else {}
@@ -48,22 +53,65 @@ def advance(
         column = (start + count - 1) // size
         accepted = sequence.state_accepted if column == sequence.state_column else 1
         rows[request] = StateRow(sequence, start, count, drafts, accepted, column)
-        if (
-            calls
-            and calls.checkpoints is not None
-            and sequence.states_left.get(column - 1, 0) is None
-        ):
-            left = start if (start - 1) // size == column - 1 else 0
-            offset = calls.checkpoints.get(request)
-            if start < column * size:  # else an earlier step moved past that column
-                sequence.states_left[column - 1] = start + offset if offset else left
+        # With a later start, it was an earlier step that moved past that column.
+        if sequence.states_left and start < column * size:
+            _learn_tabled(rows[request], size, told)
 
         accepted = len(tokens) if drafts and tokens else 1
         if start + count - drafts + accepted - 1 == (column + 1) * size:
             accepted = 1  # the copy at the block's end has put it in the first slot
         sequence.state_column, sequence.state_accepted = column, accepted
-    hits = [fact for fact in step.notes.facts if type(fact) is Hit] if step.notes else []
-    return StateStep(rows, ranks, [hit for hit in hits if _learn_lengths(hit, size)])
+    hits = [hit for hit in _hits([step]) if _learn_lengths(hit, size)]
+    detached = step.notes.detached if step.notes else []
+    for checkpoint in detached:
+        hits += _learn_detached(checkpoint, told, steps)
+    return StateStep(rows, ranks, hits, detached)
+
+
+def _hits(steps: Iterable[Dispatched]) -> Iterator[Hit]:
+    return (fact for step in steps if step.notes for fact in step.notes.facts if type(fact) is Hit)
+
+
+def _saved(call: StateCall, sequence: Sequence, start: int, block: int) -> int:
+    """The length of the state that these layers save in `block`, or 0."""
+    offset, place = (call.checkpoints or {}).get(sequence.request, (0, block))
+    return start + offset if offset and place == block else 0
+
+
+def _learn_tabled(row: StateRow, size: int, told: list[StateCall]) -> None:
+    """Where layers or ranks differ, one that is not at the block's end speaks for the block."""
+    sequence, column = row.sequence, row.column - 1
+    if sequence.states_left.get(column, 0) is not None:
+        return
+    left = row.start if (row.start - 1) // size == column else 0
+    lengths = [
+        _saved(call, sequence, row.start, sequence.tables[call.group][column]) or left
+        for call in told
+        if call.checkpoints is not None and column < len(sequence.tables[call.group])
+    ]
+    if lengths:
+        sequence.states_left[column] = min(lengths, key=lambda n: n == row.column * size)
+
+
+def _learn_detached(
+    checkpoint: Detached, told: list[StateCall], steps: Iterable[Dispatched]
+) -> list[Hit]:
+    """Corrects the books if a rank saves something else. Returns the hits that have relied on it."""
+    sequence, state = checkpoint.sequence, checkpoint.state
+    lengths = {
+        _saved(call, sequence, checkpoint.start, state.block)
+        for call in told
+        if call.group == checkpoint.group and call.checkpoints is not None
+    }
+    if not (wrong := [length for length in lengths if length != state.written]):
+        return []
+    state.written, misled = min(wrong), []
+    for hit in _hits(steps):
+        for stretch in hit.stretches:
+            if stretch.writer is sequence and stretch.blocks == [state.block]:
+                stretch.frozen_at = state.written
+                misled.append(hit)
+    return misled
 
 
 def _learn_lengths(hit: Hit, size: int) -> bool:

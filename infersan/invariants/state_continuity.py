@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls
 from infersan.invariants.facts import Hit, StateRow, StateStep, Stretch
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
 
 class _Flaw(NamedTuple):
@@ -117,6 +117,8 @@ def _flaws(step: StateStep, calls: StateCalls) -> dict[RequestId, _Flaw]:
                 if row.sequence.tables[g][row.column : row.column + len(slots[i])] != slots[i]
                 and (flaw := _wrong_slots(row, g, slots[i]))
             ]
+        if call.checkpoints:
+            found += [(r, f) for _, r in rows if (f := _wrong_checkpoint(step, r, call))]
     flaws: dict[RequestId, _Flaw] = {}
     for row, flaw in found:
         held = flaws.get(row.sequence.request)
@@ -180,6 +182,24 @@ def _wrong_slots(row: StateRow, group: int, told: list[BlockId]) -> _Flaw | None
             spoiled=tuple(slot for slot in told[:used] if slot not in own),
         )
     return None
+
+
+def _wrong_checkpoint(step: StateStep, row: StateRow, call: StateCall) -> _Flaw | None:
+    """A checkpoint of the wrong length harms nobody until it is hit, and is judged then."""
+    sequence, g = row.sequence, call.group
+    if not call.checkpoints or sequence.request not in call.checkpoints:
+        return None
+    _, block = call.checkpoints[sequence.request]
+    own = [its.state.block for its in step.detached if its.sequence is sequence and its.group == g]
+    own = own or sequence.tables[g][max(row.column - 1, 0) : row.column]
+    if block in own:
+        return None
+    return _Flaw(
+        "saves a checkpoint in a block that it was not given",
+        f"{blocks(own)} of group {g}" if own else "no checkpoint",
+        f"block {block}",
+        spoiled=(block,),
+    )
 
 
 def _known_cause(hit: Hit, state: Stretch) -> str:

@@ -12,10 +12,12 @@ from typing import Any
 import numpy
 
 from lab.faults import fired, named, patch, strikes
+from lab.faults.source import rewrite
 from lab.faults.worker import V1, V2
 from lab.versions import runners
 
 BUILDER = "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder"
+MANAGER = "vllm.v1.core.single_type_kv_cache_manager:MambaManager"
 HAS_V1 = any(runner.name == "v1" for runner in runners())
 
 
@@ -120,6 +122,47 @@ def misaligned_checkpoint() -> None:
             record(*args, **kwargs)
             if neighbour := named([args[0].request_id], "neighbour"):
                 manager._mid_block_states.pop(neighbour, None)
+
+    elif hasattr(MambaManager, "prepare_prefill_checkpoint"):
+        guard = "and total_computed_tokens % self.block_size != 0"
+        rewrite(f"{MANAGER}.prepare_prefill_checkpoint", (guard, "and False"))
+
+
+def same_step_checkpoint() -> None:
+    """A hit is not held back until the step that saves its state has been scheduled."""
+    from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+
+    fired["same_step_checkpoint"] += 1
+    if hasattr(MambaManager, "has_unmaterialized_hit"):
+        patch(f"{MANAGER}.has_unmaterialized_hit")(lambda *_: False)
+    else:
+        guard = "in self.cached_blocks_this_step"
+        rewrite(f"{MANAGER}.get_num_blocks_to_allocate", (guard, "in ()"))
+
+
+def early_checkpoint() -> None:
+    """The first checkpoint inside a prefill is saved eight tokens too soon."""
+
+    def damage(saved: Any) -> Any:
+        offsets = [offset and offset - 8 for offset in saved.offsets]
+        on_device = saved.checkpoint_offsets.new_tensor(offsets)
+        return replace(saved, offsets=offsets, checkpoint_offsets=on_device)
+
+    _inject_checkpoint("early_checkpoint", damage)
+
+
+def stray_checkpoint() -> None:
+    """The first checkpoint inside a prefill is saved in a block that nobody was given."""
+    _inject_checkpoint(
+        "stray_checkpoint", lambda saved: replace(saved, state_indices=saved.state_indices + 100)
+    )
+
+
+def _inject_checkpoint(name: str, damage: Callable[[Any], Any]) -> None:
+    @patch("vllm.model_executor.layers.mamba.checkpoint:MambaPrefillCheckpointBuilder.build")
+    def _(build: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        saved = build(*args, **kwargs)
+        return damage(saved) if saved and any(saved.offsets) and strikes(name) else saved
 
 
 def _inject(name: str, damage: Callable[[Any, int, list[str]], Any]) -> None:

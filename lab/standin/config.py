@@ -117,5 +117,7 @@ def _layer(group: Group, setup: Setup) -> Any:
         return getattr(specs, f"{name}Spec")(**layout, **params)
     if group.kind == "mamba":
         params["enable_prefix_caching"] = setup.prefix_caching
+        if setup.prefill_checkpoints:
+            params |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 1}
     spec = specs.MambaSpec if group.kind == "mamba" else specs.AttentionSpec
     return getattr(managers, f"{name}Manager").layer_config(spec(**layout), **params)

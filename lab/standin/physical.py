@@ -35,6 +35,7 @@ class PhysicalModel:
         self._groups = setup.attention
         self._random = random.Random(seed)
         self._rows: dict[str, _Row] = {}
+        self._checkpoints: set[int] = set()  # the blocks that hold one
         self._page = max(group.block_size for group in self._groups.values())
         self._cache = [[[0] * self._page for _ in range(setup.blocks)] for _ in range(LAYERS)]
 
@@ -51,6 +52,7 @@ class PhysicalModel:
             drafts.append((row.drafts + [_NO_DRAFT] * wanted)[:wanted])
             inputs.append(row.tokens[row.position : row.position + count - wanted] + drafts[-1])
         self._count_hits(step)
+        self._count_checkpoint_hits(step)
 
         states = [
             [mix(token, position) for position, token in enumerate(tokens, row.position)]
@@ -130,6 +132,20 @@ class PhysicalModel:
             hit = new.block_ids[index][: new.num_computed_tokens // size]
             self.seen["hits"] += bool(hit)
             self.seen["same-step hits"] += not written.isdisjoint(hit)
+
+    def _count_checkpoint_hits(self, step: SchedulerOutput) -> None:
+        sources = {target: source for source, target in step.kv_cache_block_copies or ()}
+        for new in step.scheduled_new_reqs:
+            for group, table in zip(self._setup.groups, new.block_ids, strict=True):
+                column = (new.num_computed_tokens - 1) // group.block_size
+                for block in table[column : column + 1] if group.kind == "mamba" else ():
+                    self.seen["checkpoint hits"] += sources.get(block, block) in self._checkpoints
+        for request, count in step.num_scheduled_tokens.items():
+            row = self._rows[request]
+            for group, table in zip(self._setup.groups, row.tables, strict=True):
+                self._checkpoints -= {*table[(row.position + count - 1) // group.block_size :]}
+        for saved in (getattr(step, "mamba_prefill_checkpoints", None) or {}).values():
+            self._checkpoints |= {block for _, block in saved.values()}
 
     def _store(self, pages: list[list[int]], row: _Row, states: list[int]) -> None:
         for index, group in self._groups.items():

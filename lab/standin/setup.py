@@ -32,6 +32,7 @@ class Setup:
     prefix_caching: bool = True
     hash_block_size: int | None = None  # finer than a Mamba block, it allows partial hits
     dense_checkpoints: bool = False  # cache every window and Mamba block, not only the last
+    prefill_checkpoints: bool = False  # from 0.36: a prefill saves a Mamba state on its way
     reserve_prompt: bool = True  # admit a request only when its whole prompt fits
     policy: Literal["fcfs", "priority"] = "fcfs"
     async_scheduling: bool = True

@@ -1,9 +1,10 @@
 """Seeded traffic through the real scheduler. To replay a seed that a failure names:
 
-scripts/engine vllm-0.35 python -m lab.traffic --mode MODE --seeds SEED:SEED+1
+scripts/engine vllm-0.36 python -m lab.traffic --mode MODE --seeds SEED:SEED+1
 """
 
 from lab import traffic
+from lab.versions import VLLM
 
 SITUATIONS = [
     "preemptions",
@@ -20,6 +21,7 @@ SITUATIONS = [
     "session turns",
     "cache resets",
     "pauses",
+    *(["checkpoint hits"] if VLLM >= (0, 36) else []),
 ]
 RULES = ["kv.written", "kv.identity", "kv.ownership", "spec.rollback"]
 CONTENDED_SEEDS = range(60)

@@ -58,6 +58,26 @@ CASES = {
     "checkpoint": Case(
         traffic.shared_checkpoint, "mamba2", "restores", recurrent.misaligned_checkpoint
     ),
+    "same-step": Case(
+        functools.partial(traffic.inner_checkpoint, wait=0),
+        "mamba2",
+        "restores",
+        recurrent.same_step_checkpoint,
+    ),
+    "early-checkpoint": Case(
+        functools.partial(traffic.inner_checkpoint, wait=1),  # admitted before the worker answers
+        "mamba2",
+        "restores",
+        recurrent.early_checkpoint,
+        where=lambda _: VLLM >= (0, 35),
+    ),
+    "stray-checkpoint": Case(
+        traffic.inner_checkpoint,
+        "mamba2",
+        "restores",
+        recurrent.stray_checkpoint,
+        where=lambda _: VLLM >= (0, 35),
+    ),
     "stock-padding": Case(
         traffic.padded_prompt, "hybrid", "folded", speculates=True, fix="draft-padding"
     ),

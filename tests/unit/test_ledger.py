@@ -281,8 +281,8 @@ def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, m
 
 
 def told(name, count, kernel, slots, *, accepted=1, rank=0, graph=False, checkpoints=None):
-    call = StateCall(0, [kernel], [slots], [None], [accepted])
-    return Verdict(rank, states=StateCalls([name], [count], graph, [call], checkpoints or {}))
+    call = StateCall(0, [kernel], [slots], [None], [accepted], checkpoints or {})
+    return Verdict(rank, states=StateCalls([name], [count], graph, [call]))
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -306,7 +306,7 @@ def test_a_checkpoint_inside_a_prefill_has_the_length_that_the_worker_gave_it(
     tmp_path, offset, broken, overlaps
 ):
     engine = Engine(tmp_path, STATE)
-    saved = told("a", 9, "prefill", [3], checkpoints={"a": offset})
+    saved = told("a", 9, "prefill", [3], checkpoints={"a": (offset, 2)} if offset else {})
     engine.send(("a", TEXT, 0, [0, 2, 3]), granted=[2, 3])
     if not overlaps:
         engine.back(saved, a=[10])

@@ -48,7 +48,10 @@ def _group(manager: Any) -> CacheGroup | None:
         return CacheGroup("sliding", size, compat.window(manager, "sliding_window"))
     if kind == "MambaManager" and (mode := compat.state_cache_mode(manager)) != "all":
         size = size if mode == "align" else _UNBOUNDED
-        return CacheGroup("recurrent", size, checkpoints=manager.has_prefill_checkpoint_blocks)
+        # From 0.36 a checkpoint's block is in no table, and the schedule names it.
+        is_detached = hasattr(manager, "take_pending_prefill_checkpoints")
+        tabled = manager.has_prefill_checkpoint_blocks and not is_detached
+        return CacheGroup("recurrent", size, checkpoints=tabled)
     if kind == "ChunkedLocalAttentionManager":
         return CacheGroup("chunked", size, compat.window(manager, "attention_chunk_size"))
     return None

@@ -7,7 +7,7 @@ they are copied out behind the step's own work, and read when its output has arr
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from infersan.events import Kernel, RequestId, StateCall, StateCalls
+from infersan.events import Checkpoint, Kernel, RequestId, StateCall, StateCalls
 from infersan.monitor.process import Monitor
 
 RULES = ["state.continuity"]
@@ -18,6 +18,7 @@ Copies = Mapping[str, Any]
 class _Family(NamedTuple):
     tensors: tuple[str, ...]
     read: Callable[["_Layers", Copies, int], StateCall]
+    saving: tuple[Kernel, ...] = ("prefill",)  # the rows that its checkpoints have an entry for
 
 
 class _Layers(NamedTuple):
@@ -78,6 +79,18 @@ def _slots(values: list[Any] | None, rows: int) -> list[list[int]]:
     return [row if isinstance(row, list) else [row] for row in (values or ())[:rows]]
 
 
+def _checkpoints(
+    family: _Family, call: StateCall, copies: Copies, requests: list[RequestId]
+) -> dict[RequestId, Checkpoint]:
+    if "offsets" not in copies:
+        return {}
+    saving = (
+        r for r, kernel in zip(requests, call.kernels, strict=True) if kernel in family.saving
+    )
+    saved = zip(saving, copies["offsets"], copies["blocks"], strict=False)
+    return {request: (offset, block) for request, offset, block in saved if offset and block > 0}
+
+
 _PREFILL: list[Kernel] = ["prefill"]
 _SHARED = "state_indices_tensor_d", "num_accepted_tokens"
 _MAMBA = _Family((*_SHARED, "state_indices_tensor_p", "has_initial_states_p"), _mamba)
@@ -91,6 +104,7 @@ _GDN = _Family(
         "has_initial_state",
     ),
     _gdn,
+    ("prefill", "decode"),
 )
 # By exact class: a subclass may give its kernels other things to go by.
 _FAMILIES = {
@@ -131,8 +145,7 @@ class StateReader:
         """Call before the model runs. Call the result once the step's output has arrived."""
         import torch
 
-        pending, on_device = [], False
-        sees_checkpoints = self._values
+        pending, on_device, sees_checkpoints = [], False, True
         for group, name, splits in self.layers:
             built = metadata[name]
             family = _FAMILIES.get(type(built).__name__)
@@ -144,9 +157,8 @@ class StateReader:
             if saved := getattr(built, "checkpoint", None) or getattr(
                 built, "checkpoint_meta", None
             ):
-                tensors["rows"] = getattr(saved, "request_rows", None)
-                tensors["offsets"] = saved.checkpoint_offsets
-                sees_checkpoints &= tensors["rows"] is not None
+                tensors |= {"offsets": saved.checkpoint_offsets, "blocks": saved.state_indices}
+                sees_checkpoints &= hasattr(saved, "request_rows") or hasattr(saved, "query_lens")
             for field, tensor in tensors.items():
                 if tensor is not None:
                     on_device |= not tensor.is_cpu
@@ -161,17 +173,13 @@ class StateReader:
             if copied is not None and not copied.query():
                 self._monitor.not_covered(RULES, "pipeline stages that answer before they have run")
                 return None
-            calls, checkpoints = [], {}
+            calls = []
             for family, layers, tensors in pending:
                 copies = {name: t if t is None else t.tolist() for name, t in tensors.items()}
                 call = family.read(layers, copies, len(requests))
+                if sees_checkpoints:
+                    call.checkpoints = _checkpoints(family, call, copies, requests)
                 calls.append(call if self._values else StateCall(call.group, call.kernels))
-                for row, offset in zip(
-                    copies.get("rows") or (), copies.get("offsets") or (), strict=False
-                ):
-                    if offset:
-                        checkpoints[requests[row]] = offset
-            known = checkpoints if sees_checkpoints else None
-            return StateCalls(requests, counts, decode_graph, calls, known)
+            return StateCalls(requests, counts, decode_graph, calls)
 
         return read

@@ -90,6 +90,7 @@ class SchedulerWatch:
         shutdown = original(scheduler, "shutdown")
         guard, levers, replica, pool = self._guard, self._levers, self.replica, self._pool
         response, resumes = replica.response, compat.resumes_among_running()
+        has_states = any(group.kind == "recurrent" for group in replica.ledger.layout.groups)
 
         # These two run on every step, so they do in line what `original` and `guard` do, and
         # unpack arguments only when they must: each of these costs a percent of a small step.
@@ -118,6 +119,7 @@ class SchedulerWatch:
                         or step.preempted_req_ids
                         or step.kv_cache_block_copies
                         or (resumes and cached.resumed_req_ids)
+                        or (has_states and _checkpoints(step))
                     ):
                         self._add_reshuffle(step, schedule)
                     step.infersan = replica.dispatch(schedule)
@@ -185,6 +187,7 @@ class SchedulerWatch:
         schedule.reshuffle = Reshuffle(
             step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
         )
+        schedule.reshuffle.checkpoints = _checkpoints(step) or {}
 
     def _admission(self, request_id: RequestId, start: int, tables: Tables) -> Admission:
         request = self._scheduler.requests[request_id]
@@ -197,6 +200,10 @@ class SchedulerWatch:
             {output.request_id: len(output.new_token_ids) for output in leaving},
             [output.request_id for output in leaving if output.finished],
         )
+
+
+def _checkpoints(step: Any) -> Any:
+    return getattr(step, "mamba_prefill_checkpoints", None)  # 0.36
 
 
 def _rules_that_do_not_hold(config: Any, monitor: Monitor) -> list[str]:
