@@ -99,13 +99,22 @@ def shared_checkpoint(kind: str = "mamba2", **llm_kwargs: Any) -> Outcome:
 
 
 def inner_checkpoint(kind: str = "mamba2", wait: int = 3, **llm_kwargs: Any) -> Outcome:
-    """The victim resumes from token 64 of a neighbour that was prefilled in one step, from 0.35.
+    """The victim resumes from token 64 of a neighbour that was prefilled in one step, if it can be.
 
-    For `early_checkpoint` and `stray_checkpoint`; with no `wait`, for `same_step_checkpoint`.
+    For `early_checkpoint`, `stray_checkpoint` and `wrong_copy_source`; with no `wait`, for
+    `same_step_checkpoint`.
     """
     first = prompt(0, 70)
     jobs = [Job("neighbour", first, 4), Job("victim", first[:64] + prompt(1, 2), ANSWER, wait)]
     return _play(kind, [jobs], llm_kwargs)
+
+
+def follow_up(kind: str = "mamba2", **llm_kwargs: Any) -> Outcome:
+    """The victim resumes from token 32, which its neighbour verified. For `unsaved_boundary`."""
+    first = guessable("neighbour", 0, 26, 10)
+    conversation = [*first.prompt, *expected(models.tiny(kind), first)]
+    rounds = [[first], [Job("victim", conversation[:33], ANSWER)]]
+    return _play(kind, rounds, SPECULATION | llm_kwargs)
 
 
 def _previous_tenants() -> list[Job]:

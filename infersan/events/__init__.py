@@ -23,6 +23,12 @@ Tables: TypeAlias = tuple[list[BlockId], ...]  # one list a cache group
 Tokens: TypeAlias = "array[int]"
 Growth: TypeAlias = tuple[int, int, list[BlockId]]
 Checkpoint: TypeAlias = tuple[int, BlockId]  # a state saved after this many of a step's tokens
+# A state is copied from a column, or from so many slots past it, to another column.
+StateCopy: TypeAlias = tuple[int, int, int]
+# What decides whether a state is saved at a block's end after verification: the column that the row
+# ran in, its accepted tokens, and its length with them.
+Acceptance: TypeAlias = tuple[int, int, int]
+Touched: TypeAlias = Literal["", "weights", "memory"]  # `memory` is the weights and the cache
 Remedy: TypeAlias = Literal["recompute", "recompute-uncached", "fail"]
 
 
@@ -144,6 +150,7 @@ class Stamp(Struct, array_like=True, gc=False):
     eager: bool = False  # run it without a graph
     shadow: bool = False  # run it both ways
     unanimous: bool = False  # every rank has said that it can; a lone rank needs no such word
+    touched: Touched = ""  # what the engine's user has had a chance to change since the last step
 
 
 class Enrolment(Struct):
@@ -268,6 +275,16 @@ class StateCalls(Struct, array_like=True):
     counts: list[int]
     decode_graph: bool  # a graph captured for decodes ran, whatever the calls say
     calls: list[StateCall]
+    copies: dict[RequestId, StateCopy] | None = None  # made before the layers ran; None: not known
+    acceptances: dict[RequestId, Acceptance] | None = None  # of the last step that had tokens
+
+
+class MemoryChange(Struct, array_like=True):
+    """What a worker found ahead of `step`."""
+
+    step: int
+    weights_since: int  # the last step at which it saw other weights, or 0
+    cache_lost: bool
 
 
 class Verdict(Struct):
@@ -280,3 +297,4 @@ class Verdict(Struct):
     shadows: int | None = None  # how many ranks there are, if this one can run a step twice; or 0
     sketches: "Sequence[Sketch]" = ()
     transfers: "Sequence[TransferNews]" = ()
+    memory: Sequence[MemoryChange] = ()

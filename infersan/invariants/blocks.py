@@ -9,8 +9,13 @@ from infersan.invariants.facts import Conflict, Content, Dispatched, Snapshot, S
 from infersan.invariants.sequence import Sequence
 
 # A block's place is its index in its writer's table, combined with the group, or one of these.
-_BLANK, _SPOILED, _LOADED = -1, -2, -3
-_CONTENT: dict[int, Content] = {_BLANK: "blank", _SPOILED: "spoiled", _LOADED: "loaded"}
+_BLANK, _SPOILED, _LOADED, _LOST = -1, -2, -3, -4
+_CONTENT: dict[int, Content] = {
+    _BLANK: "blank",
+    _SPOILED: "spoiled",
+    _LOADED: "loaded",
+    _LOST: "lost",
+}
 
 
 class Blocks:
@@ -31,6 +36,9 @@ class Blocks:
         self._place = [_BLANK] * layout.num_blocks
         self._withdrawn: dict[BlockId, Withdrawal] = {}
         self._copies: dict[BlockId, Snapshot] = {}
+        # A loaded block has no writer, so its first reader says which place it holds.
+        self._read_as = [_BLANK] * layout.num_blocks
+        self._read_in = [0] * layout.num_blocks  # the step
 
     def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> Conflict | None:
         """Call after the step's releases and before its claims."""
@@ -42,7 +50,7 @@ class Blocks:
                 granted.append(block)
         for block in journal.loaded:
             if place[block] == _BLANK:
-                place[block] = _LOADED
+                place[block], self._read_as[block] = _LOADED, _BLANK
         if self._withdrawn or self._copies:
             for block in journal.granted:
                 self._copies.pop(block, None)
@@ -72,7 +80,7 @@ class Blocks:
     def copy(self, source: Snapshot, to: BlockId) -> None:
         """A copy may be made only to be cached, and then is in no request's table."""
         self._writer[to], self._place[to] = source.writer, source.place
-        self._copies[to] = source
+        self._copies[to], self._read_as[to] = source, _BLANK
 
     def detach(self, sequence: Sequence, g: int, length: int, block: BlockId) -> Snapshot:
         """`block` is to hold the state of `sequence` after `length` tokens."""
@@ -91,7 +99,7 @@ class Blocks:
         stretches: list[Stretch] = []
         holders, end = self._holders, sequence.cached
         for g, group in self.groups:
-            size, table = group.block_size, sequence.tables[g]
+            size, table, earlier = group.block_size, sequence.tables[g], len(stretches)
             first, last = group.first_read(end) // size, -(-end // size)
             sequence.held_from[g] = first
             for block in table[first : end // size]:
@@ -107,7 +115,19 @@ class Blocks:
                 tail.withdrawal = self._withdrawn.get(source.block) if content == "blank" else None
                 stretches.append(tail)
             stretches += self._stretches(g, size, first, read, end)
+            for stretch in stretches[earlier:]:
+                if stretch.content == "loaded" and not self._keeps_place(g, stretch, step.step):
+                    stretch.content = "aliased"
         return stretches
+
+    def _keeps_place(self, g: int, loaded: Stretch, step: int) -> bool:
+        place, kept = loaded.start // loaded.block_size * self._stride + g, True
+        for block in loaded.blocks:
+            if self._read_as[block] == _BLANK:
+                self._read_as[block], self._read_in[block] = place, step
+            kept &= self._read_as[block] == place
+            place += self._stride
+        return kept
 
     def repoint(self, sequence: Sequence, tables: Tables) -> list[tuple[int, int]]:
         """Put other blocks in a running sequence's tables. Returns the group and entry of each."""
@@ -180,7 +200,7 @@ class Blocks:
                     usable = blocks.index(null) if null in blocks else len(blocks)
                     sequence.backed[g] += usable * size
                 for block in blocks:
-                    if holders[block] and block != null and place[block] != _LOADED:
+                    if holders[block] and block != null and not self._is_load(block, at):
                         taken += self._contest(sequence, g, block)
                     holders[block] += 1
                     writer[block] = sequence
@@ -188,6 +208,10 @@ class Blocks:
                     at += stride
             table += blocks
         return taken
+
+    def _is_load(self, block: BlockId, place: int) -> bool:
+        """Whether it is a loaded block that nobody reads as another place than this."""
+        return self._place[block] == _LOADED and self._read_as[block] in (_BLANK, place)
 
     def _contest(self, sequence: Sequence, g: int, block: BlockId) -> list[BlockId]:
         column, group = divmod(self._place[block], self._stride)
@@ -210,6 +234,18 @@ class Blocks:
         for block in blocks:
             if 0 <= block < len(self._place):
                 self._place[block] = _SPOILED
+
+    def lose(self, step: int) -> list[BlockId]:
+        """Memory was discarded before `step`. Returns the blocks that had something by then."""
+        lost = [
+            block
+            for block, (writer, place) in enumerate(zip(self._writer, self._place, strict=True))
+            if (place >= 0 and writer and writer.admitted < step and block != self._null)
+            or (place == _LOADED and self._read_as[block] != _BLANK and self._read_in[block] < step)
+        ]
+        for block in lost:
+            self._place[block] = _LOST
+        return lost
 
     def holders_of(self, blocks: Iterable[BlockId], among: Iterable[Sequence]) -> list[Sequence]:
         wanted = set(blocks) - {self._null}

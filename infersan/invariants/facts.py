@@ -1,18 +1,19 @@
 """What the ledger derives from a step, for the rules to judge."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, RequestId, StateCalls, Tables
+from infersan.events import Acceptance, BlockId, RequestId, StateCalls, StateCopy, Tables
 from infersan.invariants.sequence import Sequence
 
 # own: `writer` wrote these positions here. moved: it wrote other positions here.
 # blank: handed out since anyone wrote it. spoiled: overwritten by a fault.
-# loaded: filled by a connector. missing: the table has no block there.
-Content = Literal["own", "moved", "blank", "spoiled", "loaded", "missing"]
+# loaded: filled by a connector. aliased: loaded, and read as other positions or layers too.
+# lost: a worker discarded its memory. missing: the table has no block there.
+Content = Literal["own", "moved", "blank", "spoiled", "loaded", "aliased", "lost", "missing"]
 
 
 class Withdrawal(Struct, frozen=True):
@@ -71,6 +72,21 @@ class Hit(Struct):
 
     reader: Sequence
     stretches: list[Stretch]
+    weights_epoch: int = 0  # the first step that ran on the reader's weights, after an update
+
+
+class UpdatedHit(Struct):
+    """A hit that was judged before a worker had told of a change of weights ahead of it."""
+
+    hit: Hit
+
+
+class Lost(Struct):
+    """These sequences run on what was in the cache before a worker discarded it."""
+
+    sequences: list[Sequence]
+    step: int  # the first after that
+    blocks: list[BlockId]
 
 
 class Jump(Struct):
@@ -119,6 +135,15 @@ class StateRow(Struct, gc=False):
     drafts: int
     accepted: int  # the state is this many slots into its column
     column: int
+    copy: StateCopy | None  # that brings it there from another column
+
+
+class Crossing(Struct):
+    """Accepted drafts crossed the end of `column`, so the runner is to save the state there."""
+
+    sequence: Sequence
+    column: int
+    acceptance: Acceptance
 
 
 class StateStep(Struct):
@@ -128,6 +153,7 @@ class StateStep(Struct):
     ranks: Mapping[int, StateCalls]
     hits: list[Hit]  # on states whose length has only now become known
     detached: list[Detached]
+    crossings: list[Crossing]
 
 
 class Misplaced(Struct):
@@ -205,3 +231,7 @@ class Dispatched(Struct, gc=False):
         if self.notes is None:
             self.notes = Notes()
         return self.notes
+
+
+def hits_of(steps: Iterable[Dispatched]) -> Iterator[Hit]:
+    return (fact for step in steps if step.notes for fact in step.notes.facts if type(fact) is Hit)

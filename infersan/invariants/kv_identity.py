@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import permutations
 
 from infersan.events import Finding
-from infersan.invariants.facts import AdapterHit, Hit, Stretch
+from infersan.invariants.facts import AdapterHit, Hit, Stretch, UpdatedHit
 from infersan.invariants.rule import Handler, Rule, blocks, span
 from infersan.invariants.sequence import Sequence
 
@@ -26,7 +26,7 @@ class KvIdentity(Rule):
         self._epoch_reported = 0
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Hit: self.on_hit, AdapterHit: self.on_adapter_hit}
+        return {Hit: self.on_hit, AdapterHit: self.on_adapter_hit, UpdatedHit: self.on_updated_hit}
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         self.count(any(_sources(hit)))
@@ -35,6 +35,10 @@ class KvIdentity(Rule):
 
     def on_adapter_hit(self, fact: AdapterHit) -> list[Finding]:
         finding = self._judge(fact.hit, _adapters_differ)
+        return [finding] if finding else []
+
+    def on_updated_hit(self, fact: UpdatedHit) -> list[Finding]:
+        finding = self._older_weights(fact.hit)
         return [finding] if finding else []
 
     def _judge(
@@ -65,11 +69,11 @@ class KvIdentity(Rule):
 
     def _older_weights(self, hit: Hit) -> Finding | None:
         """Engines keep the cache over a weight update on purpose, so say so once an update."""
-        epoch = hit.reader.weights_epoch
+        epoch = hit.weights_epoch
         if epoch == self._epoch_reported:
             return None
         for stretch, writer in _sources(hit):
-            if writer.weights_epoch != epoch:
+            if writer.admitted < epoch:
                 self._epoch_reported = epoch
                 positions = span("position", stretch.start, stretch.end)
                 return Finding(

@@ -5,10 +5,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
-from infersan.invariants.facts import Hit, Jump, Stretch, Unbacked
+from infersan.invariants.facts import Hit, Jump, Lost, Stretch, Unbacked
 from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
 
 _UNWRITTEN = "which no step wrote"
+_DISCARDED = "which a worker has discarded"
+_RESET = "reset the prefix cache, with its running requests, before its memory is given up"
 _PREEMPTION = "preemption-cache"
 
 
@@ -29,7 +31,12 @@ class KvWritten(Rule):
     routine = "row"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Hit: self.on_hit, Jump: self.on_jump, Unbacked: self.on_unbacked}
+        return {
+            Hit: self.on_hit,
+            Jump: self.on_jump,
+            Unbacked: self.on_unbacked,
+            Lost: self.on_lost,
+        }
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         flaws = [
@@ -65,6 +72,19 @@ class KvWritten(Rule):
         )
         return [finding]
 
+    def on_lost(self, lost: Lost) -> list[Finding]:
+        names = quoted(sequence.name for sequence in lost.sequences)
+        finding = Finding(
+            self.name,
+            [sequence.request for sequence in lost.sequences],
+            f"request {names} reads cached positions {_DISCARDED}",
+            expected="the cache holds what earlier steps wrote",
+            actual=f"its memory was freed or cleared before step {lost.step}",
+            details=[_RESET],
+            evict=lost.blocks,
+        )
+        return [finding]
+
     def on_unbacked(self, unbacked: Unbacked) -> list[Finding]:
         positions = span("position", unbacked.start, unbacked.end)
         finding = Finding(
@@ -94,6 +114,11 @@ def _flaw(stretch: Stretch) -> _Flaw | None:
     if stretch.content == "spoiled":
         history = [f"see the earlier violation that names {blocks(ids)}"]
         return _Flaw(start, end, ids, "which an earlier fault overwrote", history)
+    if stretch.content == "lost":
+        return _Flaw(start, end, ids, _DISCARDED, [_RESET])
+    if stretch.content == "aliased":
+        history = [f"a connector's load fills one of {blocks(ids)} for another place"]
+        return _Flaw(start, end, ids, "which share a block with other positions or layers", history)
     if stretch.content == "blank":
         return _blank(stretch)
     if writer is None or stretch.content == "loaded" or writer.unknown:

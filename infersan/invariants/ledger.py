@@ -9,6 +9,7 @@ from infersan.events import (
     BlockId,
     CacheLayout,
     Checkpoint,
+    MemoryChange,
     PoolJournal,
     RequestId,
     Reshuffle,
@@ -21,10 +22,12 @@ from infersan.invariants.blocks import Blocks
 from infersan.invariants.facts import (
     AdapterHit,
     Conflict,
+    Crossing,
     Detached,
     Dispatched,
     Hit,
     Jump,
+    Lost,
     Misplaced,
     Notes,
     Rewritten,
@@ -32,10 +35,12 @@ from infersan.invariants.facts import (
     Snapshot,
     Stretch,
     Unbacked,
+    UpdatedHit,
     Verified,
     Withdrawal,
+    hits_of,
 )
-from infersan.invariants.sequence import Sequence
+from infersan.invariants.sequence import SOUND, Sequence
 
 _MOST_RECENT = 64
 
@@ -53,10 +58,12 @@ class Ledger:
         self.blocks = Blocks(layout, self.live)
         self.in_flight: deque[Dispatched] = deque()
         self.step = 0
-        self.weights_epoch = 0
+        self.weights_epoch = 0  # the first step after the last weight update
+        self._lost_before = 0  # and after the last loss of the cache
         self.adapters: dict[int, dict[int, int]] = {}  # id: each rank's digest of its weights
         self.states: dict[int, StateCalls] = {}  # by rank, for the step about to be committed
         self._recurrent = next((g for g in layout.groups if g.kind == "recurrent"), None)
+        self._crossings: list[Crossing] = []  # of the last step that had tokens
         self._serial = 0
         self._rewindable = 0  # the last serial that a failed load may rewind
         self._rows = Rows([], [], [])  # of the last step
@@ -142,7 +149,10 @@ class Ledger:
         facts: list[object] = []
         if self._recurrent:
             size = self._recurrent.block_size
-            facts.append(recurrence.advance(self.in_flight, sampled, size, self.states))
+            facts.append(ran := recurrence.advance(self.in_flight, sampled, size, self.states))
+            if step.counts:
+                ran.hits += recurrence.confirm(self._crossings, self.states, self.in_flight, size)
+                self._crossings = ran.crossings
             self.states = {}
         if step.drafts:
             counts = self._roll_back(step, sampled, facts)
@@ -172,6 +182,30 @@ class Ledger:
     def load_failed(self) -> None:
         """The engine may now take any live sequence back to before the blocks in question."""
         self._rewindable = self._serial
+
+    def memory_changed(self, change: MemoryChange) -> list[object]:
+        """The steps from the change on were dispatched before it was known. Returns the facts."""
+        facts: list[object] = []
+        after = [step for step in self.in_flight if step.step >= change.step]
+        if change.weights_since >= max(self.weights_epoch, 1):  # else it is known already
+            self.weights_epoch = change.step
+            for hit in hits_of(after):
+                hit.weights_epoch = max(hit.weights_epoch, change.step)
+                facts.append(UpdatedHit(hit))
+        if change.cache_lost and change.step > self._lost_before:
+            self._lost_before = change.step
+            lost = set(self.blocks.lose(change.step))
+            readers = [s for step in after for s in step.rows.sequences if s.admitted < change.step]
+            readers += [
+                hit.reader
+                for hit in hits_of(after)
+                if any(not lost.isdisjoint(stretch.blocks) for stretch in hit.stretches)
+            ]
+            if readers:
+                facts.append(Lost([*dict.fromkeys(readers)], change.step, [*lost]))
+            for sequence in self.live.values():  # one that sits these steps out is named later
+                sequence.plain_until = 0
+        return facts
 
     def retire(self) -> None:
         """Forget the oldest step. No verdict can now name a sequence released before it."""
@@ -253,7 +287,7 @@ class Ledger:
         self, admission: Admission, count: int, copies: Mapping[BlockId, Snapshot], step: Dispatched
     ) -> None:
         self._serial += 1
-        sequence = Sequence(self._serial, step.step, admission, self.weights_epoch)
+        sequence = Sequence(self._serial, step.step, admission)
         start, notes = admission.start, step.note()
         history, sequence.origin.history = sequence.origin.history, None
         if history is not None and history[: sequence.known] != sequence.tokens:
@@ -291,7 +325,7 @@ class Ledger:
         sequence.sources += [
             (s.writer, s.end) for s in stretches if s.content == "own" and s.writer
         ]
-        notes.facts.append(Hit(sequence, stretches))
+        notes.facts.append(Hit(sequence, stretches, self.weights_epoch))
 
     def _extend(
         self, sequence: Sequence, start: int, end: int, appended: Tables | None, step: Dispatched
@@ -305,6 +339,9 @@ class Ledger:
             if not sequence.unknown:
                 notes.facts.append(Jump(sequence, sequence.cursor, start))
             sequence.ahead += start - sequence.cursor
+        if sequence.admitted < self._lost_before and sequence.bad_from == SOUND:
+            held = [block for table in sequence.tables for block in table]
+            notes.facts.append(Lost([sequence], self._lost_before, held))
         if appended is not None:
             notes.appended.append((sequence.serial, appended))
             if taken := self.blocks.append(sequence, appended):

@@ -13,7 +13,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
 from infersan.events import CacheGroup, StateCall, StateCalls
-from infersan.invariants.facts import Detached, Dispatched, Hit, StateRow, StateStep
+from infersan.invariants.facts import (
+    Crossing,
+    Detached,
+    Dispatched,
+    Hit,
+    StateRow,
+    StateStep,
+    Stretch,
+    hits_of,
+)
 from infersan.invariants.sequence import Sequence
 
 
@@ -45,31 +54,63 @@ def advance(
     # A worker may leave drafts out, and so end in another column than the schedule does.
     calls = next(iter(ranks.values()), None)
     ran = dict(zip(calls.requests, calls.counts, strict=True)) if calls and step.drafts else {}
-    rows = {}
+    rows, crossings = {}, []
     for sequence, scheduled, tokens in zip(step.rows.sequences, step.counts, sampled, strict=True):
         request, start = sequence.request, sequence.done
         count = ran.get(request, scheduled)
         drafts = len(step.drafts.get(request, ())) - (scheduled - count)
         column = (start + count - 1) // size
-        accepted = sequence.state_accepted if column == sequence.state_column else 1
-        rows[request] = StateRow(sequence, start, count, drafts, accepted, column)
+        accepted, source, copy = sequence.state_accepted, sequence.state_column, None
+        if column != source:
+            source = source if source >= 0 else (sequence.cached - 1) // size
+            copy = (source, accepted - 1, column) if 0 <= source != column else None
+            accepted = 1
+        rows[request] = StateRow(sequence, start, count, drafts, accepted, column, copy)
         # With a later start, it was an earlier step that moved past that column.
         if sequence.states_left and start < column * size:
             _learn_tabled(rows[request], size, told)
 
         accepted = len(tokens) if drafts and tokens else 1
-        if start + count - drafts + accepted - 1 == (column + 1) * size:
+        length = start + count - drafts + accepted - 1
+        if drafts and tokens and length % size < accepted:
+            crossed = length // size - 1
+            if crossed != column or accepted > 1:  # else the state is in its place already
+                crossings.append(Crossing(sequence, crossed, (column, accepted, length)))
+        if length == (column + 1) * size:
             accepted = 1  # the copy at the block's end has put it in the first slot
         sequence.state_column, sequence.state_accepted = column, accepted
-    hits = [hit for hit in _hits([step]) if _learn_lengths(hit, size)]
+    hits = [hit for hit in hits_of([step]) if _learn_lengths(hit, size)]
     detached = step.notes.detached if step.notes else []
     for checkpoint in detached:
         hits += _learn_detached(checkpoint, told, steps)
-    return StateStep(rows, ranks, hits, detached)
+    return StateStep(rows, ranks, hits, detached, crossings)
 
 
-def _hits(steps: Iterable[Dispatched]) -> Iterator[Hit]:
-    return (fact for step in steps if step.notes for fact in step.notes.facts if type(fact) is Hit)
+def confirm(
+    crossings: list[Crossing],
+    ranks: Mapping[int, StateCalls],
+    steps: Iterable[Dispatched],
+    size: int,
+) -> list[Hit]:
+    """Strikes out the states that a rank did not save. Returns the hits that relied on them."""
+    told = [calls.acceptances for calls in ranks.values() if calls.acceptances is not None]
+    misled = []
+    for crossing in crossings:
+        sequence = crossing.sequence
+        if not sequence.unknown and any(
+            its.get(sequence.request) != crossing.acceptance for its in told
+        ):
+            sequence.states_left[crossing.column] = 0
+            for hit, stretch in _restored(steps, sequence):
+                if stretch.end == (crossing.column + 1) * size:
+                    stretch.frozen_at = 0
+                    misled.append(hit)
+    return misled
+
+
+def _restored(steps: Iterable[Dispatched], writer: Sequence) -> Iterator[tuple[Hit, Stretch]]:
+    for hit in hits_of(steps):
+        yield from ((hit, its) for its in hit.stretches if its.recurrent and its.writer is writer)
 
 
 def _saved(call: StateCall, sequence: Sequence, start: int, block: int) -> int:
@@ -96,7 +137,7 @@ def _learn_tabled(row: StateRow, size: int, told: list[StateCall]) -> None:
 def _learn_detached(
     checkpoint: Detached, told: list[StateCall], steps: Iterable[Dispatched]
 ) -> list[Hit]:
-    """Corrects the books if a rank saves something else. Returns the hits that have relied on it."""
+    """Corrects the books if a rank saves something else. Returns the hits that relied on it."""
     sequence, state = checkpoint.sequence, checkpoint.state
     lengths = {
         _saved(call, sequence, checkpoint.start, state.block)
@@ -106,11 +147,10 @@ def _learn_detached(
     if not (wrong := [length for length in lengths if length != state.written]):
         return []
     state.written, misled = min(wrong), []
-    for hit in _hits(steps):
-        for stretch in hit.stretches:
-            if stretch.writer is sequence and stretch.blocks == [state.block]:
-                stretch.frozen_at = state.written
-                misled.append(hit)
+    for hit, stretch in _restored(steps, sequence):
+        if stretch.blocks == [state.block]:
+            stretch.frozen_at = state.written
+            misled.append(hit)
     return misled
 
 

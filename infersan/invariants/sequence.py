@@ -45,15 +45,13 @@ class Sequence:
         "tables",
         "tokens",
         "unknown",
-        "weights_epoch",
     )
 
-    def __init__(self, serial: int, step: int, admission: Admission, weights_epoch: int) -> None:
+    def __init__(self, serial: int, step: int, admission: Admission) -> None:
         self.serial = serial
         self.admitted = step
         self.request = admission.request
         self.origin = admission.origin
-        self.weights_epoch = weights_epoch
         self.adapter_digest: object = None
 
         self.tokens = admission.tokens

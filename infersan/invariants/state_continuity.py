@@ -4,7 +4,7 @@ and keeps only committed tokens."""
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls
+from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls, StateCopy
 from infersan.invariants.facts import Hit, StateRow, StateStep, Stretch
 from infersan.invariants.rule import Handler, Rule, blocks, quoted
 
@@ -119,6 +119,12 @@ def _flaws(step: StateStep, calls: StateCalls) -> dict[RequestId, _Flaw]:
             ]
         if call.checkpoints:
             found += [(r, f) for _, r in rows if (f := _wrong_checkpoint(step, r, call))]
+    if (copies := calls.copies) is not None:
+        found += [
+            (row, _wrong_copy(row, made, calls))
+            for i, row in rows
+            if (made := copies.get(calls.requests[i])) != row.copy
+        ]
     flaws: dict[RequestId, _Flaw] = {}
     for row, flaw in found:
         held = flaws.get(row.sequence.request)
@@ -184,6 +190,23 @@ def _wrong_slots(row: StateRow, group: int, told: list[BlockId]) -> _Flaw | None
     return None
 
 
+def _wrong_copy(row: StateRow, made: StateCopy | None, calls: StateCalls) -> _Flaw:
+    def told(copy: StateCopy | None) -> str:
+        if copy is None:
+            return "no copy of its state"
+        source, accepted, to = copy
+        return f"a copy from column {source} of its table, with {accepted} drafts, to column {to}"
+
+    tables = [row.sequence.tables[call.group] for call in calls.calls]
+    strays = [made[2]] if made and made[2] != row.column else []
+    return _Flaw(
+        "runs on a state that was not copied from where its last token left it",
+        told(row.copy),
+        told(made),
+        spoiled=tuple(block for table in tables for at in strays for block in table[at : at + 1]),
+    )
+
+
 def _wrong_checkpoint(step: StateStep, row: StateRow, call: StateCall) -> _Flaw | None:
     """A checkpoint of the wrong length harms nobody until it is hit, and is judged then."""
     sequence, g = row.sequence, call.group
@@ -221,6 +244,10 @@ def _restored(state: Stretch) -> str | None:
         return "there is no such block"
     if state.content == "spoiled":
         return "an earlier fault overwrote it"
+    if state.content == "lost":
+        return "a worker has discarded its cache since the state was saved"
+    if state.content == "aliased":
+        return "a connector's load put other positions or layers in it"
     if state.content != "own" or writer is None or state.frozen_at == 0:
         return "no step has left this state in it"
     if writer.bad_from < state.end:

@@ -12,6 +12,7 @@ from infersan.events import (
     RequestId,
     Schedule,
     Stamp,
+    Touched,
     Verdict,
 )
 from infersan.events.collectives import Sketches
@@ -55,6 +56,7 @@ class Replica:
         self.engine = engine
         self.on_verdicts: Callable[[list[Verdict], Dispatched], None] | None = None
         self.last: Dispatched | None = None
+        self.touched: Touched = ""  # the workers are told with the next step
         self._monitor = monitor
         self._counts = writer.counts
         self._steps = writer.counter("steps" if leads else "steps/followed")
@@ -85,6 +87,8 @@ class Replica:
                 self._reshuffled(notes, schedule.reshuffle.finished, stamp)
             if notes.facts:
                 self._judge(notes.facts, step)
+        if self.touched:
+            stamp.touched, self.touched = self.touched, ""
         if self._marks_steps:
             self._graphs.mark(stamp)
             self._marks_steps = self._graphs.is_active
@@ -162,6 +166,8 @@ class Replica:
         if self._awaits_workers:
             self._call_roll(verdicts, step)
         merged: dict[str, Finding] = {}
+        changes = [change for verdict in verdicts for change in verdict.memory]
+        facts = [fact for change in changes for fact in self.ledger.memory_changed(change)]
         for verdict in verdicts:
             self._graphs.hear(verdict)
             self._marks_steps = self._graphs.is_active
@@ -183,7 +189,8 @@ class Replica:
             self.on_verdicts(verdicts, step)
         sketches = {verdict.rank: verdict.sketches for verdict in verdicts if verdict.sketches}
         disagreements = self.rules.check(Sketches(sketches, step.rows.requests)) if sketches else []
-        return [*merged.values(), *disagreements]
+        outdated = [finding for fact in facts for finding in self.rules.check(fact)]
+        return [*outdated, *merged.values(), *disagreements]
 
     def _call_roll(self, verdicts: list[Verdict], step: Dispatched) -> None:
         """A node may lack infersan, or have it switched off."""

@@ -18,6 +18,7 @@ from lab.versions import runners
 
 BUILDER = "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder"
 MANAGER = "vllm.v1.core.single_type_kv_cache_manager:MambaManager"
+MODEL_STATE = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState"
 HAS_V1 = any(runner.name == "v1" for runner in runners())
 
 
@@ -156,6 +157,36 @@ def stray_checkpoint() -> None:
     _inject_checkpoint(
         "stray_checkpoint", lambda saved: replace(saved, state_indices=saved.state_indices + 100)
     )
+
+
+def wrong_copy_source() -> None:
+    """The runner takes the victim's restored state to be one column before where it is."""
+
+    @patch(f"{MODEL_STATE}.add_request")
+    def _(add: Any, state: Any, args: Any, kwargs: Any) -> None:
+        add(*args, **kwargs)
+        slot, new = args
+        if named([new.req_id]) and new.num_computed_tokens and strikes("wrong_copy_source"):
+            state._mamba_state_idx_gpu[slot] -= 1
+
+    def seed_column(preprocess: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        step, _, cache, columns = args[:4]
+        for new in step.scheduled_new_reqs:
+            if named([new.req_id]) and new.num_computed_tokens and strikes("wrong_copy_source"):
+                columns[new.req_id] = (new.num_computed_tokens - 1) // cache.block_size - 1
+        return preprocess(*args, **kwargs)
+
+    if HAS_V1:
+        patch("vllm.v1.worker.mamba_utils:preprocess_mamba")(seed_column)
+
+
+def unsaved_boundary() -> None:
+    """The V2 runner does not save the state at a block's end that accepted drafts have crossed."""
+
+    @patch(f"{MODEL_STATE}.postprocess_state")
+    def _(postprocess: Any, _: Any, args: Any, kwargs: Any) -> None:
+        fired["unsaved_boundary"] += 1
+        postprocess(*args[:2])
 
 
 def _inject_checkpoint(name: str, damage: Callable[[Any], Any]) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lab.faults import fired, named, patch, strikes
+from lab.faults.source import rewrite
 
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 CACHE = "vllm.v1.core.kv_cache_manager:KVCacheManager"
@@ -37,6 +38,15 @@ def overlong_hit() -> None:
         if "victim" in args[0].request_id and length and strikes("overlong_hit"):
             length += cache.block_pool.hash_block_size
         return blocks, length, *rest
+
+
+def block_in_two_groups() -> None:
+    """A group takes blocks for a load before the next group has taken hold of its hit."""
+    fired["block_in_two_groups"] += 1
+    loads = "if num_external_computed_tokens > 0:\n"
+    apart = f"        {loads}            for i, manager in enumerate(self.single_type_managers):\n"
+    coordinator = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"
+    rewrite(f"{coordinator}.allocate_new_computed_blocks", (apart, f"            {loads}"))
 
 
 def colliding_hashes() -> None:

@@ -7,11 +7,13 @@ import weakref
 
 import pytest
 
+from infersan.instrument.vllm.queues import SchedulerQueues
 from infersan.records import Admitted, Forward, Step
 from lab import driver, models, oracle
 from lab.driver import Job
 from lab.isolate import isolated
 from lab.scenarios import prompt
+from lab.standin import Engine, NullModel, Setup
 from lab.trial import trial
 from lab.versions import VLLM
 
@@ -165,3 +167,24 @@ def test_a_pooling_model_whose_rows_yield_no_token_is_silent(runner):
 
     run = trial(scenario, "strict", runner.env)
     assert run.report["checks"]["kv.identity"] > 0
+
+
+@pytest.mark.skipif(VLLM < (0, 36), reason="earlier releases hold no prefills")
+def test_the_watchdog_is_not_owed_a_prefill_that_the_ranks_hold_back():
+    def scenario():
+        from vllm.v1.core.sched.dp_prefill_hold import PrefillHold
+
+        setup = Setup(chunk_threshold=16, async_scheduling=False)
+        engine, seen = Engine(setup, NullModel(setup)), []
+        scheduler = engine.core.scheduler
+        scheduler.prefill_hold = PrefillHold(scheduler)
+        engine.add(engine.request("decode", [1], 50))
+        engine.add(engine.request("prefill", range(200), 1))
+        for scheduler.prefill_hold.hold in False, True, False:
+            engine.step()
+            owed = [pending.request for pending in SchedulerQueues(scheduler).census()]
+            seen.append((scheduler.requests["prefill"].num_computed_tokens, owed))
+        return seen
+
+    both = ["decode", "prefill"]
+    assert isolated(scenario, env={"INFERSAN": "0"}) == [(16, both), (16, ["decode"]), (32, both)]

@@ -78,6 +78,15 @@ CASES = {
         recurrent.stray_checkpoint,
         where=lambda _: VLLM >= (0, 35),
     ),
+    "copy": Case(traffic.inner_checkpoint, "mamba2", "not copied", recurrent.wrong_copy_source),
+    "boundary": Case(
+        traffic.follow_up,
+        "mamba2",
+        "restores",
+        recurrent.unsaved_boundary,
+        speculates=True,
+        where=lambda runner: runner.name == "v2",
+    ),
     "stock-padding": Case(
         traffic.padded_prompt, "hybrid", "folded", speculates=True, fix="draft-padding"
     ),
@@ -115,6 +124,8 @@ def test_a_broken_state_gives_wrong_tokens_and_is_named(case, runner):
 def test_the_same_traffic_without_the_fault_is_silent(case, runner):
     if case.fault is None:
         pytest.skip("the control of a stock defect is its fix")
+    if case in (CASES["stray-checkpoint"], CASES["copy"]):
+        pytest.skip("the control of early-checkpoint has the same hit")
     run = trial(functools.partial(case.scenario, case.kind), "strict", runner.env)
     assert run.value.tokens == run.value.oracle
     assert run.report["checks"]["state.continuity"] > 0

@@ -11,6 +11,7 @@ from infersan.events import (
     CacheGroup,
     CacheLayout,
     Finding,
+    MemoryChange,
     Origin,
     PoolJournal,
     Reshuffle,
@@ -76,7 +77,17 @@ class Engine:
         layout = CacheLayout((group,), 64, 0, has_loads)
         self.replica = Replica(monitor, 0, layout, self.levers, relayed=True)
 
-    def send(self, *new, run=(), drafts=None, finished=(), preempted=(), copies=None, **journal):
+    def send(
+        self,
+        *new,
+        run=(),
+        drafts=None,
+        finished=(),
+        preempted=(),
+        copies=None,
+        saves=None,
+        **journal,
+    ):
         """`new`: (name, tokens, start, table). `run`: (name, start, count, new blocks)."""
         admissions = [
             Admission(name, Origin(name, None, None), array("i", tokens), start, (table,))
@@ -90,7 +101,13 @@ class Engine:
             counts,
             drafts or {},
             PoolJournal(**journal),
-            Reshuffle(finished, preempted, admissions, copies or {}),
+            Reshuffle(
+                finished,
+                preempted,
+                admissions,
+                copies or {},
+                checkpoints={0: saves} if saves else {},
+            ),
         )
         self.stamps.append(self.replica.dispatch(schedule))
 
@@ -280,9 +297,11 @@ def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, m
     assert ["a minute are spent" in detail for detail in details] == [False, False, True, False]
 
 
-def told(name, count, kernel, slots, *, accepted=1, rank=0, graph=False, checkpoints=None):
+def told(
+    name, count, kernel, slots, *, accepted=1, rank=0, graph=False, checkpoints=None, copies=None
+):
     call = StateCall(0, [kernel], [slots], [None], [accepted], checkpoints or {})
-    return Verdict(rank, states=StateCalls([name], [count], graph, [call]))
+    return Verdict(rank, states=StateCalls([name], [count], graph, [call], copies))
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -315,6 +334,63 @@ def test_a_checkpoint_inside_a_prefill_has_the_length_that_the_worker_gave_it(
         engine.back(saved, a=[10])
     engine.back(told("b", 1, "decode", [4]), b=[10])
     assert engine.found == [("state.continuity", ["b"])] * broken
+
+
+@pytest.mark.parametrize(
+    ("saved", "broken"), [({"a": (8, 9)}, False), ({"a": (6, 9)}, True), ({}, True)]
+)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_checkpoint_in_no_table_holds_what_every_rank_saved(tmp_path, saved, broken, overlaps):
+    engine = Engine(tmp_path, CacheGroup("recurrent", 4))
+    ranks = [
+        told("a", 9, "prefill", [3], checkpoints={"a": (8, 9)}),
+        told("a", 9, "prefill", [3], checkpoints=saved, rank=1),
+    ]
+    engine.send(("a", TEXT, 0, [0, 0, 3]), saves={"a": (8, 9)}, granted=[3, 9], freed=[9])
+    if not overlaps:
+        engine.back(*ranks, a=[10])
+    engine.send(("b", TEXT, 8, [0, 9, 4]), granted=[4])
+    if overlaps:
+        engine.back(*ranks, a=[10])
+    assert engine.found == [("state.continuity", ["b"])] * broken
+
+
+def test_a_checkpoint_may_not_go_to_a_block_that_is_in_use(tmp_path):
+    engine = Engine(tmp_path, CacheGroup("recurrent", 4))
+    engine.send(("b", [5], 0, [9]), ("a", TEXT, 0, [0, 0, 3]), saves={"a": (8, 9)}, granted=[3, 9])
+    assert engine.found == [("kv.ownership", ["b", "a"])]
+
+
+@pytest.mark.parametrize("copy", [(0, 0, 1), None, (0, 1, 1), (1, 0, 0)])
+def test_a_state_is_copied_to_the_column_that_its_step_ends_in(tmp_path, copy):
+    engine = Engine(tmp_path, STATE)
+    engine.send(("a", TEXT[:4], 0, [1]), granted=[1])
+    engine.back(told("a", 4, "prefill", [1], copies={}), a=[10])
+    engine.send(run=[("a", 4, 1, [2])], granted=[2])
+    engine.back(told("a", 1, "decode", [2], copies={"a": copy} if copy else {}), a=[11])
+    assert engine.found == [("state.continuity", ["a"])] * (copy != (0, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("table", "rule"), [([1, 2, 3], None), ([1, 1, 3], "kv.written"), ([1, 2, 1], "kv.ownership")]
+)
+def test_a_loaded_block_stands_for_one_place(tmp_path, table, rule):
+    engine = Engine(tmp_path, has_loads=True)
+    engine.send(("a", TEXT, 8, table), granted=[1, 2, 3], loaded=[1, 2, 3])
+    assert engine.found == ([(rule, ["a"])] if rule else [])
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_what_was_cached_before_a_loss_is_named_when_it_is_next_read(engine, lost):
+    other = [token + 20 for token in TEXT]
+    engine.prefill()
+    engine.prefill("idle", other, (4, 5, 6))
+    engine.send(("fresh", TEXT[::-1], 0, [7, 8, 9]), finished=["a"], granted=[7, 8, 9])
+    engine.back(Verdict(0, memory=[MemoryChange(3, 0, lost)]), fresh=[10])
+    engine.send(("sound", TEXT[::-1], 8, [7, 8, 10]), granted=[10])
+    assert engine.found == []
+    engine.send(("b", TEXT, 8, [1, 2, 11]), run=[("idle", 9, 1, None)], granted=[11])
+    assert engine.found == [("kv.written", ["idle"]), ("kv.written", ["b"])] * lost
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,9 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
             kind = type(manager).__name__
             rules = (*KV_RULES, "state.continuity") if "Mamba" in kind else KV_RULES
             monitor.not_covered(rules, f"cache groups kept by {kind}")
+        if group and not _allows_same_step_hits(manager):
+            reason = "hits, within the step that fills it, on a window that holds a layer's state"
+            monitor.not_covered(["kv.written"], reason)
         groups.append(group or CacheGroup("unknown", manager.block_size))
     if len({group.block_size for group in groups if group.kind == "recurrent"}) > 1:
         monitor.not_covered(["state.continuity"], "recurrent groups of different block sizes")
@@ -37,6 +40,11 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
         null_block=pool.null_block.block_id,
         has_loads=scheduler.connector is not None,
     )
+
+
+def _allows_same_step_hits(manager: Any) -> bool:
+    params = getattr(getattr(manager, "manager_config", None), "params", None)
+    return bool(getattr(params, "same_step_hits", True))
 
 
 def _group(manager: Any) -> CacheGroup | None:

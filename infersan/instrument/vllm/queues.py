@@ -64,6 +64,7 @@ class SchedulerQueues:
             for request in unfinished
         )
         owed = {"RUNNING": _OWED["RUNNING"]} if transfers else _OWED
+        holds = _holds_prefills(scheduler)
         lost = set()
         if len(unfinished) > sum(scheduler.get_request_counts()):
             queues = [q for q in list(vars(scheduler).values()) if isinstance(q, RequestQueue)]
@@ -76,5 +77,11 @@ class SchedulerQueues:
                 request.num_computed_tokens + request.num_tokens,
             )
             for request in unfinished
-            if request in lost or request.status.name in owed
+            if request in lost
+            or (request.status.name in owed and not (holds and request.is_prefill_chunk))
         ]
+
+
+def _holds_prefills(scheduler: Any) -> bool:
+    """From 0.36, data-parallel ranks may agree to run only their decodes for a while."""
+    return bool(getattr(getattr(scheduler, "prefill_hold", None), "hold", False))

@@ -7,7 +7,9 @@ they are copied out behind the step's own work, and read when its output has arr
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from infersan.events import Checkpoint, Kernel, RequestId, StateCall, StateCalls
+from infersan.events import Checkpoint, Kernel, Prepared, RequestId, StateCall, StateCalls
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import state_copies
 from infersan.monitor.process import Monitor
 
 RULES = ["state.continuity"]
@@ -72,7 +74,8 @@ def _gdn(layers: _Layers, copies: Copies, rows: int) -> StateCall:
             told.append(("decode", [slot], None, 1))
         else:
             told.append(("prefill", [slot], copies["has_initial_state"][index], 1))
-    return StateCall(layers.group, *map(list, zip(*told, strict=True)))
+    kernels, tables, resumes, counts = map(list, zip(*told, strict=True))
+    return StateCall(layers.group, kernels, tables, resumes, counts)
 
 
 def _slots(values: list[Any] | None, rows: int) -> list[list[int]]:
@@ -118,7 +121,7 @@ _FAMILIES = {
 
 
 class StateReader:
-    def __init__(self, monitor: Monitor, runner: Any) -> None:
+    def __init__(self, monitor: Monitor, runner: Any, guard: Guard) -> None:
         self._monitor = monitor
         layers = runner.compilation_config.static_forward_context
         # One layer stands for those that share its metadata.
@@ -138,13 +141,22 @@ class StateReader:
         if self.layers and not self._values:
             reason = "state slots and accepted counts, with replayed state or adaptive verification"
             monitor.not_covered(RULES, reason)
+        self.copies: state_copies.CopyReader | None = None
+        moves = cache.enable_prefix_caching and getattr(cache, "mamba_cache_mode", None) != "none"
+        if self.layers and self._values and moves:
+            if state_copies.is_followed(runner):
+                self.copies = state_copies.CopyReader(runner, guard)
+            else:
+                monitor.not_covered(RULES, "this runner's copies of state between blocks")
 
     def capture(
-        self, metadata: Any, requests: list[RequestId], counts: list[int], decode_graph: bool
+        self, metadata: Any, batch: Prepared, decode_graph: bool
     ) -> Callable[[], StateCalls | None]:
         """Call before the model runs. Call the result once the step's output has arrived."""
         import torch
 
+        requests, counts = [*batch.requests], batch.counts
+        made = self.copies.take(batch) if self.copies else None
         pending, on_device, sees_checkpoints = [], False, True
         for group, name, splits in self.layers:
             built = metadata[name]
@@ -180,6 +192,7 @@ class StateReader:
                 if sees_checkpoints:
                     call.checkpoints = _checkpoints(family, call, copies, requests)
                 calls.append(call if self._values else StateCall(call.group, call.kernels))
-            return StateCalls(requests, counts, decode_graph, calls)
+            moved, ended = made() if made and calls else (None, None)
+            return StateCalls(requests, counts, decode_graph, calls, moved, ended)
 
         return read

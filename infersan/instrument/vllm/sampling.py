@@ -39,6 +39,11 @@ def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
     return state
 
 
+def scales_drafts(config: Any) -> bool:
+    """From 0.36 a drafter may sample at a temperature of its own."""
+    return getattr(config.speculative_config, "draft_temperature_scale", None) not in (None, 1)
+
+
 class Columns:
     """Host arrays with one entry a slot, and which slots changed since the last look."""
 

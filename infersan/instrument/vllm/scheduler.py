@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
@@ -30,6 +31,8 @@ def confirm(monitor: Monitor, core: Any) -> None:
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
         workers = getattr(core.model_executor, "workers", None) or ()
         watch.queues.workers = [worker.proc.pid for worker in workers if hasattr(worker, "proc")]
+        if not hasattr(core, "input_queue"):  # it runs in its user's process
+            watch.follow_caller(core.scheduler)
     else:
         monitor.open("engine core")
         monitor.not_covered(RULES, f"no hook attached to {type(core.scheduler).__name__}")
@@ -37,13 +40,19 @@ def confirm(monitor: Monitor, core: Any) -> None:
 
 def weights_changed(core: Any) -> None:
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
-        watch.replica.ledger.weights_epoch += 1
+        watch.replica.ledger.weights_epoch = watch.replica.ledger.step + 1
+
+
+def workers_called(core: Any) -> None:
+    """The engine's user runs something on the workers, which may do anything."""
+    if watch := getattr(getattr(core, "scheduler", None), _ATTRIBUTE, None):  # none at start-up
+        watch.replica.touched = "memory"
 
 
 class SchedulerWatch:
     def __init__(self, monitor: Monitor, scheduler: Any) -> None:
         # Before anything is attached: half of the hooks would fill books that nobody empties.
-        for name in ("schedule", "update_from_output", "shutdown"):
+        for name in ("schedule", "update_from_output", "shutdown", "reset_prefix_cache"):
             original(scheduler, name)  # raises if there is none
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
@@ -71,6 +80,9 @@ class SchedulerWatch:
         self._watchdog = Watchdog(monitor, self.replica, self.queues)
         self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
         self._hook(scheduler, monitor)
+        self._follows_caller = False
+        # A reset usually follows an update, which must then be dated before what is cached next.
+        self._suspect_weights(scheduler, "reset_prefix_cache", lambda: True)
         if scheduler.connector is not None:
             connector.attach(monitor, scheduler, self.replica, self._pool, self._guard)
         ledger = self.replica.ledger
@@ -165,6 +177,24 @@ class SchedulerWatch:
         scheduler.schedule = on_schedule
         scheduler.update_from_output = on_update
         scheduler.shutdown = on_shutdown
+
+    def follow_caller(self, scheduler: Any) -> None:
+        """A program that holds the model can write to it whenever the engine is idle."""
+        if not self._follows_caller:
+            self._follows_caller, its = True, self._scheduler
+            self._suspect_weights(
+                scheduler, "add_request", lambda: not its.has_unfinished_requests()
+            )
+
+    def _suspect_weights(self, scheduler: Any, method: str, when: Callable[[], bool]) -> None:
+        call, replica = original(scheduler, method), self.replica
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if not replica.touched and self._guard(when):
+                replica.touched = "weights"
+            return call(*args, **kwargs)
+
+        setattr(scheduler, method, hook)
 
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """To the books, zeroing a block is handing it out. A connector's loads exempt some."""

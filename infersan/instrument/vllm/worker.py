@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
-from infersan.events import Enrolment, Orders, Prepared, Stamp, StateCalls, Verdict
+from infersan.events import Enrolment, MemoryChange, Orders, Prepared, Stamp, StateCalls, Verdict
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import (
     adapters,
     compat,
     drafter,
+    memory,
     parallel,
     ray_graph,
     recurrent,
@@ -25,6 +26,7 @@ from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.runner_v1 import V1Reader
 from infersan.instrument.vllm.runner_v2 import V2Reader
+from infersan.instrument.vllm.state_copies import CopyReader
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
 from infersan.records import RunKind
@@ -106,6 +108,7 @@ class WorkerWatch:
         self._reader = reader(runner, self._rank, self._guard)
         self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
+        self._copies: CopyReader | None = None
         self._captured: Callable[[], StateCalls | None] | None = None
         # Without infersan nobody would ask this rank for its output, so it need not make one.
         self._unheard = not (
@@ -130,7 +133,10 @@ class WorkerWatch:
             _follow_device, monitor, worker, self._reader
         )
         self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
+        self._memory = memory.MemoryWatch(monitor, worker, self._reader.runner)
         self._stamp: Stamp | None = None
+        if sampling.scales_drafts(config):
+            monitor.not_covered(RULES, "the scaled temperature at which drafts are sampled")
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
         execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
@@ -205,6 +211,8 @@ class WorkerWatch:
             guard(drafter.follow, reader, guard)
         if self._states is None and self._state_guard.on:
             self._state_guard(self._follow_states, stamp)
+        if self._copies:
+            self._copies.before_step(bool(step.scheduled_spec_decode_tokens))
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
         running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
         enrolments = [Enrolment(*row, None) for row in resumed] if resumed else []
@@ -225,6 +233,8 @@ class WorkerWatch:
         self._stamp, reader.is_ordered_eager = stamp, stamp.eager
         if self._sleep.awaited:
             self._sleep.guard(self._sleep.before_step, orders)
+        if self._memory.is_due or stamp.touched:
+            self._memory.guard(self._memory.before_step, orders)
         if self._device:
             self._device.begin(step, orders)
 
@@ -249,18 +259,19 @@ class WorkerWatch:
             checked, stamp = self._device.end() if self._device else None, self._stamp
             transfers = self._connector.after_step() if self._connector else None
             sketches = self._parallel.sketches() if self._parallel else ()
+            looked = self._memory.after_step() if self._memory.has_news else None
             verdict = self._rank.take_verdict(even_empty=captured is not None or bool(sketches))
             if verdict and sketches:
                 verdict.sketches = sketches
             if self._unheard:
-                waits = captured is not None or checked is not None
+                waits = captured is not None or checked is not None or looked is not None
                 output = self._guard(relay.blank_output, output, waits) or output
         except Exception as error:
             self._relay_guard.trip(error)
             return output
-        if verdict is None and transfers is None and checked is None:
+        if verdict is None and transfers is None and checked is None and looked is None:
             return output
-        complete = partial(self._complete, stamp, verdict, transfers, checked, captured)
+        complete = partial(self._complete, stamp, verdict, transfers, checked, captured, looked)
         return self._relay_guard(relay.attach, output, complete) or output
 
     def _complete(
@@ -270,16 +281,19 @@ class WorkerWatch:
         transfers: Callable[[], Any] | None,
         checked: Callable[[], Sequence[object]] | None,
         captured: Callable[[], StateCalls | None] | None,
+        looked: Callable[[], list[MemoryChange]] | None,
     ) -> list[Verdict]:
         """This may run later, on another thread, and so outside any guard."""
         try:
             news = transfers() if transfers else []
             events = checked() if checked else ()
             found = self._rank.judge(events, stamp) if events and stamp else []
-            if not (verdict or news or found):
+            changes = looked() if looked else []
+            if not (verdict or news or found or changes):
                 return []
             whole = verdict or Verdict(self._rank.number)
             whole.findings += found
+            whole.memory = changes
             whole.states, whole.transfers = captured and self._state_guard(captured), news
             return [whole]
         except Exception as error:
@@ -288,7 +302,9 @@ class WorkerWatch:
 
     def _follow_states(self, stamp: Stamp) -> None:
         reader = self._reader
-        self._states = states = recurrent.StateReader(self._monitor, reader.runner)
+        self._states = states = recurrent.StateReader(
+            self._monitor, reader.runner, self._state_guard
+        )
         if not states.layers or recurrent.RULES[0] in self._monitor.settings.skip:
             return
         if not stamp.sender.relayed:
@@ -296,11 +312,11 @@ class WorkerWatch:
             return
 
         def capture(metadata: Any, batch: Prepared) -> None:
-            rows = [*batch.requests], batch.counts
             self._captured = self._state_guard(
-                states.capture, metadata, *rows, reader.path == "full"
+                states.capture, metadata, batch, reader.path == "full"
             )
 
+        self._copies = states.copies
         reader.on_metadata(capture)
 
     def connected(self, connector: Any) -> None:
