@@ -52,7 +52,7 @@ def workers_called(core: Any) -> None:
 class SchedulerWatch:
     def __init__(self, monitor: Monitor, scheduler: Any) -> None:
         # Before anything is attached: half of the hooks would fill books that nobody empties.
-        for name in ("schedule", "update_from_output", "shutdown", "reset_prefix_cache"):
+        for name in ("schedule", "update_from_output", "shutdown"):
             original(scheduler, name)  # raises if there is none
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
@@ -187,6 +187,8 @@ class SchedulerWatch:
             )
 
     def _suspect_weights(self, scheduler: Any, method: str, when: Callable[[], bool]) -> None:
+        if not hasattr(scheduler, method):
+            return
         call, replica = original(scheduler, method), self.replica
 
         def hook(*args: Any, **kwargs: Any) -> Any:
