@@ -85,6 +85,10 @@ def _projection(model: Any) -> Any:
     return next(weight for name, weight in model.named_parameters() if "0.mlp.down_proj" in name)
 
 
+def _read(model: Any) -> float:
+    return float(_projection(model).sum())
+
+
 def _load(model: Any) -> None:
     shape = _projection(model).shape[0], model.config.intermediate_size
     model.load_weights([("model.layers.0.mlp.down_proj.weight", torch.randn(shape))])
@@ -108,7 +112,7 @@ def changed_weights(in_process: bool = True, **llm_kwargs: Any) -> dict[str, int
     # While this one runs the engine is not idle, which would be a reason to look by itself.
     params = SamplingParams(max_tokens=400, ignore_eos=True)
     engine.add_request("background", {"prompt_token_ids": [5]}, params)
-    repeat("reader", lambda llm: llm.apply_model(lambda model: float(_projection(model).sum())))
+    repeat("reader", lambda llm: llm.apply_model(_read))
     repeat("victim-apply-model", lambda llm: llm.apply_model(_load))
     repeat("victim-callable", lambda llm: llm.collective_rpc(_scale))
     repeat("since", lambda _: None)
