@@ -1,5 +1,8 @@
 """Defects of the scheduler and its caches."""
 
+import inspect
+import pkgutil
+import re
 from typing import Any
 
 from lab.faults import fired, named, patch, strikes
@@ -43,10 +46,12 @@ def overlong_hit() -> None:
 def block_in_two_groups() -> None:
     """A group takes blocks for a load before the next group has taken hold of its hit."""
     fired["block_in_two_groups"] += 1
+    target = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.allocate_new_computed_blocks"
     loads = "if num_external_computed_tokens > 0:\n"
-    apart = f"        {loads}            for i, manager in enumerate(self.single_type_managers):\n"
-    coordinator = "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator"
-    rewrite(f"{coordinator}.allocate_new_computed_blocks", (apart, f"            {loads}"))
+    [second_loop] = re.findall(
+        f"{loads} +for .*\n", inspect.getsource(pkgutil.resolve_name(target))
+    )
+    rewrite(target, (second_loop, f"    {loads}"))
 
 
 def colliding_hashes() -> None:
