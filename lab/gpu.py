@@ -40,6 +40,7 @@ DEFECTS = {
     "fresh-row": "state.continuity",
     "damaged-load": "transfer.content",
     "priority-preemption": "kv.written",
+    "lost-cache": "kv.written",
     "frozen-branch": "graph.shadow",
     "moved-weight": "graph.addresses",
     "prefill-in-decode-graph": "graph.batch",

@@ -75,6 +75,7 @@ def targets(monitor: Monitor) -> list[tuple[str, str, Wrapper, list[str]]]:
         return result
 
     def rpc(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
+        origins(scheduler.workers_called, core)
         if (args[0] if args else kwargs.get("method")) in _WEIGHT_UPDATES:
             origins(scheduler.weights_changed, core)
         return wrapped(*args, **kwargs)
