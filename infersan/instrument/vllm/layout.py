@@ -23,6 +23,9 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
             kind = type(manager).__name__
             rules = (*KV_RULES, "state.continuity") if "Mamba" in kind else KV_RULES
             monitor.not_covered(rules, f"cache groups kept by {kind}")
+        if group and not _allows_same_step_hits(manager):
+            reason = "hits, within the step that fills it, on a window that holds a layer's state"
+            monitor.not_covered(["kv.written"], reason)
         groups.append(group or CacheGroup("unknown", manager.block_size))
     if len({group.block_size for group in groups if group.kind == "recurrent"}) > 1:
         monitor.not_covered(["state.continuity"], "recurrent groups of different block sizes")
@@ -39,6 +42,11 @@ def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
     )
 
 
+def _allows_same_step_hits(manager: Any) -> bool:
+    params = getattr(getattr(manager, "manager_config", None), "params", None)
+    return bool(getattr(params, "same_step_hits", True))
+
+
 def _group(manager: Any) -> CacheGroup | None:
     # By exact class: the subclasses are circular buffers, sinks and tiers, with other rules.
     kind, size = type(manager).__name__, manager.block_size
@@ -48,7 +56,10 @@ def _group(manager: Any) -> CacheGroup | None:
         return CacheGroup("sliding", size, compat.window(manager, "sliding_window"))
     if kind == "MambaManager" and (mode := compat.state_cache_mode(manager)) != "all":
         size = size if mode == "align" else _UNBOUNDED
-        return CacheGroup("recurrent", size, checkpoints=manager.has_prefill_checkpoint_blocks)
+        # From 0.36 a checkpoint's block is in no table, and the schedule names it.
+        is_detached = hasattr(manager, "take_pending_prefill_checkpoints")
+        tabled = manager.has_prefill_checkpoint_blocks and not is_detached
+        return CacheGroup("recurrent", size, checkpoints=tabled)
     if kind == "ChunkedLocalAttentionManager":
         return CacheGroup("chunked", size, compat.window(manager, "attention_chunk_size"))
     return None

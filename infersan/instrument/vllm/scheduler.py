@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
@@ -31,6 +32,8 @@ def confirm(monitor: Monitor, core: Any) -> None:
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
         workers = getattr(core.model_executor, "workers", None) or ()
         watch.queues.workers = [worker.proc.pid for worker in workers if hasattr(worker, "proc")]
+        if not hasattr(core, "input_queue"):  # it runs in its user's process
+            watch.follow_caller(core.scheduler)
     else:
         monitor.open("engine core")
         monitor.missed(RULES, f"no hook attached to {type(core.scheduler).__name__}")
@@ -38,7 +41,13 @@ def confirm(monitor: Monitor, core: Any) -> None:
 
 def weights_changed(core: Any) -> None:
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
-        watch.replica.ledger.weights_epoch += 1
+        watch.replica.ledger.weights_epoch = watch.replica.ledger.step + 1
+
+
+def workers_called(core: Any) -> None:
+    """The engine's user runs something on the workers, which may do anything."""
+    if watch := getattr(getattr(core, "scheduler", None), _ATTRIBUTE, None):  # none at start-up
+        watch.replica.touched = "memory"
 
 
 class SchedulerWatch:
@@ -73,6 +82,9 @@ class SchedulerWatch:
         self._watchdog = Watchdog(monitor, self.replica, self.queues)
         self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
         self._hook(scheduler, monitor)
+        self._follows_caller = False
+        # A reset usually follows an update, which must then be dated before what is cached next.
+        self._suspect_weights(scheduler, "reset_prefix_cache", lambda: True)
         if scheduler.connector is not None:
             connector.attach(monitor, scheduler, self.replica, self._pool, self._guard)
         ledger = self.replica.ledger
@@ -88,6 +100,7 @@ class SchedulerWatch:
         # Its own, so that a token is withheld even if the checks have since been switched off.
         telling = Guard(monitor, "the withholding of outputs", RULES)
         response, resumes = replica.response, compat.resumes_among_running()
+        has_states = any(group.kind == "recurrent" for group in replica.ledger.layout.groups)
 
         # These two run on every step, so they do in line what `original` and `guard` do, and
         # unpack arguments only when they must: each of these costs a percent of a small step.
@@ -116,6 +129,7 @@ class SchedulerWatch:
                         or step.preempted_req_ids
                         or step.kv_cache_block_copies
                         or (resumes and cached.resumed_req_ids)
+                        or (has_states and _checkpoints(step))
                     ):
                         self._add_reshuffle(step, schedule)
                     step.infersan = replica.dispatch(schedule)
@@ -162,6 +176,26 @@ class SchedulerWatch:
         scheduler.update_from_output = on_update
         scheduler.shutdown = on_shutdown
 
+    def follow_caller(self, scheduler: Any) -> None:
+        """A program that holds the model can write to it whenever the engine is idle."""
+        if not self._follows_caller:
+            self._follows_caller, its = True, self._scheduler
+            self._suspect_weights(
+                scheduler, "add_request", lambda: not its.has_unfinished_requests()
+            )
+
+    def _suspect_weights(self, scheduler: Any, method: str, when: Callable[[], bool]) -> None:
+        if not hasattr(scheduler, method):
+            return
+        call, replica = original(scheduler, method), self.replica
+
+        def hook(*args: Any, **kwargs: Any) -> Any:
+            if not replica.touched and self._guard(when):
+                replica.touched = "weights"
+            return call(*args, **kwargs)
+
+        setattr(scheduler, method, hook)
+
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """To the books, zeroing a block is handing it out. A connector's loads exempt some."""
         if self._scheduler.connector is None:
@@ -183,6 +217,7 @@ class SchedulerWatch:
         schedule.reshuffle = Reshuffle(
             step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
         )
+        schedule.reshuffle.checkpoints = _checkpoints(step) or {}
 
     def _admission(self, request_id: RequestId, start: int, tables: Tables) -> Admission:
         request = self._scheduler.requests[request_id]
@@ -195,6 +230,10 @@ class SchedulerWatch:
             {output.request_id: len(output.new_token_ids) for output in leaving},
             [output.request_id for output in leaving if output.finished],
         )
+
+
+def _checkpoints(step: Any) -> Any:
+    return getattr(step, "mamba_prefill_checkpoints", None)  # 0.36
 
 
 def _rules_that_do_not_hold(config: Any, monitor: Monitor) -> list[str]:
