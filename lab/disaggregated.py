@@ -23,6 +23,8 @@ Params = dict[str, Any]
 POOL = 64  # blocks; few enough that a test can have them all reused
 NIXL: Mapping[str, Any] = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
 OFFER: Mapping[str, Any] = {"do_remote_decode": True, "do_remote_prefill": False}
+_EXTRA = "kv_connector_extra_config"
+_LEASE_SECONDS = 90  # vLLM's 30 can run out on a busy machine, and it then declines the read
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ def pair(
         def start(home: Path, role: str, options: Options) -> Side:
             home.mkdir(parents=True)
             connector = {**NIXL, "kv_role": role, **options.connector}
+            connector[_EXTRA] = {"kv_lease_duration": _LEASE_SECONDS, **connector.get(_EXTRA, {})}
             variables = {
                 "INFERSAN_DIR": str(home / "trace"),
                 "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),

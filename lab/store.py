@@ -3,9 +3,10 @@ and moves them in the background, a few steps late. For an engine in one process
 
 A request's `kv_transfer_params` may say `{"lose": n}`: its load fails from its nth block on, and
 says so; `{"sync": True}`: it is loaded within its first step; `{"stuck": True}`: its save never
-ends; `{"damage": True}`: a value of its first layer changes on the way; `{"undecided": n}`: its
-first n lookups have no answer yet. With `do_remote_decode` it is answered with parameters for a
-request that is to load its whole prompt, as between two servers.
+ends; `{"damage": True}`: a value of its first layer changes on the way; `{"swap": True}`: its
+layers arrive in reverse order; `{"undecided": n}`: its first n lookups have no answer yet. With
+`do_remote_decode` it is answered with parameters for a request that is to load its whole prompt, as
+between two servers.
 """
 
 from collections import Counter
@@ -23,9 +24,9 @@ kept: dict[bytes, list[Any]] = {}
 moved: Counter[str] = Counter()
 
 
-def config(policy: str = "recompute") -> KVTransferConfig:
+def config(policy: str = "recompute", connector: str = "Store") -> KVTransferConfig:
     return KVTransferConfig(
-        kv_connector="Store",
+        kv_connector=connector,
         kv_connector_module_path=__name__,
         kv_role="kv_both",
         kv_load_failure_policy=policy,
@@ -39,6 +40,7 @@ class Move:
     blocks: list[tuple[bytes, int]]
     lose: int | None = None
     damage: bool = False
+    swap: bool = False
     polls: float = POLLS
 
 
@@ -74,7 +76,7 @@ class Store(KVConnectorBase_V1):
             pairs = [*zip(request.block_hashes, blocks.get_block_ids()[0], strict=False)]
             wanted = pairs[first : first + loaded // self._size]
             kind = "sync" if params.get("sync") else "load"
-            faults = params.get("lose"), params.get("damage", False)
+            faults = params.get("lose"), params.get("damage", False), params.get("swap", False)
             self._moves.new.append(Move(request.request_id, kind, wanted, *faults))
             params["tried"] = "lose" in params
 
@@ -133,9 +135,20 @@ class Store(KVConnectorBase_V1):
                 kept.setdefault(key, [cache[block].clone() for cache in self._caches])
                 continue
             lost = move.lose is not None and index >= move.lose
-            for cache, data in zip(self._caches, kept[key], strict=True):
+            layers = kept[key][::-1] if move.swap else kept[key]
+            for cache, data in zip(self._caches, layers, strict=True):
                 cache[block].zero_() if lost else cache[block].copy_(data)
             if move.damage:
                 self._caches[0][block, 0, 0].add_(40)
             if lost:
                 self._lost.add(block)
+
+
+class NixlBaseConnector(Store):
+    """infersan takes it for NIXL's by its name, and so for one that copies bit for bit."""
+
+    connector_worker = None
+
+
+class OrderedStore(Store):
+    has_unordered_loads = False

@@ -22,20 +22,26 @@ def stocked(prompts: Sequence[Sequence[int]], **options: Any) -> LLM:
     return llm
 
 
-def handed_over(**options: Any) -> dict[str, Any]:
-    """Two requests load what an earlier one offered. The victim's data is damaged on the way."""
+def handed_over(fault: str = "damage", **options: Any) -> dict[str, Any]:
+    """Two requests load what an earlier one offered. The victim's data meets the `fault`."""
     text = prompt(1, 96)
     right = oracle.greedy(models.tiny("llama"), text, 8)
-    llm, tokens = stocked([], **options), {}
+    llm, tokens = stocked([prompt(2, 8)], **options), {}
     offer = {"kv_transfer_params": {"do_remote_decode": True}}
     (answer,) = llm.generate(
         {"prompt_token_ids": text}, SamplingParams(max_tokens=1, extra_args=offer), use_tqdm=False
     )
     for name in "neighbour", "victim":
         forget(llm)
-        asked = job(name, text, **answer.kv_transfer_params, damage=name == "victim")
+        asked = job(name, text, **answer.kv_transfer_params, **{fault: name == "victim"})
         tokens[name] = driver.run(llm, [asked])[name].tokens
     return {"tokens": tokens, "oracle": dict.fromkeys(tokens, right)}
+
+
+def swapped_layers(**options: Any) -> dict[str, Any]:
+    """Through a connector whose every layer is checked by default on a GPU."""
+    exact = store.config(connector="NixlBaseConnector")
+    return handed_over("swap", kv_transfer_config=exact, **options)
 
 
 def offloaded(connector: str, **options: Any) -> dict[str, Any]:

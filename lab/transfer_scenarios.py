@@ -54,6 +54,23 @@ def struck_by(fault: str, pair: Pair) -> Outcome:
     return outcome
 
 
+def after_a_hit(fault: str, pair: Pair) -> Outcome:
+    """The decode server has the prompt's first 64 tokens, and loads only the rest."""
+    question = question_for(f"{fault} after a hit", 150)
+    pair.consumer.complete("warm", question[:70], 1)
+    outcome = judged(pair, fault, question, pair.ask(fault, question, TOKENS))
+    assert pair.consumer.struck(fault, fault), f"{fault} did not strike"
+    return outcome
+
+
+def misoffered(pair: Pair) -> Outcome:
+    """The producer's connector lists the right blocks in the wrong order."""
+    name, question = "misoffered", question_for("misoffered")
+    params = pair.prefill(name, question)
+    params["remote_block_ids"] = [group[::-1] for group in params["remote_block_ids"]]
+    return judged(pair, name, question, pair.decode(name, question, params, TOKENS))
+
+
 def mispaired(pair: Pair, name: str = "mispaired", other_length: int = 110) -> Outcome:
     """A router sends one request's prompt with another's parameters."""
     question = question_for(name)
@@ -232,8 +249,14 @@ FAULTS: Mapping[str, Fault] = dict(
         _patched("ignored_failure", "transfer.outcome"),
         _patched("credited_failure", "transfer.outcome"),
         _patched("shifted_blocks", "transfer.geometry"),
+        _patched("reversed_blocks", "transfer.geometry"),
+        _patched("swapped_layers", "transfer.geometry"),
+        _patched("reordered_table", "transfer.geometry"),
         _patched("damaged_layer", "transfer.content"),
+        _patched("swapped_unseen", "transfer.content"),
     ],
+    wrong_end=Fault(partial(after_a_hit, "wrong_end"), "transfer.geometry"),
+    misoffered=Fault(misoffered, "transfer.geometry"),
     mispaired=Fault(mispaired, "transfer.identity"),
     mispaired_longer=Fault(
         partial(mispaired, name="longer", other_length=170), "transfer.identity"

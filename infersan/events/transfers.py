@@ -16,19 +16,24 @@ class Profile(Struct, frozen=True):
     entries: str = ""  # the type and size of what attention keeps for a token and head
     states: str = ""  # the types of a recurrent layer's states
     order: str = ""  # of heads and tokens in a block, where nothing converts it on the way
-    # Two servers can compare block ids if they have the same `placement`, and checksums if they
-    # have the same `packing`.
+    # Two servers' blocks hold the same positions if they have the same `placement`, and their
+    # checksums can be compared if they have the same `packing`.
     placement: str = ""
     packing: str = ""
     num_blocks: int = 0
+    grouping: str = ""  # of layers into cache groups, whatever the size of their blocks
 
 
 class Digests(Struct, frozen=True):
-    """Checksums of a request's blocks, as little-endian uint32. Each list has one entry a group."""
+    """Checksums of a request's blocks, as little-endian uint32. Each list has one entry a group.
+
+    A field's name stands for its formula, as a peer ignores the names that it does not know.
+    `blocks` and `buffers` were plain sums, and must not be used again.
+    """
 
     seal: list[bytes]  # of one buffer, by block
-    blocks: list[bytes] = []  # deep: of all buffers, by block
-    buffers: list[bytes] = []  # deep: by shard and buffer, of all blocks and of the last one
+    by_block: list[bytes] = []  # deep: of all buffers, each bound to its place
+    by_buffer: list[bytes] = []  # deep: by shard and buffer, of all blocks and of the last one
 
 
 class Manifest(Struct, frozen=True):
@@ -46,6 +51,7 @@ class Manifest(Struct, frozen=True):
     tables: list[list[BlockId]]
     digests: Digests | None = None
     suspect: str = ""  # the rule that the producer's request broke
+    block_sizes: list[int] = []  # of `tables`
 
 
 class Inputs(Struct):
@@ -70,6 +76,23 @@ class Match(Struct):
     carrier: object  # where a manifest would be, as it came
     exact: bool  # the connector copies whole blocks, bit for bit
     awaits_peer: bool  # the producer may not have computed them yet
+    ordered: bool = False  # the connector's writes wait for the steps in flight
+
+
+class Span(Struct):
+    """The positions that a request will read of a load, in one cache group."""
+
+    first: int
+    end: int
+    block_size: int
+    columns: list[int]  # where the load's blocks are in the request's table
+
+
+class Source(Struct):
+    """A producer's block table for one cache group."""
+
+    table: list[BlockId]
+    block_size: int
 
 
 class LoadOrder(Struct):
@@ -80,7 +103,8 @@ class LoadOrder(Struct):
     blocks: Tables  # those that the request will read, by cache group
     serial: int = 0
     allowed: list[BlockId] = []  # all that the connector may write
-    sources: Tables | None = None  # the producer's blocks, parallel to `blocks`
+    spans: list[Span] = []  # by group
+    sources: list[Source] = []  # by group, if they are known
     producer: Profile | None = None
     # A recurrent group, the block that its state is loaded into, and the one that the step runs in.
     moves: list[tuple[int, BlockId, BlockId]] = []
@@ -132,6 +156,7 @@ class Wire(Struct):
     lost: dict[str, list[BlockId]] = {}  # by buffer: blocks that were then joined wrongly
     strays: list[BlockId] = []  # written, and not the request's
     crossed: list[tuple[BlockId, BlockId, BlockId]] = []  # a block, its due source, its real one
+    swapped: dict[str, str] = {}  # by buffer: the producer's other one that it was read from
 
 
 class Landing(Struct):
@@ -150,6 +175,7 @@ class CacheReport(Struct):
     buffers: list[list[str]]  # their names, by group
     shard: int
     replica: int  # among the ranks that hold the same shard
+    is_fast: bool = False  # checksums of every buffer cost little, and wait for nothing
 
 
 class TransferNews(Struct):

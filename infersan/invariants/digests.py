@@ -1,4 +1,9 @@
-"""Reduces the ranks' checksums to what travels, and compares the two ends."""
+"""Reduces the ranks' checksums to what travels, and compares the two ends.
+
+The device's checksum of a block in one buffer is bound to the place of each word, and so to its
+head and shard. Shards are added, so that any two parallel sizes agree. Every other sum is weighted
+by the place of its terms, so that no two buffers or blocks can change places unseen.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,7 +23,8 @@ class Difference(NamedTuple):
     blocks: list[int]
     buffers: list[int] | None  # None if they cannot be told
     ranks: list[int]
-    everywhere: bool  # no buffer that was looked at is intact
+    everywhere: bool  # no buffer that was looked at is intact, or in another's place
+    swapped: tuple[tuple[int, int], ...] = ()  # a buffer, and the one whose data it holds
 
 
 def seal_index(buffers: int) -> int:
@@ -40,8 +46,8 @@ def compare(
     differences = []
     for members in _replicas(caches):
         ours = _summary(ranks, members, deep)
-        theirs, mine = (sent.blocks, ours.blocks) if deep else (sent.seal, ours.seal)
-        if len(theirs) != len(mine) or (deep and len(sent.buffers) != len(mine)):
+        theirs, mine = (sent.by_block, ours.by_block) if deep else (sent.seal, ours.seal)
+        if len(theirs) != len(mine) or (deep and len(sent.by_buffer) != len(mine)):
             return None
         for group, (due, got) in enumerate(zip(theirs, mine, strict=True)):
             if len(due) < len(got) or len(due) % _WORD.itemsize:
@@ -50,7 +56,7 @@ def compare(
                 wrong = np.flatnonzero(_words(due[-len(got) :]) != _words(got)).tolist()
                 difference = Difference(group, wrong, None, [], everywhere=not deep)
                 if deep:
-                    both = sent.buffers[group], ours.buffers[group]
+                    both = sent.by_buffer[group], ours.by_buffer[group]
                     difference = _locate(difference, *both, members, whole=len(due) == len(got))
                 differences.append(difference)
     return differences
@@ -62,12 +68,16 @@ def _locate(found: Difference, due: bytes, got: bytes, ranks: list[int], whole: 
         return found
     theirs = _words(due).reshape(-1, *ours.shape[1:])
     ours, theirs = (side[..., 0 if whole else 1] for side in (ours, theirs))
-    wrong = ours.sum(0, _WORD) != theirs.sum(0, _WORD)
+    have, sent = ours.sum(0, _WORD), theirs.sum(0, _WORD)
+    wrong = have != sent
+    places = {int(sent[buffer]): int(buffer) for buffer in np.flatnonzero(wrong)}
+    swapped = [(int(b), places[int(have[b])]) for b in np.flatnonzero(wrong) if have[b] in places]
     culprits: Any = np.flatnonzero((ours != theirs).any(1)) if ours.shape == theirs.shape else []
     return found._replace(
         buffers=np.flatnonzero(wrong).tolist() or None,
         ranks=[ranks[shard] for shard in culprits],
-        everywhere=bool(wrong.all()),
+        everywhere=bool(wrong.all()) and not swapped,
+        swapped=tuple(swapped),
     )
 
 
@@ -86,10 +96,24 @@ def _summary(ranks: Checksums, members: list[int], deep: bool) -> Digests:
         seal = sums[:, seal_index(sums.shape[1])].sum(0, _WORD) if sums.size else sums
         digests.seal.append(seal.tobytes())
         if deep:
-            digests.blocks.append(sums.sum((0, 1), _WORD).tobytes())
-            ends = sums.sum(2, _WORD), sums[..., -1:].sum(2, _WORD)
-            digests.buffers.append(np.stack(ends, -1).tobytes())
+            _, buffers, blocks = sums.shape
+            bound = _mix(sums.sum(0, _WORD) ^ _weights(buffers)[:, None])
+            digests.by_block.append(bound.sum(0, _WORD).tobytes())
+            ends = (sums * _weights(blocks)).sum(2, _WORD), sums[..., -1:].sum(2, _WORD)
+            digests.by_buffer.append(np.stack(ends, -1).tobytes())
     return digests
+
+
+def _weights(count: int) -> Any:
+    """Odd, and all different."""
+    return np.arange(1, 2 * count, 2, dtype=_WORD) * np.uint32(0x9E3779B1)
+
+
+def _mix(x: Any) -> Any:
+    """MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
 
 
 def _words(data: bytes) -> Any:

@@ -35,6 +35,7 @@ def decode(carrier: object) -> Manifest | None:
     sound = (
         len(manifest.nonce) == NONCE_BYTES
         and 1 <= len(manifest.marks) <= 2
+        and all(0 < size < 1 << 31 for size in manifest.block_sizes)
         and all(0 <= number < 1 << 31 for number in (*lengths, *ids))
     )
     return manifest if sound else None

@@ -44,7 +44,7 @@ class TransferBooks:
             for block in transit.blocks:
                 self._users.setdefault(block, []).append(transit)
             if transit.direction == "load":
-                yield from self._still_written(transit)
+                yield from () if transit.ordered else self._still_written(transit)
             elif early := self._sent_early.pop(transit.request, None):
                 transit.reported = early
                 self._review(transit)

@@ -37,6 +37,11 @@ class TransferContent(Rule):
         transit, found = fact.transit, fact.differences
         wrong = [fact.blocks[d.group][index] for d in found for index in d.blocks]
         names = [fact.buffers[d.group][index] for d in found for index in d.buffers or ()]
+        swaps = [
+            '"{}" holds what was sent for "{}"'.format(*(fact.buffers[d.group][i] for i in pair))
+            for d in found
+            for pair in d.swapped
+        ]
         finding = Finding(
             self.name,
             [transit.request],
@@ -44,6 +49,7 @@ class TransferContent(Rule):
             + (f", in {quoted(names)}" if names else ""),
             expected="the producer's checksums, in every buffer",
             actual=f"others in {blocks(wrong)}",
+            details=swaps[:2],
             ranks=sorted({rank for difference in found for rank in difference.ranks}),
         )
         return [finding]

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, span
-from infersan.invariants.transit import Advertised, Landed, Paired, Transit
+from infersan.invariants.rule import Handler, Rule, quoted, span
+from infersan.invariants.transit import Advertised, Landed, Misplaced, Paired, Transit
 
 _COMPARED = {"entries": "KV entries", "states": "recurrent states", "order": "block layout"}
 
@@ -15,7 +15,12 @@ class TransferGeometry(Rule):
     name = "transfer.geometry"
 
     def handlers(self) -> Mapping[type, Handler]:
-        return {Advertised: self.on_advertised, Paired: self.on_paired, Landed: self.on_landed}
+        return {
+            Advertised: self.on_advertised,
+            Paired: self.on_paired,
+            Landed: self.on_landed,
+            Misplaced: self.on_misplaced,
+        }
 
     def on_advertised(self, fact: Advertised) -> list[Finding]:
         transit, offered = fact.transit, fact.manifest.tokens
@@ -38,16 +43,35 @@ class TransferGeometry(Rule):
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         wire = fact.landing.wire
-        if wire is None or not wire.crossed or fact.landing.failed:
+        if wire is None or not (wire.swapped or wire.crossed) or fact.landing.failed:
             return []
-        block, due, real = wire.crossed[0]
+        if wire.swapped:
+            layer, other = min(wire.swapped.items())
+            finding = self._finding(
+                fact.transit,
+                f"{quoted(wire.swapped)} out of other layers",
+                f'"{layer}" from the same layer of the producer',
+                f'from its "{other}"',
+            )
+        else:
+            block, due, real = wire.crossed[0]
+            finding = self._finding(
+                fact.transit,
+                f"{len({its[0] for its in wire.crossed})} of its blocks out of the wrong ones",
+                f"block {block} from the producer's block {due}, which holds the same positions",
+                f"from its block {real}" if real != due else "from other positions of that block",
+            )
+        finding.ranks = [fact.rank]
+        return [finding]
+
+    def on_misplaced(self, fact: Misplaced) -> list[Finding]:
+        block, then, now = fact.moved[0]
         finding = self._finding(
             fact.transit,
-            f"{len(wire.crossed)} of its blocks out of the wrong ones",
-            f"block {block} from the producer's block {due}, which holds the same positions",
-            f"from its block {real}",
+            f"{len(fact.moved)} of its blocks for other positions than it reads them at",
+            f"block {block} at position {then}, for which it was loaded",
+            f"at position {now} of the request's table",
         )
-        finding.ranks = [fact.rank]
         return [finding]
 
     def _finding(self, transit: Transit, what: str, expected: str, actual: str) -> Finding:

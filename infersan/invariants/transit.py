@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from infersan.events import BlockId, CacheGroup, CacheLayout, Origin, RequestId, Tables
-from infersan.events.transfers import Inputs, Landing, Manifest, Profile
+from infersan.events.transfers import Inputs, Landing, Manifest, Profile, Span
 from infersan.invariants.digests import Difference
 
 
@@ -26,11 +26,13 @@ class Transit:
     exact: bool = False  # the connector copies whole blocks, bit for bit
     awaits_peer: bool = False  # it ends when the peer gets to it
     connector: str = ""
+    ordered: bool = False  # its writes wait for the steps in flight
 
     step: int = 0  # in which it was issued; 0 while it is only on offer
     since: float = 0.0  # the engine's running time then
     blocks: set[BlockId] = field(default_factory=set)  # less those that were freed since
     needed: Tables = ()  # what the request will read, by group
+    spans: list[Span] = field(default_factory=list)  # and where
     reported: set[int] = field(default_factory=set)  # ranks whose connector said it is over
     moving: set[int] = field(default_factory=set)  # of those, ranks where it is not
     credited: bool = False  # the scheduler was told that it is over
@@ -57,6 +59,13 @@ def columns(group: CacheGroup, start: int, end: int) -> slice:
         return slice(0, 0)
     first = max(start, group.first_read(end))
     return slice(first // group.block_size, -(-end // group.block_size) if first < end else 0)
+
+
+def span(layout: CacheLayout, g: int, table: list[BlockId], start: int, end: int) -> Span:
+    group = layout.groups[g]
+    read = range(len(table))[columns(group, start, end)]
+    held = [column for column in read if table[column] != layout.null_block]
+    return Span(max(start, group.first_read(end)), end, group.block_size, held)
 
 
 def select(layout: CacheLayout, tables: Tables, start: int, end: int) -> Tables:
@@ -106,6 +115,12 @@ class Trusted(Fact):
     length: int
     blocks: set[BlockId]
     rewound: bool = False  # the engine has gone back since, and keeps a step that had not
+
+
+class Misplaced(Fact):
+    """A request's table, at its first read, has loaded blocks in other places than at the load."""
+
+    moved: list[tuple[BlockId, int, int]]  # a block, and its first position then and now
 
 
 class Zeroed(Fact):

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.events import Tables
-from infersan.events.transfers import DigestOrder, Manifest, Match, Profile
-from infersan.invariants import digests, manifests, transit
+from infersan.events.transfers import DigestOrder, Manifest, Match, Profile, Source
+from infersan.invariants import digests, manifests
 from infersan.invariants.ledger import Ledger
 from infersan.invariants.transfer_books import TransferBooks
 from infersan.invariants.transit import Adapted, Compared, Fact, Transit
-from infersan.monitor.offers import checked_blocks
+from infersan.monitor.offers import checked_blocks, checks_all
 from infersan.monitor.process import Monitor
 
 _NEED_MANIFEST = ("transfer.identity", "transfer.geometry", "transfer.content")
@@ -40,14 +39,17 @@ class Arrivals:
         self._monitor.not_covered(_NEED_MANIFEST[:2] if summed else _NEED_MANIFEST, reason)
         return None
 
-    def sources(self, load: Transit) -> Tables | None:
-        """The producer's blocks for the same positions, if it cuts its blocks as we do."""
-        layout = self._ledger.layout
-        if not load.manifest or len(load.manifest.tables) != len(layout.groups):
-            return None
-        theirs = transit.select(layout, tuple(load.manifest.tables), load.start, load.end)
-        sources = tuple(its if ours else [] for its, ours in zip(theirs, load.needed, strict=True))
-        return sources if [*map(len, sources)] == [*map(len, load.needed)] else None
+    def sources(self, load: Transit, ours: Profile | None) -> list[Source]:
+        """The producer's tables as its own ledger had them, whatever its connector offered."""
+        manifest, groups = load.manifest, self._ledger.layout.groups
+        if manifest is None:
+            return []
+        sizes = manifest.block_sizes
+        if not sizes and ours and ours.placement == manifest.profile.placement != "":
+            sizes = [group.block_size for group in groups]  # an earlier infersan gives none
+        if not len(manifest.tables) == len(sizes) == len(groups):
+            return []
+        return [*map(Source, manifest.tables, sizes)]
 
     def first_read(self, load: Transit, step: int, ours: Profile | None) -> DigestOrder | None:
         if load.manifest is None or load.cause or load.failed:
@@ -75,7 +77,9 @@ class Arrivals:
                     yield compared
 
     def _order(self, load: Transit, manifest: Manifest, ours: Profile | None) -> DigestOrder | None:
-        deep = bool(manifest.digests and manifest.digests.blocks and self._monitor.settings.deep)
+        settings = self._monitor.settings
+        wanted = bool(settings.deep) or checks_all(self._books, settings, exact=load.exact)
+        deep = bool(wanted and manifest.digests and manifest.digests.by_block)
         if not load.asynchronous:
             reason = "it is loaded in the step that reads it"
         elif not (ours and ours.packing and self._books.hears_all):
@@ -87,6 +91,12 @@ class Arrivals:
         elif manifest.digests is None or manifest.tokens != load.end:
             reason = "the producer took no checksums of these tokens"
         else:
+            if wanted and not deep:
+                reason = (
+                    "all layers but one, in loads for which the producer summed no more: "
+                    "it was not asked to, or runs an earlier infersan"
+                )
+                self._monitor.not_covered(["transfer.content"], reason)
             blocks = checked_blocks(self._ledger.layout, load.needed, load.end, exact=load.exact)
             key = manifests.key(manifest.nonce)
             return DigestOrder(load.serial, blocks, key, deep, before=True)

@@ -14,6 +14,7 @@ from infersan.invariants import digests, manifests, transit
 from infersan.invariants.ledger import Ledger
 from infersan.invariants.sequence import Sequence
 from infersan.invariants.transfer_books import TransferBooks
+from infersan.settings import Settings
 
 
 @dataclass
@@ -33,17 +34,24 @@ def checked_blocks(layout: CacheLayout, needed: Tables, end: int, *, exact: bool
     )
 
 
+def checks_all(books: TransferBooks, settings: Settings, *, exact: bool) -> bool:
+    """Whether every layer is summed without INFERSAN_DEEP. A connector that is not `exact` may be
+    lossy. Until the first step has ended, the workers' caches are taken for fast ones."""
+    is_fast = all(cache.is_fast for cache in books.caches.values())
+    return exact and is_fast and "transfer.content" not in settings.skip
+
+
 class Offers:
     """Checksums are taken in the step that ends the prompt, so that they are there when the
     request finishes and its parameters leave."""
 
     def __init__(
-        self, ledger: Ledger, books: TransferBooks, serial: Callable[[], int], deep: float
+        self, ledger: Ledger, books: TransferBooks, serial: Callable[[], int], settings: Settings
     ) -> None:
         self._ledger = ledger
         self._books = books
         self._serial = serial
-        self._deep = deep
+        self._settings = settings
         self._random = random.Random()  # the engine's own generator must not move
         self._exports: dict[RequestId, _Export] = {}
         self._unordered: set[RequestId] = set()
@@ -66,7 +74,8 @@ class Offers:
             if sequence.cursor < sequence.known:
                 continue
             self._unordered.remove(request)
-            deep = self._random.random() < self._deep
+            deep = self._random.random() < self._settings.deep
+            deep = deep or checks_all(self._books, self._settings, exact=export.exact)
             if deep or export.exact:
                 export.length = end = sequence.known
                 needed = transit.select(layout, tuple(sequence.tables), 0, end)
@@ -104,6 +113,7 @@ class Offers:
             ],
             digests=self._digests(export) if export.length == computed else None,
             suspect=sequence.cause if sequence.bad_from < computed else "",
+            block_sizes=[group.block_size for group in groups],
         )
         return manifests.encode(manifest)
 

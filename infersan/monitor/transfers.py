@@ -40,7 +40,7 @@ class Transfers:
         self._ledger = ledger = replica.ledger
         self._serials = itertools.count(1)
         self.books = TransferBooks(ledger, ranks, reporters)
-        self.offers = Offers(ledger, self.books, self._serials.__next__, monitor.settings.deep)
+        self.offers = Offers(ledger, self.books, self._serials.__next__, monitor.settings)
         self._arrivals = Arrivals(monitor, ledger, self.books)
         parts = monitor, ledger, self.books, self._serials.__next__
         self._stores = Stores(*parts) if stores else None
@@ -56,7 +56,7 @@ class Transfers:
         manifest = self._arrivals.manifest(match, summed=self._stores is not None)
         where = match.request, match.inputs.origin, match.peer, match.start, match.end
         how = match.asynchronous, manifest, match.exact, match.awaits_peer, match.connector
-        load = Transit(next(self._serials), "load", *where, *how)
+        load = Transit(next(self._serials), "load", *where, *how, match.ordered)
         if manifest:
             recurrent = any(group.kind == "recurrent" for group in self._ledger.layout.groups)
             advertised = facts.Advertised(load, manifest, match.inputs, recurrent)
@@ -67,9 +67,10 @@ class Transfers:
         """`tables` is empty for the groups that the connector does not load."""
         layout = self._ledger.layout
         load.blocks = set(allowed)
-        needed = facts.select(layout, tables, load.start, load.end)
-        load.needed = tuple([b for b in blocks if b != layout.null_block] for blocks in needed)
-        sources = self._arrivals.sources(load)
+        load.spans = [facts.span(layout, *its, load.start, load.end) for its in enumerate(tables)]
+        pairs = zip(tables, load.spans, strict=True)
+        load.needed = tuple([table[column] for column in span.columns] for table, span in pairs)
+        sources = self._arrivals.sources(load, self.offers.profile())
         producer = load.manifest.profile if load.manifest else None
         self._orders.loads.append(
             LoadOrder(
@@ -78,6 +79,7 @@ class Transfers:
                 load.needed,
                 load.serial,
                 allowed,
+                load.spans,
                 sources,
                 producer,
             )
@@ -188,12 +190,27 @@ class Transfers:
         found: list[Fact] = [facts.Trusted(load, sequence.cached, held), *self._paired(load)]
         if load.asynchronous and not load.credited:
             found.append(facts.Credited(load, self.books.absent(load), told=False))
+        if moved := self._misplaced(sequence, load):
+            found.append(facts.Misplaced(load, moved))
         self._response.first_read(load, step)
         self._response.judge(found)
         if order := self._arrivals.first_read(load, step.step, self.offers.profile()):
             self._orders.digests.append(order)
         if self._stores and (order := self._stores.first_read(load, held, step.step)):
             self._orders.digests.append(order)
+
+    def _misplaced(self, sequence: Sequence, load: Transit) -> list[tuple[BlockId, int, int]]:
+        """A block may have left the table, for a copy of it or as a window has moved on."""
+        moved = []
+        for g, span in enumerate(load.spans):
+            if span.columns and self._ledger.layout.groups[g].kind != "recurrent":
+                now = {block: column for column, block in enumerate(sequence.tables[g])}
+                moved += [
+                    (block, column * span.block_size, now[block] * span.block_size)
+                    for block, column in zip(load.needed[g], span.columns, strict=True)
+                    if now.get(block, column) != column and block in load.blocks
+                ]
+        return moved
 
     def _moves(self, sequence: Sequence, load: LoadOrder) -> list[tuple[int, BlockId, BlockId]]:
         """A step runs in the block of its last token, to which the engine first copies a state."""

@@ -4,8 +4,10 @@ Servers are slow to start, so `install` puts in all of them, and each strikes th
 contains its name. The links of `link.py` can be named in the same way.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from lab.faults import link, patch
 from lab.faults.link import strike
@@ -29,6 +31,17 @@ LINKS = {
     "credited_failure": "broken_link",
 }
 
+Groups = list[list[int]]
+# The source blocks of each cache group, from the right ones and from all that were offered.
+PAIRINGS: dict[str, Callable[[Groups, Groups], Groups]] = {
+    "shifted_blocks": lambda right, _: [[*group[1:], *group[:1]] for group in right],
+    "reversed_blocks": lambda right, _: [group[::-1] for group in right],
+    "wrong_end": lambda right, offered: [offered[g][: len(its)] for g, its in enumerate(right)],
+    "wrong_group": lambda right, _: [
+        np.resize(right[g - 1], len(its)).tolist() for g, its in enumerate(right)
+    ],
+}
+
 _reading = ""  # the request whose read this worker is preparing
 
 
@@ -39,7 +52,10 @@ def install() -> None:
         won_race,
         double_report,
         dropped_layer,
-        shifted_blocks,
+        swapped_layers,
+        swapped_unseen,
+        mispaired_blocks,
+        reordered_table,
         damaged_layer,
         ignored_failure,
         credited_failure,
@@ -48,6 +64,27 @@ def install() -> None:
         zeroed_destination,
     ):
         fault()
+
+
+def gpu_checksums() -> None:
+    """Not a fault: checksums are taken by the GPU's kernel, in Triton's interpreter."""
+    from infersan.instrument.device import checksum_kernel, checksums
+
+    checksums._backend = checksum_kernel.Kernel
+
+
+def broken_hook() -> None:
+    """infersan's hook on NIXL raises at the first load."""
+    patch("infersan.instrument.vllm.nixl:NixlWatch._landed")(lambda *_: 1 / 0)
+
+
+def restored_agent() -> None:
+    """Not a fault: the worker replaces its NIXL agent, as it does when a checkpoint is restored."""
+
+    @patch(f"{WORKER}.register_kv_caches")
+    def _(register: Any, worker: Any, args: Any, kwargs: Any) -> Any:
+        worker.nixl_wrapper = worker._create_nixl_wrapper()
+        return register(*args, **kwargs)
 
 
 def _named(requests: Iterable[str], fault: str) -> list[str]:
@@ -135,19 +172,75 @@ def dropped_layer() -> None:
         if "dropped_layer" not in _reading:
             return descriptors
         strike("dropped_layer", _reading)
+        if isinstance(descriptors, tuple):  # from 0.36 one call gives both ends
+            return tuple(end[len(end) // 2 :] for end in descriptors)
         return descriptors[len(descriptors) // 2 :]
 
 
-def shifted_blocks() -> None:
-    """Each destination block is paired with the source block after its own."""
+def _swap_halves(indices: Any) -> Any:
+    return np.roll(indices, len(indices) // 2)
+
+
+def swapped_layers() -> None:
+    """Each of two layers is read from the other's region."""
+    calls = 0
+
+    @patch(f"{WORKER}._compute_desc_ids")
+    def _(compute: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal calls
+        descriptors = compute(*args, **kwargs)
+        if "swapped_layers" not in _reading:
+            return descriptors
+        strike("swapped_layers", _reading)
+        if isinstance(descriptors, tuple):
+            return descriptors[0], _swap_halves(descriptors[1])
+        calls += 1  # one for each end
+        return _swap_halves(descriptors) if calls % 2 else descriptors
+
+
+def swapped_unseen() -> None:
+    """The same inside NIXL's agent, where only the data shows it."""
+    from vllm.distributed.nixl_utils import NixlWrapper
+
+    @patch(f"{NixlWrapper.__module__}:{NixlWrapper.__name__}.make_prepped_xfer")
+    def _(make: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if "swapped_unseen" in _reading:
+            strike("swapped_unseen", _reading)
+            args = *args[:4], _swap_halves(args[4]), *args[5:]
+        return make(*args, **kwargs)
+
+
+def mispaired_blocks() -> None:
+    """Blocks are read from the wrong sources, in one of the ways of `PAIRINGS`. With
+    `last_left_out`, the producer's last block is not read."""
 
     @patch(f"{WORKER}._apply_prefix_caching")
     def _(pair: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        offered = [list(group) for group in kwargs.get("prefill_block_ids") or args[1]]
         local, remote = pair(*args, **kwargs)
-        if "shifted_blocks" in _reading:
-            strike("shifted_blocks", _reading)
-            remote = [[*group[1:], *group[:1]] for group in remote]
+        for name, pairing in PAIRINGS.items():
+            if name in _reading:
+                right, remote = remote, pairing([list(group) for group in remote], offered)
+                if [list(group) for group in right] != remote:
+                    strike(name, _reading)
+        if "last_left_out" in _reading:
+            strike("last_left_out", _reading)
+            local, remote = ([group[:-1] for group in end] for end in (local, remote))
         return local, remote
+
+
+def reordered_table() -> None:
+    """Two blocks change places in a request's table, between its load and its first step."""
+
+    @patch(f"{SCHEDULER}._update_waiting_for_remote_kv")
+    def _(update: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+        result, request = update(*args, **kwargs), args[0].request_id
+        if "reordered_table" in request:
+            strike("reordered_table", request)
+            manager = scheduler.kv_cache_manager.coordinator.single_type_managers[0]
+            table = manager.req_to_blocks[request]
+            table[0], table[-1] = table[-1], table[0]
+        return result
 
 
 def damaged_layer() -> None:

@@ -1,13 +1,16 @@
 """A connector that infersan knows only by vLLM's base interface, in a real engine."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from infersan.instrument.vllm.connector import ORDERS
 from infersan.records import Transfer
 from lab import driver, models, oracle, store, store_scenarios
 from lab.driver import Job
 from lab.faults import patch
+from lab.faults.transfers import gpu_checksums
 from lab.scenarios import prompt
 from lab.store_scenarios import job, stocked
 from lab.trial import trial
@@ -15,6 +18,7 @@ from lab.versions import VLLM
 
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 PROMPT = prompt(1, 100)
+from_036 = pytest.mark.skipif(VLLM < (0, 36), reason="earlier releases lack it")
 
 
 def test_loads_and_saves_with_preemption_aborts_and_reported_failures_are_silent(runner):
@@ -72,6 +76,101 @@ def test_a_manifest_travels_with_any_connectors_parameters():
     assert run.report["checks"]["transfer.content"] == 2
 
 
+@pytest.mark.parametrize(
+    ("kernel", "env", "rule"),
+    [
+        (True, {}, "transfer.content"),
+        (False, {"INFERSAN_DEEP": "1"}, "transfer.content"),
+        (False, {}, "transfer.lease"),  # by the seal, which is of one of the two layers
+        (True, {"INFERSAN_SKIP": "transfer.content"}, "transfer.lease"),
+    ],
+)
+def test_layers_that_change_places_are_contained(kernel, env, rule):
+    def scenario():
+        if kernel:
+            gpu_checksums()
+        return store_scenarios.swapped_layers()
+
+    run = trial(scenario, "contain", env)
+    assert run.value["tokens"] == run.value["oracle"]
+    assert [(v["invariant"], v["requests"]) for v in run.violations] == [(rule, ["victim"])]
+
+
+@from_036
+def test_verdicts_leave_with_an_output_that_waits_for_vllms_own_checksums():
+    """vLLM refuses `enable_kv_checksum` on a CPU, so only its wrapper is real here."""
+
+    def scenario():
+        waits = []
+        checksums = SimpleNamespace(copy_event=SimpleNamespace(synchronize=lambda: waits.append(1)))
+
+        @patch("vllm.v1.worker.gpu.kv_connector:ActiveKVConnector.add_kv_checksums")
+        def _(add, connector, args, kwargs):
+            connector._kv_checksums = checksums
+            return add(*args, **kwargs)
+
+        return store_scenarios.handed_over(), len(waits)
+
+    run = trial(scenario, "contain", {"INFERSAN_DEEP": "1"})
+    answers, waits = run.value
+    assert waits and answers["tokens"] == answers["oracle"]
+    assert [(v["invariant"], v["requests"]) for v in run.violations] == [
+        ("transfer.content", ["victim"])
+    ]
+
+
+@from_036
+@pytest.mark.parametrize(
+    ("connector", "rules"), [("Store", ["transfer.lease"]), ("OrderedStore", [])]
+)
+def test_only_an_ordered_load_may_fill_blocks_that_a_step_still_writes(connector, rules):
+    def scenario():
+        model, hog = models.tiny("llama"), prompt(4, 180)
+        answer = oracle.greedy(model, hog, 8)
+        small = {"num_gpu_blocks_override": 7, "max_model_len": 192}
+        llm = stocked([PROMPT], kv_transfer_config=store.config(connector=connector), **small)
+        llm.llm_engine.engine_core.engine_core.scheduler.defer_block_free = False
+        stops = Job("hog", hog, 10, params={"stop_token_ids": [max(answer, key=answer.index)]})
+        driver.run(llm, [stops, Job("victim", PROMPT, 8, wait=1)])
+
+    assert [v["invariant"] for v in trial(scenario, "1").violations] == rules
+
+
+@from_036
+def test_a_group_that_is_not_loaded_for_the_adopted_prefix_is_not_expected():
+    def scenario():
+        expected = []
+        patch("lab.store:Store.get_loaded_kv_cache_group_ids_for_prefix")(lambda *_: ())
+
+        @patch(f"{SCHEDULER}.update_from_output")
+        def _(update, _, args, kwargs):
+            orders = getattr(args[0], ORDERS, None)
+            expected.extend(load.blocks for load in (orders.loads if orders else ()))
+            return update(*args, **kwargs)
+
+        driver.run(stocked([PROMPT]), [job("victim", PROMPT)])
+        return expected
+
+    assert trial(scenario, "1").value == [([],)]
+
+
+@from_036
+def test_the_prefill_benchmarks_connector_is_followed_and_its_data_is_not_vouched_for():
+    def scenario():
+        extra = {"uncached_prompt_tokens": 10}
+        bench = {"kv_connector": "PrefillBenchConnector", "kv_role": "kv_both"}
+        config = {**bench, "kv_connector_extra_config": extra}
+        llm = driver.start(
+            models.tiny("llama"), kv_transfer_config=config, enable_prefix_caching=False
+        )
+        driver.run(llm, [Job("bench", PROMPT, 4)])
+
+    run = trial(scenario, "contain")
+    assert (run.violations, run.report["checks"]["transfer.outcome"]) == ([], 1)
+    gaps = run.report["not_covered"]
+    assert len({gap["invariant"] for gap in gaps if "PrefillBenchConnector" in gap["reason"]}) == 5
+
+
 def ignore_failures():
     patch(f"{SCHEDULER}._handle_invalid_blocks")(lambda *_: set())
 
@@ -116,7 +215,8 @@ def test_a_load_that_is_read_though_it_did_not_arrive_is_contained(fault, params
 
 
 def test_a_token_in_flight_when_its_load_is_found_to_have_failed_is_withheld(runner):
-    """Stock vLLM takes the request back to the failed block, and still sends that token."""
+    """Stock vLLM takes the request back to the failed block, and before 0.36 still sends that
+    token."""
 
     def scenario():
         right = oracle.greedy(models.tiny("llama"), PROMPT, 8)
@@ -125,7 +225,8 @@ def test_a_token_in_flight_when_its_load_is_found_to_have_failed_is_withheld(run
 
     contained = trial(scenario, "contain", runner.env)
     found = [(v["invariant"], v["action"], v["tokens_escaped"]) for v in contained.violations]
-    assert (contained.value, found) == (True, [("transfer.outcome", "recomputed", 0)])
+    expected = [("transfer.outcome", "recomputed", 0)] if VLLM < (0, 36) else []
+    assert (contained.value, found) == (True, expected)
 
 
 @pytest.mark.skipif(VLLM > (0, 30), reason="later releases serve the loaded request first")

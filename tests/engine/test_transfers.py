@@ -14,8 +14,10 @@ from lab import disaggregated
 from lab import transfer_scenarios as scenarios
 from lab.disaggregated import eventually
 from lab.transfer_scenarios import FAULTS, TOKENS
+from lab.versions import VLLM
 
 STALL_SECONDS = 8
+BY_CONTENT = ("damaged_layer", "swapped_unseen")
 FREED = ("freed_source", "freed_destination")
 
 
@@ -38,7 +40,7 @@ def test_healthy_traffic_is_checked_and_silent(pair):
     checks = pair.consumer.report()["checks"]
     for rule in "order", "outcome", "identity", "lease", "geometry":
         assert checks[f"transfer.{rule}"] >= len(outcomes) // 2, rule
-    assert "transfer.identity" not in not_covered(pair.consumer)
+    assert [rule for rule in not_covered(pair.consumer) if rule.startswith("transfer.")] == []
 
 
 def test_a_slow_load_is_traced_in_order_and_silent(pair):
@@ -65,7 +67,7 @@ def test_an_abort_during_a_load_is_silent(pair):
     assert pair.watch(scenario) == ((True, True), [])
 
 
-@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {"damaged_layer", *FREED}))
+@pytest.mark.parametrize("name", sorted(FAULTS.keys() - {*BY_CONTENT, *FREED}))
 def test_a_bad_transfer_is_recomputed(pair, name):
     outcome, (contained,) = pair.watch(FAULTS[name].run)
     assert outcome.is_right
@@ -118,11 +120,18 @@ def test_a_transfer_that_never_ends_fails_its_request(pair):
     assert scenarios.plain(pair, "afterwards").is_right
 
 
-def test_deep_checks_find_damage_in_any_layer(tmp_path):
-    with disaggregated.pair(tmp_path, env={"INFERSAN": "contain", "INFERSAN_DEEP": "1"}) as pair:
+def test_with_the_gpus_kernel_every_layer_is_checked_by_default(tmp_path):
+    """Where vLLM can restore a checkpoint, the workers also have the new agent that that gives."""
+    parts = ["install", "gpu_checksums", *["restored_agent"] * (VLLM >= (0, 36))]
+    faults = ",".join(f"lab.faults.transfers:{part}" for part in parts)
+    env = {"INFERSAN": "contain", "LAB_FAULT": faults}
+    with disaggregated.pair(tmp_path, env=env) as pair:
         assert scenarios.plain(pair, "intact").is_right
-        assert pair.consumer.report()["checks"]["transfer.content"] > 0
-        assert FAULTS["damaged_layer"].run(pair).is_right
-        (violation,) = pair.violations()
-    assert (violation["invariant"], violation["action"]) == ("transfer.content", "recomputed")
-    assert violation["requests"] == ["cmpl-damaged_layer-0"]
+        assert pair.consumer.report()["checks"]["transfer.content"] == 1
+        for name in BY_CONTENT:
+            outcome, (violation,) = pair.watch(FAULTS[name].run)
+            assert outcome.is_right
+            found = violation["invariant"], violation["action"], violation["requests"]
+            assert found == ("transfer.content", "recomputed", [f"cmpl-{name}-0"])
+        assert len(pair.violations()) == len(BY_CONTENT)
+    assert "holds what was sent for" in violation["details"][0]

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file, save_file
 
+from infersan.catalog import TRANSFER_RULES
 from lab import disaggregated, driver, models
 from lab import transfer_scenarios as scenarios
 from lab.disaggregated import NIXL, Options
@@ -83,7 +84,10 @@ LAYOUTS = {
     "tp2-tp2": {"prefill": TP2, "decode": TP2},
     "tp1-tp2": {"decode": TP2},
     "tp2-tp1": {"prefill": TP2},
-    "blocks32-blocks64": {"env": BY_TOKEN, "decode": Options(args=["--block-size=64"])},
+    "blocks32-blocks64": {
+        "env": {**BY_TOKEN, "INFERSAN_FIXES": "block-join"},
+        "decode": Options(args=["--block-size=64"]),
+    },
     "sliding": {"kind": "sliding"},
     "mixed": {"kind": "mixed"},
     "hybrid": {"kind": "hybrid", "env": HYBRID},
@@ -99,10 +103,28 @@ LAYOUTS = {
 }
 
 
+GEOMETRY = "transfer.geometry"
+BY_POSITION = dict.fromkeys(["reversed_blocks", "wrong_end", "misoffered"], GEOMETRY)
+BY_LAYER = {"swapped_layers": GEOMETRY, "swapped_unseen": "transfer.content"}
+MISPLACED = {
+    "tp1-tp2": BY_POSITION | BY_LAYER,
+    "tp2-tp1": BY_POSITION | BY_LAYER,
+    "blocks32-blocks64": {
+        **dict.fromkeys(["reversed_blocks", "misoffered", "swapped_layers"], GEOMETRY),
+        "last_left_out": "transfer.outcome",
+    },
+    "sliding": {"reversed_blocks": GEOMETRY, "shifted_blocks": GEOMETRY},
+    "mixed": {"wrong_group": GEOMETRY, "wrong_end": GEOMETRY},
+    "hybrid": {"wrong_group": GEOMETRY},
+}
+
+
+def own(fault):
+    return partial(scenarios.struck_by, fault)
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_healthy_traffic_is_silent(tmp_path, name):
-    if name == "blocks32-blocks64" and VLLM == (0, 30):
-        pytest.skip("stock vLLM 0.30 damages a partly loaded block when the sizes differ")
+def test_healthy_traffic_is_silent_and_misplaced_loads_are_named(tmp_path, name):
     layout = LAYOUTS[name]
     options = {
         **layout,
@@ -113,16 +135,22 @@ def test_healthy_traffic_is_silent(tmp_path, name):
         assert_healthy(pair)
         checks = pair.consumer.report()["checks"]
         assert min(checks["transfer.order"], checks["transfer.identity"]) > 0
+        gaps = pair.consumer.report()["not_covered"]
+        assert ("transfer.geometry" in rules(gaps)) == (name == "push")
+        for fault, rule in MISPLACED.get(name, {}).items():
+            outcome, violations = pair.watch(FAULTS[fault].run if fault in FAULTS else own(fault))
+            assert (outcome.is_wrong, rules(violations)) == (True, {rule}), fault
 
 
-def test_nixl_beside_another_connector_is_silent(tmp_path):
+@pytest.mark.parametrize("policy", [{}, *[{"load_policy": "range_aware"}] * (VLLM >= (0, 36))])
+def test_nixl_beside_another_connector_is_silent(tmp_path, policy):
     def both(role):
         storage = {
             "kv_connector": "ExampleConnector",
             "kv_role": "kv_both",
             "kv_connector_extra_config": {"shared_storage_path": str(tmp_path / role)},
         }
-        extra = {"connectors": [{**NIXL, "kv_role": role}, storage]}
+        extra = {"connectors": [{**NIXL, "kv_role": role}, storage], **policy}
         return Options(
             connector={"kv_connector": "MultiConnector", "kv_connector_extra_config": extra}
         )
@@ -131,6 +159,16 @@ def test_nixl_beside_another_connector_is_silent(tmp_path):
     with disaggregated.pair(tmp_path, env=DEEP, **sides) as pair:
         assert_healthy(pair)
         assert rules(pair.watch(scenarios.mispaired)[1]) == {"transfer.identity"}
+
+
+def test_a_broken_hook_on_nixl_lists_every_rule_that_rests_on_it(tmp_path):
+    broken = Options(env={"LAB_FAULT": "lab.faults.transfers:broken_hook"})
+    with disaggregated.pair(tmp_path, env=CONTAIN, decode=broken) as pair:
+        assert scenarios.plain(pair, "first").is_right and scenarios.plain(pair, "next").is_right
+        report = pair.consumer.report()
+    assert (report["internal_errors"], report["violations"]) == (1, [])
+    lost = rules(gap for gap in report["not_covered"] if "switched off" in gap["reason"])
+    assert lost == set(TRANSFER_RULES) - {"transfer.identity"}
 
 
 def test_transfers_in_both_directions_are_silent(tmp_path):

@@ -47,6 +47,8 @@ class BlockChecksums:
             raise ValueError(f"shard must be 0 or more, not {shard}")
         self._lengths = np.array([len(buffer) for buffer in buffers], np.int64)
         self._backend = _backend([_bytes_by_head(buffer) for buffer in buffers], shard)
+        # The kernel reads at the memory's speed, and the caller does not wait for it.
+        self.is_fast = not isinstance(self._backend, Twin)
 
     def start(self, buffers: Sequence[int], blocks: Sequence[int], key: int) -> Pending:
         """Checksums the blocks as they are at this point of the current stream.

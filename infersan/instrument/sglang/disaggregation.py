@@ -34,7 +34,7 @@ TARGETS = [
 
 def attach(monitor: Monitor, scheduler: Any, watch: Any) -> None:
     transfers = RankTransfers(monitor, watch.replica, watch.rank.number, leads=watch.leads)
-    guard = Guard(monitor, "the hook on disaggregation", TRANSFER_RULES)
+    guard = Guard(monitor, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
     hear, watch = watch.replica.on_verdicts, weakref.proxy(watch)
     watch.replica.on_verdicts = lambda *args: guard(hear, *args)
     monitor.not_covered(

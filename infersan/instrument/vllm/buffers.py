@@ -93,7 +93,8 @@ class CacheBuffers:
             for layers in self.groups
         ]
         shard, replica = divmod(self._rank, self._copies or 1)
-        return CacheReport(self.profile(), names, shard, replica)
+        is_fast = bool(self._checksums and self._checksums.is_fast)
+        return CacheReport(self.profile(), names, shard, replica, is_fast)
 
     def profile(self) -> Profile:
         model, parallel = self._config.model_config, self._config.parallel_config
@@ -122,6 +123,7 @@ class CacheBuffers:
             if self._checksums
             else "",
             num_blocks=self.num_blocks,
+            grouping=_digest(len(grouping) > 1 and grouping) if self.is_regular else "",
         )
 
     def _entries(self, cache: Any) -> str:

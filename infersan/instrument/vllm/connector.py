@@ -18,6 +18,7 @@ ORDERS = "infersan_transfers"  # the attribute of a step
 _OFFER = "_infersan_load"
 _NO_LOAD = (0, False)
 _LONGEST_PEER = 120
+_GROUPS_FOR_PREFIX = "get_loaded_kv_cache_group_ids_for_prefix"
 
 
 def attach(monitor: Monitor, scheduler: Any, replica: Replica, pool: PoolWatch, kv: Guard) -> None:
@@ -43,7 +44,8 @@ def attach(monitor: Monitor, scheduler: Any, replica: Replica, pool: PoolWatch, 
     connector.update_state_after_alloc = on_load
     connector.get_num_new_matched_tokens = on_match
     scheduler._update_requests_with_invalid_blocks = on_failure
-    guard = Guard(monitor, "the hook on the scheduler's connector", TRANSFER_RULES)
+    rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
+    guard = Guard(monitor, "the hook on the scheduler's connector", rules)
     guard(ConnectorWatch, monitor, scheduler, replica, pool, guard, kv)
 
 
@@ -77,6 +79,8 @@ class ConnectorWatch:
 
         connector, block_pool = scheduler.connector, scheduler.kv_cache_manager.block_pool
         self._after(connector, "get_num_new_matched_tokens", self._matched)
+        if hasattr(connector, _GROUPS_FOR_PREFIX):
+            self._after(connector, _GROUPS_FOR_PREFIX, self._narrowed)
         self._after(connector, "update_state_after_alloc", self._allocated)
         self._after(connector, "request_finished", self._finished)
         if hasattr(connector, "request_finished_all_groups"):
@@ -117,7 +121,8 @@ class ConnectorWatch:
         if not count or getattr(request, "skip_reading_external_kv", False):
             return None
         connector = self._scheduler.connector
-        label = connectors.label(connectors.loader(connector, request.request_id))
+        loader = connectors.loader(connector, request.request_id)
+        label = connectors.label(loader)
         # A request that does not fit is matched again at every step.
         load, _ = getattr(request, _OFFER, (None, ()))
         if load is None or load.connector != label:
@@ -135,6 +140,7 @@ class ConnectorWatch:
                 exact=label == connectors.NIXL,
                 awaits_peer=bool(params.get("do_remote_prefill"))
                 and not params.get("remote_block_ids"),
+                ordered=connectors.is_ordered(loader),
             )
             if (load := self._transfers.matched(match)) is None:
                 return _NO_LOAD
@@ -142,6 +148,11 @@ class ConnectorWatch:
         groups = len(self._replica.ledger.layout.groups)
         setattr(request, _OFFER, (load, compat.loaded_groups(connector, request, groups)))
         return None
+
+    def _narrowed(self, groups: Any, request: Any, *_: Any, **__: Any) -> None:
+        """From 0.36 the groups depend on how much of the match the scheduler takes."""
+        if offer := getattr(request, _OFFER, None):
+            setattr(request, _OFFER, (offer[0], tuple(groups)))
 
     def _allocated(self, _: Any, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if _params(request).get("do_remote_decode"):

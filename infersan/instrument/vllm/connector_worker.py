@@ -44,7 +44,9 @@ class WorkerConnector:
         errors = original(connector, "get_block_ids_with_load_errors")
         shutdown = original(connector, "shutdown")
         label = connectors.label(connector)
-        cache_guard = Guard(monitor, "the hook on the cache's buffers", ["transfer.content"])
+        # The seal is the lease's, and the sample of the weights is the identity's.
+        on_buffers = "transfer.content", "transfer.lease", "transfer.identity"
+        cache_guard = Guard(monitor, "the hook on the cache's buffers", on_buffers)
 
         def on_register(kv_caches: Any, *args: Any, **kwargs: Any) -> Any:
             result = register(kv_caches, *args, **kwargs)

@@ -17,9 +17,24 @@ def leaves(connector: Any) -> Iterator[Any]:
 
 def loader(connector: Any, request_id: str) -> Any:
     """The one that has just matched a request."""
-    while (index := getattr(connector, "_requests_to_connector", {}).get(request_id)) is not None:
+    while (index := _chosen(connector, request_id)) is not None:
         connector = connector._connectors[index]
     return connector
+
+
+def _chosen(connector: Any, request_id: str) -> int | None:
+    """From 0.36 a MultiConnector may share a load out by ranges. The first stands for them all."""
+    if plan := getattr(connector, "_load_plans", {}).get(request_id):
+        return int(plan.connector_indices[0])
+    return getattr(connector, "_requests_to_connector", {}).get(request_id)
+
+
+def is_ordered(connector: Any) -> bool:
+    """Whether it says that its loads wait for the compute stream, as from 0.36 it may. The answers
+    of the base class and of NIXL only repeat the server's role."""
+    owners = [cls for cls in type(connector).__mro__ if "has_unordered_loads" in vars(cls)]
+    is_own = len(owners) > 1 and label(connector) != NIXL
+    return is_own and not getattr(connector, "has_unordered_loads", True)
 
 
 def label(connector: Any) -> str:

@@ -6,40 +6,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from infersan.catalog import TRANSFER_RULES
 from infersan.events import RequestId
 from infersan.events.transfers import HandleState, LoadOrder, Wire
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import connectors
-from infersan.instrument.vllm.coverage import Coverage, Descriptors
+from infersan.instrument.vllm.coverage import Coverage
+from infersan.instrument.vllm.descriptors import DescriptorList, Descriptors, Peer, regions
 from infersan.monitor.process import Monitor
 
 if TYPE_CHECKING:
     from infersan.instrument.vllm.staging import Arrived
 
-_RULES = ("transfer.order", "transfer.outcome", "transfer.geometry")
+_RULES = [rule for rule in TRANSFER_RULES if rule != "transfer.identity"]
+_BY_ADDRESS = ("transfer.lease", "transfer.outcome", "transfer.geometry")
+_NEW_AGENT = "_create_nixl_wrapper"
 _CONVERT = "post_process_device_kv_on_receive"
 _STATES: dict[str, HandleState] = {"NIXL_SUCCESS": "unseen", "NIXL_IN_PROG": "open"}
-
-
-class _List:
-    """A prepared list of descriptors: rows of address, length and device, which may go on with a
-    stride and a count."""
-
-    def __init__(self, rows: Any) -> None:
-        self._rows = rows = np.asarray(rows)
-        self._counts = rows[:, 4].astype(np.int64) if rows.shape[1] == 5 else None
-        self.length = len(rows) if self._counts is None else int(self._counts.sum())
-
-    def resolve(self, indices: Any) -> tuple[Any, Any]:
-        if self._counts is None:
-            rows = self._rows[indices].astype(np.int64)
-            return rows[:, 0], rows[:, 1]
-        firsts = np.cumsum(self._counts) - self._counts
-        row = np.searchsorted(firsts, indices, "right") - 1
-        addresses, lengths, _, strides, _ = self._rows.astype(np.int64).T
-        return addresses[row] + (indices - firsts[row]) * strides[row], lengths[row]
 
 
 @dataclass
@@ -89,13 +72,12 @@ class NixlWatch:
         self._orders = orders
         self._loads: dict[int, _Load] = {}
         self._lingering: dict[int, _Load] = {}
-        # NIXL's objects take no attributes. A peer's list can be large: only its length is kept.
-        self._lists: dict[int, _List] = {}
-        self._lengths: dict[int, int] = {}
+        # By id, as NIXL's objects take no attributes.
+        self._lists: dict[int, tuple[DescriptorList, Peer | None]] = {}
         self._handles: dict[int, _Handle] = {}
         self._reading: _Load | None = None
         self._coverage: Coverage | None = None
-        self._converted = threading.local()  # handshakes prepare their lists on another thread
+        self._handshake = threading.local()  # they prepare their lists on another thread
         self._worker: Any = None
         self._cache: Any = None  # if NIXL writes it directly
         self.is_plain = False  # blocks arrive as they are, in the place where they are read
@@ -105,20 +87,22 @@ class NixlWatch:
                 self._guard(self._attach, leaf.connector_worker)
             else:
                 reason = f"what {type(leaf).__name__} really moves: its reports are taken on trust"
-                monitor.not_covered(_RULES[:2], reason)
+                monitor.not_covered(["transfer.order", *_BY_ADDRESS], reason)
 
     def registered(self, cache: Any) -> None:
+        self._guard(self._registered, cache)
+
+    def _registered(self, cache: Any) -> None:
         if worker := self._worker:
             targets = (
                 worker.host_xfer_buffers if worker.use_host_buffer else worker.device_kv_caches
             )
             if cache.is_regular:
-                self._coverage = self._guard(Coverage, cache, targets)
+                self._coverage = Coverage(self._monitor, cache, targets)
                 self._cache = None if worker.use_host_buffer else weakref.proxy(cache)
             else:
-                self._monitor.not_covered(
-                    _RULES[1:], "the addresses that NIXL writes in this cache"
-                )
+                reason = "the addresses that NIXL writes in this cache"
+                self._monitor.not_covered(_BY_ADDRESS, reason)
 
     def landed(self, order: LoadOrder) -> Wire | None:
         load = self._loads.pop(order.serial, None)
@@ -139,9 +123,8 @@ class NixlWatch:
         return over
 
     def _attach(self, worker: Any) -> None:
-        agent, guard = worker.nixl_wrapper, self._guard
-        read = original(worker, "_read_blocks_for_req")
-        check, release = original(agent, "check_xfer_state"), original(agent, "release_xfer_handle")
+        guard = self._guard
+        read, meet = original(worker, "_read_blocks_for_req"), original(worker, "add_remote_agent")
 
         def on_read(req_id: str, *args: Any, **kwargs: Any) -> Any:
             order = self._orders.get(req_id) if guard.on else None
@@ -153,6 +136,32 @@ class NixlWatch:
                 self._reading = None
                 if load:  # now, while the data is on its way
                     guard(self._assess, order, load)
+
+        def on_meet(nixl_agent_meta: Any, *args: Any, **kwargs: Any) -> Any:
+            self._handshake.peer = guard(self._peer, nixl_agent_meta)  # vLLM goes on to edit it
+            try:
+                return meet(nixl_agent_meta, *args, **kwargs)
+            finally:
+                self._handshake.peer = None
+
+        worker._read_blocks_for_req, worker.add_remote_agent = on_read, on_meet
+        # From 0.36 a restored checkpoint gets a new agent, and may have had none.
+        renews = hasattr(worker, _NEW_AGENT)
+        if renews:
+            setattr(worker, _NEW_AGENT, _observed(original(worker, _NEW_AGENT), guard, self._watch))
+        if hasattr(worker, "nixl_wrapper") or not renews:
+            self._watch(worker.nixl_wrapper)
+        if self._monitor.settings.deep:
+            self._staging_guard(self._follow_conversions, worker)
+        self._worker = weakref.proxy(worker)
+        permutes = worker.kv_transfer_config.enable_permute_local_kv
+        self.is_plain = not (
+            worker.use_host_buffer or permutes or worker.backend_name == "CPU_ATTN"
+        )
+
+    def _watch(self, agent: Any) -> None:
+        guard = self._guard
+        check, release = original(agent, "check_xfer_state"), original(agent, "release_xfer_handle")
 
         def on_check(handle: Any) -> Any:
             state = "ERR"
@@ -170,7 +179,6 @@ class NixlWatch:
                 ours.final = "abandoned" if state == "open" else state
             return result
 
-        worker._read_blocks_for_req = on_read
         agent.check_xfer_state, agent.release_xfer_handle = on_check, on_release
         for name, observer in (
             ("get_xfer_descs", self._converting),
@@ -180,13 +188,6 @@ class NixlWatch:
             ("release_dlist_handle", self._dropped),
         ):
             setattr(agent, name, _observed(original(agent, name), guard, observer))
-        if self._monitor.settings.deep:
-            self._staging_guard(self._follow_conversions, worker)
-        self._worker = weakref.proxy(worker)
-        permutes = worker.kv_transfer_config.enable_permute_local_kv
-        self.is_plain = not (
-            worker.use_host_buffer or permutes or worker.backend_name == "CPU_ATTN"
-        )
 
     def _follow_conversions(self, worker: Any) -> None:
         from infersan.instrument.vllm.staging import Arrived  # it needs torch
@@ -204,21 +205,23 @@ class NixlWatch:
 
         setattr(worker, _CONVERT, on_convert)
 
+    def _peer(self, handshake: Any) -> Peer:
+        is_converted = handshake.block_size != self._worker.block_size
+        if self._coverage is None:
+            return Peer({}, [], is_converted)
+        return self._coverage.peer(regions(handshake), is_converted=is_converted)
+
     def _converting(self, result: Any, descs: Any, *_: Any, **__: Any) -> None:
         if result is not descs:
-            self._converted.last = result, descs
+            self._handshake.last = result, descs
 
     def _prepared(self, handle: Any, agent_name: str, xfer_list: Any, *_: Any, **__: Any) -> None:
-        converted, rows = vars(self._converted).pop("last", (None, None))
-        rows = _List(rows if converted is xfer_list else xfer_list)
-        if agent_name in ("", "NIXL_INIT_AGENT"):
-            self._lists[id(handle)] = rows
-        else:
-            self._lengths[id(handle)] = rows.length
+        converted, rows = vars(self._handshake).pop("last", (None, None))
+        listed = DescriptorList(rows if converted is xfer_list else xfer_list)
+        self._lists[id(handle)] = listed, getattr(self._handshake, "peer", None)
 
     def _dropped(self, _: Any, handle: Any) -> None:
         self._lists.pop(id(handle), None)
-        self._lengths.pop(id(handle), None)
 
     def _told(self, state: str, handle: Any, *_: Any, **__: Any) -> None:
         if ours := self._handles.get(id(handle)):
@@ -238,24 +241,19 @@ class NixlWatch:
         if load := self._reading:
             self._handles[id(handle)] = ours = _Handle(handle)
             load.handles.append(ours)
-            local, listed = self._lists[id(local_xfer_side)], self._lengths[id(remote_xfer_side)]
-            addresses, lengths = local.resolve(np.asarray(local_indices, np.int64))
-            sources = np.asarray(remote_indices, np.int64)
-            load.pieces.append(Descriptors(addresses, lengths, sources, [listed]))
+            local = self._lists[id(local_xfer_side)][0]
+            remote, peer = self._lists[id(remote_xfer_side)]
+            sources = remote.resolve(remote_indices)[0]
+            load.pieces.append(Descriptors(*local.resolve(local_indices), sources, peer))
 
     def _assess(self, order: LoadOrder, load: _Load) -> None:
         if load.pieces:
             load.wire = self._cover(order, load.pieces)
 
     def _cover(self, order: LoadOrder, pieces: list[Descriptors]) -> Wire:
-        addresses, lengths, sources = (
-            np.concatenate([np.zeros(0, np.int64), *(piece[column] for piece in pieces)])
-            for column in range(3)
-        )
-        whole = Descriptors(addresses, lengths, sources, [n for p in pieces for n in p.listed])
         if self._coverage is None:
-            return Wire(bytes=int(whole.lengths.sum()))
-        return self._coverage.assess(order, whole)
+            return Wire(bytes=sum(int(piece.lengths.sum()) for piece in pieces))
+        return self._coverage.assess(order, pieces)
 
     def _landed(self, order: LoadOrder, load: _Load) -> Wire:
         wire = load.wire if load.pieces else self._cover(order, [])
@@ -267,7 +265,7 @@ class NixlWatch:
             worker.use_host_buffer
             or worker.enable_permute_local_kv
             or worker.enable_heterogeneous_attn_post_process
-            or len(worker.src_xfer_handles_by_block_size) > 1
+            or any(piece.peer and piece.peer.is_converted for piece in load.pieces)
         )
         if "open" in wire.handles:
             self._lingering[order.serial] = load

@@ -14,7 +14,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from infersan.events import BlockId
 from infersan.events.transfers import LoadOrder
-from infersan.instrument.vllm.coverage import Descriptors
+from infersan.instrument.vllm.descriptors import Descriptors
 from infersan.invariants.digests import seal_index
 
 
