@@ -1,6 +1,7 @@
 """Holds the addresses that a transport reads and writes against what a load must fill."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,34 @@ class _Reads(NamedTuple):
     sources: Any
 
 
+class _Written:
+    """All that one rank's load writes."""
+
+    def __init__(self, pieces: list[Descriptors]) -> None:
+        none = np.zeros(0, np.int64)
+        self.addresses = np.concatenate([none, *(piece.addresses for piece in pieces)])
+        self.lengths = np.concatenate([none, *(piece.lengths for piece in pieces)])
+
+    def within(self, starts: Any, extents: Any) -> Any:
+        """How many bytes fall in each window."""
+        if np.array_equal(starts.ravel(), self.addresses):  # the usual load: one to a window
+            return self.lengths.reshape(starts.shape)
+        if not len(self.addresses):
+            return np.zeros_like(starts)
+        return self._below(starts + extents) - self._below(starts)
+
+    def _below(self, limits: Any) -> Any:
+        addresses, ends, totals = self._sorted
+        last = np.searchsorted(addresses, limits) - 1
+        return np.where(last < 0, 0, totals[last] - np.maximum(0, ends[last] - limits))
+
+    @cached_property
+    def _sorted(self) -> tuple[Any, Any, Any]:
+        order = np.argsort(self.addresses)
+        addresses, lengths = self.addresses[order], self.lengths[order]
+        return addresses, addresses + lengths, np.cumsum(lengths)
+
+
 class Coverage:
     def __init__(self, monitor: Monitor, cache: Any, targets: Mapping[str, Any]) -> None:
         """`cache` is a `CacheBuffers`; `targets` are the tensors that the transport writes."""
@@ -64,12 +93,8 @@ class Coverage:
         return Peer(regions, groups, is_converted)
 
     def assess(self, load: LoadOrder, pieces: list[Descriptors]) -> Wire:
-        none = np.zeros(0, np.int64)
-        addresses = np.concatenate([none, *(piece.addresses for piece in pieces)])
-        order = np.argsort(addresses)
-        addresses = addresses[order]
-        lengths = np.concatenate([none, *(piece.lengths for piece in pieces)])[order]
-        wire = Wire(bytes=int(lengths.sum()))
+        written = _Written(pieces)
+        wire = Wire(bytes=int(written.lengths.sum()))
         alike = bool(load.producer and load.producer.placement == self._profile.placement != "")
 
         # By block: its group and its column in that group's table. -1 may be written, -2 not.
@@ -79,7 +104,7 @@ class Coverage:
             if blocks and group.names:
                 groups[blocks], columns[blocks] = g, load.spans[g].columns
                 span = None if alike else load.spans[g]
-                _cover(wire, group, np.array(blocks), addresses, lengths, span)
+                _cover(wire, group, np.array(blocks), written, span)
         for piece in pieces:
             self._follow(wire, load, piece, groups, columns)
         wire.strays, wire.crossed = sorted({*wire.strays}), sorted({*wire.crossed})
@@ -89,7 +114,7 @@ class Coverage:
         self, wire: Wire, load: LoadOrder, piece: Descriptors, groups: Any, columns: Any
     ) -> None:
         region = np.searchsorted(self._bases, piece.addresses, "right") - 1
-        strides = self._strides[region]
+        strides = _each(self._strides, region)
         written = (piece.addresses - self._bases[region]) // strides
         known = (region >= 0) & (written < self._blocks)  # the rest is a drafter's
         owners = np.where(known, groups.take(written, mode="clip"), -1)
@@ -102,13 +127,13 @@ class Coverage:
         for g, (group, theirs) in enumerate(zip(self._groups, piece.peer.groups, strict=True)):
             if not (mine := owners == g).any():
                 continue
-            layers = np.searchsorted(group.bases, in_first[mine], "right") - 1
-            offsets = in_first[mine] - group.bases[layers]
-            reads = _Reads(layers, written[mine], offsets, piece.sources[mine])
+            reads = _only(_Reads(region, written, in_first, piece.sources), mine)
+            layers = np.searchsorted(group.bases, reads.offsets, "right") - 1
+            reads = reads._replace(layers=layers, offsets=reads.offsets - group.bases[layers])
             # A descriptor may start in padding, or in the place of another group's layer.
-            named = (layers >= 0) & (offsets < group.extents[layers]) & (theirs.blocks[layers] > 0)
-            reads = _only(reads, named)
-            inside = Region(*(column[reads.layers] for column in theirs)).holds(reads.sources)
+            within = (layers >= 0) & (reads.offsets < _each(group.extents, layers))
+            reads = _only(reads, within & (_each(theirs.blocks, layers) > 0))
+            inside = Region(*(_each(its, reads.layers) for its in theirs)).holds(reads.sources)
             if not inside.all():
                 _name_layers(wire, group, _only(reads, ~inside), piece.peer.regions)
             if self._knows_blocks(load):
@@ -126,6 +151,11 @@ class Coverage:
             self._monitor.not_covered(["transfer.geometry"], reason)
             return False
         return True
+
+
+def _each(values: Any, indices: Any) -> Any:
+    """One number if they are all alike, as they mostly are: numpy divides by it far faster."""
+    return values[0] if (values == values[0]).all() else values[indices]
 
 
 def _only(reads: _Reads, chosen: Any) -> _Reads:
@@ -154,51 +184,44 @@ def _match_blocks(
     assert load.producer is not None
     span, source, layers = load.spans[g], load.sources[g], reads.layers
     table, size = np.array([*source.table, -1]), source.block_size
-    splits = np.maximum(1, theirs.blocks // load.producer.num_blocks)
-    split = splits[layers]
-    real = (reads.sources - theirs.base[layers]) // theirs.stride[layers]
+    split = np.maximum(1, _each(theirs.blocks, layers) // load.producer.num_blocks)
+    real = (reads.sources - theirs.base[layers]) // _each(theirs.stride, layers)
     if group.is_recurrent:
         due = table.take((span.end - 1) // size, mode="clip") * split + real % split
         wrong = due != real
     else:
-        ours, unit = span.block_size // group.splits, np.maximum(1, size // splits)
+        splits = _each(group.splits, layers)
+        ours, unit = span.block_size // splits, np.maximum(1, size // split)
         step = np.gcd(ours, unit)  # in tokens, as those two are
-        stride = group.strides // group.splits
-        length = group.extents - (group.splits - 1) * stride
-        kernel, offsets = np.divmod(reads.offsets, stride[layers])
-        steps = offsets * (ours // step)[layers] // length[layers]
-        positions = columns * span.block_size + kernel * ours[layers] + steps * step[layers]
-        column, within = np.divmod(positions, size)
-        due = table.take(column, mode="clip") * split + within // unit[layers]
+        stride = _each(group.strides, layers) // splits
+        length = _each(group.extents, layers) - (splits - 1) * stride
+        positions, offsets = columns * span.block_size, reads.offsets
+        if offsets.any():
+            kernel = offsets // stride
+            offsets = offsets - kernel * stride
+            positions += kernel * ours + offsets * (ours // step) // length * step
+        column = positions // size
+        due = table.take(column, mode="clip") * split + (positions - column * size) // unit
         if (wrong := due != real).any():  # what the request will not read may come from anywhere
-            wrong &= (positions < span.end) & (positions + step[layers] > span.first)
-            wrong &= offsets < length[layers]
+            wrong &= (positions < span.end) & (positions + step > span.first) & (offsets < length)
     if (wrong := wrong & (due >= 0)).any():
         crossed = np.stack([reads.blocks, due // split, real // split], 1)[wrong]
         wire.crossed += [(a, b, c) for a, b, c in np.unique(crossed, axis=0).tolist()]
 
 
-def _cover(
-    wire: Wire, group: _Windows, blocks: Any, addresses: Any, lengths: Any, span: Span | None
-) -> None:
+def _cover(wire: Wire, group: _Windows, blocks: Any, written: _Written, span: Span | None) -> None:
     """With a `span`, the producer's blocks may be smaller, and need fill only its positions."""
-    order = np.argsort(blocks)
-    blocks = blocks[order]
     starts = group.bases[:, None] + group.strides[:, None] * blocks
-    if np.array_equal(starts.ravel(), addresses):  # the usual load: a piece a layer and block
-        covered = lengths.reshape(starts.shape)
-    else:
-        covered = _below(starts + group.extents[:, None], addresses, lengths)
-        covered -= _below(starts, addresses, lengths)
+    covered = written.within(starts, group.extents[:, None])
     wanted = group.sizes[:, None]
     if span:
-        firsts = np.array(span.columns)[order] * span.block_size
+        firsts = np.array(span.columns) * span.block_size
         tokens = np.minimum(firsts + span.block_size, span.end) - np.maximum(firsts, span.first)
         wanted = np.maximum(1, wanted * tokens // span.block_size)
     wire.buffers += int(covered.any(1).sum())
     short = covered < wanted
     for row in np.flatnonzero(short.any(1)):
-        wire.missing[group.names[row]] = blocks[short[row]].tolist()
+        wire.missing[group.names[row]] = sorted(blocks[short[row]].tolist())
 
 
 def _window(layer: Any, target: Any, num_blocks: int) -> tuple[int, int, int, int, int]:
@@ -209,13 +232,3 @@ def _window(layer: Any, target: Any, num_blocks: int) -> tuple[int, int, int, in
     )
     size = sum(state[0].nbytes for state in layer.states) or split * target[0].nbytes
     return target.data_ptr(), split * stride, (split - 1) * stride + (last + 1) * width, size, split
-
-
-def _below(limits: Any, addresses: Any, lengths: Any) -> Any:
-    """How many bytes are written below each limit."""
-    if not len(addresses):
-        return np.zeros_like(limits)
-    totals = np.cumsum(lengths)
-    last = np.searchsorted(addresses, limits) - 1
-    beyond = np.maximum(0, addresses[last] + lengths[last] - limits)
-    return np.where(last < 0, 0, totals[last] - beyond)

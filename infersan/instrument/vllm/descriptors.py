@@ -43,8 +43,9 @@ class Region(NamedTuple):
     blocks: Any
 
     def holds(self, address: Any) -> Any:
-        block, offset = np.divmod(address - self.base, self.stride)
-        return (block >= 0) & (block < self.blocks) & (offset < self.length)
+        offset = address - self.base
+        block = offset // self.stride
+        return (block >= 0) & (block < self.blocks) & (offset - block * self.stride < self.length)
 
 
 def regions(handshake: Any) -> dict[str, Region]:
