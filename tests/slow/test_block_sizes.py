@@ -36,3 +36,17 @@ def test_with_the_fix_where_it_is_needed_each_length_is_right_and_silent(tmp_pat
 
     run = watch(tmp_path, scenario, INFERSAN="1", INFERSAN_FIXES="block-join")
     assert run == ([True] * 4, [])
+
+
+@pytest.mark.skipif(VLLM > (0, 30), reason="seen in 0.30")
+def test_a_load_that_is_shifted_against_a_local_hit_is_named(tmp_path):
+    """Stock vLLM pairs the two lists from their ends, though the last block is only half filled."""
+
+    def scenario(pair):
+        question = scenarios.question_for("shifted", 150)
+        pair.consumer.complete("warm", question[:70], 1)
+        got = pair.ask("shifted", question, scenarios.TOKENS)
+        return scenarios.judged(pair, "shifted", question, got)
+
+    outcome, (violation,) = watch(tmp_path, scenario, INFERSAN="1", INFERSAN_FIXES="block-join")
+    assert (outcome.is_wrong, violation["invariant"]) == (True, "transfer.geometry")

@@ -84,10 +84,7 @@ LAYOUTS = {
     "tp2-tp2": {"prefill": TP2, "decode": TP2},
     "tp1-tp2": {"decode": TP2},
     "tp2-tp1": {"prefill": TP2},
-    "blocks32-blocks64": {
-        "env": {**BY_TOKEN, "INFERSAN_FIXES": "block-join"},
-        "decode": Options(args=["--block-size=64"]),
-    },
+    "blocks32-blocks64": {"env": BY_TOKEN, "decode": Options(args=["--block-size=64"])},
     "sliding": {"kind": "sliding"},
     "mixed": {"kind": "mixed"},
     "hybrid": {"kind": "hybrid", "env": HYBRID},
@@ -125,6 +122,8 @@ def own(fault):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_healthy_traffic_is_silent_and_misplaced_loads_are_named(tmp_path, name):
+    if name == "blocks32-blocks64" and VLLM == (0, 30):
+        pytest.skip("stock vLLM 0.30 damages these loads; see test_block_sizes.py")
     layout = LAYOUTS[name]
     options = {
         **layout,
