@@ -74,7 +74,7 @@ RULES = {
     ),
     "transfer.content": RuleEntry(
         "infersan.invariants.transfer_content",
-        "What arrived equals what was sent (under INFERSAN_DEEP)",
+        "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)",
     ),
     "stage.sizes": RuleEntry(
         "infersan.invariants.stage_sizes",

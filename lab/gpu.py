@@ -39,6 +39,7 @@ DEFECTS = {
     "padded-prompt": "state.continuity",
     "fresh-row": "state.continuity",
     "damaged-load": "transfer.content",
+    "swapped-layers": "transfer.content",
     "priority-preemption": "kv.written",
     "frozen-branch": "graph.shadow",
     "moved-weight": "graph.addresses",

@@ -124,6 +124,7 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
     },
     "probe-soak": partial(check, partial(gpu_probe.soak, OPTIONS)),
     "damaged-load": partial(store_scenarios.handed_over, **OPTIONS),
+    "swapped-layers": partial(store_scenarios.swapped_layers, **OPTIONS),
     "healthy-offloading": partial(store_scenarios.offloaded, "OffloadingConnector", **OPTIONS),
     "healthy-simple-offloading": partial(
         store_scenarios.offloaded, "SimpleCPUOffloadConnector", **OPTIONS

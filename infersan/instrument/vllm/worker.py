@@ -98,7 +98,7 @@ class WorkerWatch:
         self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
         self.transfer_guard = Guard(monitor, "the hook on the worker's connector", TRANSFER_RULES)
         # Its own: the scheduler relies on news of transfers, whatever else has been switched off.
-        self._relay_guard = Guard(monitor, "the way back to the scheduler", RULES)
+        self._relay_guard = Guard(monitor, "the way back to the scheduler", RULES + TRANSFER_RULES)
         self._connector: WorkerConnector | None = None
         engine = config.parallel_config.data_parallel_index
         without = COLLECTIVE_RULES + ([] if config.kv_transfer_config else TRANSFER_RULES)
