@@ -100,8 +100,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--second-metrics", metavar="URL", help="as --metrics")
     add("--second-api-key-env", metavar="NAME", help="default: no key")
     parser.epilog = (
-        "Exit codes: 0 clean; 1 corruption; 2 bad usage or unreachable; 3 no verdict: requests "
-        "failed, too little was judged, the load was not reached, or a required path never ran."
+        "Exit codes: 0 clean; 1 corruption or a dead model; 2 bad usage or unreachable; 3 no "
+        "verdict: requests failed, too little was judged, the load was not reached, or a required "
+        "path never ran."
     )
 
 

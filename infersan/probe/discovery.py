@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from infersan.errors import UsageError
-from infersan.probe import workloads
+from infersan.probe import symptoms, vitals, workloads
 from infersan.probe.client import NO_CONNECTION, TIMED_OUT, Client
 from infersan.probe.model import Abilities, Answer, Case, Options
 from infersan.probe.server import Server
@@ -21,6 +21,10 @@ _SHORTEST = 24  # tokens of prompt
 
 class Unusable(Exception):
     """The server is there, but gives no answer to judge."""
+
+
+class Dead(Unusable):
+    """Its model has failed in a way that leaves no doubt."""
 
 
 async def discover(client: Client) -> tuple[Server, int | None]:
@@ -90,6 +94,9 @@ async def _ask(server: Server, case: Case, length: int = _LENGTH, **more: Any) -
     for pause in (0.2, 1, 0):
         answer = await server.ask(case, length, "infersan-probe", **more)
         _check_access(server.client, answer)
+        # A prompt's first token has no logprob, which a healthy server may keep as NaN.
+        if symptoms.blames_nan(answer) and not more.get("echo"):
+            raise Dead(vitals.nan_in(answer))
         if answer.error == TIMED_OUT:
             break
         if answer.error != NO_CONNECTION and answer.status not in (429, 502, 503, 504):

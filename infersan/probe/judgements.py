@@ -62,8 +62,7 @@ def judge(traffic: Traffic, tolerance: float) -> Tally:
     """A reference can be found corrupt, but only the other answers count towards the rate."""
     judge = _Judge(traffic, tolerance)
     for trial in traffic.alone.values():
-        if not trial.answer.error:
-            judge.tally.findings += judge.by_itself(trial)
+        judge.tally.findings += judge.by_itself(trial)
     for trial in traffic.trials:
         judge.count(trial, _reference(traffic, trial))
     return judge.tally
@@ -82,9 +81,11 @@ class _Judge:
 
     def count(self, trial: Trial, alone: Answer | None) -> None:
         tally, answer = self.tally, trial.answer
-        if answer.error:
-            return
         findings = list(self.by_itself(trial))
+        if answer.error:
+            tally.findings += findings
+            tally.corrupt += bool(findings)
+            return
         outcome = "its reference failed"
         if alone and (answer.empty or alone.empty):
             outcome = "empty"
@@ -102,6 +103,10 @@ class _Judge:
 
     def by_itself(self, trial: Trial) -> Iterator[Finding]:
         answer = trial.answer
+        if answer.error:
+            if symptoms.blames_nan(answer, trial.case.prompt):
+                yield _found("degenerate", trial, "it failed, and the server blames a NaN")
+            return
         if self._secrets:
             self.tally.checks["secret"] += 1
             said = re.sub(r"[\s,-]", "", answer.text + answer.calls)
@@ -112,6 +117,8 @@ class _Judge:
             if token.logprob <= IMPOSSIBLE:
                 yield _found("degenerate", trial, f"token {position} has no finite logprob")
                 return
+        if symptoms.flat(answer.tokens):
+            yield _found("degenerate", trial, "its logprobs are uniform")
         if trial.prefill:
             self.tally.checks["prefill"] += 1
             pairs = zip(answer.tokens, trial.prefill, strict=True)

@@ -107,7 +107,7 @@ class Reader:
         allowed = (0,) if answer.ids else (0, 1)
         if not self._echoed and self._length and self._length - len(answer.tokens) not in allowed:
             answer.tokens = []
-        if len(answer.ids) != len(answer.tokens):
+        if answer.tokens and len(answer.ids) != len(answer.tokens):
             answer.ids = []
         return answer
 

@@ -19,6 +19,7 @@ from infersan.probe import (
     soak,
     traffic,
     verdict,
+    vitals,
 )
 from infersan.probe.address import Target
 from infersan.probe.client import Client
@@ -69,8 +70,7 @@ async def _gather(
                     options = pace.fit(asked, pace.Pace(*map(max, zip(*paces, strict=True))))
                 rooms.append(await discovery.room(server, context, options))
         except discovery.Unusable as error:
-            whys = (str(error) if each is client else "nothing was sent" for each in clients)
-            return asked, list(map(_nothing, clients, whys))
+            return asked, [_nothing(each, error if each is client else None) for each in clients]
         servers.append(server)
     # Both get the same requests and the same judgements, so only what both can do is used.
     can = Abilities(*map(all, zip(*(astuple(server.can) for server in servers), strict=True)))
@@ -95,6 +95,9 @@ async def _drive(server: Server, options: Options, room: int) -> verdict.Evidenc
         except traffic.Stopped as error:
             sender.traffic.stopped = str(error)
     after = before if isinstance(before, str) else await counters.scrape(client)
+    # Last, so that it also finds a model that has died meanwhile.
+    is_silent = sender.traffic.stopped and sender.traffic.alone
+    signs = vitals.Vitals() if is_silent else await vitals.examine(server)
     return verdict.Evidence(
         client.target.address.api,
         client.shown(server.model),
@@ -102,12 +105,14 @@ async def _drive(server: Server, options: Options, room: int) -> verdict.Evidenc
         sender.traffic,
         counters.during(before, after),
         time.monotonic() - start,
+        signs,
     )
 
 
-def _nothing(client: Client, why: str) -> verdict.Evidence:
-    url = client.target.address.api
-    return verdict.Evidence(url, "", Abilities(), Traffic(stopped=why), "not read", 0)
+def _nothing(client: Client, error: discovery.Unusable | None) -> verdict.Evidence:
+    url, why = client.target.address.api, str(error or "nothing was sent")
+    signs = vitals.Vitals(why if isinstance(error, discovery.Dead) else None)
+    return verdict.Evidence(url, "", Abilities(), Traffic(stopped=why), "not read", 0, signs)
 
 
 def _bar(client: Client, doing: str = "", **style: Any) -> Any:

@@ -8,6 +8,7 @@ from infersan.dashboards.text import counted
 from infersan.probe import drift, judgements, load, soak, statistics
 from infersan.probe.counters import Counts
 from infersan.probe.model import Abilities, Answer, Options, Traffic
+from infersan.probe.vitals import Vitals
 
 _MAX_UNJUDGED = 0.2
 
@@ -20,11 +21,15 @@ class Evidence:
     traffic: Traffic
     counts: Counts | str
     seconds: float
+    vitals: Vitals
 
 
 def result(evidence: Evidence, options: Options, tolerance: float) -> dict[str, Any]:
     traffic, counts = evidence.traffic, evidence.counts
     tally = soak.judge(traffic) if options.soak else judgements.judge(traffic, tolerance)
+    if evidence.vitals.dead and tally.clean:
+        tally.unjudged["a dead model agrees with itself"] += tally.clean
+        tally.clean = tally.flips = 0
     answers = list(_answers(traffic))
     judged = tally.clean + tally.corrupt
     seen = counts if isinstance(counts, Counts) else Counts(Counter(), Counter())
@@ -54,13 +59,15 @@ def result(evidence: Evidence, options: Options, tolerance: float) -> dict[str, 
         "tolerance": 0 if options.soak else tolerance,
         "checks": dict(+tally.checks),
         "not_covered": [*_gaps(evidence, options, tally), *traffic.notes],
+        "dead": evidence.vitals.dead,
         "findings": [finding._asdict() for finding in tally.findings],
         "metrics_problem": counts if isinstance(counts, str) else None,
         "paths": dict(seen.paths),
         "missing_paths": [name for name in options.required if not seen.paths[name]],
         "server_violations": dict(seen.violations),
     }
-    found["doubts"] = doubts = _doubts(found, options, traffic)
+    doubts = [*_doubts(found, options, traffic), *filter(None, [evidence.vitals.doubt])]
+    found["doubts"] = [] if found["dead"] else doubts
     found["verdict"], found["exit_code"] = _verdict(found)
     found["rules_out"] = None if doubts or found["exit_code"] else statistics.ruled_out(judged)
     return found
@@ -138,6 +145,8 @@ def _hushed(traffic: Traffic) -> int:
 
 def _verdict(found: dict[str, Any]) -> tuple[str, int]:
     judged = counted(found["judged"], found["unit"])
+    if found["dead"]:
+        return f"The model is dead: {found['dead']}.", 1
     if found["corrupt"]:
         what = "Not batch-invariant" if found["unit"] == "round" else "Corruption"
         low, high = found["interval"]

@@ -13,7 +13,8 @@ from lab.faults.scheduler import HASHING, SCHEDULER
 from lab.faults.worker import V1, V2, Rows
 from lab.versions import VLLM
 
-NAMES = ("foreign_block", "colliding_hashes", "stale_position", "crossed_outputs")
+DEAD = {"zero_logits": 0.0, "nan_logits": float("nan")}
+NAMES = ("foreign_block", "colliding_hashes", "stale_position", "crossed_outputs", *DEAD)
 _CROWD = 4
 _INTO_ANSWER = 4  # tokens
 
@@ -47,6 +48,15 @@ def install() -> None:
             if hasattr(output, "req_id_to_index"):  # 0.35 has only the list
                 output.req_id_to_index = {name: row for row, name in enumerate(output.req_ids)}
         return update(*args, **kwargs)
+
+    @patch("vllm.model_executor.layers.logits_processor:LogitsProcessor.forward")
+    def _(forward: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """As after weights that never loaded, or an overflow."""
+        logits = forward(*args, **kwargs)
+        for name, value in DEAD.items():
+            if logits is not None and strikes(name):
+                logits.fill_(value)
+        return logits
 
     def in_runner(update: Any, runner: Any, args: Any, kwargs: Any) -> Any:
         result = update(*args, **kwargs)

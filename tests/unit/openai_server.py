@@ -23,6 +23,8 @@ class Fake(ThreadingHTTPServer):
     key = redirect = metrics = None
     crowded = None  # gets the prompt and the tokens of a request in a crowd, and returns tokens
     decoded = None  # the same, for every request
+    model = staticmethod(score)  # gives the likeliest tokens after a context, the chosen one first
+    fails = None  # gets the request and its prompt, and may return a status and a message
 
     def __init__(self, seats=64, **settings):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -69,6 +71,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, "")
         if len(prompt) + body["max_tokens"] > fake.context:
             return self.reply(400, {"error": {"message": f"over the context: {prompt}"}})
+        if failure := fake.fails and fake.fails(body, prompt):
+            return self.reply(failure[0], {"error": {"message": failure[1]}})
         if fake.queue and len(fake.running) >= fake.queue:
             return self.reply(503, {"error": f"full \x1b[31m {self.headers['Authorization']}"})
         fake.prompts.append(prompt)
@@ -81,13 +85,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, body, prompt, chat):
         fake, tokens, text = self.server, [], prompt
+        self.scores = fake.logprobs and body.get("logprobs")
         for _ in range(body["max_tokens"]):
-            top = score(text)
+            top = fake.model(text)
             tokens.append((next(iter(top)), top))
             text += tokens[-1][0]
         usage = {"prompt_tokens": len(prompt)}
         if body.get("echo"):
-            tokens = [(c, {c: -9.0} | score(prompt[:n])) for n, c in enumerate(prompt)] + tokens
+            echoed = [(c, {c: -9.0} | fake.model(prompt[:n])) for n, c in enumerate(prompt)]
+            tokens = echoed + tokens
         elif fake.decoded:
             tokens = fake.decoded(prompt, tokens)
         # Only the probe's workload asks for so many, and its crowd needs a moment to gather.
@@ -128,7 +134,7 @@ class Handler(BaseHTTPRequestHandler):
                 "token_logprobs": [top[token] for token, top in tokens],
                 "top_logprobs": [top for _, top in tokens],
             }
-        return said | {"logprobs": logprobs if self.server.logprobs else None}
+        return said | {"logprobs": logprobs if self.scores else None}
 
 
 @contextlib.contextmanager
