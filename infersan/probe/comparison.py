@@ -9,7 +9,9 @@ _SAME_LOAD = 0.75  # the lower concurrency, as a share of the higher
 
 def compare(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     sides = (("first", first), ("second", second))
-    if dead := [f"The {name} server's model is dead: {r['dead']}." for name, r in sides if r["dead"]]:
+    if dead := [
+        f"The {name} server's model is dead: {r['dead']}." for name, r in sides if r["dead"]
+    ]:
         return {"obstacles": [], "difference": None, "verdict": "\n".join(dead), "exit_code": 1}
     if obstacles := _obstacles(first, second):
         verdict = f"No verdict: {'; '.join(obstacles)}."

@@ -17,7 +17,7 @@ class Server:
 
     async def ask(self, case: Case, length: int, salt: str | None = None, **more: Any) -> Answer:
         can, prompt = self.can, case.prompt
-        body = self._body(length, salt)
+        body = self._body(length, salt, bool(more.get("echo")))
         if case.streamed and can.streaming:
             body["stream"] = True
             if can.stream_usage:
@@ -51,7 +51,7 @@ class Server:
             prompt = case.prompt + answer.text
         else:
             return None
-        body = self._body(1, salt) | {"prompt": prompt, "echo": True, "logprobs": TOP}
+        body = self._body(1, salt, True) | {"prompt": prompt, "echo": True, "logprobs": TOP}
         echo = await self.client.post("completions", body)
         if echo.error:
             return echo
@@ -65,10 +65,11 @@ class Server:
         same = [token.key for token in scored] == [token.key for token in answer.tokens]
         return scored if same else None
 
-    def _body(self, length: int, salt: str | None) -> dict[str, Any]:
+    def _body(self, length: int, salt: str | None, echo: bool) -> dict[str, Any]:
         body: dict[str, Any] = {"model": self.model, "max_tokens": length, "temperature": 0}
         if self.can.token_ids:
-            body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+            # Asked for both, vLLM 0.36 leaves the prompt out of the logprobs.
+            body |= {"return_token_ids": not echo, "return_tokens_as_token_ids": True}
         # A model's default penalty would make the chosen token differ from the likeliest.
         if self.can.repetition_penalty:
             body["repetition_penalty"] = 1

@@ -38,11 +38,14 @@ async def examine(server: Server) -> Vitals:
         return Vitals(nan_in(trial))
     plain = replace(server, can=replace(server.can, logprobs=False, chat_logprobs=False))
     found = await _examine(plain if trial.error else scored)
+    if symptoms.blames_float(trial):
+        unsent = f"the server cannot send its logprobs ({trial.error})"
+        if found.dead:
+            return Vitals(f"its logits are NaN or infinite: {unsent}, and {found.dead}")
+        return Vitals(doubt=f"{unsent}, since one is NaN or infinite")
     if found.dead and symptoms.is_fault(trial):
         logprobs = f"a request for logprobs fails ({trial.error}), as it does if the logits are NaN"
         return Vitals(f"{found.dead}, and {logprobs}")
-    if not found.dead and symptoms.blames_float(trial):
-        return Vitals(doubt="the server cannot send its logprobs, since one is NaN or infinite")
     return found
 
 

@@ -34,6 +34,7 @@ def test_a_colliding_prefix_hash_is_found_from_outside(server):
 @pytest.mark.parametrize(("fault", "cause"), [("zero_logits", "uniform"), ("nan_logits", "NaN")])
 def test_a_dead_model_fails_and_the_cause_is_named(server, fault, cause):
     with server.fault(fault):
-        found = probe(server.url, *SHORT, "--workloads=prefixes", "--max-tokens=2")
-    print(found["verdict"])
+        found = probe(
+            server.url, *SHORT, "--workloads=short", "--max-tokens=2", "--prompt-tokens=32"
+        )
     assert found["exit_code"] == 1 and cause in found["dead"] and not found["clean"], found

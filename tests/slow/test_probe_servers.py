@@ -33,6 +33,7 @@ def test_a_fault_is_found_from_outside(server, fault):
     with server.fault(fault):
         found = shown(fault, probe(server.url, "--seed=1", "--time-budget=900"))
     assert found["exit_code"] == 1
+    assert bool(found["dead"]) == (fault in unnamed.DEAD)
     assert fault != "stale_position" or found["corrupt"] > found["clean"]
 
 

@@ -55,7 +55,7 @@ DEAD = {
     "null": ({"model": uniform(None)}, "NaN or infinite"),
     "clamped": ({"model": uniform(-9999.0)}, "NaN or infinite"),
     "500": ({"model": STUCK, "fails": on_logprobs(500, "oops")}, "logprobs fails (HTTP 500)"),
-    "400": ({"model": STUCK, "fails": on_logprobs(400, NOT_JSON)}, "one token, repeated"),
+    "400": ({"model": STUCK, "fails": on_logprobs(400, NOT_JSON)}, "logits are NaN or"),
     "400 that says NaN": ({"fails": on_logprobs(400, f"{NOT_JSON}: nan")}, "logits are NaN"),
     "always failing": ({"fails": lambda *_: (500, "NaN in the logits")}, "logits are NaN"),
     "no logprobs": ({"model": STUCK, "logprobs": False}, "one token, repeated"),
