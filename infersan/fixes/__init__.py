@@ -1,7 +1,8 @@
 """Corrections for known defects of engines, each applied only where a probe shows its defect.
 
 A fix is a module, named in `catalog.FIXES`, with `present() -> bool` and `hooks() -> list[Hook]`.
-It may have `why_absent() -> str`, for a defect that rests on a setting.
+The probe judges by what it sees happen, with the hooks or without, and raises if it cannot tell.
+A fix may have `why_absent() -> str`, for a defect that rests on a setting.
 """
 
 import importlib

@@ -4,29 +4,36 @@ The device copies the counts into the host's batch. Those that have landed when 
 with their rows, and are then looked up by the rows' old places all the same.
 """
 
-import re
 from typing import Any
 
-from infersan.fixes import excerpts, patching
-from infersan.fixes.patching import Hook
+import torch
+
+from infersan.fixes import v1_step
+from infersan.fixes.patching import Hook, with_stand_in
 from infersan.fixes.v1_dispatch import RUNNER
 
-_BY_OLD_PLACE = r"num_accepted_tokens_cpu\[\s*np\.where\(new_mask, 0, prev_idx\)"
 _IN_FLIGHT, _LANDED = "_infersan_counts_in_flight", "_infersan_counts"
 
 
 def present() -> bool:
-    """The three places are spread over the runner's step, which cannot run without a model."""
-    looks_up = re.search(_BY_OLD_PLACE, excerpts.source(RUNNER))
-    return bool(looks_up) and not patching.is_hooked(_put_back)
+    """Whether two rows that change places, once their counts have landed, get each other's."""
+    if not v1_step.exists():
+        return False
+    runner = v1_step.runner(__name__, runs_ahead=True)
+    runner._update_states_after_model_execute(torch.tensor([[5, 5, 5], [5, 5, -1]]), None)
+    runner.input_batch.num_accepted_tokens_cpu[:] = runner.num_accepted_tokens.np  # the copy
+    runner._update_states(None)
+    v1_step.prepare(runner)
+    return bool(runner.num_accepted_tokens.np.tolist() != [2, 3])
 
 
 def hooks() -> list[Hook]:
-    return [
+    return with_stand_in(
+        v1_step.runner_class(__name__),
         Hook(RUNNER, "_update_states_after_model_execute", after=_sent),
         Hook(RUNNER, "_update_states", before=_await),
         Hook(RUNNER, "_prepare_inputs", before=_put_back),
-    ]
+    )
 
 
 def _sent(_result: None, runner: Any, *_: Any, **__: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
-from infersan.fixes import excerpts
+from infersan.fixes import excerpts, v1_step
 from infersan.fixes.patching import Hook
 
 _BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
@@ -22,8 +22,10 @@ _displaced: Any = None
 
 
 def present() -> bool:
+    if not v1_step.exists():
+        return False
     cls = excerpts.imported(_BATCH) or _excerpt()
-    return cls is not None and (_is_inherited(cls) or _is_lost_in_a_swap(cls))
+    return _is_inherited(cls) or _is_lost_in_a_swap(cls)
 
 
 def hooks() -> list[Hook]:

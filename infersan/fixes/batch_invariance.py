@@ -8,23 +8,58 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from infersan import invariance
 from infersan.fixes import v1_dispatch
-from infersan.fixes.patching import Hook, Refusal, is_hooked
+from infersan.fixes.patching import Hook, Refusal, with_stand_in
 from infersan.fixes.probing import Blank
 
 _V2 = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _log = logging.getLogger("vllm.infersan")
 
 
+class _Config(Blank):
+    """Stands in for `VllmConfig`, which needs a model. Its ranks split a step of 32 decodes."""
+
+    def __post_init__(self) -> None:
+        thresholds = {"dbo_decode_token_threshold": 32, "dbo_prefill_token_threshold": 32}
+        self.parallel_config = Blank(use_ubatching=True, data_parallel_size=2, **thresholds)
+        self.scheduler_config = Blank(max_num_seqs=32, max_num_batched_tokens=32)
+        self.model_config = Blank(is_moe=True, max_model_len=32)
+
+
+class _Drafter:
+    def __init__(self) -> None:
+        self.manager = Blank()
+
+    def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
+        self.manager.cudagraph_mode = cudagraph_mode
+
+    initialize_cudagraph_keys = init_cudagraph_manager
+
+
+class _Runner:
+    """Stands in for both runners, each of which has its own name for the drafter."""
+
+    def __init__(self) -> None:
+        self.drafter, self.speculator = _Drafter(), _Drafter()
+
+
 def present() -> bool:
-    """Whether the size of a batch decides its split. A real `VllmConfig` would need a model."""
-    if not invariance.is_on() or is_hooked(_refuse):
+    """Whether the size of a batch decides its split, and yet such a server starts, or its drafter
+    keeps piecewise graphs."""
+    if not invariance.is_on():
         return False
     from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds
 
-    parallel = Blank(use_ubatching=True, dbo_decode_token_threshold=32)
-    return bool(
-        check_ubatch_thresholds(parallel, 1, True) != check_ubatch_thresholds(parallel, 32, True)
-    )
+    config, is_refused = _Config(), False
+    try:
+        config.__post_init__()
+    except Refusal:
+        is_refused = True
+    if len({check_ubatch_thresholds(config.parallel_config, size, True) for size in (1, 32)}) == 1:
+        return False
+    runner = _Runner()
+    runner.drafter.initialize_cudagraph_keys(CUDAGraphMode.PIECEWISE)
+    runner.speculator.init_cudagraph_manager(CUDAGraphMode.PIECEWISE)
+    return not is_refused or _has_piecewise(runner.drafter) or _has_piecewise(runner.speculator)
 
 
 def why_absent() -> str:
@@ -33,9 +68,9 @@ def why_absent() -> str:
 
 def hooks() -> list[Hook]:
     return [
-        Hook(VllmConfig, "__post_init__", after=_refuse),
-        Hook(v1_dispatch.RUNNER, "__init__", after=_ground_v1),
-        Hook(_V2, "__init__", after=_ground_v2),
+        *with_stand_in(_Config, Hook(VllmConfig, "__post_init__", after=_refuse)),
+        *with_stand_in(_Runner, Hook(v1_dispatch.RUNNER, "__init__", after=_ground_v1)),
+        *with_stand_in(_Runner, Hook(_V2, "__init__", after=_ground_v2)),
     ]
 
 

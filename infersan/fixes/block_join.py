@@ -4,14 +4,16 @@ NIXL's connector in vLLM 0.30 and 0.31 takes a cache's heads for its tokens. It 
 of each block that it joins, and in a partly filled one it clears heads in place of the tail.
 """
 
-from types import SimpleNamespace
+import functools
 from typing import Any
 from unittest import mock
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector import utils
 
-from infersan.fixes import excerpts, patching
-from infersan.fixes.patching import Hook
+from infersan.fixes import excerpts
+from infersan.fixes.patching import Hook, with_stand_in
+from infersan.fixes.probing import Blank
 
 _WORKER = "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker:NixlBaseConnectorWorker"
 _METHOD = "post_process_device_kv_on_receive"
@@ -19,19 +21,32 @@ _Loads = list[tuple[list[int], int]]  # each one's blocks, and how many of the p
 
 
 def present() -> bool:
-    """By the clearing, which needs no more of a worker than this."""
-    if "for block_ids, covered_sub_blocks in block_ids_list" not in excerpts.source(_WORKER):
-        return False  # from 0.32 the list has another form
-    cache = torch.ones(1, 2, 2, 1)  # one block of two heads and two tokens, of which one arrived
-    worker = SimpleNamespace(device_kv_caches=[cache], _attention_kv_caches=[cache])
-    worker.transfer_topo = object()
-    process = getattr(excerpts.excerpt(_WORKER, [_METHOD], {"logger": mock.Mock()}), _METHOD)
-    process(worker, 2, [([0], 1)], convert=False)
-    return not cache[0, :, 0].all() and not patching.is_hooked(_join)
+    """Three blocks of two heads and two tokens arrive in two blocks of twice that size."""
+    cache = torch.arange(1.0, 17).reshape(2, 2, 4, 1)
+    joined = [[[1, 2, 5, 6], [3, 4, 7, 8]], [[9, 10, 0, 0], [11, 12, 0, 0]]]
+    worker = _excerpt()()
+    worker.device_kv_caches, worker._attention_kv_caches = {"layer": cache}, [cache]
+    worker.kv_cache_config = Blank(transfer_groups=[Blank(layer_names=["layer"])])
+    worker.transfer_topo, worker.kv_cache_layout = object(), "by head"
+    worker.enable_permute_local_kv = False
+    process = getattr(worker, _METHOD)
+    is_by_group = process.__annotations__["block_ids_list"].startswith("list[tuple[int,")  # 0.32
+    process(2, [(0, [0, 1], 3) if is_by_group else ([0, 1], 3)])
+    return bool(cache[..., 0].tolist() != joined)
 
 
 def hooks() -> list[Hook]:
-    return [Hook(_WORKER, _METHOD, before=_join)]
+    return with_stand_in(_excerpt(), Hook(_WORKER, _METHOD, before=_join))
+
+
+@functools.cache
+def _excerpt() -> Any:
+    scope = vars(utils) | {
+        "logger": mock.Mock(),
+        "async_tensor_h2d": lambda values, *_, **__: torch.tensor(values),
+        "KVCacheLayout": {"by head": Blank(is_block_contiguous=True)},
+    }
+    return excerpts.excerpt(_WORKER, [_METHOD], scope)
 
 
 def _join(worker: Any, ratio: int, loads: _Loads, *_: Any, **__: Any) -> None:

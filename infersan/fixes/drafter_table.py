@@ -5,31 +5,34 @@ that holds, and writes its KV over their cache.
 """
 
 import copy
-import re
 from typing import Any
 
-from infersan.fixes import excerpts, patching
-from infersan.fixes.patching import Hook
+from infersan.fixes import v1_step
+from infersan.fixes.patching import Hook, with_stand_in
 from infersan.fixes.v1_dispatch import RUNNER
 
-_PROPOSER = "vllm.v1.spec_decode.draft_model:DraftModelProposer"
-_LOOKED_FOR = r"isinstance\(\s*self\.drafter,([\w\s,()]+):\s*if self\.drafter\.kv_cache_gid =="
+_PROPOSER = "DraftModelProposer"
 
 
 def present() -> bool:
-    """The choice is made while the layers' metadata is built, which needs a model."""
-    kinds = re.search(_LOOKED_FOR, excerpts.source(RUNNER))
-    is_left_out = kinds is not None and "DraftModelProposer" not in kinds[1]
-    return is_left_out and not patching.is_hooked(_own_group)
+    """Whether a draft model in the second cache group is handed blocks or slots of the first."""
+    if not v1_step.exists():
+        return False
+    runner = v1_step.runner(__name__)
+    runner.drafter = runner.scope[_PROPOSER]()
+    runner.drafter.kv_cache_gid = 1
+    given = v1_step.prepare(runner)
+    return bool((given.block_table_tensor != 2).any() or (given.slot_mapping != 2).any())
 
 
 def hooks() -> list[Hook]:
-    return [Hook(RUNNER, "_build_attention_metadata", after=_own_group)]
+    hook = Hook(RUNNER, "_build_attention_metadata", after=_own_group)
+    return with_stand_in(v1_step.runner_class(__name__), hook)
 
 
 def _own_group(built: tuple[Any, Any], runner: Any, *_: Any, **step: Any) -> Any:
     by_layer, first = built
-    if first is None or not isinstance(runner.drafter, excerpts.imported(_PROPOSER)):
+    if first is None or all(cls.__name__ != _PROPOSER for cls in type(runner.drafter).__mro__):
         return None
     if (group := runner.drafter.kv_cache_gid) <= 0:
         return None

@@ -21,10 +21,13 @@ def imported(owner: str) -> Any:
 
 def excerpt(owner: str, methods: list[str], scope: dict[str, Any]) -> Any:
     """A class with only these methods, which find their globals in `scope`."""
-    if not (text := source(owner)):
-        return None
+    name = owner.partition(":")[2]
+    onwards = "".join(re.split(rf"\nclass {name}\b", source(owner))[1:])
+    text = onwards.partition("\nclass ")[0]
+    if missing := [each for each in methods if f"    def {each}(" not in text]:
+        raise LookupError(f"this release has no {missing[0]} in {owner}")
     # Parsing all of so long a file would slow every process's start.
     method = rf"^(?:    @.*\n)*    def (?:{'|'.join(methods)})\(.*\n(?:(?:     .*|    [\])].*|)\n)+"
-    name, body = owner.partition(":")[2], "".join(re.findall(method, text, re.MULTILINE))
+    body = "".join(re.findall(method, text + "\n", re.MULTILINE))
     exec(f"from __future__ import annotations\nclass {name}:\n{body}", scope)
     return scope[name]

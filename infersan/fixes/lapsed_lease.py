@@ -26,7 +26,9 @@ def present() -> bool:
     producer = mock.MagicMock(_kv_lease_duration=30, _reqs_need_send={})
     request = mock.Mock(status=RequestStatus.FINISHED_LENGTH_CAPPED)
     request.kv_transfer_params = {"do_remote_decode": True}
-    _, offer = _excerpt().request_finished(producer, request, ([1],))
+    is_held, offer = _excerpt().request_finished(producer, request, ([1],))
+    if not is_held:
+        raise RuntimeError("the probe's producer offered no blocks")
     return offer.get("remote_blocks_expiry_time") is None and _ARRIVE_BY not in offer
 
 

@@ -41,7 +41,7 @@ def _hangs(names: list[str], blocks: int, drafts: int = 0) -> bool:
         for number, name in enumerate(names):
             scheduler.add_request(probing.request(name, [number] * 2 * BLOCK, priority=number))
         if scheduler.schedule().num_scheduled_tokens:
-            return False
+            raise RuntimeError("the probe's requests ran before any load had arrived")
         scheduler.finished_recving_kv_req_ids.update({*names} - {"head"})
         return not scheduler.schedule().num_scheduled_tokens
 

@@ -24,6 +24,8 @@ def present() -> bool:
         for name in ("neighbour", "victim"):
             scheduler.add_request(probing.request(name, text, _UNIT))
         copies = scheduler.schedule().kv_cache_block_copies or ()
+        if not copies:
+            raise RuntimeError("the probe got no hit that ends inside a block")
         filled = {copy.dst_block_id for copy in copies}
         return any(copy.src_block_id in filled for copy in copies)
 

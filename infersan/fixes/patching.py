@@ -30,14 +30,9 @@ class Hook(NamedTuple):
     finds: Callable[..., "list[Hook]"] | None = None
 
 
-_added: list[tuple["Patches", Hook]] = []
-
-
-def is_hooked(callback: Callable[..., Any]) -> bool:
-    """For a probe that cannot run the function that its fix hooks."""
-    return any(
-        patches._active and callback in (hook.before, hook.after) for patches, hook in _added
-    )
+def with_stand_in(stand_in: Any, *hooks: Hook) -> list[Hook]:
+    """The hooks, and each once more on what a probe runs because it cannot run the real owner."""
+    return [*hooks, *(hook._replace(owner=stand_in, then=None) for hook in hooks)]
 
 
 class Patches:
@@ -49,7 +44,6 @@ class Patches:
         self._originals: list[tuple[Hook, Any]] = []
 
     def add(self, hook: Hook) -> None:
-        _added.append((self, hook))
         if isinstance(hook.owner, str):
             module, _, name = hook.owner.partition(":")
 

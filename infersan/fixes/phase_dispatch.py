@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from vllm.config import CUDAGraphMode
 
-from infersan.fixes import excerpts, v1_dispatch
+from infersan.fixes import excerpts, v1_dispatch, v1_step
 from infersan.fixes.patching import Hook
 from infersan.fixes.probing import Blank
 
@@ -22,8 +22,9 @@ class _Asked(Exception):
 
 
 def present() -> bool:
-    if (runner := _runner()) is None:
+    if not v1_step.exists():
         return False
+    runner = _runner()
     if not _takes_for_decodes(runner, computed=9):
         raise RuntimeError("the probe's true decodes took no decode graph")
     return _takes_for_decodes(runner, computed=0)

@@ -25,7 +25,7 @@ def present() -> bool:
         own.add_request(request)
         while request.num_computed_tokens <= request.num_prompt_tokens:
             if not own.schedule().num_scheduled_tokens:
-                return False
+                raise RuntimeError("the probe's decode was not scheduled ahead")
         running = own.kv_cache_manager.get_blocks("whole").blocks[1][-1]
         return running.block_hash is not None
 

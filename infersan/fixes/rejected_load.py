@@ -29,6 +29,8 @@ def present() -> bool:
             lost = {row.block_ids[0][1]} if row.num_computed_tokens else set()
             report = KVConnectorOutput(invalid_block_ids=lost)
             probing.complete(scheduler, step, 5, kv_connector_output=report)
+        if not lost:
+            raise RuntimeError("the probe got no cache hit to stand for a load")
         return not request.is_finished() and bool(request.num_output_placeholders)
 
 

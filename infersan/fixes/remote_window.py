@@ -8,6 +8,7 @@ the sender has freed that position's block too, or never stored it.
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from infersan.fixes import probing
 from infersan.fixes.patching import Hook
@@ -48,7 +49,7 @@ def _measure(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
         manager.get_num_skipped_tokens(end) // manager.block_size
         > manager.get_num_skipped_tokens(end - 1) // manager.block_size
         for manager in scheduler.kv_cache_manager.coordinator.single_type_managers
-        if not hasattr(manager, "cached_blocks_this_step")  # a recurrent state has no window
+        if not isinstance(manager, MambaManager)  # a recurrent state has no window
     )
     setattr(request, _SHORT, short)
 

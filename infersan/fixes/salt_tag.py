@@ -21,7 +21,13 @@ def present() -> bool:
         scheduler.add_request(probing.request("adapted", tokens, lora_request=adapter))
         scheduler.schedule()
         salted = probing.request("salted", tokens, cache_salt="name")
-        return probing.cached_tokens(scheduler, salted) > 0
+        if probing.cached_tokens(scheduler, salted):
+            return True
+        scheduler.add_request(probing.request("twin", tokens, cache_salt="name"))
+        scheduler.schedule()
+        if not probing.cached_tokens(scheduler, salted):
+            raise RuntimeError("the probe got no hit even with the same salt")
+        return False
 
 
 def hooks() -> list[Hook]:

@@ -8,11 +8,18 @@ from typing import Any
 
 import torch
 
-from infersan.fixes.patching import Hook, is_hooked
+from infersan.fixes.patching import Hook, with_stand_in
 from infersan.gating import sglang_load
 from infersan.gating.sglang_pools import Shelf
 
 _open: list["_Gate"] = []  # at most one: a process has one scheduler
+
+
+class _Scheduler(SimpleNamespace):
+    """Stands in for SGLang's, which cannot run a batch without a model."""
+
+    def run_batch(self, _batch: Any) -> float:
+        return float(sglang_load.runner_of(self).token_to_kv_pool.kv_buffer[0].sum())
 
 
 def present() -> bool:
@@ -26,18 +33,16 @@ def present() -> bool:
     vars(pool).update(device="cpu", start_layer=0, layer_num=1, kv_buffer=[buffer])
     pool.register_layer_transfer_counter(counter)
     runner = SimpleNamespace(token_to_kv_pool=pool)
-    scheduler = SimpleNamespace(tp_worker=SimpleNamespace(model_runner=runner))
-    if is_hooked(_after_step):
-        _before_step(scheduler, SimpleNamespace(hicache_consumer_index=0))
-    try:
-        return not pool.kv_buffer[0].sum()
-    finally:
-        _after_step()
+    scheduler = _Scheduler(tp_worker=SimpleNamespace(model_runner=runner))
+    is_early = not scheduler.run_batch(SimpleNamespace(hicache_consumer_index=0))
+    if _open:
+        raise RuntimeError("the gate outlived its step")
+    return is_early
 
 
 def hooks() -> list[Hook]:
     scheduler = "sglang.srt.managers.scheduler:Scheduler"
-    return [Hook(scheduler, "run_batch", before=_before_step, after=_after_step)]
+    return with_stand_in(_Scheduler, Hook(scheduler, "run_batch", _before_step, _after_step))
 
 
 def _before_step(scheduler: Any, batch: Any, *_: Any, **__: Any) -> None:

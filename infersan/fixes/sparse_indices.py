@@ -13,8 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.utils.torch_utils import _resolve_layer_name
 
-from infersan.fixes.patching import Hook, is_hooked
+from infersan.fixes import excerpts
+from infersan.fixes.patching import Hook, with_stand_in
+from infersan.fixes.probing import Blank
 
 # Importing either can initialise CUDA.
 _INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
@@ -22,30 +26,50 @@ _BUILDER = "vllm.v1.attention.backends.mla.indexer:DeepseekV32IndexerMetadataBui
 _OPERATOR = "sparse_attn_indexer"
 
 _libraries: list[Any] = []  # a registration ends with its library
+_tensor = functools.partial(torch.tensor, dtype=torch.int32, device="cpu")
+
+
+class _Indexer:
+    """Stands in for the operator, whose kernels need a GPU, and for its builder."""
+
+    @staticmethod
+    def sparse_attn_indexer(*_: Any) -> None:
+        """Leaves the indices as they are."""
+
+    @staticmethod
+    def _prepare_decode_tensors() -> tuple[torch.Tensor]:
+        return (_tensor([[2], [-1]]),)  # a token that may see two entries, and a row of padding
 
 
 def present() -> bool:
     """Whether a rejected token's index reaches the kernel that turns indices into slots, and that
     kernel is told nothing by which to know it."""
-    if is_hooked(_mask):
-        return False
     from vllm.v1.attention.backends.mla import sparse_utils
 
     convert = sparse_utils.triton_convert_req_index_to_global_index
     if re.search(r"seq_len|position|causal|bound", " ".join(inspect.signature(convert).parameters)):
         return False
-    tensor = functools.partial(torch.tensor, dtype=torch.int32, device="cpu")
-    indices = tensor([[0, 1, 5] + [-1] * 125])
+    indices = _tensor([[0, 1, 2] + [-1] * 125] * 3)
+    (lengths,) = _Indexer._prepare_decode_tensors()
+    chunk = Blank(token_start=2, cu_seqlen_ks=_tensor([5]), cu_seqlen_ke=_tensor([6]))
+    metadata = Blank(
+        decode=Blank(seq_lens=lengths), num_decode_tokens=2, prefill=Blank(chunks=[chunk])
+    )
+    call = {"k_cache_prefix": "layer", "topk_indices_buffer": indices, "topk_tokens": 128}
+    with override_forward_context(Blank(attn_metadata={"layer": metadata})):
+        _Indexer.sparse_attn_indexer(*(call.get(name, 0) for name in _parameters()))
     with mock.patch.object(sparse_utils, "_CONVERT_REQ_INDEX_TO_GLOBAL_INDEX_KERNEL") as kernel:
-        convert(tensor([0]), tensor([[1]]), indices, NUM_TOPK_TOKENS=128)
-    return bool(kernel.call_args.args[2].max() == 5)
+        convert(_tensor([0] * 3), _tensor([[1]]), indices, NUM_TOPK_TOKENS=128)
+    seen = kernel.call_args.args[2][:, :3].tolist()
+    return bool(seen != [[0, 1, -1], [-1, -1, -1], [0, -1, -1]] or lengths.min() < 0)
 
 
 def hooks() -> list[Hook]:
-    return [
+    return with_stand_in(
+        _Indexer,
         Hook(_INDEXER, _OPERATOR, after=_mask, then=_reach_callers),
         Hook(_BUILDER, "_prepare_decode_tensors", after=_clamp),
-    ]
+    )
 
 
 def _reach_callers(module: Any) -> None:
@@ -71,17 +95,19 @@ def _clamp(tensors: Any, *_: Any, **__: Any) -> None:
 
 @functools.cache
 def _parameters() -> list[str]:
-    return list(inspect.signature(getattr(sys.modules[_INDEXER], _OPERATOR)).parameters)
+    listed = excerpts.source(_INDEXER).partition(f"\ndef {_OPERATOR}(")[2].partition("\n)")[0]
+    if not (names := re.findall(r"^    (\w+):", listed, re.MULTILINE)):
+        raise LookupError(f"this release has no {_OPERATOR} in {_INDEXER}")
+    return names
 
 
 def _mask(_result: Any, *args: Any, **kwargs: Any) -> None:
-    module: Any = sys.modules[_INDEXER]
     call = dict(zip(_parameters(), args, strict=False), **kwargs)
-    layers = module.get_forward_context().attn_metadata
+    layers = get_forward_context().attn_metadata
     # A profile run has no metadata, and prefill context parallelism deals the rows out.
     if not isinstance(layers, dict) or call["use_pcp"]:
         return
-    metadata = layers[module._resolve_layer_name(call["k_cache_prefix"])]
+    metadata = layers[_resolve_layer_name(call["k_cache_prefix"])]
     indices = call["topk_indices_buffer"][:, : call["topk_tokens"]]
     if metadata.decode is not None and metadata.num_decode_tokens:
         _bound(indices, _decode_lengths(metadata.decode, metadata.num_decode_tokens))

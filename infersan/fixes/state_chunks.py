@@ -9,24 +9,33 @@ import weakref
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from infersan.fixes import probing
 from infersan.fixes.patching import Hook
 from infersan.fixes.probing import BLOCK
 
+_HALF = BLOCK // 2  # the smaller group's blocks, which are also what is hashed
+
 
 def present() -> bool:
-    half = BLOCK // 2  # the smaller group's blocks, which are also what is hashed
-    with probing.scheduler(
-        layers=("FullAttention", "Mamba"), unit=half, smallest=half
-    ) as scheduler:
-        request = probing.request("chunked", [1] * (2 * BLOCK - 1), half)
+    if _hit_and_state(smallest=BLOCK) != (BLOCK, BLOCK):
+        raise RuntimeError("the probe got no hit even on a state that was saved at a block's end")
+    hit, state = _hit_and_state(smallest=_HALF)
+    return hit == BLOCK != state
+
+
+def _hit_and_state(smallest: int) -> tuple[int, int]:
+    """A later request's hit, and where the chunk ended that reached the first block's end."""
+    layers = "FullAttention", "Mamba"
+    with probing.scheduler(layers=layers, unit=_HALF, smallest=smallest) as scheduler:
+        request = probing.request("chunked", [1] * (2 * BLOCK - 1), _HALF)
         scheduler.add_request(request)
-        for budget in half, BLOCK:
+        for budget in _HALF, BLOCK:
             scheduler.max_num_scheduled_tokens = budget
             probing.complete(scheduler, scheduler.schedule())
-        hit = probing.cached_tokens(scheduler, probing.request("later", [1] * (BLOCK + 2), half))
-        return bool(hit == BLOCK != request.num_computed_tokens)
+        later = probing.request("later", [1] * (BLOCK + 2), _HALF)
+        return probing.cached_tokens(scheduler, later), request.num_computed_tokens
 
 
 def hooks() -> list[Hook]:
@@ -37,7 +46,7 @@ def _align_to_states(_result: None, scheduler: Any, *_: Any, **__: Any) -> None:
     if not scheduler.need_mamba_block_aligned_split:
         return
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    sizes = {m.block_size for m in managers if hasattr(m, "cached_blocks_this_step")}  # recurrent
+    sizes = {m.block_size for m in managers if isinstance(m, MambaManager)}
     if len(sizes) != 1 or min(sizes) <= scheduler.cache_config.block_size:
         return
     of_states = copy.copy(scheduler.cache_config)

@@ -4,26 +4,33 @@ Verification leaves the state in the slot of the last accepted token. The V1 run
 kernels which that is only for rows that have drafts again; the others read the first slot.
 """
 
-import re
 from typing import Any
+from unittest import mock
 
-from infersan.fixes import excerpts, patching
-from infersan.fixes.patching import Hook
+from infersan.fixes import v1_step
+from infersan.fixes.patching import Hook, with_stand_in
 from infersan.fixes.v1_dispatch import RUNNER
-
-_ONLY_WITH_DRAFTS = r"use_spec_decode = len\(scheduler_output\.scheduled_spec_decode_tokens\) > 0"
-_COUNTS_WITHHELD = r"if use_spec_decode and isinstance\(\s*builder"
 
 
 def present() -> bool:
-    """The decision is spread over the runner's step, which cannot run without a model."""
-    text = excerpts.source(RUNNER)
-    decides_so = all(re.search(line, text) for line in (_ONLY_WITH_DRAFTS, _COUNTS_WITHHELD))
-    return decides_so and not patching.is_hooked(_verify_moved_states)
+    """Whether a row that has accepted a draft, and has none now, misses the verify kernel."""
+    if not v1_step.exists():
+        return False
+    runner, group = v1_step.runner(__name__), mock.MagicMock()
+    builder = group.get_metadata_builder.return_value
+    builder.__class__ = runner.scope["Mamba2AttentionMetadataBuilder"]
+    runner.attn_groups[1] = [group]
+    runner.input_batch.num_accepted_tokens_cpu[1] = 2
+    v1_step.prepare(runner)
+    told = (builder.build.call_args or group.build_metadata.call_args).kwargs
+    if "num_accepted_tokens" not in told:
+        return True
+    return bool(told["num_accepted_tokens"][1] != 2 or told["num_decode_draft_tokens_cpu"][1] < 0)
 
 
 def hooks() -> list[Hook]:
-    return [Hook(RUNNER, "_build_attention_metadata", before=_verify_moved_states)]
+    hook = Hook(RUNNER, "_build_attention_metadata", before=_verify_moved_states)
+    return with_stand_in(v1_step.runner_class(__name__), hook)
 
 
 def _verify_moved_states(runner: Any, *_: Any, **step: Any) -> dict[str, Any] | None:

@@ -41,6 +41,8 @@ if VLLM >= (0, 34):  # there is no V1 runner
     ABSENT |= {"phase-dispatch", "accepted-counts", "drafter-table"}
 if VLLM >= (0, 35):
     ABSENT |= {"state-chunks", "lapsed-lease"}
+if VLLM >= (0, 36):
+    ABSENT |= {"partial-hit", "rejected-load", "lone-shard"}
 OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
 
 
@@ -292,6 +294,28 @@ def test_hashes_from_a_front_end_are_replaced(fields):
     assert len(after) == len(sent) and not set(after) & set(sent)
 
 
+# remote-window
+
+
+def loads(layers, lengths):
+    """Which of these prompts are loaded, with the fix."""
+    assert install("remote-window")[0].applied
+    loaded = []
+    for length in lengths:
+        with probing.scheduler(layers=layers) as scheduler:
+            scheduler.connector = probing.Connector()
+            scheduler.add_request(probing.request("loaded", [1] * length))
+            loaded.append(not scheduler.schedule().num_scheduled_tokens)
+    return loaded
+
+
+def test_only_a_window_that_falls_short_declines_a_load_and_no_recurrent_state_does():
+    short = probing.BLOCK + probing.WINDOW - 1
+    lengths = short - 1, short, short + 1, short + 2
+    assert isolated(loads, ("SlidingWindow",), lengths) == [True, False, True, True]
+    assert isolated(loads, ("FullAttention", "Mamba"), lengths) == [True] * 4
+
+
 # The mechanism
 
 
@@ -374,6 +398,12 @@ def install_twice():
     first = install(*OF_VLLM)
     once = patched_names()
     return first, install(*OF_VLLM), patched_names() == once, [line.msg for line in logged]
+
+
+def test_every_other_probe_can_tell_that_its_defect_is_absent():
+    states = isolated(install, *(name for name in FIXES if name in {*OF_VLLM, *ABSENT}))
+    reasons = {state.name: state.reason for state in states if not state.applied}
+    assert {name for name, why in reasons.items() if "is absent" in why} == ABSENT, reasons
 
 
 def test_install_is_quiet_states_the_cost_and_can_be_repeated():

@@ -23,6 +23,7 @@ from lab.versions import VLLM
 NEEDS_HOSTS = pytest.mark.skipif(bool(hosts.obstacle()), reason=hosts.obstacle())
 NEEDS_V1 = pytest.mark.skipif(VLLM >= (0, 34), reason="the case runs on the V1 runner")
 ONLY_0_30 = pytest.mark.skipif(VLLM > (0, 30), reason="later releases lack the defect")
+BEFORE_0_36 = pytest.mark.skipif(VLLM >= (0, 36), reason="the defect is repaired upstream")
 NO_DEADLINE = pytest.mark.skipif(VLLM >= (0, 35), reason="it checks the lease itself")
 ARRIVE_BY, LOADED = "infersan_arrive_by", "vllm:external_prefix_cache_hits_total"
 DEFECTS = [
@@ -34,13 +35,21 @@ DEFECTS = [
         accepted_counts.permuted_twice, "accepted-counts", "state.continuity", False, marks=NEEDS_V1
     ),
     pytest.param(nixl.lapsed_lease, "lapsed-lease", "transfer.lease", False, marks=NO_DEADLINE),
-    (loads.device_not_rewound, "rejected-load", "step.inputs", False),
-    (loads.placeholders_kept, "rejected-load", "transfer.outcome", True),
+    pytest.param(
+        loads.device_not_rewound, "rejected-load", "step.inputs", False, marks=BEFORE_0_36
+    ),
+    pytest.param(
+        loads.placeholders_kept, "rejected-load", "transfer.outcome", True, marks=BEFORE_0_36
+    ),
     pytest.param(
         recurrent.smaller_group, "state-chunks", "state.continuity", False, marks=NEEDS_V1
     ),
     pytest.param(
-        ranks.layout_guessed, "lone-shard", "collective.agreement", False, marks=NEEDS_HOSTS
+        ranks.layout_guessed,
+        "lone-shard",
+        "collective.agreement",
+        False,
+        marks=[NEEDS_HOSTS, BEFORE_0_36],
     ),
 ]
 

@@ -1,0 +1,23 @@
+"""SGLang's `layer-gate` is undone if it is installed and does not work."""
+
+from unittest import mock
+
+import pytest
+
+from infersan import fixes
+from infersan.fixes import sglang_layer_gate
+from lab.isolate import isolated
+
+
+@pytest.mark.parametrize("broken", ["fetched", "_through", "open", None])
+def test_only_a_gate_that_waits_is_applied(broken):
+    def install():
+        if broken:
+            setattr(sglang_layer_gate._Gate, broken, mock.Mock(return_value=None))
+        states = []
+        fixes.install(["layer-gate"], states.append, engine="sglang")
+        return states
+
+    (state,) = isolated(install)
+    assert state.applied == (not broken)
+    assert not broken or "the fix did not work" in state.reason
