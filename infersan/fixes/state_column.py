@@ -21,6 +21,7 @@ def present() -> bool:
     builder.__class__ = runner.scope["Mamba2AttentionMetadataBuilder"]
     runner.attn_groups[1] = [group]
     runner.input_batch.num_accepted_tokens_cpu[1] = 2
+    runner.num_decode_draft_tokens.np.fill(-1)  # as a step of prefills leaves it
     v1_step.prepare(runner)
     told = (builder.build.call_args or group.build_metadata.call_args).kwargs
     if "num_accepted_tokens" not in told:
