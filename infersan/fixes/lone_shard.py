@@ -20,7 +20,7 @@ _MODEL = "vllm.model_executor.models.deepseek_v2:DeepseekV2Model"
 _ALL_GATHER = "tensor_model_parallel_all_gather"
 
 
-class _ShardingLayer(torch.nn.Module):
+class _ShardingLayer(torch.nn.Module):  # type: ignore[misc]
     """On the second of two ranks, whose share of one token is a row of padding."""
 
     use_sequence_parallel_moe = True
