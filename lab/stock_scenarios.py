@@ -146,7 +146,7 @@ _FIRST, _EARLY, _HAS_V1 = VLLM == (0, 30), VLLM < (0, 32), VLLM < (0, 34)
 _STATE = "state.continuity"
 _NO_DRAFTS = no_drafts_after_accepted_ones
 DEFECTS = {
-    "chained-copy": Defect(chained_copy, "partial-hit", "kv.written"),
+    "chained-copy": Defect(chained_copy, "partial-hit", "kv.written", VLLM < (0, 36)),
     "whole-prompt": Defect(state_of_a_whole_prompt, "prompt-state", _STATE, _EARLY),
     "reused-id": Defect(reused_id, "id-reuse", "step.inputs"),
     "salt": Defect(salt_like_an_adapter, "salt-tag", "kv.identity", _FIRST),
