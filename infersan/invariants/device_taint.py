@@ -13,8 +13,9 @@ def suspects(ledger: Ledger, victims: list[Sequence], step: Dispatched) -> list[
     """
     suspect: set[BlockId] = set()
     sound: set[BlockId] = set()
+    named = set(victims)
     for sequence, start in zip(step.rows.sequences, step.starts, strict=True):
-        (suspect if sequence in victims else sound).update(_in_reach(ledger, sequence, start))
+        (suspect if sequence in named else sound).update(_in_reach(ledger, sequence, start))
     for victim in victims:
         suspect.update(ledger.blocks.written_by(victim, 0))
     return sorted(suspect - sound - {ledger.layout.null_block})

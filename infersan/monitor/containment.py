@@ -1,19 +1,17 @@
 """What `INFERSAN=contain` does about a corruption."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from infersan.events import BlockId, Finding, Origin, RequestId
+from infersan.events import BlockId, Finding, RequestId
 from infersan.invariants.ledger import Ledger
 from infersan.invariants.rule import quoted
 from infersan.invariants.sequence import Sequence
 from infersan.invariants.transit import Transit
+from infersan.monitor.retries import Retries, Retry
 from infersan.records import Action
 
-RECOMPUTES_PER_REQUEST = 2
-RECOMPUTES_PER_MINUTE = 1024
+_CANNOT = "the engine cannot recompute a request in this state"
 
 
 class Levers(Protocol):
@@ -25,8 +23,12 @@ class Levers(Protocol):
     def mend_pool(self) -> None:
         """Make the pool's reference counts cover its tables, so that releasing blocks is safe."""
 
-    def recompute(self, request: RequestId, *, use_cache: bool) -> bool:
-        """Drop the request's KV and its tokens in flight, and queue it again. False if it can't."""
+    def holds(self, request: RequestId, blocks: set[BlockId]) -> bool:
+        """Whether the engine has all of these in the request's tables."""
+
+    def recompute(self, retries: list[Retry]) -> Collection[RequestId]:
+        """Drop each request's KV and its tokens in flight, and queue them again in this order.
+        Returns those for which it can't."""
 
     def fail(self, request: RequestId) -> None:
         """End the request with an error to its client, in place of any token not yet sent."""
@@ -36,6 +38,9 @@ class Levers(Protocol):
 
     def discard_load(self, request: RequestId) -> bool:
         """Have a waiting request computed here once its load has ended. False if it is too late."""
+
+    def count_as_loaded(self, request: RequestId, start: int, end: int) -> None:
+        """Have the request's usage say what it would have, had these positions been loaded."""
 
     def pin(self, blocks: Collection[BlockId]) -> None:
         """Keep the pool from handing out these blocks, whoever frees them."""
@@ -57,31 +62,38 @@ class Containment:
     def __init__(self, ledger: Ledger, levers: Levers) -> None:
         self._ledger = ledger
         self.levers = levers
-        self._recent: deque[float] = deque(maxlen=RECOMPUTES_PER_MINUTE)
-        self._said_exhausted = False
+        self._retries = Retries(ledger, levers.is_open)
+        self._mended = -1  # the step
 
     def contain(self, finding: Finding, affected: list[Sequence], blocks: set[BlockId]) -> Outcome:
+        """Adds to `affected` any other request that it fails."""
+        parts, reasons = [], []
+        action: Action = "reported"
+        struck = [s for s in affected if not s.action and self._is_current(s)]
         if finding.invariant == "kv.ownership":
-            self.levers.mend_pool()
+            if self._mended != self._ledger.step or not finding.taints:
+                self.levers.mend_pool()
+                self._mended = self._ledger.step
+            if not finding.taints and len(left := self._unrepaired(struck)) < len(struck):
+                parts.append("took what was freed back before anything overwrote it")
+                struck, action = left, "repaired"
         # A kernel that masks by multiplying passes a NaN on to a block's next user.
         scrubs = finding.invariant == "device.finite" and blocks and self.levers.scrub(blocks)
-        reasons = []
-        for sequence in affected:
-            if finding.remedy == "fail":
-                # A late finding may name a request that has had its whole answer.
-                if finding.starts is None or self.levers.is_open(sequence.request):
-                    self._fail(sequence)
-            elif not sequence.action and self._is_current(sequence):
-                reasons.append(self._recompute_or_fail(sequence, finding))
+        if finding.remedy != "fail":
+            reasons = self._recompute_or_fail(struck, finding, affected)
+        for sequence in affected if finding.remedy == "fail" else ():
+            # A late finding may name a request that has had its whole answer.
+            if finding.starts is None or self.levers.is_open(sequence.request):
+                self._fail(sequence)
         # Last, because an engine may publish more of a request's blocks as it releases them.
         evicted = self.levers.evict(blocks)
 
         if evicted and isinstance(evicted, int):
             evicted = f"evicted {evicted} block{'' if evicted == 1 else 's'}"
-        parts = [str(evicted)] if evicted else []
+        if evicted:
+            parts.append(str(evicted))
         if scrubs:
             parts.append(f"zeroed {len(blocks)} block{'' if len(blocks) == 1 else 's'}")
-        action: Action = "reported"
         taken: Action
         for taken in ("recomputed", "failed"):
             if names := [sequence.name for sequence in affected if sequence.action == taken]:
@@ -100,11 +112,13 @@ class Containment:
             return Outcome("reported", "")  # the producer may only be busy
         reason: str | None = ""
         if finding.severity == "corruption":
+            reason = self._retries.refuses_load(request, transit.origin)
             # One that was never issued has been refused.
-            reason = self._recompute(
-                transit.origin, lambda: not transit.step or self.levers.discard_load(request)
-            )
+            if reason is None and transit.step and not self.levers.discard_load(request):
+                reason = _CANNOT
         if reason is None:
+            transit.origin.recomputed += 1
+            self.levers.count_as_loaded(request, transit.start, transit.end)
             return Outcome("recomputed", f"dropped the load and recomputed {name} here")
         self.levers.fail(request)
         return Outcome("failed", f"failed {name}" + (f" ({reason})" if reason else ""))
@@ -114,36 +128,49 @@ class Containment:
         successor = self._ledger.live.get(sequence.request, sequence)
         return successor is sequence and self.levers.is_open(sequence.request)
 
-    def _recompute_or_fail(self, sequence: Sequence, finding: Finding) -> str:
-        """Returns why the request failed, if that is worth saying."""
-        # A connector may have stored the bad blocks, beyond the reach of eviction.
-        use_cache = finding.remedy == "recompute" and not (
-            sequence.origin.recomputed or self._ledger.layout.has_loads
-        )
-        reason = self._recompute(
-            sequence.origin, lambda: self.levers.recompute(sequence.request, use_cache=use_cache)
-        )
-        if reason is None:
-            sequence.action = "recomputed"
-        else:
-            self._fail(sequence)
-        return reason or ""
+    def _unrepaired(self, holders: list[Sequence]) -> list[Sequence]:
+        """A block that was freed and not handed out still has its data. It is safe again if the
+        engine's tables have it, since the mended pool then counts it for as long as they do."""
+        left = []
+        for sequence in holders:
+            blocks: set[BlockId] = set()
+            for g, _ in self._ledger.blocks.groups:
+                blocks.update(sequence.tables[g][sequence.held_from[g] :])
+            if self.levers.holds(sequence.request, blocks - {self._ledger.layout.null_block}):
+                sequence.cause = ""  # it carries on, so the same fault again would be news
+            else:
+                left.append(sequence)
+        return left
 
-    def _recompute(self, origin: Origin, lever: Callable[[], bool]) -> str | None:
-        """Within the budgets. Returns None if it was done, or else what is worth saying."""
-        now = time.monotonic()
-        if origin.recomputed >= RECOMPUTES_PER_REQUEST:
-            return f"the fault came back after {RECOMPUTES_PER_REQUEST} recomputations"
-        if len(self._recent) == self._recent.maxlen and now - self._recent[0] < 60:
-            said, self._said_exhausted = self._said_exhausted, True
-            spent = f"the engine's {RECOMPUTES_PER_MINUTE} recomputations a minute are spent"
-            return "" if said else spent
-        if not lever():
-            return "the engine cannot recompute a request in this state"
-        origin.recomputed += 1
-        self._recent.append(now)
-        self._said_exhausted = False
-        return None
+    def _recompute_or_fail(
+        self, struck: list[Sequence], finding: Finding, affected: list[Sequence]
+    ) -> list[str]:
+        """Returns why requests failed."""
+        named = set(finding.requests)
+        sources = {source for sequence in struck for source, _ in sequence.sources}
+        has_culprit = any(sequence.request in named for sequence in struck)
+        plans = {
+            sequence: self._retries.plan(
+                sequence,
+                finding,
+                blamed=sequence.request in named or not has_culprit,
+                is_source=sequence in sources,
+            )
+            for sequence in sorted(struck, key=lambda sequence: sequence.serial)
+        }
+        refused = set(self.levers.recompute([p for p in plans.values() if isinstance(p, Retry)]))
+        reasons = []
+        for sequence, plan in plans.items():
+            if isinstance(plan, Retry) and sequence.request not in refused:
+                sequence.action = "recomputed"
+                sequence.origin.recomputed += 1
+            else:
+                reasons.append(_CANNOT if isinstance(plan, Retry) else plan)
+                self._fail(sequence)
+        while self._retries.hopeless:
+            affected.append(self._retries.hopeless.pop())
+            self._fail(affected[-1])
+        return reasons
 
     def _fail(self, sequence: Sequence) -> None:
         self.levers.fail(sequence.request)

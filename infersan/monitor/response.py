@@ -32,6 +32,8 @@ class Response:
         self._ledger = ledger
         self._identity = identity
         self._numbers = itertools.count(1)
+        self._lineage: lineage.Lineage | None = None
+        self._rows: tuple[int, dict[RequestId, Sequence]] = -1, {}  # of one step
         self.containment = None
         if monitor.settings.mode is Mode.CONTAIN:
             self.containment = Containment(ledger, levers)
@@ -96,7 +98,9 @@ class Response:
         self._revise(violation)
 
     def _victims(self, finding: Finding, step: Dispatched) -> list[Sequence]:
-        rows = step.rows.by_request()
+        if self._rows[0] != step.step:
+            self._rows = step.step, step.rows.by_request()
+        rows = self._rows[1]
         sequences = (rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
         return [sequence for sequence in sequences if sequence]
 
@@ -104,9 +108,10 @@ class Response:
         self, finding: Finding, victims: list[Sequence]
     ) -> tuple[list[Sequence], bool, Outcome | None]:
         """Returns who is affected, whether that is news, and what was done."""
-        sound = {s for s in self._ledger.open_sequences() if s.bad_from == SOUND}
-        affected, blocks = lineage.condemn(self._ledger, finding, victims)
-        news = [s for s in affected if s in sound and _is_news(finding, s)]
+        if not (self._lineage and self._lineage.is_current):
+            self._lineage = lineage.Lineage(self._ledger)
+        affected, were_sound, blocks = self._lineage.condemn(finding, victims)
+        news = [sequence for sequence in were_sound if _is_news(finding, sequence)]
         for sequence in news:
             sequence.cause = finding.invariant
         outcome = self.containment.contain(finding, affected, blocks) if self.containment else None
@@ -121,7 +126,8 @@ class Response:
     ) -> None:
         names = [*violation.requests, *(sequence.name for sequence in affected)]
         violation.requests = list(dict.fromkeys(names))
-        if others := [s.name for s in affected if s not in victims]:
+        named = set(victims)
+        if others := [s.name for s in affected if s not in named]:
             violation.details = [*violation.details, f"{quoted(others)} read the same data"]
         if outcome:
             violation.action, violation.action_detail = outcome

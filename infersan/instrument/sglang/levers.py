@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 from infersan.events import BlockId, RequestId
+from infersan.monitor.retries import Retry
 
 MESSAGE = "infersan stopped this request: its answer would have been computed from corrupt data"
 # Begins the message of the abort that carries an order. A client cannot choose such a message.
@@ -62,8 +63,11 @@ class SchedulerLevers:
             self._pending()["retire"] = True
         return "retired the prefix cache" if is_suspect else ""
 
-    def recompute(self, request: RequestId, *, use_cache: bool) -> bool:
+    def holds(self, request: RequestId, blocks: set[BlockId]) -> bool:
         return False
+
+    def recompute(self, retries: list[Retry]) -> Collection[RequestId]:
+        return [retry.request for retry in retries]
 
     def discard_load(self, request: RequestId) -> bool:
         return False
@@ -72,6 +76,8 @@ class SchedulerLevers:
         return False
 
     def mend_pool(self) -> None: ...
+
+    def count_as_loaded(self, request: RequestId, start: int, end: int) -> None: ...
 
     def pin(self, blocks: Collection[BlockId]) -> None: ...
 

@@ -3,6 +3,9 @@
 import time
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
+from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import Any
 
 from infersan.events import BlockId, RequestId
@@ -10,6 +13,10 @@ from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.device_scrub import Scrubber
 from infersan.instrument.vllm.failures import Failures
+from infersan.instrument.vllm.namespaces import Rehasher
+from infersan.monitor.retries import Retry
+
+_ID = attrgetter("block_id")
 
 
 class SchedulerLevers:
@@ -17,8 +24,9 @@ class SchedulerLevers:
 
     def __init__(self, scheduler: Any, failures: Failures, scrub_guard: Guard) -> None:
         self._scheduler = scheduler
-        self._scrubber = Scrubber(scheduler, self, scrub_guard)
+        self.scrubber = Scrubber(scheduler, scrub_guard)
         self._failures = failures
+        self._rehasher = Rehasher()
 
     def is_open(self, request: RequestId) -> bool:
         found = self._scheduler.requests.get(request)
@@ -28,43 +36,60 @@ class SchedulerLevers:
         # Otherwise the second holder's release takes a count below zero, and the engine asserts.
         cache = self._scheduler.kv_cache_manager
         pool = cache.block_pool
-        references = Counter(
-            block.block_id
-            for manager in cache.coordinator.single_type_managers
-            if manager.block_pool is pool
-            for table in manager.req_to_blocks.values()
-            for block in table
-            if not block.is_null
-        )
-        for block_id, count in references.items():
+        tables = [blocks for _, blocks in self._scheduler.deferred_frees]
+        managers = self._managers()
+        if len(managers) < len(cache.coordinator.single_type_managers):
+            tables = []  # they may be of a host tier, whose ids are its own
+        for manager in managers:
+            tables += manager.req_to_blocks.values()
+        for block_id, count in Counter(map(_ID, chain.from_iterable(tables))).items():
             block = pool.blocks[block_id]
-            if block.prev_free_block is not None:
-                pool.free_block_queue.remove(block)
-            block.ref_cnt = max(block.ref_cnt, count)
+            if not block.is_null:
+                if block.prev_free_block is not None:
+                    pool.free_block_queue.remove(block)
+                block.ref_cnt = max(block.ref_cnt, count)
 
-    def recompute(self, request: RequestId, *, use_cache: bool) -> bool:
-        from vllm.v1.request import RequestStatus
+    def holds(self, request: RequestId, blocks: set[BlockId]) -> bool:
+        tables = (manager.req_to_blocks.get(request, ()) for manager in self._managers())
+        return blocks.issubset(map(_ID, chain.from_iterable(tables)))
 
-        scheduler = self._scheduler
-        found = scheduler.requests[request]
-        if compat.loses_prompt_logprobs(scheduler, found) or compat.may_lack_media(
-            scheduler, found
-        ):
-            return False
-        if found.status == RequestStatus.RUNNING:
-            scheduler.running.remove(found)
-            scheduler._preempt_request(found, time.monotonic(), drop_stale_output=True)
-        elif found.status == RequestStatus.PREEMPTED:
-            found.drop_stale_output = True  # it holds no KV, but its last step is still to deliver
-        else:
-            return False
-        compat.forget_last_step(scheduler, request)
-        if not use_cache:
-            compat.skip_prefix_cache(found)
-        return True
+    def _managers(self) -> list[Any]:
+        cache = self._scheduler.kv_cache_manager
+        managers = cache.coordinator.single_type_managers
+        return [manager for manager in managers if manager.block_pool is cache.block_pool]
+
+    def recompute(self, retries: list[Retry]) -> Collection[RequestId]:
+        scheduler, refused = self._scheduler, []
+        requests = {scheduler.requests[retry.request]: retry for retry in retries}
+        for request in [*requests]:
+            if (
+                request.status.name not in ("RUNNING", "PREEMPTED")
+                or compat.loses_prompt_logprobs(scheduler, request)
+                or compat.may_lack_media(scheduler, request)
+            ):
+                refused.append(requests.pop(request).request)
+        if len(requests) > 1:
+            scheduler.running[:] = filterfalse(requests.__contains__, scheduler.running)
+        for request, retry in reversed(requests.items()):  # each goes to the head of the queue
+            if request.status.name == "RUNNING":
+                if len(requests) == 1:
+                    scheduler.running.remove(request)
+                scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            else:  # it holds no KV, but its last step is still to deliver
+                request.drop_stale_output = True
+            compat.forget_last_step(scheduler, retry.request)
+            _allow_cache(request, retry.use_cache)
+            if retry.namespace:
+                size = scheduler.kv_cache_manager.block_pool.hash_block_size
+                self._rehasher.rehash(request, retry.namespace, size)
+        return refused
 
     def fail(self, request: RequestId) -> None:
         self._failures.fail(request)
+
+    def refuse(self, request: RequestId, message: str) -> None:
+        """End a request with an error that is its client's own."""
+        self._failures.fail(request, message)
 
     def evict(self, blocks: Collection[BlockId]) -> int:
         pool = self._scheduler.kv_cache_manager.block_pool
@@ -83,9 +108,17 @@ class SchedulerLevers:
             scheduler.recompute_kv_load_failures = policy
         return request in scheduler.failed_recving_kv_req_ids
 
+    def count_as_loaded(self, request: RequestId, start: int, end: int) -> None:
+        found = self._scheduler.requests[request]
+        if (stats := found.prefill_stats) and not found.num_preemptions:
+            stats.set(found.num_prompt_tokens, start, min(end, found.num_prompt_tokens) - start)
+            # Out of the scheduler's reach, which would count again when it admits the request.
+            found.prefill_stats, found.take_prefill_stats = None, partial(next, iter([stats]), None)
+
     def pin(self, blocks: Collection[BlockId]) -> None:
-        self.mend_pool()
         pool = self._scheduler.kv_cache_manager.block_pool
+        if any(pool.blocks[block].ref_cnt <= 0 for block in blocks):
+            self.mend_pool()
         pool.touch([pool.blocks[block] for block in blocks])
 
     def unpin(self, blocks: Collection[BlockId]) -> None:
@@ -93,5 +126,13 @@ class SchedulerLevers:
         pool.free_blocks([pool.blocks[b] for b in blocks if pool.blocks[b].ref_cnt > 0])
 
     def scrub(self, blocks: Collection[BlockId]) -> bool:
-        self._scrubber.add(blocks)
+        self.scrubber.add(blocks)
         return True
+
+
+def _allow_cache(request: Any, allowed: bool) -> None:
+    """As far as the request's own parameters do."""
+    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
+        request.prefix_cache_hit_limit = request.get_prefix_cache_hit_limit() if allowed else 0
+    else:
+        request.skip_reading_prefix_cache = not allowed or request.get_skip_reading_prefix_cache()
