@@ -1,21 +1,39 @@
 """device.finite: real rows of the logits hold no NaN or +inf. Masked tokens are -inf on purpose."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from infersan.events import Finding
+from infersan.events import Finding, Orders, RequestId
 from infersan.events.device import NonFinite
 from infersan.invariants.device_findings import if_news
 from infersan.invariants.rule import Handler, Rule, quoted
 
+_STEPS_KEPT = 64
+
 
 class DeviceFinite(Rule):
+    """A request whose client sent embeddings that are not finite is excused."""
+
     name = "device.finite"
 
+    def __init__(self, count: Callable[[int], None]) -> None:
+        super().__init__(count)
+        self._excused: dict[int, list[RequestId]] = {}  # by step
+
     def handlers(self) -> Mapping[type, Handler]:
-        return {NonFinite: self.on_logits}
+        return {Orders: self.on_orders, NonFinite: self.on_logits}
+
+    def on_orders(self, orders: Orders) -> list[Finding]:
+        if orders.stamp.excused:
+            self._excused[orders.stamp.step] = orders.stamp.excused
+            if len(self._excused) > _STEPS_KEPT:
+                del self._excused[next(iter(self._excused))]
+        return []
 
     def on_logits(self, seen: NonFinite) -> list[Finding]:
-        rows = [seen.look.rows[index] for index in seen.rows]
+        excused = set(self._excused.get(seen.look.step, ()))
+        rows = [row for i in seen.rows if (row := seen.look.rows[i]).request not in excused]
+        if not rows or (excused and not seen.by_row):
+            return []
         finding = Finding(
             self.name,
             [row.request for row in rows],
