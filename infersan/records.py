@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 Severity = Literal["corruption", "hazard", "stall"]
-Action = Literal["reported", "recomputed", "failed"]
+Action = Literal["reported", "repaired", "recomputed", "failed"]
 Phase = Literal["prefill", "decode", "verify", "mixed", "empty"]
 RunKind = Literal["live", "warmup", "capture", "dummy"]
 TransferEvent = Literal["issued", "landed", "failed", "credited", "read"]

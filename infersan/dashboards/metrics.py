@@ -56,7 +56,9 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
             ({"rule": rule, "severity": severity}, number)
             for (rule, severity), number in violations.items()
         ],
-        "infersan_containments": _by("action", ("recomputed", "failed"), totals.actions),
+        "infersan_containments": _by(
+            "action", ("repaired", "recomputed", "failed"), totals.actions
+        ),
         "infersan_tokens_escaped": [({}, totals.tokens_escaped)],
         "infersan_steps": [({}, counters["steps"])],
         "infersan_checks": _by("rule", catalog.RULES, family(counters, "checks/")),

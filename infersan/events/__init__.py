@@ -141,6 +141,7 @@ class Stamp(Struct, array_like=True, gc=False):
     eager: bool = False  # run it without a graph
     shadow: bool = False  # run it both ways
     unanimous: bool = False  # every rank has said that it can; a lone rank needs no such word
+    excused: list[RequestId] | None = None  # rows whose own input is not finite
 
 
 class Enrolment(Struct):

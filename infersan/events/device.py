@@ -54,6 +54,7 @@ class Unsaved(Struct):
 class NonFinite(Struct):
     look: Look
     rows: list[int]
+    by_row: bool = True  # or the host cannot tell whose logits they are, and names all
 
 
 class Dangling(Struct):

@@ -119,7 +119,8 @@ def test_a_fault_is_contained_and_leaves_the_cache_clean(case, runner):
     run = trial(functools.partial(scenario, case, control=False), "contain", runner.env)
     right, results, later = run.value
     assert run.violations[0]["invariant"] == case.rule
-    assert ("failed" if case.fails else "recomputed") in {v["action"] for v in run.violations}
+    healed = "repaired" if case.fault is scheduler.freed_while_running else "recomputed"
+    assert ("failed" if case.fails else healed) in {v["action"] for v in run.violations}
     assert "reported" not in {violation["action"] for violation in run.violations}
     assert all(violation["tokens_escaped"] == 0 for violation in run.violations)
 

@@ -19,7 +19,7 @@ from infersan.events import (
     StateCalls,
     Verdict,
 )
-from infersan.monitor import containment
+from infersan.monitor import retries
 from infersan.monitor.process import Monitor
 from infersan.monitor.replica import Replica
 from infersan.records import FixState
@@ -53,9 +53,9 @@ class Levers:
     def mend_pool(self):
         pass
 
-    def recompute(self, request, *, use_cache):
-        self.recomputed.append(request)
-        return True
+    def recompute(self, retries):
+        self.recomputed += [retry.request for retry in retries]
+        return []
 
     def fail(self, request):
         self.failed.append(request)
@@ -272,9 +272,10 @@ def test_containment_reaches_children_and_grandchildren_and_no_one_else(tmp_path
 
 
 def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(containment, "RECOMPUTES_PER_MINUTE", 2)
+    monkeypatch.setattr(retries, "FAULTS_PER_MINUTE", 2)
     engine = Engine(tmp_path, mode=Mode.CONTAIN)
-    engine.send(*[(f"r{i}", TEXT[:5], 4, [2 * i + 1, 2 * i + 2]) for i in range(4)])
+    for i in range(4):
+        engine.send((f"r{i}", TEXT[:5], 4, [2 * i + 1, 2 * i + 2]))
     assert (engine.levers.recomputed, engine.levers.failed) == (["r0", "r1"], ["r2", "r3"])
     details = [violation.action_detail for violation in read(tmp_path)[0].violations]
     assert ["a minute are spent" in detail for detail in details] == [False, False, True, False]

@@ -10,6 +10,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
 from infersan.instrument.torch import around
 from infersan.instrument.vllm import (
+    client_inputs,
     compat,
     front_end,
     parallel,
@@ -58,6 +59,7 @@ def install(monitor: Monitor) -> None:
 def targets(monitor: Monitor) -> list[tuple[str, str, Wrapper, list[str]]]:
     """Module, name, wrapper and the rules that rest on it. `infersan doctor` reads this too."""
     origins = Guard(monitor, "the hook on new requests", ["kv.identity"])
+    embeddings = Guard(monitor, "the look at clients' embeddings", [client_inputs.RULE])
 
     def after(attach: Callable[[Monitor, Any], None], where: str, rules: list[str]) -> Any:
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
@@ -67,11 +69,12 @@ def targets(monitor: Monitor) -> list[tuple[str, str, Wrapper, list[str]]]:
 
         return wrapper
 
-    def preprocess(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def preprocess(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
         incoming = args[0] if args else kwargs.get("request")
         arrival = origins(requests.Arrival, incoming)
         result = wrapped(*args, **kwargs)
         origins(requests.remember, result, arrival)
+        embeddings(client_inputs.inspect, core, result)
         return result
 
     def rpc(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:

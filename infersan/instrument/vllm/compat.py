@@ -52,13 +52,6 @@ def split_resumed(
     return ids, starts, blocks, [row for row in rows if row[0] in resumed]
 
 
-def skip_prefix_cache(request: Any) -> None:
-    if hasattr(request, "prefix_cache_hit_limit"):  # 0.35
-        request.prefix_cache_hit_limit = 0
-    else:
-        request.skip_reading_prefix_cache = True
-
-
 def loses_prompt_logprobs(scheduler: Any, request: Any) -> bool:
     """The V1 runner computes them once, and they are in an output that would be dropped."""
     wanted = request.sampling_params and request.sampling_params.prompt_logprobs is not None
@@ -79,14 +72,14 @@ def forget_last_step(scheduler: Any, request_id: str) -> None:
     getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request_id)
 
 
-def explain_error(output: Any, message: str) -> None:
+def explain_error(output: Any, message: str, is_invalid: bool = False) -> None:
     """A failed request says why: in 0.35 by a field of its own, earlier by `raise_our_errors`."""
     if hasattr(output, "error"):
         from vllm.outputs import RequestError
 
-        output.error = RequestError(code=_OURS, message=message)
+        output.error = RequestError("validation_error" if is_invalid else _OURS, message)
     else:
-        output.stop_reason = _OURS
+        output.stop_reason = f"{_OURS}: {message}" if is_invalid else _OURS
 
 
 def raise_our_errors(put: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -94,11 +87,14 @@ def raise_our_errors(put: Any, _: Any, args: Any, kwargs: Any) -> Any:
     token is taken for an empty chunk, and ends as if it had succeeded."""
     completions = getattr(args[0], "outputs", None) if args else None
     for completion in completions if isinstance(completions, list) else ():
-        if (
-            getattr(completion, "stop_reason", None) == _OURS
-            and completion.finish_reason == "error"
-        ):
-            return put(RuntimeError("infersan withheld a corrupted answer"))
+        if getattr(completion, "finish_reason", None) == "error":
+            whose, _, invalid = str(completion.stop_reason).partition(": ")
+            if whose == _OURS and invalid:
+                from vllm.exceptions import VLLMValidationError
+
+                return put(VLLMValidationError(invalid))
+            if whose == _OURS:
+                return put(RuntimeError("infersan withheld a corrupted answer"))
     return put(*args, **kwargs)
 
 

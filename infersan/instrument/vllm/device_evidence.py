@@ -27,7 +27,7 @@ def events(
         if logit_edges is not None:
             owners = {bisect_right(logit_edges, row) - 1 for row in rows}
             rows = sorted(owners) if len(logit_edges) else [*range(len(look.rows))]
-        made.append(NonFinite(look, rows))
+        made.append(NonFinite(look, rows, logit_edges is None or len(logit_edges) > 0))
     if indices := {t: (found[at.INDEXED_AT][t], index) for t, index in found[at.INDEX].items()}:
         made.append(Dangling(look, indices, ratio))
     return made

@@ -47,7 +47,7 @@ class Failures:
                 if message := self.untold.pop(output.request_id, None):
                     if output.finish_reason is None or output.finish_reason.name != "ERROR":
                         self._withhold(batch, place)
-                    compat.explain_error(batch.outputs[place], message)
+                    compat.explain_error(batch.outputs[place], message, message != WITHHELD)
         self.untold = {r: message for r, message in self.untold.items() if r in self._ended}
 
     def _withhold(self, batch: Any, place: int) -> None:

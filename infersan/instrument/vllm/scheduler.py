@@ -8,6 +8,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, connector, layout, relay
+from infersan.instrument.vllm.client_inputs import ClientInputs
 from infersan.instrument.vllm.failures import Failures
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.parallel import is_parallel
@@ -73,6 +74,7 @@ class SchedulerWatch:
         self._watchdog = Watchdog(monitor, self.replica, self.queues)
         self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
         self._hook(scheduler, monitor)
+        ClientInputs(monitor, scheduler, self._levers, self.replica.response)
         if scheduler.connector is not None:
             connector.attach(monitor, scheduler, self.replica, self._pool, self._guard)
         ledger = self.replica.ledger

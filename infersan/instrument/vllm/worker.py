@@ -25,9 +25,11 @@ from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.runner_v1 import V1Reader
 from infersan.instrument.vllm.runner_v2 import V2Reader
+from infersan.instrument.vllm.seeds import Seeds
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
 from infersan.records import RunKind
+from infersan.settings import Mode
 
 RULES = ["step.inputs"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
@@ -131,6 +133,9 @@ class WorkerWatch:
         )
         self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
         self._stamp: Stamp | None = None
+        if monitor.settings.mode is Mode.CONTAIN:
+            seeds = Guard(monitor, "the hook on seeded generators", [])
+            seeds(Seeds, runner, seeds)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
         execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
