@@ -151,6 +151,7 @@ class Stamp(Struct, array_like=True, gc=False):
     shadow: bool = False  # run it both ways
     unanimous: bool = False  # every rank has said that it can; a lone rank needs no such word
     touched: Touched = ""  # what the engine's user has had a chance to change since the last step
+    excused: list[RequestId] | None = None  # rows whose own input is not finite
 
 
 class Enrolment(Struct):

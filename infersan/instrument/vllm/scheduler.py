@@ -9,6 +9,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import Admission, PoolJournal, RequestId, Reshuffle, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, connector, duties, layout, options, relay
+from infersan.instrument.vllm.client_inputs import ClientInputs
 from infersan.instrument.vllm.failures import Failures
 from infersan.instrument.vllm.levers import SchedulerLevers
 from infersan.instrument.vllm.parallel import is_parallel
@@ -85,6 +86,7 @@ class SchedulerWatch:
         self._follows_caller = False
         # A reset usually follows an update, which must then be dated before what is cached next.
         self._suspect_weights(scheduler, "reset_prefix_cache", lambda: True)
+        ClientInputs(monitor, scheduler, self._levers, self.replica.response)
         if scheduler.connector is not None:
             connector.attach(monitor, scheduler, self.replica, self._pool, self._guard)
         ledger = self.replica.ledger

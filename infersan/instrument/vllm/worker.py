@@ -28,10 +28,12 @@ from infersan.instrument.vllm.requests import host_bytes
 from infersan.instrument.vllm.runner import RunnerReader
 from infersan.instrument.vllm.runner_v1 import V1Reader
 from infersan.instrument.vllm.runner_v2 import V2Reader
+from infersan.instrument.vllm.seeds import Seeds
 from infersan.instrument.vllm.state_copies import CopyReader
 from infersan.monitor.process import Monitor
 from infersan.monitor.rank import Rank
 from infersan.records import RunKind
+from infersan.settings import Mode
 
 RULES = ["step.inputs"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
@@ -136,6 +138,9 @@ class WorkerWatch:
         self._stamp: Stamp | None = None
         if sampling.scales_drafts(config):
             monitor.not_covered(RULES, "the scaled temperature at which drafts are sampled")
+        if monitor.settings.mode is Mode.CONTAIN:
+            seeds = Guard(monitor, "the hook on seeded generators", [])
+            seeds(Seeds, runner, seeds)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
         execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
