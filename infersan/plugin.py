@@ -92,10 +92,10 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         monitor = Monitor(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
         monitor.outlive_children(is_first=is_first)
     _attached[engine] = monitor
-    releases.note_if_untested(monitor, engine, hooks.describe()["engine_version"])
     if settings.stall_seconds >= settings_module.NEVER:
         monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
     fixes.install(settings.fixes, monitor.fix_state, engine)
+    releases.vet(monitor, engine, hooks.describe()["engine_version"])
     if engine == "sglang":
         sglang.install(monitor, lambda: _telemetry and _telemetry[0].start(offers_metrics=True))
     else:

@@ -46,8 +46,8 @@ def hooks(case: Case) -> Section:
     for reads in case.engine.of("reads") if case.engine else ():
         section.facts["missing_reads"] = missing = reads["missing"]
         for read in missing:
-            lost = f"the hook at {read['place']} would be switched off when it gets there"
-            section.add("problem", f"{read['name']} is read by a hook, and is gone", lost)
+            loss = f"the hook at {read['place']} would be switched off when it gets there"
+            section.add("problem", f"{read['name']} is read by a hook, and is gone", loss)
         if not missing:
             section.add("ok", f"{counted(reads['count'], 'read')} of attributes found")
     return section

@@ -45,8 +45,8 @@ def of(path: Path) -> Iterator[Read]:
 
 
 def own_names() -> set[str]:
-    """What infersan itself defines or sets."""
-    names = set()
+    """What infersan itself defines or sets, and the methods of Python's own types."""
+    names = {name for kind in (int, str, bytes, list, dict, set) for name in dir(kind)}
     for path in Path(infersan.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):

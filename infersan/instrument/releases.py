@@ -46,7 +46,3 @@ def _doubt(engine: str, version: str) -> str:
         return f"the self-test could not start: {errors.describe(error)}"
     failed = (f"the self-test of {what} failed: {why}" for what, why in selftest.run() if why)
     return next(failed, "")
-
-
-def note_if_untested(monitor: Monitor, engine: str, version: str) -> None:
-    vet(monitor, engine, version)

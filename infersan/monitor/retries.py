@@ -94,7 +94,7 @@ class Retries:
             namespace = "" if history.has_namespace else "first"
         if namespace:
             history.has_namespace, origin = True, sequence.origin
-            weights = sequence.weights_epoch, origin.adapter, sequence.adapter_digest
+            weights = self._ledger.weights_epoch, origin.adapter, sequence.adapter_digest
             namespace = repr((namespace, origin.salt, weights))
         return Retry(sequence.request, namespace, use_cache)
 

@@ -102,4 +102,4 @@ def test_layers_that_change_places_are_named(servers):
 
 
 def test_a_load_that_stops_inside_its_last_block_is_named(servers):
-    assert assess(*servers, last=240).missing == {name: servers[0].table[-1:] for name in LAYERS}
+    assert assess(*servers, last=240).missing == dict.fromkeys(LAYERS, servers[0].table[-1:])

@@ -19,7 +19,8 @@ _INPUTS = ["step.inputs"]
 
 ON_INSTANCES = [
     Methods(_SCHEDULER, "Scheduler", ["schedule", "update_from_output", "shutdown"], [*RULES]),
-    Methods(_SCHEDULER, "Scheduler", ["reset_prefix_cache"], ["device.finite"]),
+    Methods(_SCHEDULER, "Scheduler", ["finish_requests"], [*RULES]),
+    Methods(_SCHEDULER, "Scheduler", ["reset_prefix_cache", "add_request"], ["device.finite"]),
     Methods(_SCHEDULER, "Scheduler", ["_update_requests_with_invalid_blocks"], TRANSFER_RULES),
     Methods("vllm.v1.core.block_pool", "BlockPool", ["get_new_blocks", "free_blocks"], [*RULES]),
     Methods(
@@ -36,6 +37,7 @@ ON_INSTANCES = [
     Methods(
         f"{_V2}.model_runner", "GPUModelRunner", ["prepare_dummy_attn", "sample"], DEVICE_RULES
     ),
+    Methods(f"{_V2}.model_runner", "GPUModelRunner", ["capture_model"], ["graph.addresses"]),
     Methods(
         "vllm.v1.worker.gpu_model_runner",
         "GPUModelRunner",

@@ -9,6 +9,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, RULES, TRANSFER_RULES
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
+from infersan.instrument.vllm import connectors
 from infersan.monitor.process import Monitor
 
 _CALLS = ["collective.sequence", "collective.stall"]
@@ -168,8 +169,17 @@ TABLE = [
 
 def review(monitor: Monitor, config: Any) -> list[str]:
     """Reports this server's gaps, and returns the rules that are off."""
-    found = options.in_force(TABLE, config, partial(read, config))
-    return options.report(monitor, found, _idle(monitor, config))
+    model, idle = config.model_config, _idle(monitor, config)
+    if not (model.is_hybrid or model.is_attention_free):
+        idle.update(_STATE)
+    return options.report(monitor, _in_force(config), idle)
+
+
+def applicable(monitor: Monitor, config: Any) -> list[str]:
+    """The rules that are on, and for which this `VllmConfig` makes work."""
+    off = {rule for option in _in_force(config) for rule in option.off}
+    left_out = {*off, *_idle(monitor, config), *monitor.settings.skip}
+    return [rule for rule in RULES if rule not in left_out]
 
 
 def read(config: Any, name: str) -> Any:
@@ -178,16 +188,43 @@ def read(config: Any, name: str) -> Any:
     return options.lookup(envs if name.startswith("VLLM_") else config, name)
 
 
-def _idle(monitor: Monitor, config: Any) -> list[str]:
+def _in_force(config: Any) -> list[Option]:
+    return options.in_force(TABLE, config, partial(read, config))
+
+
+def _idle(monitor: Monitor, config: Any) -> set[str]:
     model, parallel = config.model_config, config.parallel_config
+    spreads_experts = parallel.data_parallel_size > 1 and getattr(model, "is_moe", False)
+    transfer, deep = config.kv_transfer_config, monitor.settings.deep
+    by_nixl = transfer and connectors.NIXL in str(transfer.kv_connector).upper()
     needs = [
-        (_GRAPHS, _on_gpu(config) and not model.enforce_eager),
-        (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
-        (_SHADOW + _AGREEMENT, monitor.settings.deep),
-        (COLLECTIVE_RULES, parallel.world_size * parallel.data_parallel_size > 1),
-        (TRANSFER_RULES, config.kv_transfer_config),
-        (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
-        (_STATE, model.is_hybrid or model.is_attention_free),
+        (["kv.identity"], config.cache_config.enable_prefix_caching),
         (["spec.rollback"], config.speculative_config),
+        (TRANSFER_RULES, transfer),
+        (["transfer.content"], deep or (by_nixl and _on_gpu(config))),
+        (COLLECTIVE_RULES, parallel.world_size * parallel.data_parallel_size > 1),
+        (["stage.sizes"], spreads_experts or getattr(parallel, "use_ubatching", False)),
+        (_AGREEMENT, parallel.tensor_parallel_size > 1),
+        (_GRAPHS, _has_graphs(config)),
+        (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
+        (_SHADOW + _AGREEMENT, deep),
+        (["step.inputs", *DEVICE_RULES], not only_encodes(config)),
+        (["device.finite"], model.runner_type == "generate"),
+        (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
+        (["weights.restored"], model.enable_sleep_mode),
     ]
-    return [rule for rules, is_met in needs if not is_met for rule in rules]
+    return {rule for rules, is_met in needs if not is_met for rule in rules}
+
+
+def only_encodes(config: Any) -> bool:
+    """Such a server's steps end before the runner builds a batch."""
+    transfer = config.ec_transfer_config
+    return bool(
+        getattr(config, "is_mm_encoder_only", False) or (transfer and not transfer.is_ec_consumer)
+    )
+
+
+def _has_graphs(config: Any) -> bool:
+    mode = config.compilation_config.cudagraph_mode
+    is_on = mode is not None and mode.name != "NONE" and not config.model_config.enforce_eager
+    return is_on and config.device_config.device_type == "cuda"

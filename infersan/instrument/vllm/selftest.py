@@ -9,10 +9,12 @@ import logging
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 from vllm import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher
@@ -28,7 +30,7 @@ from infersan.events import Finding, Verdict
 from infersan.fixes import probing
 from infersan.fixes.probing import BLOCK, Blank
 from infersan.instrument.examining import told
-from infersan.instrument.vllm import compat, relay
+from infersan.instrument.vllm import compat, device_coverage, relay, shadow
 from infersan.instrument.vllm import scheduler as hooks
 from infersan.monitor.process import Monitor
 from infersan.records import Violation
@@ -55,15 +57,22 @@ class Outcome(NamedTuple):
 def run() -> Iterator[Outcome]:
     """Takes under a second, and leaves no trace, log line or alert."""
     monitor = _Witness()
-    for what, (layers, fault, victims_end) in _DRILLS.items():
+    trials = {what: partial(_drill, monitor, *drill) for what, drill in _DRILLS.items()}
+    for what, trial in {
+        **trials,
+        "reading the cache groups": partial(_read_groups, monitor),
+    }.items():
         try:
-            failures = (
-                _Drill(monitor, fault).run(layers, runs_ahead, victims_end)
-                for runs_ahead in (False, True)
-            )
-            yield Outcome(what, next(filter(None, failures), ""))
+            yield Outcome(what, trial())
         except Exception as error:
             yield Outcome(what, told(error))
+
+
+def _drill(monitor: "_Witness", layers: tuple[str, ...], fault: Any, victims_end: str) -> str:
+    failures = (
+        _Drill(monitor, fault).run(layers, runs_ahead, victims_end) for runs_ahead in (False, True)
+    )
+    return next(filter(None, failures), "")
 
 
 class _Witness(Monitor):
@@ -77,6 +86,9 @@ class _Witness(Monitor):
 
     def _create_writer(self, role: str) -> BaseWriter:
         return NullWriter()
+
+    def expect(self, rules: Iterable[str], occasion: str = "", number: int = 0) -> None:
+        pass
 
     def announce(self, violation: Violation, *, shared: bool = False) -> None:
         self.violations.append(violation)
@@ -100,8 +112,7 @@ class _Drill:
         options: dict[str, Any] = {"runs_ahead": runs_ahead, "checkpoints": runs_ahead}
         with probing.scheduler(32, 0, layers, **options) as scheduler:
             self._scheduler = scheduler
-            parallel = scheduler.vllm_config.parallel_config
-            parallel.world_size, parallel.data_parallel_size, parallel.data_parallel_index = 1, 1, 0
+            _complete(scheduler.vllm_config)
             hooks.attach(monitor, scheduler)
             try:
                 answers = self._serve(1 + runs_ahead)
@@ -127,7 +138,7 @@ class _Drill:
     def _serve(self, depth: int) -> dict[str, Any]:
         scheduler, front_end = self._scheduler, _front_end()
         in_flight: deque[tuple[Any, Any]] = deque()
-        answers = {}
+        answers: dict[str, Any] = {}
         for number in range(_MOST_STEPS):
             for name, (arrival, prompt) in _TRAFFIC.items():
                 if arrival == number:
@@ -204,8 +215,28 @@ class _Drill:
             self._scheduler._update_request_with_output = crossed
 
 
+def _complete(config: Any) -> None:
+    """What the hooks read of a configuration, and a scheduler does not."""
+    parallel = config.parallel_config
+    parallel.world_size = parallel.tensor_parallel_size = parallel.data_parallel_size = 1
+    parallel.data_parallel_index = 0
+    config.device_config, config.compilation_config = Blank(device_type="cpu"), Blank()
+
+
+def _read_groups(monitor: Monitor) -> str:
+    """As a worker's hooks do ahead of the captures, which only a GPU makes."""
+    with probing.scheduler(32, 0, (*_FULL, "SlidingWindow", "Mamba")) as scheduler:
+        config, cache = scheduler.vllm_config, scheduler.kv_cache_config
+    _complete(config)
+    runner = Blank(vllm_config=config, kv_cache_config=cache, get_model=torch.nn.Module)
+    if obstacle := shadow.obstacle(runner):
+        return f"plain cache groups were taken for {obstacle}"
+    paged = device_coverage.shape(runner, monitor, device_coverage.RULES).groups
+    return "" if paged == ((0, BLOCK), (1, BLOCK)) else f"the paged groups were read as {paged}"
+
+
 def _next_token(context: list[int]) -> int:
-    return 1 + zlib.crc32(np.array(context, np.int32)) % (probing.STOP - 1)
+    return 1 + zlib.crc32(np.array(context, np.int32).tobytes()) % (probing.STOP - 1)
 
 
 def _front_end() -> Any:

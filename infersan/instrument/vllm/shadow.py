@@ -52,7 +52,7 @@ class Shadow:
         settings, config = self._monitor.settings, self._reader.runner.vllm_config
         if self._model is not None or not settings.deep or RULE not in self._rank.rules:
             return
-        if reason := _obstacle(self._reader.runner):
+        if reason := obstacle(self._reader.runner):
             self._monitor.not_covered([RULE], reason)
         else:
             self._guard(self._hook)
@@ -195,7 +195,7 @@ def _spare(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def _obstacle(runner: Any) -> str:
+def obstacle(runner: Any) -> str:
     """What `options` cannot tell from the configuration."""
     transfer, groups = runner.vllm_config.kv_transfer_config, runner.kv_cache_config.kv_cache_groups
     specs = {type(spec).__name__ for group in groups for spec in compat.layer_specs(group)}

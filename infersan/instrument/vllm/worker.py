@@ -119,7 +119,7 @@ class WorkerWatch:
         self._unheard = not (
             worker.is_driver_worker or config.kv_transfer_config or config.ec_transfer_config
         )
-        self._checks = "step.inputs" not in off and not duties.only_encodes(config)
+        self._checks = "step.inputs" not in off and not options.only_encodes(config)
 
         self._parallel: parallel.ParallelWatch | None = None
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
