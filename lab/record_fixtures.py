@@ -1,6 +1,6 @@
 """Records the traces in tests/fixtures/traces on real engines.
 
-scripts/engine vllm-0.35 python -m lab.record_fixtures [NAME...]
+scripts/engine vllm-0.36 python -m lab.record_fixtures [NAME...]
 """
 
 import argparse

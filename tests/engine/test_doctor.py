@@ -16,6 +16,8 @@ def test_doctor_finds_every_hook_and_probes_every_defect(tmp_path):
     assert report["engine"]["version"] == metadata.version("vllm")
     assert report["engine"]["supported"] and report["plugin"]["loads"]
     assert {hook["found"] for hook in report["hooks"]["targets"]} == {True}
+    assert report["hooks"]["missing_reads"] == []
+    assert {outcome["failure"] for outcome in report["selftest"]["outcomes"]} == {""}
     fixes = {fix["fix"]: fix for fix in report["defects"]["fixes"]}
     assert list(fixes) == list(catalog.FIXES)
     assert fixes["preemption-cache"]["present"] and fixes["preemption-cache"]["enabled"]

@@ -17,12 +17,12 @@ def test_unknown_kinds_and_extra_fields_are_skipped(tmp_path):
         value: int
 
     class Longer(Gap, tag="gap"):
-        extra: str
+        extra: str = ""
 
     writer = start(tmp_path)
     writer.write(Unknown(1))
     writer.keep(Unknown(1))
-    writer.write(Longer("rule", "why", "new"))
+    writer.write(Longer("rule", "why", extra="new"))
     writer.close()
     (run,) = read(tmp_path)
     assert (list(run.records()), run.problems) == ([Gap("rule", "why")], [])

@@ -227,12 +227,19 @@ def test_hosts_of_one_run_merge_and_show_padding_and_a_missing_call(view, tmp_pa
 
 
 def test_a_clean_run_opens_on_its_coverage(view, tmp_path):
-    record_run(tmp_path, Gap("kv.identity", "no reason"), InternalError(1, "a hook", "KeyError"))
+    record_run(tmp_path, Gap("kv.identity", "no reason"))
     page = view(tmp_path)
     assert page.inner_text("#verdict") == "No violation in what was checked"
-    for text in "10 checks by 1 of", "made no check", "1 gap", "1 internal error":
+    for text in "10 checks by 1 of", "made no check", "1 gap":
         assert text in page.inner_text("#strip")
-    assert "kv.identity: no reason" in panel(page) and "a hook: KeyError" in panel(page)
+    assert "kv.identity: no reason" in panel(page)
+
+
+def test_a_run_with_an_internal_error_is_not_called_clean(view, tmp_path):
+    record_run(tmp_path, InternalError(1, "a hook", "KeyError"))
+    page = view(tmp_path)
+    assert page.inner_text("#verdict").startswith("Not fully checked")
+    assert "1 internal error" in page.inner_text("#strip") and "a hook: KeyError" in panel(page)
 
 
 def test_an_empty_folder_is_not_called_clean(view, tmp_path):

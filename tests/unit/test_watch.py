@@ -93,7 +93,8 @@ def test_a_stall_lasts_until_a_step_ends_or_no_work_is_left(tmp_path, recovery):
 def test_silence_is_a_frozen_process_unless_its_watchdog_was_stopped(tmp_path):
     follower, writer = Follower(tmp_path), start(tmp_path)
     pulse = Pulse(writer, 120, engine=0)
-    writer.counts[writer.counter(HEARTBEAT)] -= 121 * 10**9
+    # A day ago: seconds in which this machine was paused do not count as silence.
+    writer.counts[writer.counter(HEARTBEAT)] -= 86400 * 10**9
     assert status(follower) == "frozen"
     pulse.stop()
     assert status(follower) == "ok"

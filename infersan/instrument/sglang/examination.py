@@ -10,8 +10,10 @@ _CLASSES = {
     "scheduler": "sglang.srt.managers.scheduler:Scheduler",
     "req": "sglang.srt.managers.schedule_batch:Req",
 }
+# Of Python, torch and prometheus_client.
+_FOREIGN = "co_argcount", "co_varnames", "_get_default_store", "restricted_registry"
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[examining.Record]:
     yield from examining.examine("sglang", describe()["engine_version"], targets())
-    yield from examining.look_up_reads("sglang", _CLASSES, ())
+    yield from examining.look_up_reads("sglang", _CLASSES, _FOREIGN)

@@ -41,7 +41,7 @@ ON_INSTANCES = [
     Methods(
         "vllm.v1.worker.gpu_model_runner",
         "GPUModelRunner",
-        ["_prepare_inputs", "_get_slot_mappings"],
+        ["_prepare_inputs", "_get_slot_mappings", "_update_states"],
         DEVICE_RULES,
         optional=True,
     ),

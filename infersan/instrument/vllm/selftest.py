@@ -58,10 +58,8 @@ def run() -> Iterator[Outcome]:
     """Takes under a second, and leaves no trace, log line or alert."""
     monitor = _Witness()
     trials = {what: partial(_drill, monitor, *drill) for what, drill in _DRILLS.items()}
-    for what, trial in {
-        **trials,
-        "reading the cache groups": partial(_read_groups, monitor),
-    }.items():
+    trials["reading the cache groups"] = partial(_read_groups, monitor)
+    for what, trial in trials.items():
         try:
             yield Outcome(what, trial())
         except Exception as error:
