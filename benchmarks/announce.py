@@ -8,7 +8,7 @@ import socket
 import statistics
 import time
 
-from infersan.dashboards.alerts import Announcer
+from infersan.dashboards.alerts.announcer import Announcer
 from infersan.settings import ALERT_FORMATS
 from tests.unit.traces import violation
 

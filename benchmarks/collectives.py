@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.host_time import median_interval
-from lab import ranks
+from lab.engines import ranks
 
 LIMIT = 2.0  # microseconds
 SHARE_OF_DETAIL = 0.01
@@ -78,7 +78,7 @@ class Communicator:
 
 def around_nothing(slices: int) -> Times:
     from infersan.instrument.torch import groups
-    from infersan.instrument.vllm import communicators
+    from infersan.instrument.vllm.distributed import communicators
 
     group, tensor, cls = dist.group.WORLD, torch.zeros(_SHAPE), dist.ProcessGroup
     tensors, device = [tensor], Communicator()

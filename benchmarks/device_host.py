@@ -9,12 +9,13 @@ from functools import partial
 
 import torch
 
-from infersan.instrument.device import screen_layout
-from infersan.instrument.device.screen_kernel import Kernel
-from infersan.instrument.vllm import worker
-from lab import driver, models
-from lab.driver import Job
-from lab.scenarios import prompt
+from infersan.instrument.kernels import step_check_layout
+from infersan.instrument.kernels.step_check_kernel import Kernel
+from infersan.instrument.vllm.worker import steps as worker
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 REPEATS = 200
@@ -44,7 +45,7 @@ def measure(rows: int, context: int) -> float:
         return (time.perf_counter() - start) / REPEATS * 1e6
 
     batch()  # which leaves a receipt on every page, and with one ticket those stay valid
-    screen_layout._NEXT_TICKET = 0
+    step_check_layout._NEXT_TICKET = 0
     watch._screen = kernel = Kernel(watch._shape)
     kernel._direct = (lambda *_: None), int, 0, None, None
     return statistics.median(batch() for _ in range(50))

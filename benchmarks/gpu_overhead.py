@@ -33,8 +33,8 @@ from vllm import LLM, SamplingParams
 import infersan
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
-from lab import gpu_races
-from lab.gpu import ON_CPU
+from lab.gpu import races
+from lab.gpu.command import ON_CPU
 
 _SHAPE = (
     "hidden_size",
@@ -115,7 +115,7 @@ def start(shape: str, context: int) -> Any:
     config |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 2 * LONG}
     (folder / "config.json").write_text(json.dumps(config))
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    gpu_races.allow_old_torch()
+    races.allow_old_torch()
     token_bytes = config["num_hidden_layers"] * 8 * 128 * 4
     on_gpu = {
         "attention_backend": "TRITON_ATTN",

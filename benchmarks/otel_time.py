@@ -13,20 +13,20 @@ from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import Mock
 
+from infersan.checker import step_spans
+from infersan.checker.monitor import Monitor
+from infersan.checker.replica import Replica
+from infersan.checker.telemetry import Telemetry
 from infersan.dashboards.otel import config
 from infersan.events import (
     Admission,
+    BatchUpdate,
     CacheGroup,
     CacheLayout,
     Origin,
     PoolJournal,
-    Reshuffle,
     Schedule,
 )
-from infersan.monitor import step_spans
-from infersan.monitor.process import Monitor
-from infersan.monitor.replica import Replica
-from infersan.monitor.telemetry import Telemetry
 from infersan.settings import Mode, Settings
 from lab.collector import collector
 
@@ -54,7 +54,7 @@ def side(folder: Path, env: dict[str, str]) -> tuple[Callable[[], float], Teleme
         return (time.perf_counter() - before) / STEPS * 1e6
 
     admission = Admission("a", Origin("a", None, None), array("i", [1]), 0, ([1],))
-    step(Schedule([], [], [], {"a": 1}, {}, PoolJournal([1]), Reshuffle((), (), [admission], {})))
+    step(Schedule([], [], [], {"a": 1}, {}, PoolJournal([1]), BatchUpdate((), (), [admission], {})))
     return run, telemetry
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from infersan.instrument.sglang import layers
+from infersan.instrument.sglang.transfer import layers
 from lab.isolate import isolated
 from lab.sglang import layerwise
 

@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from infersan.instrument.device.checksums import BlockChecksums
+from infersan.instrument.kernels.checksums import BlockChecksums
 
 _LAYERS, _HEADS, _HEAD_SIZE, _BLOCK_TOKENS = 32, 8, 128, 16
 _KEY = 0x1234_5678_9ABC_DEF0

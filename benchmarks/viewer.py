@@ -15,7 +15,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from infersan import calls
+from infersan.events import calls
 from infersan.events.collectives import Group
 from infersan.records import Admitted, Decodes, Forward, Step, Violation
 from infersan.trace import Writer

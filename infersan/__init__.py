@@ -4,11 +4,15 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # without the cost of importing `typing`
 if TYPE_CHECKING:
-    from infersan.gating.gate import LayerGate as LayerGate
+    from infersan.fixes.gating.gate import LayerGate as LayerGate
+    from infersan.instrument.afd.stage_wire import StageWire as StageWire
     from infersan.plugin import attach as attach
-    from infersan.wire import StageWire as StageWire
 else:
-    _PUBLIC = {"LayerGate": "gating.gate", "StageWire": "wire", "attach": "plugin"}
+    _PUBLIC = {
+        "LayerGate": "fixes.gating.gate",
+        "StageWire": "instrument.afd.stage_wire",
+        "attach": "plugin",
+    }
 
     def __getattr__(name):
         if name not in _PUBLIC:

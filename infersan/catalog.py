@@ -25,103 +25,103 @@ class FixEntry(NamedTuple):
 
 RULES = {
     "kv.written": RuleEntry(
-        "infersan.invariants.kv_written",
+        "infersan.invariants.kv.written",
         "Every position a step reads was written for that request's own tokens",
     ),
     "kv.identity": RuleEntry(
-        "infersan.invariants.kv_identity",
+        "infersan.invariants.kv.identity",
         "A cache hit was produced from the same tokens, embeddings, media, salt and weights",
     ),
     "kv.ownership": RuleEntry(
-        "infersan.invariants.kv_ownership",
+        "infersan.invariants.kv.ownership",
         "No block is writable by two requests, or free while in use",
     ),
     "step.inputs": RuleEntry(
-        "infersan.invariants.step_inputs",
+        "infersan.invariants.step.inputs",
         "The worker's rows, lengths, block tables and sampling state match the schedule",
     ),
     "step.progress": RuleEntry(
-        "infersan.invariants.step_progress",
+        "infersan.invariants.step.progress",
         "Queued work gets scheduled, and dispatched steps and started transfers end",
     ),
     "state.continuity": RuleEntry(
-        "infersan.invariants.state_continuity",
+        "infersan.invariants.state.continuity",
         "A recurrent row starts from zero or its own state, and keeps only committed tokens",
     ),
     "spec.rollback": RuleEntry(
-        "infersan.invariants.spec_rollback",
+        "infersan.invariants.spec.rollback",
         "After verification, counts and caches reflect accepted tokens only",
     ),
     "transfer.order": RuleEntry(
-        "infersan.invariants.transfer_order",
+        "infersan.invariants.transfer.order",
         "No buffer is read before its transfer completed, on every rank",
     ),
     "transfer.lease": RuleEntry(
-        "infersan.invariants.transfer_lease",
+        "infersan.invariants.transfer.lease",
         "No block is reused while a transfer touches it",
     ),
     "transfer.outcome": RuleEntry(
-        "infersan.invariants.transfer_outcome",
+        "infersan.invariants.transfer.outcome",
         "Only tokens whose every buffer arrived are credited",
     ),
     "transfer.geometry": RuleEntry(
-        "infersan.invariants.transfer_geometry",
+        "infersan.invariants.transfer.geometry",
         "Both ends of a transfer agree on bytes, dtype, layout and token range",
     ),
     "transfer.identity": RuleEntry(
-        "infersan.invariants.transfer_identity",
+        "infersan.invariants.transfer.identity",
         "What arrived was computed for this request's tokens, model, adapter and salt",
     ),
     "transfer.content": RuleEntry(
-        "infersan.invariants.transfer_content",
+        "infersan.invariants.transfer.content",
         "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)",
     ),
     "stage.sizes": RuleEntry(
-        "infersan.invariants.stage_sizes",
+        "infersan.invariants.stage.sizes",
         "For each stage and peer, rows sent = rows declared = rows the receiver slices",
     ),
     "collective.sequence": RuleEntry(
-        "infersan.invariants.collective_sequence",
+        "infersan.invariants.collective.sequence",
         "All ranks of a group issue the same operations, sizes and dtypes in the same order",
     ),
     "collective.stall": RuleEntry(
-        "infersan.invariants.collective_stall",
+        "infersan.invariants.collective.stall",
         "No rank waits in a collective beyond the limit",
     ),
     "collective.agreement": RuleEntry(
-        "infersan.invariants.collective_agreement",
+        "infersan.invariants.collective.agreement",
         "After an all-reduce or all-gather, every rank holds the same (under INFERSAN_DEEP)",
     ),
     "graph.batch": RuleEntry(
-        "infersan.invariants.graph_batch",
+        "infersan.invariants.graph.batch",
         "A replayed graph was captured for this class of batch, with its buffers refreshed",
     ),
     "graph.addresses": RuleEntry(
-        "infersan.invariants.graph_addresses",
+        "infersan.invariants.graph.addresses",
         "Tensors that a graph captured have not moved or been freed",
     ),
     "graph.shadow": RuleEntry(
-        "infersan.invariants.graph_shadow",
+        "infersan.invariants.graph.shadow",
         "A graph replay agrees with a run without the graph (under INFERSAN_DEEP)",
     ),
     "graph.invariance": RuleEntry(
-        "infersan.invariants.graph_invariance",
+        "infersan.invariants.graph.invariance",
         "Under batch invariance, neighbours do not choose a request's numeric path",
     ),
     "device.slots": RuleEntry(
-        "infersan.invariants.device_slots",
+        "infersan.invariants.device.slots",
         "Real tokens write their owner's slots, padding writes nowhere, and lengths are in range",
     ),
     "device.finite": RuleEntry(
-        "infersan.invariants.device_finite",
+        "infersan.invariants.device.finite",
         "Real rows of the logits hold no NaN or +inf",
     ),
     "device.indices": RuleEntry(
-        "infersan.invariants.device_indices",
+        "infersan.invariants.device.indices",
         "Each sparse top-k index is -1 or within its token's causal range",
     ),
     "weights.restored": RuleEntry(
-        "infersan.invariants.weights_restored",
+        "infersan.invariants.weights.restored",
         "What a sleep discarded is written again before a step uses it",
     ),
 }
@@ -138,28 +138,28 @@ PATHS = (
 
 FIXES = {
     "preemption-cache": FixEntry(
-        "infersan.fixes.preemption_cache",
+        "infersan.fixes.vllm.preemption_cache",
         "Priority preemption leaves blocks that no step wrote in the prefix cache",
         "One pass over the request's blocks at each preemption",
     ),
     "lora-reload": FixEntry(
-        "infersan.fixes.lora_reload",
+        "infersan.fixes.vllm.lora_reload",
         "An adapter reloaded under the same name hits KV computed with its old weights",
         "The engine core reads an adapter's files once a load and hashes each LoRA prompt twice; "
         "changed weights start with a cold prefix cache",
     ),
     "embedding-mask": FixEntry(
-        "infersan.fixes.embedding_mask",
+        "infersan.fixes.vllm.embedding_mask",
         "The mask that picks token or embedding for each position is not in the block hash",
         "One more hash key for each block of a prompt that mixes tokens and embeddings",
     ),
     "salt-tag": FixEntry(
-        "infersan.fixes.salt_tag",
+        "infersan.fixes.vllm.salt_tag",
         "A cache salt hashes like an adapter of that name, so each hits the other's first block",
         "One more hash key for the first block of a salted prompt",
         elsewhere=(
             FixEntry(
-                "infersan.fixes.sglang_salt_tag",
+                "infersan.fixes.sglang.salt_tag",
                 "An extra_key that ends with an adapter's id shares that adapter's cache entries",
                 "A suffix on the extra_key of a request that has no adapter",
                 engines=("sglang",),
@@ -167,110 +167,110 @@ FIXES = {
         ),
     ),
     "partial-hit": FixEntry(
-        "infersan.fixes.partial_hit",
+        "infersan.fixes.vllm.partial_hit",
         "A hit that ends inside a block copies the block before the same step has filled it",
         "One pass over the running requests at such a hit; the request may wait one step",
     ),
     "prompt-state": FixEntry(
-        "infersan.fixes.prompt_state",
+        "infersan.fixes.vllm.prompt_state",
         "A recurrent state stays cached as that of a whole prompt after a decode has changed it",
         "A few comparisons whenever a partial block is cached",
     ),
     "remote-window": FixEntry(
-        "infersan.fixes.remote_window",
+        "infersan.fixes.vllm.remote_window",
         "After a whole prompt is loaded, its last token reads a block that the window has freed",
         "A fallback: a prompt of such a length, one in every block size, is computed, not loaded",
     ),
     "block-join": FixEntry(
-        "infersan.fixes.block_join",
+        "infersan.fixes.vllm.block_join",
         "NIXL shuffles tokens and clears heads as it joins a producer's smaller blocks",
         "As vLLM's own joining: a copy of each loaded block",
     ),
     "rejected-load": FixEntry(
-        "infersan.fixes.rejected_load",
+        "infersan.fixes.vllm.rejected_load",
         "After a synchronous load fails, only the scheduler's count goes back to recompute it",
         "Such a request is preempted, and loads nothing more",
     ),
     "parked-loads": FixEntry(
-        "infersan.fixes.parked_loads",
+        "infersan.fixes.vllm.parked_loads",
         "Loaded requests hold the pool behind one that does not fit, or with no room for drafts",
         "With a connector, one pass over the deferred requests a step; under speculation, "
         "loads leave one step's blocks free",
     ),
     "lapsed-lease": FixEntry(
-        "infersan.fixes.lapsed_lease",
+        "infersan.fixes.vllm.lapsed_lease",
         "A decode server reads blocks that NIXL's producer freed when its lease ran out",
         "A fallback: a prompt that arrives after two thirds of its lease is computed, not loaded",
     ),
     "lone-shard": FixEntry(
-        "infersan.fixes.lone_shard",
+        "infersan.fixes.vllm.lone_shard",
         "Uncompiled DeepSeek takes a rank's shard of a one-token step for the whole batch",
         "On such a model with data, tensor and expert parallelism, a Python call for each layer, "
         "and an all-gather with it in a step of one token",
     ),
     "state-chunks": FixEntry(
-        "infersan.fixes.state_chunks",
+        "infersan.fixes.vllm.state_chunks",
         "Chunks follow the smallest group's blocks, so a recurrent state is cached for more tokens",
         "Where a group has smaller blocks than the recurrent state, chunks end at the state's",
     ),
     "id-reuse": FixEntry(
-        "infersan.fixes.id_reuse",
+        "infersan.fixes.vllm.id_reuse",
         "A step in flight gives its token to a new request that has a finished request's id",
         "One lookup in each step in flight, at each arrival",
     ),
     "session-turns": FixEntry(
-        "infersan.fixes.session_turns",
+        "infersan.fixes.vllm.session_turns",
         "A streaming session's hashes, counts or recurrent state keep a token that it dropped",
         "On a recurrent model, a turn after one that ran ahead or had drafts is computed again "
         "from the last cached state",
     ),
     "draft-padding": FixEntry(
-        "infersan.fixes.draft_padding",
+        "infersan.fixes.vllm.draft_padding",
         "A one-token prompt is padded with draft placeholders, which stay in its recurrent state",
         "One comparison at each admission; a step that admits a one-token prompt pads no later row",
     ),
     "fresh-request-prefill": FixEntry(
-        "infersan.fixes.fresh_request_prefill",
+        "infersan.fixes.vllm.fresh_request_prefill",
         "A request with no computed tokens runs as a decode, from its slot's last recurrent state",
         "A few operations on host arrays a step; a step with a new request on a recurrent model "
         "takes no decode-only graph",
     ),
     "linear-drafts": FixEntry(
-        "infersan.fixes.linear_drafts",
+        "infersan.fixes.vllm.linear_drafts",
         "Under speculation, Bailing's linear attention keeps rejected drafts or drops short chunks",
         "On such a model, a few operations on host arrays a step",
     ),
     "state-column": FixEntry(
-        "infersan.fixes.state_column",
+        "infersan.fixes.vllm.state_column",
         "On the V1 runner, a recurrent row with no drafts forgets which drafts it last accepted",
         "On a hybrid under speculation, a few operations on host arrays a step; "
         "such a row takes the verify kernel",
     ),
     "accepted-counts": FixEntry(
-        "infersan.fixes.accepted_counts",
+        "infersan.fixes.vllm.accepted_counts",
         "On the V1 runner, a row that moves gets another row's count of accepted drafts",
         "On a hybrid under speculation and async scheduling, a step's wait for the last step "
         "comes before its rows move",
     ),
     "drafter-table": FixEntry(
-        "infersan.fixes.drafter_table",
+        "infersan.fixes.vllm.drafter_table",
         "The V1 runner gives a draft model the first cache group's blocks, whoever's they are",
         "With a draft model outside the first cache group, two tensor views a step",
     ),
     "allowed-mask": FixEntry(
-        "infersan.fixes.allowed_mask",
+        "infersan.fixes.vllm.allowed_mask",
         "On the V1 runner, a mask of allowed tokens stays in its row when its request moves",
         "Once a request has used such a mask, one row of it is cleared at each admission; "
         "while one does, a row is copied at each swap",
     ),
     "layer-gate": FixEntry(
-        "infersan.fixes.layer_gate",
+        "infersan.fixes.vllm.layer_gate",
         "Sparse indexers, recurrent layers and full graphs do not wait for a layer-wise load",
         "In a step with such a load, the model waits one attention layer ahead; "
         "a full graph waits for all layers",
         elsewhere=(
             FixEntry(
-                "infersan.fixes.sglang_layer_gate",
+                "infersan.fixes.sglang.layer_gate",
                 "A pool's accessor hands out a layer's memory without waiting for its load",
                 "In a step with a layer-wise load, each fetch of a buffer passes through Python, "
                 "and a graph replay waits for all layers first",
@@ -279,24 +279,24 @@ FIXES = {
         ),
     ),
     "batch-invariance": FixEntry(
-        "infersan.fixes.batch_invariance",
+        "infersan.fixes.vllm.batch_invariance",
         "Under batch invariance, neighbours still choose micro-batching and the drafter's graphs",
         "Under batch invariance, a server that could micro-batch does not start, and a drafter "
         "with piecewise graphs runs without graphs, which is slower",
     ),
     "phase-dispatch": FixEntry(
-        "infersan.fixes.phase_dispatch",
+        "infersan.fixes.vllm.phase_dispatch",
         "The V1 runner replays a decode graph for a prefill that has a decode batch's shape",
         "A few operations on host arrays a step; such a step runs piecewise or eagerly",
     ),
     "sparse-indices": FixEntry(
-        "infersan.fixes.sparse_indices",
+        "infersan.fixes.vllm.sparse_indices",
         "Nothing stops a sparse top-k index past its token's position from reading rejected KV",
         "On a model with a sparse indexer, two small launches for each indexer layer and one "
         "a step; three more for each chunk of a prefill",
     ),
     "stage-padding": FixEntry(
-        "infersan.fixes.stage_padding",
+        "infersan.fixes.afd.stage_padding",
         "afd-plugin's CAMP2p receiver cuts equal shares of a stage whose senders' rows differ",
         "A shorter stage is copied once a layer, and is sent and computed at the longest's size",
         engines=("vllm", "torch"),

@@ -75,11 +75,11 @@ def _once(log: logging.Logger, engine: str) -> None:
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
-    from infersan import fixes
+    from infersan.checker.monitor import Monitor
+    from infersan.fixes import installation
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
     from infersan.instrument.vllm import front_end
-    from infersan.monitor.process import Monitor
 
     if is_first:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
@@ -94,7 +94,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     _attached[engine] = monitor
     if settings.stall_seconds >= settings_module.NEVER:
         monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
-    fixes.install(settings.fixes, monitor.fix_state, engine)
+    installation.install(settings.fixes, monitor.fix_state, engine)
     releases.vet(monitor, engine, hooks.describe()["engine_version"])
     if engine == "sglang":
         sglang.install(monitor, lambda: _telemetry and _telemetry[0].start(offers_metrics=True))
@@ -118,9 +118,9 @@ def _export(monitor: Any, engine: str) -> None:
         monitor.log.warning("infersan: %s", warning)
     if config is None:
         return
+    from infersan.checker.telemetry import Telemetry
     from infersan.instrument.torch import around
     from infersan.instrument.vllm import tracing
-    from infersan.monitor.telemetry import Telemetry
 
     if not _telemetry:
         _telemetry.append(Telemetry(monitor, config, "infersan" if engine == "torch" else engine))

@@ -38,8 +38,8 @@ more on the idle engine. Model: SmolLM2-135M, on unmodified vLLM 0.36, on the CP
 
 
 def ask_three_times() -> dict[str, str]:
-    from lab import driver
-    from lab.driver import Job
+    from lab.engines import driver
+    from lab.engines.driver import Job
 
     llm = driver.start(
         MODEL,

@@ -15,16 +15,16 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NoReturn, TypeVar
 
-from lab.processes import end_group
-from lab.versions import VLLM
+from lab.engines.processes import end_group
+from lab.engines.versions import VLLM
 
 T = TypeVar("T")
 
 # What starting an engine would import in every child. Not every release has every one.
 _HEAVY = (
-    "lab.driver",
+    "lab.engines.driver",
     "lab.models",
-    "lab.oracle",
+    "lab.models.oracle",
     "vllm.v1.engine.core",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu.model_runner",
@@ -40,7 +40,7 @@ _HEAVY = (
 )
 _HEAVY_SGLANG = (
     "lab.models",
-    "lab.oracle",
+    "lab.models.oracle",
     "sglang.launch_server",
     "sglang.srt.entrypoints.http_server",
     "sglang.srt.managers.scheduler",

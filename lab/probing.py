@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lab import forked, models
-from lab.server import wait_until_healthy
-from lab.versions import runners
+from lab import models
+from lab.engines import forked
+from lab.engines.server import wait_until_healthy
+from lab.engines.versions import runners
 
 _PATCHES = "lab.faults.unnamed:install"
 

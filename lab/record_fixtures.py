@@ -12,10 +12,11 @@ from pathlib import Path
 
 from infersan.trace import journal
 from infersan.trace.format import SUFFIX, read_header
-from lab import disaggregated, hosts, parallel, scenarios, transfer_scenarios
 from lab.afd import cluster
 from lab.afd.setup import Setup
+from lab.engines import disaggregated, hosts, parallel
 from lab.isolate import isolated
+from lab.scenarios import defects, nixl_transfers
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures" / "traces"
 HOSTILE = "</script><img src=x onerror=alert(1)>\x1b[31m\u202e<!channel>"
@@ -25,7 +26,7 @@ _POSE = slice(64, 8 << 10)  # of the journal: a Python stack, with this machine'
 def preemption(folder: Path) -> None:
     """A defect of unmodified vLLM 0.35, contained."""
     env = {"INFERSAN": "contain", "INFERSAN_DIR": str(folder)}
-    isolated(scenarios.priority_preemption, env=env, timeout=300)
+    isolated(defects.priority_preemption, env=env, timeout=300)
 
 
 def skipped(folder: Path) -> None:
@@ -41,7 +42,7 @@ def nixl(folder: Path) -> None:
     decode = disaggregated.Options(args=[parallel.TP])
     with disaggregated.pair(folder, env={"INFERSAN": "contain"}, decode=decode) as pair:
         for name in ("chat-1", "chat-2", f"early_completion{HOSTILE}", "chat-3"):
-            transfer_scenarios.plain(pair, name)
+            nixl_transfers.plain(pair, name)
 
 
 def stages(folder: Path) -> None:
@@ -50,7 +51,7 @@ def stages(folder: Path) -> None:
 
 
 def experts(folder: Path) -> None:
-    """A healthy server of two data-parallel engines. Needs what `lab.hosts` needs."""
+    """A healthy server of two data-parallel engines. Needs what `lab.engines.hosts` needs."""
     flags, env = (*parallel.DP, parallel.EP), {"INFERSAN": "1"}
     with (
         hosts.alone() as host,

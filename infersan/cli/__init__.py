@@ -10,7 +10,7 @@ from infersan import __version__
 from infersan.cli import alert, assets, doctor, export, listing, probe, report, runbook, view, watch
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
-from infersan.topology import TopologyError
+from infersan.instrument.topology import TopologyError
 from infersan.trace.reader import TraceError
 
 _COMMANDS = {

@@ -38,8 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[str, int]:
-    from infersan.dashboards import receivers, webhook
-    from infersan.dashboards.notice import TEST_RULE, Notice, Origin
+    from infersan.dashboards.alerts import receivers, webhook
+    from infersan.dashboards.alerts.notice import TEST_RULE, Notice, Origin
 
     url, name, runbook_url = _settings(args)
     url, form = receivers.choose(url, name)

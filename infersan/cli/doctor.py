@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from infersan.dashboards.text import counted, printable
 from infersan.doctor import SECTIONS, child
 from infersan.doctor.section import Case, Section
-from infersan.topology import Topology, TopologyError, matrix, smi
-from infersan.topology.placement import Layout
+from infersan.instrument.topology import Topology, TopologyError, matrix, smi
+from infersan.instrument.topology.placement import Layout
 
 _MAX_LINE = 1000
 _MARGIN = " " * 11

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from infersan import settings
-from infersan.dashboards import health
-from infersan.dashboards.alerts import Announcer
+from infersan.dashboards.alerts.announcer import Announcer
+from infersan.dashboards.metrics import health
 from infersan.dashboards.text import as_json, conclusion, describe, printable
 from infersan.errors import UsageError
 from infersan.records import Violation
@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[str, int]:
-    from infersan.dashboards.sidecar import Sidecar
+    from infersan.dashboards.metrics.sidecar import Sidecar
 
     root = _folder(args.path)
     follower = Follower(root, past=args.all)

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from infersan.dashboards.text import counted
 from infersan.doctor.section import Case, Section
-from infersan.topology import Topology, TopologyError
-from infersan.topology.links import distance, is_nvlink, meaning
-from infersan.topology.placement import Layout, propose
-from infersan.topology.smi import NoDriverError
-from infersan.topology.visible import visible
+from infersan.instrument.topology import Topology, TopologyError
+from infersan.instrument.topology.links import distance, is_nvlink, meaning
+from infersan.instrument.topology.placement import Layout, propose
+from infersan.instrument.topology.smi import NoDriverError
+from infersan.instrument.topology.visible import visible
 
 _DEBUGGING = ("NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL", "NCCL_SHM_DISABLE")
 

@@ -2,7 +2,7 @@
 
 from infersan import settings
 from infersan.doctor.section import Case, Level, Section
-from infersan.invariance import FIX, Verdict
+from infersan.fixes.vllm.invariance_policy import FIX, Verdict
 
 _LEVELS: dict[tuple[str, bool], Level] = {
     ("refuse", True): "problem",  # the server would not start

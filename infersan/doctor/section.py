@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from infersan.doctor.child import Examination
-from infersan.topology import Topology
-from infersan.topology.placement import Layout
+from infersan.instrument.topology import Topology
+from infersan.instrument.topology.placement import Layout
 
 # Only `problem` and `unknown` bear on the exit code.
 Level = Literal["ok", "note", "warning", "problem", "unknown"]

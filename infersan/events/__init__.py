@@ -14,8 +14,8 @@ from msgspec import Struct
 from infersan.records import Severity
 
 if TYPE_CHECKING:
-    from infersan.events.collectives import Sketch
-    from infersan.events.transfers import TransferNews
+    from infersan.events.collectives import Fingerprint
+    from infersan.events.transfers import TransferReport
 
 RequestId: TypeAlias = str  # the engine's id, which is not always the client's
 BlockId: TypeAlias = int
@@ -94,7 +94,7 @@ class PoolJournal(Struct, gc=False):
     loaded: list[BlockId] = []  # handed to a connector to fill
 
 
-class Reshuffle(Struct, gc=False):
+class BatchUpdate(Struct, gc=False):
     """Who leaves and who enters the batch in a step."""
 
     finished: Collection[RequestId]
@@ -116,7 +116,7 @@ class Schedule(Struct, gc=False):
     counts: Mapping[RequestId, int]
     drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
     journal: PoolJournal | None
-    reshuffle: Reshuffle | None = None
+    batch_update: BatchUpdate | None = None
 
 
 class Output(Protocol):
@@ -140,7 +140,7 @@ class Identity(Struct, array_like=True, frozen=True):
     relayed: bool  # whether every rank's verdict can reach it
 
 
-class Stamp(Struct, array_like=True, gc=False):
+class StepHeader(Struct, array_like=True, gc=False):
     """Travels with a step from the scheduler to its workers."""
 
     sender: Identity
@@ -154,7 +154,7 @@ class Stamp(Struct, array_like=True, gc=False):
     excused: list[RequestId] | None = None  # rows whose own input is not finite
 
 
-class Enrolment(Struct):
+class NewRequest(Struct):
     """What a worker is told about a request that enters its batch."""
 
     request: RequestId
@@ -163,14 +163,14 @@ class Enrolment(Struct):
     state: Mapping[str, object] | None  # None when the worker is to use what it was told before
 
 
-class Orders(Struct):
+class WorkerSchedule(Struct):
     """A step as one worker received it; the fields are those of `Schedule`."""
 
-    stamp: Stamp
+    header: StepHeader
     running: Sequence[RequestId]
     starts: Sequence[int]
     appended: Sequence[Tables | None]
-    enrolments: Sequence[Enrolment]
+    new_requests: Sequence[NewRequest]
     counts: Mapping[RequestId, int]
     drafts: Mapping[RequestId, list[int]]
     finished: Collection[RequestId]
@@ -180,7 +180,7 @@ class Slot(Struct):
     """What a worker holds for one request."""
 
     tables: Sequence[Tokens]  # in kernel blocks
-    state: Mapping[str, object]  # those keys of `Enrolment.state` that the host can see
+    state: Mapping[str, object]  # those keys of `NewRequest.state` that the host can see
 
 
 class Prepared(Struct):
@@ -288,7 +288,7 @@ class MemoryChange(Struct, array_like=True):
     cache_lost: bool
 
 
-class Verdict(Struct):
+class RankReport(Struct):
     """Travels with a step's output from one worker to the scheduler, when it has news."""
 
     rank: int
@@ -296,6 +296,6 @@ class Verdict(Struct):
     adapters: dict[int, int] = {}  # id: digest of the weights just loaded under it
     states: StateCalls | None = None
     shadows: int | None = None  # how many ranks there are, if this one can run a step twice; or 0
-    sketches: "Sequence[Sketch]" = ()
-    transfers: "Sequence[TransferNews]" = ()
+    sketches: "Sequence[Fingerprint]" = ()
+    transfers: "Sequence[TransferReport]" = ()
     memory: Sequence[MemoryChange] = ()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from infersan.calls import Trail
+from infersan.events.calls import Trail
 
 # stopping: its engine has told it to. retired: an error of ours has ended its record.
 # frozen: its process exists and does not run. silent: on another host, and dead or frozen.
@@ -72,7 +72,7 @@ class Declared(Struct):
     declared: int
 
 
-class Sketch(Struct, array_like=True):
+class Fingerprint(Struct, array_like=True):
     """A few random projections of each row of a tensor that all ranks of a group should share."""
 
     key: str  # the same on every rank
@@ -82,6 +82,6 @@ class Sketch(Struct, array_like=True):
     unchanged: bool = False  # an all-reduce gave this rank back its own input
 
 
-class Sketches(Struct):
-    ranks: Mapping[int, Sequence[Sketch]]
+class Fingerprints(Struct):
+    ranks: Mapping[int, Sequence[Fingerprint]]
     requests: list[str]

@@ -159,7 +159,7 @@ class Wire(Struct):
     swapped: dict[str, str] = {}  # by buffer: the producer's other one that it was read from
 
 
-class Landing(Struct):
+class Completion(Struct):
     """One rank's connector reports a load as over."""
 
     serial: int
@@ -178,10 +178,10 @@ class CacheReport(Struct):
     is_fast: bool = False  # checksums of every buffer cost little, and wait for nothing
 
 
-class TransferNews(Struct):
+class TransferReport(Struct):
     number: int = 0  # by which repeats are known; 0 is never repeated
     cache: CacheReport | None = None
-    landings: list[Landing] = []
+    completions: list[Completion] = []
     settled: list[int] = []  # loads whose handles were open at their landing, and no longer are
     sent: list[RequestId] = []
     invalid: list[BlockId] = []  # blocks that the connector failed to load

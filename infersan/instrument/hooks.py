@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from infersan.monitor.process import Monitor
+from infersan.checker.monitor import Monitor
 
 # Called with the original (already bound), its instance or None, and the call's arguments.
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]

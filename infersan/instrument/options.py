@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from infersan.monitor.process import Monitor
+from infersan.checker.monitor import Monitor
 
 
 class Option(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from infersan import errors
-from infersan.monitor.process import Monitor
+from infersan.checker.monitor import Monitor
 from infersan.settings import Mode
 
 TESTED = {"vllm": ((0, 30), (0, 36)), "sglang": ((1, 0), (1, 0))}

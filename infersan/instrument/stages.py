@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from infersan.checker.distributed import collectives
+from infersan.checker.distributed.process_group import agree
+from infersan.checker.monitor import Monitor
 from infersan.events.collectives import Declared, Group
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.groups import Signatures
-from infersan.monitor import collectives
-from infersan.monitor.process import Monitor
-from infersan.monitor.world import agree
 from infersan.trace.journal import Lane
 
 

@@ -11,8 +11,8 @@ from typing import get_args
 
 import msgspec
 
-from infersan import calls
-from infersan.calls import ENTRY, MASK, Signature, Trail
+from infersan.events import calls
+from infersan.events.calls import ENTRY, MASK, Signature, Trail
 from infersan.events.collectives import Group, Life, Pose
 from infersan.records import Collective
 from infersan.trace.format import decode_frames, pack_frame

@@ -20,9 +20,10 @@ import transformers
 import infersan
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
-from lab import models, oracle
+from lab import models
 from lab.afd import ranks, workload
 from lab.afd.setup import Setup
+from lab.models import oracle
 
 _LIMIT_SECONDS = 180
 

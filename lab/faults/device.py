@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from lab.engines.versions import VLLM
 from lab.faults import named, patch, strikes
 from lab.faults.worker import V1, V2, Rows
-from lab.versions import VLLM
 
 POSITION = 104
 TOP_K = 16
@@ -183,8 +183,8 @@ def dead_screen(after: int) -> None:
         if next(launches) < after:
             launch(*args, **kwargs)
 
-    patch("infersan.instrument.device.screen_twin:Twin.launch")(on_launch)
-    patch("infersan.instrument.device.screen_kernel:Kernel.launch")(on_launch)
+    patch("infersan.instrument.kernels.step_check_reference:Twin.launch")(on_launch)
+    patch("infersan.instrument.kernels.step_check_kernel:Kernel.launch")(on_launch)
 
 
 def wrong_slot() -> None:

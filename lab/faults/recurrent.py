@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy
 
+from lab.engines.versions import runners
 from lab.faults import fired, named, patch, strikes
 from lab.faults.source import rewrite
 from lab.faults.worker import V1, V2
-from lab.versions import runners
 
 BUILDER = "vllm.v1.attention.backends.mamba_attn:BaseMambaAttentionMetadataBuilder"
 MANAGER = "vllm.v1.core.single_type_kv_cache_manager:MambaManager"

@@ -68,14 +68,14 @@ def install() -> None:
 
 def gpu_checksums() -> None:
     """Not a fault: checksums are taken by the GPU's kernel, in Triton's interpreter."""
-    from infersan.instrument.device import checksum_kernel, checksums
+    from infersan.instrument.kernels import checksum_kernel, checksums
 
     checksums._backend = checksum_kernel.Kernel
 
 
 def broken_hook() -> None:
     """infersan's hook on NIXL raises at the first load."""
-    patch("infersan.instrument.vllm.nixl:NixlWatch._landed")(lambda *_: 1 / 0)
+    patch("infersan.instrument.vllm.transfer.nixl:NixlWatch._landed")(lambda *_: 1 / 0)
 
 
 def restored_agent() -> None:

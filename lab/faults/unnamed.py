@@ -8,10 +8,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from lab.engines.versions import VLLM
 from lab.faults import patch
 from lab.faults.scheduler import HASHING, SCHEDULER
 from lab.faults.worker import V1, V2, Rows
-from lab.versions import VLLM
 
 DEAD = {"zero_logits": 0.0, "nan_logits": float("nan")}
 NAMES = ("foreign_block", "colliding_hashes", "stale_position", "crossed_outputs", *DEAD)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from lab.engines.versions import VLLM
 from lab.faults import fired, named, patch, strikes
-from lab.versions import VLLM
 
 V1 = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
 V2 = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"

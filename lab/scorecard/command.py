@@ -9,8 +9,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lab import environments, gpu
 from lab.cache import CHECKOUT
+from lab.engines import environments
+from lab.gpu import command as gpu
 from lab.scorecard.reports import REPORTS
 from lab.scorecard.rows import GPU, Row, passes, table
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lab.processes import free_port
+from lab.engines.processes import free_port
 from lab.sglang.faults.transfers import OPEN, STRUCK
 from lab.sglang.server import Reply, Server, reply, serve
 

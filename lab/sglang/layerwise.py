@@ -21,11 +21,11 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.server_args import ServerArgs
 
-from infersan import fixes
-from infersan.events import Identity, Orders, Stamp
-from infersan.instrument.sglang import layers
-from infersan.monitor.process import Monitor
-from infersan.monitor.rank import Rank
+from infersan.checker.monitor import Monitor
+from infersan.checker.rank import Rank
+from infersan.events import Identity, StepHeader, WorkerSchedule
+from infersan.fixes import installation
+from infersan.instrument.sglang.transfer import layers
 from infersan.settings import Mode, Settings
 from lab.sglang.faults.layers import CopyStream
 
@@ -166,7 +166,9 @@ class Bench:
         self.rank = Rank(self.monitor, 0, 0)
         self._steps = 0
         Scheduler.run_batch = lambda _, batch: batch.run()
-        fixes.install(["layer-gate"] if fixed else [], self.fix_states.append, engine="sglang")
+        installation.install(
+            ["layer-gate"] if fixed else [], self.fix_states.append, engine="sglang"
+        )
 
     def step(
         self,
@@ -214,9 +216,11 @@ class Bench:
 
     def _run(self, scheduler: Any, batch: Any) -> Any:
         self._steps += 1
-        stamp = Stamp(Identity("run", str(os.getpid()), 0, relayed=False), self._steps)
+        header = StepHeader(Identity("run", str(os.getpid()), 0, relayed=False), self._steps)
         # The last step's requests have finished, so that these are named anew.
-        self.rank.ordered(Orders(stamp, [], [], [], [], {}, {}, [r.rid for r in batch.reqs]))
+        self.rank.ordered(
+            WorkerSchedule(header, [], [], [], [], {}, {}, [r.rid for r in batch.reqs])
+        )
         watch = layers.attach(self.monitor, scheduler, self.rank)
         watch.begin(batch)
         try:

@@ -16,8 +16,9 @@ from typing import Any
 
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
-from lab import isolate, models, oracle
-from lab.processes import detach, free_port
+from lab import isolate, models
+from lab.engines.processes import detach, free_port
+from lab.models import oracle
 from lab.waiting import eventually
 
 POOL = 2048  # tokens

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
+from lab.engines.versions import VLLM
 from lab.standin import Engine, PhysicalModel, Setup, oracle
-from lab.versions import VLLM
 
 # Defects of stock vLLM that the client steers around unless it is told to provoke them.
 DEFECTS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from lab.versions import Runner, runners
+from lab.engines.versions import Runner, runners
 
 
 @pytest.fixture(params=runners(), ids=lambda runner: runner.name)

@@ -1,9 +1,9 @@
 """step.inputs on the LoRA slot that each row's kernels are sent to."""
 
-from lab.adapter_scenarios import rotated_slots
+from lab.engines.versions import VLLM
 from lab.faults import adapters
+from lab.scenarios.adapter_traffic import rotated_slots
 from lab.trial import trial
-from lab.versions import VLLM
 
 # Through 0.32 vLLM's CPU kernel gives a row with no adapter the last slot's, with or without us.
 BASE_IS_RIGHT = VLLM > (0, 32)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from infersan.instrument.device import checksums
-from infersan.instrument.device.checksums import BlockChecksums
+from infersan.instrument.kernels import checksums
+from infersan.instrument.kernels.checksums import BlockChecksums
 
 KEY = 0x7EDC_BA98_F654_3210
 BLOCKS = 11
@@ -219,7 +219,7 @@ def test_blocks_beyond_four_gigabytes_agree_with_the_twin():
 
 @needs_gpu
 def test_start_neither_waits_nor_compiles_and_a_result_waits_only_for_itself(monkeypatch):
-    from infersan.instrument.device import checksum_kernel
+    from infersan.instrument.kernels import checksum_kernel
 
     buffers = list(layouts("cuda").values())
     subject = BlockChecksums(buffers)
@@ -246,7 +246,7 @@ def test_start_neither_waits_nor_compiles_and_a_result_waits_only_for_itself(mon
 
 
 if __name__ == "__main__":
-    from infersan.instrument.device.checksum_kernel import Kernel
+    from infersan.instrument.kernels.checksum_kernel import Kernel
 
     checksums._backend = Kernel
     assert_follows_definition("cpu", [10, 0, 3, 3, 9, 1, 2, 8, 7])

@@ -7,14 +7,15 @@ import torch
 
 from infersan.cli import main
 from infersan.dashboards.report import summarize
-from infersan.instrument.vllm import client_inputs
+from infersan.instrument.vllm.scheduler import client_inputs
 from infersan.trace.reader import read
-from lab import driver, faults
-from lab.driver import Job
-from lab.embedding_scenarios import HEIRS, are_right, embedded, recycled, start
+from lab import faults
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import device
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.scenarios.defects import prompt
+from lab.scenarios.embeddings import HEIRS, are_right, embedded, recycled, start
 from lab.trial import trial
 
 VICTIM = Job("victim", prompt(12, 100), 7)

@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from infersan.checker.distributed import stacks
 from infersan.instrument.torch import groups
-from infersan.monitor import stacks
 from infersan.records import Collective
 from infersan.trace.reader import read
-from lab import hosts, parallel, programs, ranks
-from lab.parallel import DP, EP, PP, TP, first
-from lab.scenarios import prompt
+from lab.engines import hosts, parallel, ranks
+from lab.engines.parallel import DP, EP, PP, TP, first
+from lab.scenarios import programs
+from lab.scenarios.defects import prompt
 
 LIMIT = 3
 SLACK = 3  # for a loaded machine, on top of the promised two seconds
@@ -114,7 +115,7 @@ def test_a_call_into_vllms_deep_gemm_counts_as_compiling(monkeypatch):
     from vllm.utils import deep_gemm
 
     def look(*_, **__):
-        return stacks.glimpse(threading.get_ident()).excuse
+        return stacks.sample_stack(threading.get_ident()).excuse
 
     monkeypatch.setattr(deep_gemm, "_lazy_init", lambda: None)
     monkeypatch.setattr(deep_gemm, "_fp8_gemm_nt_impl", look)

@@ -5,16 +5,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from infersan.instrument.vllm.connector import ORDERS
+from infersan.catalog import TRANSFER_RULES
+from infersan.instrument.vllm.transfer.scheduler_side import ORDERS
 from infersan.records import Transfer
-from lab import driver, models, oracle, store, store_scenarios
-from lab.driver import Job
+from lab import models
+from lab.connectors import store
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import patch
 from lab.faults.transfers import gpu_checksums
-from lab.scenarios import prompt
-from lab.store_scenarios import job, stocked
+from lab.models import oracle
+from lab.scenarios import stores
+from lab.scenarios.defects import prompt
+from lab.scenarios.stores import job, stocked
 from lab.trial import trial
-from lab.versions import VLLM
 
 SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 PROMPT = prompt(1, 100)
@@ -69,7 +74,7 @@ def test_a_load_that_waits_for_the_last_step_on_its_blocks_is_silent():
 
 
 def test_a_manifest_travels_with_any_connectors_parameters():
-    run = trial(store_scenarios.handed_over, "contain", {"INFERSAN_DEEP": "1"})
+    run = trial(stores.handed_over, "contain", {"INFERSAN_DEEP": "1"})
     assert run.value["tokens"] == run.value["oracle"]
     found = [(v["invariant"], v["requests"], v["action"]) for v in run.violations]
     assert found == [("transfer.content", ["victim"], "recomputed")]
@@ -89,7 +94,7 @@ def test_layers_that_change_places_are_contained(kernel, env, rule):
     def scenario():
         if kernel:
             gpu_checksums()
-        return store_scenarios.swapped_layers()
+        return stores.swapped_layers()
 
     run = trial(scenario, "contain", env)
     assert run.value["tokens"] == run.value["oracle"]
@@ -109,7 +114,7 @@ def test_verdicts_leave_with_an_output_that_waits_for_vllms_own_checksums():
             connector._kv_checksums = checksums
             return add(*args, **kwargs)
 
-        return store_scenarios.handed_over(), len(waits)
+        return stores.handed_over(), len(waits)
 
     run = trial(scenario, "contain", {"INFERSAN_DEEP": "1"})
     answers, waits = run.value
@@ -140,7 +145,7 @@ def test_only_an_ordered_load_may_fill_blocks_that_a_step_still_writes(connector
 def test_a_group_that_is_not_loaded_for_the_adopted_prefix_is_not_expected():
     def scenario():
         expected = []
-        patch("lab.store:Store.get_loaded_kv_cache_group_ids_for_prefix")(lambda *_: ())
+        patch("lab.connectors.store:Store.get_loaded_kv_cache_group_ids_for_prefix")(lambda *_: ())
 
         @patch(f"{SCHEDULER}.update_from_output")
         def _(update, _, args, kwargs):
@@ -168,7 +173,8 @@ def test_the_prefill_benchmarks_connector_is_followed_and_its_data_is_not_vouche
     run = trial(scenario, "contain")
     assert (run.violations, run.report["checks"]["transfer.outcome"]) == ([], 1)
     gaps = run.report["not_covered"]
-    assert len({gap["invariant"] for gap in gaps if "PrefillBenchConnector" in gap["reason"]}) == 5
+    blind = {gap["invariant"] for gap in gaps if "PrefillBenchConnector" in gap["reason"]}
+    assert blind == {*TRANSFER_RULES}
 
 
 def ignore_failures():

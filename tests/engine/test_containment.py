@@ -5,9 +5,10 @@ import functools
 import pytest
 
 from infersan.events import Finding
-from lab import crowds, faults
-from lab.crowds import Crowd
+from lab import faults
 from lab.faults import scheduler
+from lab.scenarios import crowds
+from lab.scenarios.crowds import Crowd
 from lab.standin.setup import Group
 from lab.trial import trial
 

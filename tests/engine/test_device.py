@@ -8,16 +8,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lab import drafters, driver, faults, models, oracle
-from lab.driver import Job
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import device
-from lab.gpu_device import CROWD
+from lab.gpu.device import CROWD
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import drafters, oracle
+from lab.scenarios.defects import prompt
 from lab.scorecard import case
 from lab.scorecard.on_vllm import dummy_steps
 from lab.trial import trial
-from lab.versions import VLLM
 
 SHORT = 8  # every fault has struck by then
 JOBS = [Job(job.name, job.prompt, SHORT) for job in CROWD]
@@ -200,7 +202,7 @@ def test_a_receipt_that_comes_after_its_output_still_counts_and_names_the_fault(
     def scenario():
         llm, asked = driver.start(models.tiny("llama")), set()
 
-        @faults.patch("infersan.instrument.device.screen_layout:Page.proves")
+        @faults.patch("infersan.instrument.kernels.step_check_layout:Page.proves")
         def _(proves, page, args, kwargs):
             is_again = (launch := (id(page), args[0])) in asked
             asked.add(launch)
@@ -295,7 +297,7 @@ def test_a_block_that_waits_to_be_zeroed_does_not_refuse_a_cache_reset(env):
     def scenario():
         llm = driver.start(models.tiny("llama"))
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
-        scheduler._infersan._levers.scrub([3])
+        scheduler._infersan._actions.scrub([3])
         was_reset = llm.reset_prefix_cache()
         return was_reset, scheduler.kv_cache_manager.block_pool.blocks[3].ref_cnt
 
@@ -304,7 +306,7 @@ def test_a_block_that_waits_to_be_zeroed_does_not_refuse_a_cache_reset(env):
 
 def test_a_resolved_output_is_freed_without_the_cycle_collector():
     def scenario():
-        from infersan.instrument.vllm import relay
+        from infersan.instrument.vllm.worker import relay
 
         class Promise:
             def get_output(self):

@@ -2,12 +2,14 @@
 
 import pytest
 
-from lab import drafters, driver, models
-from lab.driver import Job
-from lab.recurrent_scenarios import expected
-from lab.scenarios import prompt
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
+from lab.models import drafters
+from lab.scenarios.defects import prompt
+from lab.scenarios.recurrent_state import expected
 from lab.trial import trial
-from lab.versions import VLLM
 
 pytestmark = pytest.mark.skipif(VLLM >= (0, 34), reason="it has no V1 runner")
 V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}

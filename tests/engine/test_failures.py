@@ -3,9 +3,10 @@
 import pytest
 from vllm import SamplingParams
 
-from lab import driver, faults, models
+from lab import faults, models
+from lab.engines import driver
 from lab.faults import scheduler
-from lab.scenarios import prompt
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 NAMES = "first", "victim", "neighbour", "last"

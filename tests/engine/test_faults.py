@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from infersan.trace.reader import read
-from lab import driver, faults, models, oracle
-from lab.driver import Job
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import scheduler, worker
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 ANSWER = 16
@@ -109,7 +111,7 @@ def test_a_fault_corrupts_the_answer_and_is_named(case, runner):
     assert set(first["requests"]) == {"victim", *case.also_named}
     assert first["ranks"] == list(case.ranks)
     assert first["action"] == "reported"
-    assert first["tokens_escaped"] > 0 or results["victim"].finish_reason == "abort"
+    assert results["victim"].finish_reason == "abort" or first["tokens_escaped"] > 0
     named = {name for violation in run.violations for name in violation["requests"]}
     assert {name for name in right if results[name].tokens != answers(right)[name]} <= named
     assert "bystander" not in named

@@ -1,9 +1,11 @@
 """No false alarms with the features that are cheapest to run. The rest are in tests/slow."""
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.features import GENERATING, unchanged
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 
 
 def test_parallel_samples_share_a_prompt_through_preemptions(runner):

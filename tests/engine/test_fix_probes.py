@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-from infersan import fixes
 from infersan.catalog import FIXES
-from infersan.fixes import excerpts
+from infersan.fixes import installation
+from infersan.fixes.vllm.support import excerpts
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
-from lab.versions import VLLM
 
 ON = {"VLLM_BATCH_INVARIANT": "1"}
 UNDONE = "the defect is present and the fix did not work"
@@ -67,8 +67,8 @@ def module(name):
 
 def outcome(name):
     states = []
-    fixes._states.clear()
-    fixes.install([name], states.append)
+    installation._states.clear()
+    installation.install([name], states.append)
     return states[-1].reason
 
 

@@ -15,20 +15,24 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from infersan import fixes
 from infersan.catalog import FIXES
-from infersan.fixes import embedding_mask, preemption_cache, probing
+from infersan.fixes import installation
 from infersan.fixes.patching import Hook
-from lab import adapters, driver, models, scenarios
-from lab.driver import Job
+from infersan.fixes.vllm import embedding_mask, preemption_cache
+from infersan.fixes.vllm.support import probing
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
+from lab.models import adapters
+from lab.scenarios import defects
 from lab.standin import Engine, Group, PhysicalModel, Setup
-from lab.versions import VLLM
 
 SCENARIOS = {
-    "preemption-cache": scenarios.priority_preemption,
-    "lora-reload": scenarios.lora_reload,
-    "embedding-mask": scenarios.embedding_mask,
+    "preemption-cache": defects.priority_preemption,
+    "lora-reload": defects.lora_reload,
+    "embedding-mask": defects.embedding_mask,
 }
 
 # One needs batch invariance on. `lora-reload`, which comes first, mends the other's defect too.
@@ -99,11 +103,11 @@ def cached_after_withdrawal(layout):
             continue
         scheduler = engine.core.scheduler
         engine.add(engine.request("background", [1], 8))
-        engine.add(engine.request("victim", scenarios.prompt(0, 190), 8, priority=9))
+        engine.add(engine.request("victim", defects.prompt(0, 190), 8, priority=9))
         victim, dispatched = scheduler.requests["victim"], 0
         for step in range(8):
             if step == 1:
-                engine.add(engine.request("urgent", scenarios.prompt(1, 79), 2))
+                engine.add(engine.request("urgent", defects.prompt(1, 79), 2))
             dispatched = victim.num_computed_tokens
             engine.step()
             if victim.num_preemptions:
@@ -133,7 +137,7 @@ def test_only_unwritten_entries_leave_the_cache(layout, fixed):
 
 # lora-reload
 
-QUESTION = scenarios.prompt(0, 100)
+QUESTION = defects.prompt(0, 100)
 
 
 class Tenant:
@@ -141,7 +145,7 @@ class Tenant:
 
     def __init__(self, root):
         self.model, self.root, self.answers = models.tiny("llama"), root, {}
-        self.llm = driver.start(self.model, max_loras=1, max_cpu_loras=1, **scenarios.LORA)
+        self.llm = driver.start(self.model, max_loras=1, max_cpu_loras=1, **defects.LORA)
         self.engine = self.llm.llm_engine
 
     def write(self, seed, folder="a"):
@@ -321,7 +325,7 @@ def test_only_a_window_that_falls_short_declines_a_load_and_no_recurrent_state_d
 
 def install(*names):
     states = []
-    fixes.install(names, states.append)
+    installation.install(names, states.append)
     return states
 
 

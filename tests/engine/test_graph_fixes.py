@@ -13,14 +13,17 @@ import pytest
 import torch
 from vllm.config import CUDAGraphMode
 
-from infersan import fixes, invariance
-from infersan.fixes import batch_invariance, phase_dispatch, v1_dispatch
+from infersan.fixes import installation
 from infersan.fixes.patching import Refusal
-from infersan.fixes.probing import Blank
+from infersan.fixes.vllm import batch_invariance, invariance_policy, phase_dispatch
+from infersan.fixes.vllm.support import v1_dispatch
+from infersan.fixes.vllm.support.probing import Blank
 from infersan.instrument.vllm import examination, startup
-from lab import driver, models, sparse
+from lab import models
+from lab.engines import driver
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
-from lab.versions import VLLM
+from lab.models import sparse
 
 INVARIANCE, PHASE, SPARSE = "batch-invariance", "phase-dispatch", "sparse-indices"
 HAS_V1 = VLLM < (0, 34)
@@ -30,7 +33,7 @@ needs_v1 = pytest.mark.skipif(not HAS_V1, reason="the V1 runner is gone")
 
 def install(*names):
     states = []
-    fixes.install(names, states.append)
+    installation.install(names, states.append)
     return states
 
 
@@ -78,8 +81,8 @@ def arguments(kind="llama", mode="FULL_DECODE_ONLY", graphs=(), **options):
 def verdicts(**options):
     with as_on_a_gpu():
         given = arguments(**options)
-        chosen = invariance.sizes_chosen(given)
-        found = invariance.review(given.create_engine_config(), chosen)
+        chosen = invariance_policy.sizes_chosen(given)
+        found = invariance_policy.review(given.create_engine_config(), chosen)
     return {verdict.setting: verdict.action for verdict in found}
 
 
@@ -164,7 +167,7 @@ def test_a_models_own_sizes_encoder_and_graphs():
         with as_on_a_gpu():
             config = arguments(graphs={"cudagraph_mm_encoder": True}).create_engine_config()
         with mock.patch.object(ModelConfig, "is_multimodal_model", True):
-            found.append([verdict.setting for verdict in invariance.review(config)])
+            found.append([verdict.setting for verdict in invariance_policy.review(config)])
         monitor, hf = mock.Mock(), Blank(use_ordered_embeddings=True)
         config.speculative_config = Blank(
             method="mtp",
@@ -446,7 +449,9 @@ def test_padded_requests_and_prefill_rows_have_their_own_bounds():
         step.buffer[:] = sparse.CHOSEN
         step.metadata.prefill = Blank(chunks=[chunk])
         with step.context():
-            importlib.import_module("infersan.fixes.sparse_indices")._mask(None, **step.arguments)
+            importlib.import_module("infersan.fixes.vllm.sparse_indices")._mask(
+                None, **step.arguments
+            )
         return (step.buffer[:6] >= 0).sum(1).tolist()
 
     assert isolated(seen) == [3, 4, 2, 1, 5, 6]  # the last row is no token's

@@ -9,14 +9,16 @@ import torch
 
 from infersan.events.graphs import GraphKey
 from infersan.instrument.torch import graphs
-from infersan.instrument.torch.residents import Residents
-from lab import driver, graph_standin, mishaps, models, oracle
-from lab.driver import Job
-from lab.faults import patch
+from infersan.instrument.torch.captured_tensors import CapturedTensors
+from lab import models
+from lab.engines import driver, graph_standin
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
+from lab.faults import mishaps, patch
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 
 TEXT = prompt(1, 40)
 V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
@@ -52,8 +54,8 @@ def test_a_rank_whose_checks_broke_still_runs_the_second_pass_that_its_peers_wai
         model, text, passes = models.tiny("hybrid"), TEXT[:20], []
         right, llm = oracle.greedy(model, text, 4), graph_standin.start(model)
         llm.watch._shadow._has_peers = True
-        mishaps.sabotage("infersan.instrument.vllm.graphs:GraphWatch._check_batch")
-        mishaps.sabotage("infersan.instrument.vllm.shadow:Shadow._states")
+        mishaps.sabotage("infersan.instrument.vllm.worker.graphs:GraphWatch._check_batch")
+        mishaps.sabotage("infersan.instrument.vllm.worker.graph_shadow:Shadow._states")
         layers = llm.watch._runner.get_model().modules()
         last = [layer for layer in layers if "RMSNorm" in type(layer).__name__][-1]
         last.register_forward_hook(lambda *_: passes.append(None))
@@ -148,7 +150,7 @@ def settle(rows, dispatches):
     from vllm.v1.worker.gpu import dp_utils
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 
-    from infersan.instrument.vllm import runner_v2
+    from infersan.instrument.vllm.worker import runner_v2
 
     config, votes, outcomes = ParallelConfig(), {}, {}
     config.enable_dbo = True
@@ -241,7 +243,7 @@ def reload(holder):
 )
 def test_only_memory_that_has_gone_elsewhere_is_a_loss(change, lost):
     holder = Holder()
-    residents = Residents(lambda: {"model": holder}, "cpu")
+    residents = CapturedTensors(lambda: {"model": holder}, "cpu")
     change(holder)
     residents.look_for_freed(0)
     residents.look_for_moved(0)

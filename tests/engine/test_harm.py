@@ -9,14 +9,16 @@ from importlib import metadata
 
 import pytest
 
+from infersan.checker.rank import Rank
 from infersan.cli import main
-from infersan.events import Verdict
-from infersan.monitor.rank import Rank
-from lab import driver, mishaps, models, oracle
-from lab.driver import Job
-from lab.faults import worker
+from infersan.events import RankReport
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.faults import mishaps, worker
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 
 JOBS = [Job("neighbour", prompt(11, 90), 8), Job("victim", prompt(12, 100), 8)]
 OBSTACLE = mishaps.mounting_obstacle()
@@ -115,7 +117,7 @@ def test_a_violation_outlives_the_deletion_of_the_folder(survive, folder):
 @pytest.mark.parametrize(
     ("target", "lost"),
     [
-        ("instrument.vllm.device_books:Books.follow", "device.slots"),
+        ("instrument.vllm.worker.device.expectations:Books.follow", "device.slots"),
         ("trace.ring:Ring._preserve", "kv.written"),
     ],
     ids=["device", "ring"],
@@ -138,7 +140,7 @@ def test_a_trace_that_cannot_keep_findings_does_not_cost_the_containment(survive
 
 def test_books_that_stop_with_the_pools_hook_are_not_taken_for_a_stall(survive):
     def after():
-        mishaps.sabotage("infersan.instrument.vllm.pool:PoolWatch._freed")
+        mishaps.sabotage("infersan.instrument.vllm.scheduler.pool:PoolWatch._freed")
 
     _, report, _ = survive(after=after, seconds=3, INFERSAN_STALL_SECONDS="2")
     assert (report["violations"], report["internal_errors"]) == ([], 1)
@@ -160,7 +162,7 @@ def test_a_verdict_whose_way_back_was_renamed_is_dropped(survive):
     def before():
         mishaps.rename("num_nans_in_logits")
         # A verdict on every step, as a recurrent model has.
-        Rank.take_verdict = lambda self, even_empty: Verdict(self.number)
+        Rank.take_verdict = lambda self, even_empty: RankReport(self.number)
 
     assert "internal error" in gaps(survive(before)[1])["step.inputs"]
 

@@ -7,15 +7,17 @@ import weakref
 
 import pytest
 
-from infersan.instrument.vllm.queues import SchedulerQueues
+from infersan.instrument.vllm.scheduler.queues import SchedulerQueues
 from infersan.records import Admitted, Forward, Step
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.standin import Engine, NullModel, Setup
 from lab.trial import trial
-from lab.versions import VLLM
 
 SHARED = prompt(1, 70)
 JOBS = [
@@ -112,14 +114,14 @@ def test_steps_are_recorded_with_phase_sizes_and_path_apart_from_other_runs(runn
 
 def test_with_the_flag_off_nothing_is_patched_or_written(tmp_path):
     def scenario():
-        sys.modules.pop("infersan.monitor", None)  # other tests import it before the fork
+        sys.modules.pop("infersan.checker", None)  # other tests import it before the fork
         llm = driver.start(models.tiny("llama"))
         driver.run(llm, JOBS[2:3])
         scheduler = llm.llm_engine.engine_core.engine_core.scheduler
         return (
             "infersan.plugin" in sys.modules,
             [*vars(scheduler)],
-            "infersan.monitor" in sys.modules,
+            "infersan.checker" in sys.modules,
         )
 
     loaded, attributes, monitored = isolated(scenario, env={"INFERSAN_DIR": str(tmp_path)})

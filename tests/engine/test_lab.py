@@ -9,10 +9,12 @@ import openai
 import pytest
 from vllm.plugins import load_general_plugins
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.server import serve
 from lab.isolate import ChildExited, ChildTraceback, isolated
-from lab.server import serve
+from lab.models import oracle
 
 OFF = {"INFERSAN": "0"}
 

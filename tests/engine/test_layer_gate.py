@@ -8,13 +8,15 @@ import torch
 from vllm.config import KVTransferConfig
 from vllm.model_executor.layers.attention import Attention
 
-from infersan.gating import reads, wires
-from lab import driver, layerwise, models
-from lab.layerwise import answer_from_prefix, break_waits, load_prefix
-from lab.layerwise_loader import config as loader
-from lab.scenarios import prompt
+from infersan.fixes.gating import access_hooks, reads
+from lab import models
+from lab.connectors.layerwise_loader import config as loader
+from lab.engines import driver
+from lab.engines.versions import VLLM
+from lab.scenarios import layerwise
+from lab.scenarios.defects import prompt
+from lab.scenarios.layerwise import answer_from_prefix, break_waits, load_prefix
 from lab.trial import trial
-from lab.versions import VLLM
 
 DEEP = {"INFERSAN_DEEP": "1"}
 FIXED = {"INFERSAN_FIXES": "layer-gate"}
@@ -131,7 +133,7 @@ def test_a_state_that_is_copied_before_its_load_starts_is_otherwise_reported_as_
 def test_an_error_in_the_fix_switches_it_off_and_that_step_still_waits():
     def scenario():
         llm = layerwise.start("indexed")
-        with mock.patch.object(wires, "on", side_effect=ZeroDivisionError):
+        with mock.patch.object(access_hooks, "on", side_effect=ZeroDivisionError):
             return answer_from_prefix(llm)
 
     run = trial(scenario, "1", FIXED | {"INFERSAN_SKIP": "transfer.order"})
@@ -199,7 +201,7 @@ def test_inside_a_multi_connector_only_the_member_that_loads_counts(loads, fires
         {
             "kv_connector": n,
             "kv_role": "kv_both",
-            "kv_connector_module_path": "lab.layerwise_loader",
+            "kv_connector_module_path": "lab.connectors.layerwise_loader",
         }
         for n in names
     ]
@@ -234,9 +236,9 @@ def test_reads_are_told_from_writes_and_views(use, is_read):
     layer, accesses = torch.nn.Module(), []
     layer.kv_cache = cache = torch.zeros(2, 2)
     layer.kept_view = cache[0]
-    listener = wires.Listener(after=lambda seen: accesses.append(reads.judge(seen)))
-    wires.on(layer).add(listener)
+    listener = access_hooks.Listener(after=lambda seen: accesses.append(reads.judge(seen)))
+    access_hooks.on(layer).add(listener)
     use(layer)
-    wires.on(layer).remove(listener)
+    access_hooks.on(layer).remove(listener)
     assert [access.kind for access in accesses if access] == ["read"] * is_read
     assert layer.kv_cache is cache

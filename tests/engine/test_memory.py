@@ -2,14 +2,14 @@
 
 import pytest
 
-from lab import grouped_store, memory_scenarios
 from lab.faults import scheduler
+from lab.scenarios import grouped_store, memory
 from lab.trial import trial
 
 
 @pytest.mark.parametrize("mode", ["1", "contain"])
 def test_a_cache_that_is_discarded_under_its_readers_is_named(mode, runner):
-    run = trial(memory_scenarios.lost_cache, mode, runner.env)
+    run = trial(memory.lost_cache, mode, runner.env)
     tokens, right = run.value["tokens"], run.value["oracle"]
     victims = [name for name in right if "victim" in name]
     assert [(v["invariant"], v["requests"]) for v in run.violations] == [
@@ -19,7 +19,7 @@ def test_a_cache_that_is_discarded_under_its_readers_is_named(mode, runner):
 
 
 def test_a_hit_from_before_a_change_of_weights_is_a_hazard_by_any_route(runner):
-    run = trial(memory_scenarios.changed_weights, "contain", runner.env)
+    run = trial(memory.changed_weights, "contain", runner.env)
     assert set(run.value.values()) == {64}
     assert [(v["invariant"], v["severity"], v["requests"]) for v in run.violations] == [
         ("kv.identity", "hazard", [name]) for name in run.value if "victim" in name

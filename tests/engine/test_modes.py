@@ -6,13 +6,15 @@ import pytest
 
 from infersan.cli import main
 from infersan.records import Admitted
-from lab import driver, faults, models, oracle
-from lab.driver import Job
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import scheduler, worker
 from lab.isolate import ChildExited, isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 
 VICTIM = Job("victim", prompt(12, 100), 12)
 NEIGHBOUR = Job("neighbour", prompt(11, 90), 12)
@@ -150,9 +152,9 @@ def test_strict_ends_the_process_and_leaves_the_evidence(scenario, tmp_path):
 @pytest.mark.parametrize(
     ("target", "lost"),
     [
-        ("infersan.invariants.kv_written:_flaw", "kv.written"),
-        ("infersan.invariants.ledger:Ledger.commit", "kv.ownership"),
-        ("infersan.instrument.vllm.sampling:wanted", "step.inputs"),
+        ("infersan.invariants.kv.written:_flaw", "kv.written"),
+        ("infersan.invariants.shadow.ledger:Ledger.commit", "kv.ownership"),
+        ("infersan.instrument.vllm.worker.sampling:wanted", "step.inputs"),
     ],
     ids=["rule", "scheduler", "worker"],
 )

@@ -2,12 +2,14 @@
 
 import pytest
 
-from lab import driver, models, oracle, streams
-from lab.driver import Job
+from lab import models
+from lab.engines import driver, streams
+from lab.engines.driver import Job
 from lab.faults import patch
 from lab.faults.source import rewrite
-from lab.scenarios import prompt
-from lab.store_scenarios import forget
+from lab.models import oracle
+from lab.scenarios.defects import prompt
+from lab.scenarios.stores import forget
 from lab.trial import trial
 
 DEEP = {"INFERSAN_DEEP": "1"}

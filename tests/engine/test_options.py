@@ -12,14 +12,16 @@ import tomllib
 
 from infersan.instrument.options import Option, lookup
 from infersan.instrument.vllm import options
-from lab import driver, features, models, oracle
-from lab.driver import Job
+from lab import features, models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import device
-from lab.gpu_device import CROWD
+from lab.gpu.device import CROWD
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 
 ROOT = Path(__file__).parents[2]
 CLASSIFIED = tomllib.loads(Path(__file__).with_name("options.toml").read_text())

@@ -5,10 +5,10 @@ import urllib.request
 
 import pytest
 
-from lab import parallel
 from lab.collector import collector
-from lab.disaggregated import eventually
-from lab.scenarios import prompt
+from lab.engines import parallel
+from lab.engines.disaggregated import eventually
+from lab.scenarios.defects import prompt
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 FAULTY = {

@@ -3,8 +3,8 @@
 import pytest
 
 from lab import probing
+from lab.engines.versions import VLLM
 from lab.probing import probe
-from lab.versions import VLLM
 
 pytestmark = pytest.mark.skipif(VLLM < (0, 35), reason="tests/slow probes the older releases")
 

@@ -1,10 +1,10 @@
 """Seeded traffic through the real scheduler. To replay a seed that a failure names:
 
-scripts/engine vllm-0.36 python -m lab.traffic --mode MODE --seeds SEED:SEED+1
+scripts/engine vllm-0.36 python -m lab.scenarios.traffic --mode MODE --seeds SEED:SEED+1
 """
 
-from lab import traffic
-from lab.versions import VLLM
+from lab.engines.versions import VLLM
+from lab.scenarios import traffic
 
 SITUATIONS = [
     "preemptions",

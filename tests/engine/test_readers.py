@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from infersan.instrument.vllm.positions import Positions
-from infersan.instrument.vllm.sampling import Columns
+from infersan.instrument.vllm.worker.positions import Positions
+from infersan.instrument.vllm.worker.sampling import Columns
 
 SLOTS = 8
 

@@ -11,13 +11,14 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from infersan import fixes
-from infersan.fixes import fresh_request_prefill, probing
-from infersan.fixes.probing import BLOCK, Blank
-from lab import gated_scenarios, recurrent_scenarios
+from infersan.fixes import installation
+from infersan.fixes.vllm import fresh_request_prefill
+from infersan.fixes.vllm.support import probing
+from infersan.fixes.vllm.support.probing import BLOCK, Blank
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
+from lab.scenarios import gated_layers, recurrent_state
 from lab.trial import trial
-from lab.versions import VLLM
 
 PADDING, FRESH = "draft-padding", "fresh-request-prefill"
 needs_v1 = pytest.mark.skipif(VLLM >= (0, 34), reason="the V1 runner is gone")
@@ -40,37 +41,37 @@ def skip_without_ngram(runner):
 def test_one_token_prompt_beside_drafts_on_mamba(runner):
     skip_without_ngram(runner)
     # A hybrid, because without attention the V1 runner also loses its accepted counts.
-    assert_cured(partial(recurrent_scenarios.padded_prompt, "hybrid"), PADDING, runner)
+    assert_cured(partial(recurrent_state.padded_prompt, "hybrid"), PADDING, runner)
 
 
 def test_one_token_prompt_beside_drafts_on_gdn(runner):
     skip_without_ngram(runner)
     # Without its padding the row is one token long, which 0.30 takes for a decode.
     needed = PADDING if VLLM > (0, 30) else f"{PADDING},{FRESH}"
-    assert_cured(partial(gated_scenarios.padded_prompt, "gdn"), needed, runner)
+    assert_cured(partial(gated_layers.padded_prompt, "gdn"), needed, runner)
 
 
 @pytest.mark.parametrize("kind", ["gdn", "linear"])
 def test_fresh_row_on_a_recycled_slot(kind, runner):
     if kind == "gdn" and VLLM > (0, 30):
         pytest.skip("repaired upstream")
-    assert_cured(partial(gated_scenarios.fresh_row, kind), FRESH, runner)
+    assert_cured(partial(gated_layers.fresh_row, kind), FRESH, runner)
 
 
 def test_budget_of_one_token_with_upstreams_fix_undone(runner):
-    assert_cured(recurrent_scenarios.one_token_budget, FRESH, runner, "fresh_row_as_decode")
+    assert_cured(recurrent_state.one_token_budget, FRESH, runner, "fresh_row_as_decode")
 
 
 def test_short_prompt_beside_drafts_with_upstreams_fix_undone(runner):
     skip_without_ngram(runner)
     assert_cured(
-        partial(recurrent_scenarios.short_prompt, "hybrid"), FRESH, runner, "short_prompt_as_decode"
+        partial(recurrent_state.short_prompt, "hybrid"), FRESH, runner, "short_prompt_as_decode"
     )
 
 
 def install(name):
     states = []
-    fixes.install([name], states.append)
+    installation.install([name], states.append)
     return states
 
 

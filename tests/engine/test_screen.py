@@ -10,10 +10,10 @@ from itertools import accumulate
 import pytest
 import torch
 
-from infersan.instrument.device import screen
-from infersan.instrument.device import screen_layout as at
-from infersan.instrument.device.screen_kernel import Kernel
-from infersan.instrument.device.screen_twin import Twin
+from infersan.instrument.kernels import step_check
+from infersan.instrument.kernels import step_check_layout as at
+from infersan.instrument.kernels.step_check_kernel import Kernel
+from infersan.instrument.kernels.step_check_reference import Twin
 from lab.isolate import isolated
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,7 +21,7 @@ SHAPE = at.Shape(DEVICE, ((0, 16), (2, 48)), 400, 1000)
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from infersan.instrument.device.screen_kernel import screen
+from infersan.instrument.kernels.step_check_kernel import screen
 
 source = triton.compiler.ASTSource(screen, dict.fromkeys(screen.arg_names, "i64"))
 print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
@@ -97,7 +97,7 @@ def test_the_kernel_and_the_twin_find_the_same():
 
         load_general_plugins()  # for the lab's repairs to the interpreter
         for shape in (SHAPE, SHAPE._replace(groups=())):
-            screen.prove(Kernel(shape), shape)
+            step_check.prove(Kernel(shape), shape)
         for seed in range(30):
             step = sound_step(seed)
             assert not any(evidence(Twin(SHAPE), *step))
@@ -118,7 +118,7 @@ def test_a_screen_that_finds_nothing_fails_its_self_test():
             page.take()
 
     with pytest.raises(RuntimeError, match="wrong input"):
-        screen.prove(Blind(SHAPE), SHAPE)
+        step_check.prove(Blind(SHAPE), SHAPE)
 
 
 def test_the_kernel_compiles_for_hopper_with_wide_loads(tmp_path):

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from lab import models, oracle
+from lab import models
+from lab.engines.server import serve
 from lab.isolate import isolated
-from lab.scenarios import prompt
-from lab.server import serve
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 
 PROMPTS = [prompt(1, 70) + prompt(seed, 9 * seed) for seed in range(1, 5)]
 

@@ -2,10 +2,12 @@
 
 import pytest
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 QUESTION = prompt(0, 40)

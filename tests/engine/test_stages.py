@@ -13,12 +13,12 @@ import pytest
 import torch
 
 import infersan
-from infersan import fixes
 from infersan.dashboards.report import summarize
+from infersan.fixes import installation
 from infersan.trace.reader import read
 from lab.afd import cluster
 from lab.afd.setup import Setup
-from lab.versions import VLLM
+from lab.engines.versions import VLLM
 
 HAS_PLUGIN = importlib.util.find_spec("afd_plugin") is not None
 needs_plugin = pytest.mark.skipif(not HAS_PLUGIN, reason="afd-plugin is not on PYTHONPATH")
@@ -161,7 +161,7 @@ def test_a_wire_pads_activations_and_routing_and_trims_the_reply():
 
 def install_fix():
     states = []
-    fixes.install(["stage-padding"], states.append)
+    installation.install(["stage-padding"], states.append)
     return states
 
 

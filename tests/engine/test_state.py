@@ -8,11 +8,13 @@ from collections.abc import Callable
 import pytest
 
 from infersan.records import Admitted
-from lab import driver, faults, gated_scenarios, models, stock_scenarios
-from lab import recurrent_scenarios as traffic
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.versions import VLLM
 from lab.faults import recurrent
+from lab.scenarios import gated_layers, stock_defects
+from lab.scenarios import recurrent_state as traffic
 from lab.trial import trial
-from lab.versions import VLLM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,11 +93,11 @@ CASES = {
         traffic.padded_prompt, "hybrid", "folded", speculates=True, fix="draft-padding"
     ),
     "stock-gdn": Case(
-        gated_scenarios.fresh_row, "gdn", where=lambda _: VLLM == (0, 30), may_fail=True, **FRESH
+        gated_layers.fresh_row, "gdn", where=lambda _: VLLM == (0, 30), may_fail=True, **FRESH
     ),
-    "stock-linear": Case(gated_scenarios.fresh_row, "linear", may_fail=True, **FRESH),
+    "stock-linear": Case(gated_layers.fresh_row, "linear", may_fail=True, **FRESH),
     "stock-no-drafts": Case(
-        gated_scenarios.drafts_run_out,
+        gated_layers.drafts_run_out,
         "gdn",
         "wrong one",
         speculates=True,
@@ -194,7 +196,7 @@ def test_cached_chunked_and_preempted_traffic_is_right_and_silent(kind, speculat
     [(False, "1", True), (True, "1", False), (True, "contain", True)],
 )
 def test_a_session_whose_state_ran_ahead_of_its_stop_is_caught(runs_ahead, mode, right):
-    run = trial(functools.partial(stock_scenarios.second_turn, "mamba2", runs_ahead), mode)
+    run = trial(functools.partial(stock_defects.second_turn, "mamba2", runs_ahead), mode)
     tokens, expected = run.value
     assert (tokens == expected) == right
     assert [v["invariant"] for v in run.violations] == ["state.continuity"] * runs_ahead

@@ -5,18 +5,20 @@ import functools
 import pytest
 
 from infersan.records import Admitted
-from lab import driver, models, scenarios
-from lab import stock_scenarios as stock
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import scheduler
-from lab.scenarios import prompt
+from lab.scenarios import defects
+from lab.scenarios import stock_defects as stock
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 
 DEFECTS = [
-    (scenarios.priority_preemption, "kv.written", "preemption-cache"),
-    (scenarios.lora_reload, "kv.identity", "lora-reload"),
-    (scenarios.embedding_mask, "kv.identity", "embedding-mask"),
+    (defects.priority_preemption, "kv.written", "preemption-cache"),
+    (defects.lora_reload, "kv.identity", "lora-reload"),
+    (defects.embedding_mask, "kv.identity", "embedding-mask"),
 ]
 
 
@@ -31,7 +33,7 @@ def test_a_stock_defect_is_named_at_the_step_that_reads_the_bad_data(defect, run
     assert run.value.tokens != run.value.oracle
     first = run.violations[0]
     assert (first["invariant"], first["requests"], first["fix"]) == (rule, ["victim"], fix)
-    assert first["tokens_escaped"] == scenarios.ANSWER
+    assert first["tokens_escaped"] == defects.ANSWER
     admissions = [r for r in run.records if isinstance(r, Admitted) and r.request == "victim"]
     assert first["step"] == max(admission.step for admission in admissions)
     if run.value.later:
@@ -48,7 +50,7 @@ def test_a_stock_defect_is_healed(defect, runner):
 
 
 @pytest.mark.parametrize(
-    "scenario", [scenarios.lora_reload, scenarios.embedding_mask], ids=["weights", "mask"]
+    "scenario", [defects.lora_reload, defects.embedding_mask], ids=["weights", "mask"]
 )
 def test_a_hit_with_the_same_inputs_is_silent(scenario):
     run = trial(functools.partial(scenario, True), "1")

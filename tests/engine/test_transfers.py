@@ -10,11 +10,11 @@ import pytest
 
 from infersan.records import Transfer
 from infersan.trace.reader import read
-from lab import disaggregated
-from lab import transfer_scenarios as scenarios
-from lab.disaggregated import eventually
-from lab.transfer_scenarios import FAULTS, TOKENS
-from lab.versions import VLLM
+from lab.engines import disaggregated
+from lab.engines.disaggregated import eventually
+from lab.engines.versions import VLLM
+from lab.scenarios import nixl_transfers as scenarios
+from lab.scenarios.nixl_transfers import FAULTS, TOKENS
 
 STALL_SECONDS = 8
 BY_CONTENT = ("damaged_layer", "swapped_unseen")

@@ -14,31 +14,37 @@ import pytest
 
 import infersan
 from infersan.instrument import releases
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import scheduler
 from lab.faults.source import rewrite
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 
 pytestmark = pytest.mark.skipif(VLLM != (0, 36), reason="the defects are those of 0.36")
 
 OLDER = (0, 30), (0, 35)
 # The file, the function, and a change of its text.
 EDITED_OUTPUTS = (
-    "failures",
+    "scheduler.failures",
     "Failures._withhold",
     ("_drop_logprobs(batch, place)\n", "batch.outputs.append(batch.outputs.pop(place))\n"),
 )
-UNREAD_CHECKPOINTS = "scheduler", "_checkpoints", ("mamba_prefill_checkpoints", "no_such_field")
+UNREAD_CHECKPOINTS = (
+    "scheduler.steps",
+    "_checkpoints",
+    ("mamba_prefill_checkpoints", "no_such_field"),
+)
 GONE_FROM_NIXL = (
-    "nixl",
+    "transfer.nixl",
     "",
     ("or worker.enable_permute_local_kv\n", "or worker.src_xfer_handles_by_block_size\n"),
 )
-GONE_FROM_GROUPS = "shadow", "", ("compat.layer_specs(group)", "[group.kv_cache_spec]")
+GONE_FROM_GROUPS = "worker.graph_shadow", "", ("compat.layer_specs(group)", "[group.kv_cache_spec]")
 NAMES = "first", "victim", "neighbour", "last"
 JOBS = [Job(name, prompt(seed, 30), 8) for seed, name in enumerate(NAMES)]
 
@@ -83,7 +89,7 @@ def test_the_doctor_names_each_defect(tmp_path):
     package = tmp_path / "infersan"
     shutil.copytree(Path(infersan.__file__).parent, package)
     for module, _, change in EDITED_OUTPUTS, UNREAD_CHECKPOINTS, GONE_FROM_NIXL, GONE_FROM_GROUPS:
-        edit(package / "instrument" / "vllm" / f"{module}.py", *change)
+        edit(package / "instrument" / "vllm" / f"{module.replace('.', '/')}.py", *change)
     edit(package / "instrument" / "releases.py", str(releases.TESTED["vllm"]), str(OLDER))
 
     command = [sys.executable, "-m", "infersan", "doctor", "--json"]

@@ -14,13 +14,16 @@ import pytest
 from infersan.cli import main
 from infersan.ids import shorten
 from infersan.trace.reader import read
-from lab import driver, mishaps, models, oracle, parallel, store
-from lab.driver import Job
-from lab.faults import scheduler
+from lab import models
+from lab.connectors import store
+from lab.engines import driver, parallel
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
+from lab.faults import mishaps, scheduler
 from lab.isolate import ChildExited, isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
-from lab.versions import VLLM
 from lab.waiting import eventually
 from tests.unit.traces import record_run
 
@@ -198,7 +201,7 @@ def test_ranks_leave_small_and_ended_traces_after_sigterm(tmp_path, report):
 
 
 def test_a_strict_server_exits_with_an_error_once_a_rule_is_off(tmp_path, report):
-    env = {"INFERSAN": "strict", "LAB_FAULT": "lab.mishaps:broken_identity"}
+    env = {"INFERSAN": "strict", "LAB_FAULT": "lab.faults.mishaps:broken_identity"}
     with parallel.engine(tmp_path, env=env) as engine:
         assert engine.complete("first", prompt(1, 100), 2).status == 200
         assert engine.complete("hit", prompt(1, 100), 2).status != 200

@@ -5,9 +5,9 @@ import signal
 import psutil
 
 from infersan.trace.reader import read
-from lab import parallel
-from lab.disaggregated import eventually
-from lab.scenarios import prompt
+from lab.engines import parallel
+from lab.engines.disaggregated import eventually
+from lab.scenarios.defects import prompt
 from lab.watch import get, scrape, watching
 
 

@@ -3,11 +3,14 @@
 import pytest
 
 from infersan.instrument.releases import TESTED
-from lab import driver, environments, faults, models, oracle, scenarios
-from lab.driver import Job
+from lab import faults, models
+from lab.engines import driver, environments
+from lab.engines.driver import Job
 from lab.faults import scheduler
 from lab.features import GENERATING, assert_silent
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios import defects
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 from tests.engine.conftest import runner
 from tests.engine.test_doctor import test_doctor_finds_every_hook_and_probes_every_defect
@@ -80,7 +83,7 @@ def test_a_fault_of_the_second_of_two_workers_is_contained(runner):
 
 
 def test_every_fix_is_applied_or_finds_its_defect_absent(runner):
-    run = trial(scenarios.priority_preemption, "1", {"INFERSAN_FIXES": "auto", **runner.env})
+    run = trial(defects.priority_preemption, "1", {"INFERSAN_FIXES": "auto", **runner.env})
     assert_silent(run.report)
     assert run.value.tokens == run.value.later.tokens == run.value.oracle
     fixes = run.report["fixes"]

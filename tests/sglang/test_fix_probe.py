@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from infersan import fixes
-from infersan.fixes import sglang_layer_gate
+from infersan.fixes import installation
+from infersan.fixes.sglang import layer_gate
 from lab.isolate import isolated
 
 
@@ -13,9 +13,9 @@ from lab.isolate import isolated
 def test_only_a_gate_that_waits_is_applied(broken):
     def install():
         if broken:
-            setattr(sglang_layer_gate._Gate, broken, mock.Mock(return_value=None))
+            setattr(layer_gate._Gate, broken, mock.Mock(return_value=None))
         states = []
-        fixes.install(["layer-gate"], states.append, engine="sglang")
+        installation.install(["layer-gate"], states.append, engine="sglang")
         return states
 
     (state,) = isolated(install)

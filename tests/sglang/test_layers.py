@@ -15,10 +15,10 @@ from sglang.srt.mem_cache.unified_cache.unified_cache_linker import LayerWiseLoa
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from infersan import fixes
 from infersan.dashboards.report import summarize
-from infersan.gating import sglang_load, sglang_pools
-from infersan.instrument.sglang import host_tier, layers
+from infersan.fixes import installation
+from infersan.fixes.gating import sglang_load, sglang_pools
+from infersan.instrument.sglang.transfer import host_tier, layers
 from infersan.trace.reader import read
 from lab.isolate import isolated
 from lab.models import prompt
@@ -455,7 +455,7 @@ def test_each_target_exists(module, name, _):
 
 def test_a_fix_named_for_another_engine_is_reported_as_not_applied():
     states = []
-    fixes.install(["lora-reload"], states.append, engine="sglang")
+    installation.install(["lora-reload"], states.append, engine="sglang")
     assert [(s.applied, s.reason) for s in states] == [
         (False, "it is for vLLM, and this is SGLang")
     ]

@@ -3,8 +3,8 @@
 import pytest
 from sglang.srt.lora.lora_registry import LoRARef
 
-from lab import adapters, models
-from lab.models import prompt
+from lab import models
+from lab.models import adapters, prompt
 from lab.sglang.server import serve
 
 

@@ -193,7 +193,7 @@ def test_long_ids_are_shortened_and_the_start_up_line_names_the_rules_that_check
 
 
 def test_a_rule_that_raises_ends_a_strict_server(tmp_path):
-    env = {"INFERSAN": "strict", "LAB_FAULT": "lab.mishaps:broken_identity"}
+    env = {"INFERSAN": "strict", "LAB_FAULT": "lab.faults.mishaps:broken_identity"}
     with serve(tmp_path, env=env) as server:
         server.generate("first", SHARED, 2)
         with server.sent("hit", SHARED, 2):

@@ -10,8 +10,8 @@ import pytest
 
 from infersan.records import Collective
 from infersan.trace.reader import read
+from lab.engines.processes import free_port
 from lab.models import prompt
-from lab.processes import free_port
 from lab.sglang.server import TP, serve
 from lab.waiting import eventually
 

@@ -11,8 +11,8 @@ import transformers
 
 from infersan.records import Forward
 from infersan.trace.reader import read
-from lab import adapters, encoders, models, oracle
-from lab.models import prompt
+from lab import models
+from lab.models import adapters, encoders, oracle, prompt
 from lab.sglang import graph_standin
 from lab.sglang.faults import layers
 from lab.sglang.server import ADMIN, TP, reply, serve

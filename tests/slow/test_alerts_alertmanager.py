@@ -6,8 +6,8 @@ import time
 import pytest
 
 from infersan.cli import main
-from infersan.dashboards import alertmanager
-from infersan.dashboards.notice import Origin
+from infersan.dashboards.alerts import alertmanager
+from infersan.dashboards.alerts.notice import Origin
 from lab import debian
 from tests.unit import receivers as local
 from tests.unit.receivers import PATIENCE, announce, distinct

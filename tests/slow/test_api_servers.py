@@ -1,9 +1,9 @@
 """With several API servers vLLM has another registry, and spawns its processes."""
 
 from lab import models
-from lab.disaggregated import Side
-from lab.scenarios import prompt
-from lab.server import serve
+from lab.engines.disaggregated import Side
+from lab.engines.server import serve
+from lab.scenarios.defects import prompt
 from lab.watch import scrape
 
 

@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
-from lab import disaggregated
-from lab import transfer_scenarios as scenarios
-from lab.disaggregated import Options
-from lab.versions import VLLM
+from lab.engines import disaggregated
+from lab.engines.disaggregated import Options
+from lab.engines.versions import VLLM
+from lab.scenarios import nixl_transfers as scenarios
 
 defective = pytest.mark.skipif(VLLM > (0, 31), reason="vLLM has corrected it")
 

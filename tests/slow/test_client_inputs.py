@@ -8,10 +8,13 @@ import requests
 import torch
 
 from infersan.cli import main
-from lab import driver, encoders, mishaps, models, server
-from lab.driver import Job
-from lab.embedding_scenarios import HEIRS, are_right, embedded, recycled, start
+from lab import models
+from lab.engines import driver, server
+from lab.engines.driver import Job
+from lab.faults import mishaps
 from lab.isolate import isolated
+from lab.models import encoders
+from lab.scenarios.embeddings import HEIRS, are_right, embedded, recycled, start
 from lab.trial import trial
 
 

@@ -7,12 +7,13 @@ import urllib.request
 
 import pytest
 
-from lab import driver, hosts, parallel, programs, ranks
-from lab.disaggregated import eventually, reply
-from lab.parallel import DP, EP, PP, TP, first
-from lab.scenarios import prompt
-from lab.server import wait_until_healthy
-from lab.versions import runners
+from lab.engines import driver, hosts, parallel, ranks
+from lab.engines.disaggregated import eventually, reply
+from lab.engines.parallel import DP, EP, PP, TP, first
+from lab.engines.server import wait_until_healthy
+from lab.engines.versions import runners
+from lab.scenarios import programs
+from lab.scenarios.defects import prompt
 
 LIMIT = 4
 SLACK = 3  # for a loaded machine, on top of the promised two seconds

@@ -9,11 +9,13 @@ from unittest import mock
 
 import pytest
 
-from lab import adapters, driver, encoders, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.features import GENERATING, unchanged
-from lab.scenarios import prompt
-from lab.versions import VLLM
+from lab.models import adapters, encoders, oracle
+from lab.scenarios.defects import prompt
 
 CACHING = (*GENERATING, "kv.identity")
 

@@ -8,17 +8,20 @@ from functools import partial
 
 import pytest
 
-from lab import disaggregated, driver, hosts, models, oracle, store
-from lab.disaggregated import eventually
+from lab import models
+from lab.connectors import store
+from lab.engines import disaggregated, driver, hosts
+from lab.engines.disaggregated import eventually
+from lab.engines.versions import VLLM
 from lab.faults import patch
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
+from lab.scenarios.nixl_transfers import TOKENS, judged, question_for
+from lab.scenarios.stores import job, stocked
 from lab.scorecard import plays
 from lab.scorecard.case import Seen, struck
 from lab.scorecard.on_vllm import accepted_counts, loads, nixl, ranks, recurrent
-from lab.store_scenarios import job, stocked
-from lab.transfer_scenarios import TOKENS, judged, question_for
 from lab.trial import trial
-from lab.versions import VLLM
 
 NEEDS_HOSTS = pytest.mark.skipif(bool(hosts.obstacle()), reason=hosts.obstacle())
 NEEDS_V1 = pytest.mark.skipif(VLLM >= (0, 34), reason="the case runs on the V1 runner")
@@ -100,7 +103,7 @@ def test_only_a_prompt_that_arrives_late_is_not_loaded(tmp_path):
 def shared_load(policy, **options):
     """Others hit the blocks of a load that fails each time: in its step, the next, and later."""
 
-    @patch("lab.store:Store.update_state_after_alloc")
+    @patch("lab.connectors.store:Store.update_state_after_alloc")
     def _(update, _, args, kwargs):
         update(*args, **kwargs)
         (args[0].kv_transfer_params or {}).pop("tried", None)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lab import crowds
-from lab.crowds import Crowd
 from lab.faults import scheduler
+from lab.scenarios import crowds
+from lab.scenarios.crowds import Crowd
 from lab.trial import trial
 
 WIDE, LONG = (2048, 2048, 24), (256, 16384, 100)  # requests, prefix, answer

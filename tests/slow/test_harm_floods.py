@@ -8,21 +8,23 @@ import threading
 
 import pytest
 
-from infersan.dashboards import poster
+from infersan.dashboards.alerts import poster
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
-from lab import driver, mishaps, models, oracle, standin
-from lab.driver import Job
-from lab.faults import scheduler, worker
+from lab import models, standin
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.faults import mishaps, scheduler, worker
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.standin.oracle import answer
 
 STEPS = 12_000
 JOBS = [Job("neighbour", prompt(11, 90), 8), Job("victim", prompt(12, 100), 8)]
 UNGUARDED = {
     "infersan.settings:read",  # a wrong setting is meant to stop the start-up
-    "infersan.monitor.watchdog:Watchdog.stop",  # it only sets a flag
+    "infersan.checker.watchdog:Watchdog.stop",  # it only sets a flag
 }
 
 

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from infersan.trace.reader import read
-from lab import driver, mishaps, models, oracle, parallel
-from lab.disaggregated import eventually
-from lab.faults import patch
+from lab import models
+from lab.engines import driver, parallel
+from lab.engines.disaggregated import eventually
+from lab.faults import mishaps, patch
 from lab.isolate import isolated
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 from lab.watch import scrape, watching
 from tests.unit.traces import record_run
@@ -105,7 +107,7 @@ def test_a_worker_with_no_hooks_is_missed_and_serves_all_the_same(split, unhooke
     model, job = models.tiny("llama"), driver.Job("only", prompt(8, 100), 8)
 
     def scenario():
-        @patch("infersan.instrument.vllm.worker:WorkerWatch.__init__")
+        @patch("infersan.instrument.vllm.worker.steps:WorkerWatch.__init__")
         def _(attach, _watch, args, kwargs):
             if args[1].rank != unhooked:
                 attach(*args, **kwargs)

@@ -27,7 +27,7 @@ import sys
 import infersan
 from lab import driver, oracle
 from lab.faults import worker
-from lab.scenarios import prompt
+from lab.scenarios.defects import prompt
 
 if __name__ == "__main__":
     assert infersan.__file__.startswith(sys.prefix), infersan.__file__
@@ -44,8 +44,8 @@ import infersan
 from infersan import catalog, settings
 from infersan.dashboards import metrics, sidecar
 from infersan.instrument import hooks
-from infersan.monitor.process import Monitor
-from infersan.monitor.rules import Rules
+from infersan.checker.monitor import Monitor
+from infersan.checker.rules import Rules
 from infersan.trace.follower import Follower
 from prometheus_client import generate_latest
 

@@ -2,10 +2,11 @@
 
 import pytest
 
-from lab import driver, models
-from lab import recurrent_scenarios as scenarios
+from lab import models
+from lab.engines import driver
 from lab.faults import fired
 from lab.isolate import isolated
+from lab.scenarios import recurrent_state as scenarios
 
 OFF = {"INFERSAN": "0"}
 SPECULATING = scenarios.short_prompt, scenarios.partial_acceptance

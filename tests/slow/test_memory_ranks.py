@@ -2,12 +2,12 @@
 
 import functools
 
-from lab import memory_scenarios
+from lab.scenarios import memory
 from lab.trial import trial
 
 
 def test_a_change_of_weights_on_two_ranks_is_one_hazard():
-    scenario = functools.partial(memory_scenarios.changed_weights, False, tensor_parallel_size=2)
+    scenario = functools.partial(memory.changed_weights, False, tensor_parallel_size=2)
     run = trial(scenario, "1")
     assert [(v["severity"], v["requests"]) for v in run.violations] == [
         ("hazard", [name]) for name in run.value if "victim" in name

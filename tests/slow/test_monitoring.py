@@ -14,10 +14,11 @@ import psutil
 import pytest
 
 from infersan.trace.reader import read
-from lab import debian, parallel
-from lab.disaggregated import eventually
-from lab.processes import free_port
-from lab.scenarios import prompt
+from lab import debian
+from lab.engines import parallel
+from lab.engines.disaggregated import eventually
+from lab.engines.processes import free_port
+from lab.scenarios.defects import prompt
 
 pytestmark = pytest.mark.skipif(version("vllm").startswith("0.30"), reason="one release is enough")
 

@@ -2,12 +2,14 @@
 
 import pytest
 
-from lab import driver, encoders, faults
-from lab.driver import Job
-from lab.encoders import IMAGE_TOKEN, words
+from lab import faults
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import media
 from lab.features import GENERATING, unchanged
 from lab.isolate import isolated
+from lab.models import encoders
+from lab.models.encoders import IMAGE_TOKEN, words
 from lab.trial import trial
 
 ANSWER = 5

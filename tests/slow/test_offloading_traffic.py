@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from lab import driver, models, streams
-from lab.driver import Job
-from lab.scenarios import prompt
+from lab import models
+from lab.engines import driver, streams
+from lab.engines.driver import Job
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 SETUPS = {

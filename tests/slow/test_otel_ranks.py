@@ -2,9 +2,9 @@ import time
 
 import pytest
 
-from lab import hosts, parallel
 from lab.collector import collector
-from lab.disaggregated import eventually
+from lab.engines import hosts, parallel
+from lab.engines.disaggregated import eventually
 
 ON = {"INFERSAN": "1", "OTEL_METRIC_EXPORT_INTERVAL": "300", "OTEL_TRACES_SAMPLER": "always_on"}
 

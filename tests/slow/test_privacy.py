@@ -13,9 +13,9 @@ import zlib
 import msgspec
 import pytest
 
-from lab import parallel
 from lab.collector import collector
-from lab.disaggregated import eventually
+from lab.engines import parallel
+from lab.engines.disaggregated import eventually
 from lab.watch import get, watching
 from tests.unit.receivers import receiver
 

@@ -1,13 +1,15 @@
-"""Seeded traffic on real recurrent layers under speculation, which `lab.traffic` cannot reach."""
+"""Seeded traffic on real recurrent layers under speculation, which the stand-in model lacks."""
 
 import random
 
 import pytest
 
-from lab import drafters, driver, models
-from lab import recurrent_scenarios as traffic
+from lab import models
+from lab.engines import driver
+from lab.engines.versions import VLLM
+from lab.models import drafters
+from lab.scenarios import recurrent_state as traffic
 from lab.trial import trial
-from lab.versions import VLLM
 
 CHUNK = 32
 

@@ -5,12 +5,13 @@ import json
 import pytest
 
 from infersan.trace.reader import read
-from lab import hosts, models, parallel, ray_cluster
+from lab import models
+from lab.engines import hosts, parallel, ray_cluster
+from lab.engines.server import serve
+from lab.engines.versions import VLLM
 from lab.features import assert_silent
-from lab.layerwise import PREFIX
-from lab.scenarios import prompt
-from lab.server import serve
-from lab.versions import VLLM
+from lab.scenarios.defects import prompt
+from lab.scenarios.layerwise import PREFIX
 
 pytestmark = pytest.mark.skipif(bool(hosts.obstacle()), reason=hosts.obstacle())
 
@@ -61,7 +62,10 @@ def test_a_fault_in_an_actor_is_named_with_its_rank_and_contained(setup, tmp_pat
 @pytest.mark.parametrize("fix", ["", "layer-gate"])
 def test_the_layer_gate_holds_in_a_compiled_graph(fix, tmp_path):
     model, question = models.tiny("hybrid"), prompt(0, PREFIX + 4)
-    loader = {"kv_connector": "NamedLoader", "kv_connector_module_path": "lab.layerwise_loader"}
+    loader = {
+        "kv_connector": "NamedLoader",
+        "kv_connector_module_path": "lab.connectors.layerwise_loader",
+    }
     flags = [
         *("--distributed-executor-backend=ray", "--no-enable-prefix-caching"),
         f"--kv-transfer-config={json.dumps(loader | {'kv_role': 'kv_both'})}",

@@ -2,10 +2,10 @@
 
 import pytest
 
-from lab import hosts
+from lab.engines import hosts
+from lab.engines.versions import VLLM
 from lab.scorecard import plays
 from lab.scorecard.on_vllm import ranks
-from lab.versions import VLLM
 
 
 @pytest.mark.skipif(bool(hosts.obstacle()), reason=hosts.obstacle())

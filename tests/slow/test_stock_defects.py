@@ -1,8 +1,8 @@
-"""Every defect of `lab.stock_scenarios`: without a fix, with its own, and with all."""
+"""Every defect of `lab.scenarios.stock_defects`: without a fix, with its own, and with all."""
 
 import pytest
 
-from lab.stock_scenarios import DEFECTS
+from lab.scenarios.stock_defects import DEFECTS
 from lab.trial import trial
 
 

@@ -9,11 +9,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from infersan.catalog import TRANSFER_RULES
-from lab import disaggregated, driver, models
-from lab import transfer_scenarios as scenarios
-from lab.disaggregated import NIXL, Options
-from lab.transfer_scenarios import FAULTS
-from lab.versions import VLLM, runners
+from lab import models
+from lab.engines import disaggregated, driver
+from lab.engines.disaggregated import NIXL, Options
+from lab.engines.versions import VLLM, runners
+from lab.scenarios import nixl_transfers as scenarios
+from lab.scenarios.nixl_transfers import FAULTS
 
 OFF = {"INFERSAN": "0"}
 DEEP = {"INFERSAN": "1", "INFERSAN_DEEP": "1"}

@@ -3,9 +3,11 @@
 import pytest
 from vllm import SamplingParams
 
-from lab import driver, faults, models, store_scenarios
+from lab import faults, models
+from lab.engines import driver
 from lab.faults import device
-from lab.scenarios import prompt
+from lab.scenarios import stores
+from lab.scenarios.defects import prompt
 from lab.trial import trial
 
 SEEDED = {"temperature": 1.5, "seed": 7, "logprobs": 2, "max_tokens": 8, "ignore_eos": True}
@@ -68,7 +70,7 @@ def test_usage_logprobs_and_seeded_tokens_are_those_of_a_run_without_the_fault(r
         for n, (tokens, params) in enumerate(cases):
             for name in "clean", "victim-early" if len(tokens) > device.POSITION else "victim":
                 faults.fired.clear()
-                store_scenarios.forget(llm)
+                stores.forget(llm)
                 ask(llm, f"before-{len(answers)}", tokens[:65], max_tokens=1)
                 answers.append(ask(llm, f"{name}-{n}", tokens, **params))
         return answers
@@ -83,7 +85,7 @@ def test_usage_logprobs_and_seeded_tokens_are_those_of_a_run_without_the_fault(r
 @pytest.mark.parametrize("fault", ["damaged", "mispaired"])
 def test_a_load_that_is_dropped_still_counts_as_cached(fault):
     def scenario():
-        llm, text = store_scenarios.stocked([prompt(1, 96)]), prompt(1, 96)
+        llm, text = stores.stocked([prompt(1, 96)]), prompt(1, 96)
         answers = []
         for name in "clean", "victim":
             offer = SamplingParams(
@@ -91,11 +93,11 @@ def test_a_load_that_is_dropped_still_counts_as_cached(fault):
             )
             offered = prompt(2, 96) if (name, fault) == ("victim", "mispaired") else text
             (output,) = llm.generate({"prompt_token_ids": offered}, offer, use_tqdm=False)
-            store_scenarios.forget(llm)
+            stores.forget(llm)
             params = {**output.kv_transfer_params, "damage": (name, fault) == ("victim", "damaged")}
             params.pop("remote_prefill_cached_tokens", None)  # which would be reported instead
             answers.append(ask(llm, name, text, extra_args={"kv_transfer_params": params}))
-            store_scenarios.forget(llm)
+            stores.forget(llm)
         return answers
 
     run = trial(scenario, "contain", {"INFERSAN_DEEP": "1"})

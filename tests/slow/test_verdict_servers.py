@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 
 from infersan.trace.reader import read
-from lab import models, ranks
+from lab import models
+from lab.engines import ranks
+from lab.engines.server import serve
+from lab.engines.versions import VLLM
 from lab.isolate import isolated
-from lab.server import serve
-from lab.versions import VLLM
 
 
 def test_spawned_ranks_leave_small_and_ended_traces_after_sigterm(tmp_path):

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
 from infersan.cli import main
-from infersan.dashboards import health, metrics
-from infersan.dashboards.prometheus import TraceCollector
+from infersan.dashboards.metrics import health, series
+from infersan.dashboards.metrics.prometheus import TraceCollector
 from infersan.dashboards.text import describe
 from infersan.trace.follower import Follower
 from infersan.trace.format import lay_out, pack_frame, read_header, scan_frames
@@ -209,7 +209,7 @@ def follow(folder: Path) -> bytes:
     runs, _ = follower.look()
     health.judge(runs)
     assert all(describe(violation) for run in runs for violation in run.violations)
-    registry.register(TraceCollector(lambda: metrics.sample(follower)))
+    registry.register(TraceCollector(lambda: series.sample(follower)))
     return generate_latest(registry)
 
 

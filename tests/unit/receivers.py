@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from infersan.dashboards import alerts, poster, webhook
-from infersan.dashboards.alerts import Announcer
+from infersan.dashboards.alerts import announcer as alerts
+from infersan.dashboards.alerts import poster, webhook
+from infersan.dashboards.alerts.announcer import Announcer
 from tests.unit.traces import violation
 
 PATIENCE = 30

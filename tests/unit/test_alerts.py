@@ -9,8 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from infersan.cli import main
-from infersan.dashboards import alerts, poster, receivers, runbook, webhook
-from infersan.dashboards.alerts import Announcer
+from infersan.dashboards import runbook
+from infersan.dashboards.alerts import announcer as alerts
+from infersan.dashboards.alerts import poster, receivers, webhook
+from infersan.dashboards.alerts.announcer import Announcer
 from infersan.dashboards.text import as_json, describe
 from infersan.settings import SettingsError
 from tests.unit import receivers as local

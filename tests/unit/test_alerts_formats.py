@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from infersan.dashboards import alertmanager, poster, receivers, slack
-from infersan.dashboards.alerts import Announcer
-from infersan.dashboards.notice import Notice, Origin
+from infersan.dashboards.alerts import alertmanager, poster, receivers, slack
+from infersan.dashboards.alerts.announcer import Announcer
+from infersan.dashboards.alerts.notice import Notice, Origin
 from tests.unit import receivers as local
 from tests.unit.receivers import PATIENCE, Log, announce, distinct
 from tests.unit.traces import violation

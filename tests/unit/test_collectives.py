@@ -2,11 +2,11 @@
 
 import pytest
 
-from infersan import calls
+from infersan.events import calls
 from infersan.events.collectives import Group, Pose, RankView, Standstill, Survey
-from infersan.invariants.collective_sequence import CollectiveSequence
-from infersan.invariants.collective_stall import LONGEST_EXCUSE, CollectiveStall
-from infersan.invariants.stage_sizes import StageSizes
+from infersan.invariants.collective.sequence import CollectiveSequence
+from infersan.invariants.collective.stall import LONGEST_EXCUSE, CollectiveStall
+from infersan.invariants.stage.sizes import StageSizes
 from infersan.trace import journal
 
 TP, DP = Group("tp:0", (0, 1)), Group("dp:0", (1, 2))

@@ -205,7 +205,7 @@ def test_a_target_is_found_or_missing_or_unknown(install, doctor):
 
 def test_each_method_that_a_hook_replaces_by_name_is_looked_for():
     # NIXL's objects are of classes that differ by release, or that are not vLLM's.
-    files = [f for f in (ROOT / "infersan/instrument/vllm").glob("*.py") if f.name != "nixl.py"]
+    files = [f for f in (ROOT / "infersan/instrument/vllm").rglob("*.py") if f.name != "nixl.py"]
     call = re.compile(r'(?:original|follow_metadata)\([\w.()]+, "(\w+)"\)')
     hooked = {name for file in files for name in call.findall(file.read_text())}
     assert "free_blocks" in hooked

@@ -2,11 +2,11 @@
 
 import pytest
 
-from infersan.events import Finding, Identity, Stamp, Verdict
+from infersan.checker.graphs import GraphPolicy
+from infersan.events import Finding, Identity, RankReport, StepHeader
 from infersan.events.graphs import GraphKey, Replay, Routed
-from infersan.invariants.graph_batch import GraphBatch
-from infersan.invariants.graph_invariance import GraphInvariance
-from infersan.monitor.graphs import GraphPolicy
+from infersan.invariants.graph.batch import GraphBatch
+from infersan.invariants.graph.invariance import GraphInvariance
 
 VERIFY, MIXED = GraphKey(16, 4, 4, True, 1), GraphKey(16, 4, 16, False, 0)
 
@@ -39,15 +39,15 @@ def test_a_change_of_path_is_told_once_and_only_for_a_request_that_lived_through
 
 
 def marks(policy, *admitted):
-    stamp = Stamp(Identity("run", "replica", 0, True), 1, dict.fromkeys(admitted, ""))
-    policy.mark(stamp)
-    return stamp.eager, stamp.shadow and stamp.unanimous
+    header = StepHeader(Identity("run", "replica", 0, True), 1, dict.fromkeys(admitted, ""))
+    policy.mark(header)
+    return header.eager, header.shadow and header.unanimous
 
 
 def test_a_step_runs_twice_only_while_every_rank_can():
     policy, seen = GraphPolicy(1.0, contains=False), []
     for rank, ranks in [(0, 2), (1, 2), (0, 0)]:
-        policy.hear(Verdict(rank, shadows=ranks))
+        policy.hear(RankReport(rank, shadows=ranks))
         seen.append(marks(policy)[1])
     assert seen == [False, True, False]
 
@@ -62,13 +62,13 @@ def test_a_step_runs_twice_only_while_every_rank_can():
 )
 def test_containment_does_without_graphs_for_as_long_as_the_fault_lasts(rule, contains, eager):
     policy = GraphPolicy(0.0, contains=contains)
-    policy.hear(Verdict(0, [Finding(rule, ["victim"], "", "", "")]))
+    policy.hear(RankReport(0, [Finding(rule, ["victim"], "", "", "")]))
     assert [marks(policy, name)[0] for name in ("other", "victim", "victim")] == eager
 
 
 def test_no_rank_is_told_to_do_without_graphs_while_one_would_not_hear_it():
     policy = GraphPolicy(0.0, contains=True, workers=2)
-    policy.hear(Verdict(0, [Finding("graph.addresses", ["victim"], "", "", "")]))
+    policy.hear(RankReport(0, [Finding("graph.addresses", ["victim"], "", "", "")]))
     assert not marks(policy)[0]
-    policy.hear(Verdict(1))
+    policy.hear(RankReport(1))
     assert marks(policy)[0]

@@ -11,8 +11,8 @@ import pytest
 from infersan import LayerGate
 from infersan.events.layers import BufferRead, LayerStep, LayerWait
 from infersan.events.transfers import LoadOrder
-from infersan.gating import layers, loaders
-from infersan.invariants import layer_order
+from infersan.fixes.gating import vllm_layers, vllm_loaders
+from infersan.invariants.transfer import layer_order
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def test_misuse_is_refused():
 def test_the_gate_is_imported_only_when_asked_for_and_needs_no_other_package():
     code = """
 import sys, infersan
-print("infersan.gating" in sys.modules, end=" ")
+print("infersan.fixes.gating" in sys.modules, end=" ")
 from infersan import LayerGate
 print([name for name in ("torch", "numpy", "wrapt", "msgspec") if name in sys.modules])
 """
@@ -216,7 +216,7 @@ class Front:
     ],
 )
 def test_a_connector_is_layerwise_only_if_its_wait_does_something(connector, counts):
-    assert [loader.counts for loader in loaders.layerwise(connector)] == counts
+    assert [loader.counts for loader in vllm_loaders.layerwise(connector)] == counts
 
 
 # Layers
@@ -240,7 +240,7 @@ def test_side_buffers_join_their_layer_and_a_drafter_is_left_out():
         model_config=SimpleNamespace(get_total_num_hidden_layers=lambda: 11),
         speculative_config=object(),
     )
-    assert layers.of(config, list(modules)[:-1]) == [
+    assert vllm_layers.of(config, list(modules)[:-1]) == [
         (("layers.2.attn", "layers.2.indexer.k_cache"), True),
         (("layers.10.mixer",), False),
     ]

@@ -6,23 +6,23 @@ from types import SimpleNamespace
 
 import pytest
 
+from infersan.checker import retries
+from infersan.checker.monitor import Monitor
+from infersan.checker.replica import Replica
 from infersan.events import (
     Admission,
+    BatchUpdate,
     CacheGroup,
     CacheLayout,
     Finding,
     MemoryChange,
     Origin,
     PoolJournal,
-    Reshuffle,
+    RankReport,
     Schedule,
     StateCall,
     StateCalls,
-    Verdict,
 )
-from infersan.monitor import retries
-from infersan.monitor.process import Monitor
-from infersan.monitor.replica import Replica
 from infersan.records import FixState
 from infersan.settings import Mode, Settings
 from infersan.trace.reader import read
@@ -44,7 +44,7 @@ def sending(tokens):
     return [SimpleNamespace(outputs=outputs)]
 
 
-class Levers:
+class Actions:
     def __init__(self):
         self.recomputed, self.failed, self.evicted = [], [], set()
 
@@ -70,12 +70,12 @@ class Engine:
     """Plays a scheduler with one cache group of four-token blocks."""
 
     def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False):
-        self.folder, self.levers, self.stamps = folder, Levers(), []
+        self.folder, self.actions, self.stamps = folder, Actions(), []
         self.monitor = monitor = Monitor(
             Settings(mode, folder), "run", {}, logging.getLogger("test")
         )
         layout = CacheLayout((group,), 64, 0, has_loads)
-        self.replica = Replica(monitor, 0, layout, self.levers, relayed=True)
+        self.replica = Replica(monitor, 0, layout, self.actions, relayed=True)
 
     def send(
         self,
@@ -101,7 +101,7 @@ class Engine:
             counts,
             drafts or {},
             PoolJournal(**journal),
-            Reshuffle(
+            BatchUpdate(
                 finished,
                 preempted,
                 admissions,
@@ -136,7 +136,7 @@ def test_a_fix_that_is_already_on_is_not_advised(engine, applied, advice):
     engine.monitor.fix_state(FixState("id-reuse", applied, "asked for"))
     engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
     finding = Finding("step.inputs", ["a"], "wrong", "", "", fix="id-reuse")
-    engine.back(Verdict(0, [finding]), a=[10])
+    engine.back(RankReport(0, [finding]), a=[10])
     [run] = read(engine.folder)
     assert [violation.fix for violation in run.violations] == [advice]
 
@@ -284,8 +284,8 @@ def test_containment_reaches_children_and_grandchildren_and_no_one_else(tmp_path
         granted=[1, 2, 3, 4, 5, 6, 7],
     )
     assert engine.found == [("kv.written", ["parent", "child", "grandchild"])]
-    assert engine.levers.recomputed == ["parent", "child", "grandchild"]
-    assert engine.levers.evicted == {1, 2, 3, 4, 5, 6, 7}
+    assert engine.actions.recomputed == ["parent", "child", "grandchild"]
+    assert engine.actions.evicted == {1, 2, 3, 4, 5, 6, 7}
 
 
 def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, monkeypatch):
@@ -293,7 +293,7 @@ def test_past_the_engines_budget_requests_fail_and_one_alert_says_so(tmp_path, m
     engine = Engine(tmp_path, mode=Mode.CONTAIN)
     for i in range(4):
         engine.send((f"r{i}", TEXT[:5], 4, [2 * i + 1, 2 * i + 2]))
-    assert (engine.levers.recomputed, engine.levers.failed) == (["r0", "r1"], ["r2", "r3"])
+    assert (engine.actions.recomputed, engine.actions.failed) == (["r0", "r1"], ["r2", "r3"])
     details = [violation.action_detail for violation in read(tmp_path)[0].violations]
     assert ["a minute are spent" in detail for detail in details] == [False, False, True, False]
 
@@ -302,7 +302,7 @@ def told(
     name, count, kernel, slots, *, accepted=1, rank=0, graph=False, checkpoints=None, copies=None
 ):
     call = StateCall(0, [kernel], [slots], [None], [accepted], checkpoints or {})
-    return Verdict(rank, states=StateCalls([name], [count], graph, [call], copies))
+    return RankReport(rank, states=StateCalls([name], [count], graph, [call], copies))
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -387,7 +387,7 @@ def test_what_was_cached_before_a_loss_is_named_when_it_is_next_read(engine, los
     engine.prefill()
     engine.prefill("idle", other, (4, 5, 6))
     engine.send(("fresh", TEXT[::-1], 0, [7, 8, 9]), finished=["a"], granted=[7, 8, 9])
-    engine.back(Verdict(0, memory=[MemoryChange(3, 0, lost)]), fresh=[10])
+    engine.back(RankReport(0, memory=[MemoryChange(3, 0, lost)]), fresh=[10])
     engine.send(("sound", TEXT[::-1], 8, [7, 8, 10]), granted=[10])
     assert engine.found == []
     engine.send(("b", TEXT, 8, [1, 2, 11]), run=[("idle", 9, 1, None)], granted=[11])

@@ -9,12 +9,12 @@ from unittest.mock import Mock
 
 import pytest
 
+from infersan.checker import step_spans
+from infersan.checker.monitor import Monitor
+from infersan.checker.replica import Replica
+from infersan.checker.telemetry import Telemetry
 from infersan.dashboards.otel import config
-from infersan.events import Admission, CacheGroup, CacheLayout, Origin, Reshuffle, Schedule
-from infersan.monitor import step_spans
-from infersan.monitor.process import Monitor
-from infersan.monitor.replica import Replica
-from infersan.monitor.telemetry import Telemetry
+from infersan.events import Admission, BatchUpdate, CacheGroup, CacheLayout, Origin, Schedule
 from infersan.settings import Mode, Settings
 from lab.collector import collector
 
@@ -202,9 +202,9 @@ def test_steps_are_sampled_and_only_recent_ended_requests_keep_their_trace(tmp_p
         name, ended = str(number), [str(number - 1)] if number > 1 else []
         origin = Origin(name, None, None, traceparent=f"of {name}")
         admission = Admission(name, origin, array("i", [1, 2]), 0, ([],))
-        reshuffle = Reshuffle(ended, (), [admission], {})
-        stamp = replica.dispatch(Schedule([], [], [], {name: 2}, {}, None, reshuffle))
-        replica.sampled(stamp, [name], [[3]], None)
+        batch_update = BatchUpdate(ended, (), [admission], {})
+        header = replica.dispatch(Schedule([], [], [], {name: 2}, {}, None, batch_update))
+        replica.sampled(header, [name], [[3]], None)
         replica.ledger.retire()
     assert 380 < len(telemetry.steps) < 620
     assert telemetry.parents[0]({"0", "1", "1900"}) == {"0": "of 0", "1900": "of 1900"}

@@ -12,7 +12,7 @@ import yaml
 from infersan import catalog
 from infersan.cli import main
 from infersan.dashboards import runbook
-from infersan.dashboards.metrics import METRICS
+from infersan.dashboards.metrics.series import METRICS
 
 ASSETS = files("infersan.dashboards") / "assets"
 RULES = yaml.safe_load((ASSETS / "infersan-rules.yml").read_text())["groups"][0]["rules"]

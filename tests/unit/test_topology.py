@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from infersan.topology import Topology, TopologyError, live, matrix, parse, smi
-from infersan.topology.links import distance
-from infersan.topology.placement import Layout, propose
-from infersan.topology.visible import visible
+from infersan.instrument.topology import Topology, TopologyError, live, matrix, parse, smi
+from infersan.instrument.topology.links import distance
+from infersan.instrument.topology.placement import Layout, propose
+from infersan.instrument.topology.visible import visible
 from tests.unit.machines import INTERLEAVED, UUIDS, install_smi
 
 PLAIN = re.sub(r"\x1b\[\dm", "", INTERLEAVED)

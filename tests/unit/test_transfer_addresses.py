@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from infersan.events.transfers import LoadOrder, Profile, Source, Span
-from infersan.instrument.vllm.coverage import Coverage
-from infersan.instrument.vllm.descriptors import Descriptors, Region
+from infersan.instrument.vllm.transfer.addresses import Coverage
+from infersan.instrument.vllm.transfer.descriptors import Descriptors, Region
 
 POOL, TOKEN_BYTES, LAYERS = 40, 8, ["a", "b", "c"]
 START, END = 96, 250

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 import pytest
 
-from infersan.events.transfers import CacheReport, Digests, Manifest, Profile, TransferNews
-from infersan.instrument.vllm.descriptors import DescriptorList
-from infersan.instrument.vllm.outbox import Outbox
-from infersan.invariants import digests, manifests
+from infersan.events.transfers import CacheReport, Digests, Manifest, Profile, TransferReport
+from infersan.instrument.vllm.transfer.descriptors import DescriptorList
+from infersan.instrument.vllm.transfer.outbox import Outbox
+from infersan.invariants.transfer import digests, manifests
 
 MANIFEST = Manifest(bytes(16), "NIXL", Profile(), 5, [(5, b"a", b"")], "", b"s", b"a", b"", [[3]])
 
@@ -134,6 +134,6 @@ def test_checksums_of_the_wrong_shape_are_not_compared(seal):
 
 
 def test_news_leaves_again_with_an_earlier_output_that_is_finished_later():
-    outbox, news = Outbox(), TransferNews()
+    outbox, news = Outbox(), TransferReport()
     outbox.put(news)
     assert [outbox.take(output) for output in (2, 1, 3, 100, 0)] == [[news], [news], [], [], []]

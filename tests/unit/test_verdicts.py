@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from infersan import ids
+from infersan.checker.heartbeat import Heartbeat
+from infersan.checker.monitor import Monitor
 from infersan.cli import main
 from infersan.cli.times import moment
 from infersan.dashboards.text import as_json, describe
-from infersan.monitor.process import Monitor
-from infersan.monitor.pulse import Pulse
 from infersan.records import Duty, Gap, InternalError
 from infersan.settings import Mode, Settings
 from infersan.trace import health
@@ -90,7 +90,7 @@ def test_a_missing_hook_is_a_failure_only_for_a_rule_that_is_needed(monitor, rep
 def test_strict_stops_for_a_failure_and_not_for_a_gap(tmp_path, act, code):
     program = (
         "import logging, os, time; from infersan import settings;"
-        "from infersan.monitor.process import Monitor;"
+        "from infersan.checker.monitor import Monitor;"
         f"m = Monitor(settings.read(), 'run', {{}}, logging.getLogger()); m.open('worker'); {act}"
     )
     env = os.environ | {"INFERSAN": "strict", "INFERSAN_DIR": str(tmp_path)}
@@ -157,7 +157,7 @@ def test_long_ids_stay_apart_and_do_not_push_out_the_diagnosis():
 
 
 def test_a_pause_of_the_whole_machine_is_no_stall(tmp_path):
-    pulse = Pulse(writer := start(tmp_path), 3, engine=0)
+    pulse = Heartbeat(writer := start(tmp_path), 3, engine=0)
     with watching(tmp_path) as watch:
         pulse.beat(1, busy=True)
         assert watch.health() == (200, "ok")
@@ -170,7 +170,7 @@ def test_a_pause_of_the_whole_machine_is_no_stall(tmp_path):
 
 
 def test_a_clock_that_is_set_back_does_not_prolong_a_stall(tmp_path, monkeypatch):
-    pulse = Pulse(writer := start(tmp_path), 120, engine=0)
+    pulse = Heartbeat(writer := start(tmp_path), 120, engine=0)
     writer.counts[writer.counter(health.STALL)] = time.time_ns()
     real = time.time_ns
     monkeypatch.setattr(time, "time_ns", lambda: real() - 3600 * 10**9)

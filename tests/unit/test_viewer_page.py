@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from infersan import calls
 from infersan.cli import main
+from infersan.events import calls
 from infersan.events.collectives import Group
 from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Gap, InternalError, Step

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from infersan import catalog
+from infersan.checker.heartbeat import Heartbeat
 from infersan.cli import main
-from infersan.dashboards import health, metrics
-from infersan.monitor.pulse import Pulse
+from infersan.dashboards.metrics import health, series
 from infersan.records import Gap
 from infersan.trace.follower import Follower
 from infersan.trace.health import HEARTBEAT, STALL
@@ -27,14 +27,14 @@ def status(follower):
 
 
 def value(follower, name, **labels):
-    (found,) = (v for its, v in metrics.sample(follower)[f"infersan_{name}"] if its == labels)
+    (found,) = (v for its, v in series.sample(follower)[f"infersan_{name}"] if its == labels)
     return found
 
 
 def test_every_counter_starts_at_zero_before_the_folder_exists(tmp_path):
-    samples = metrics.sample(Follower(tmp_path / "later"))
+    samples = series.sample(Follower(tmp_path / "later"))
     assert {labels["rule"] for labels, _ in samples["infersan_violations"]} == {*catalog.RULES}
-    for metric in metrics.METRICS:
+    for metric in series.METRICS:
         if metric.kind == "counter":
             assert {number for _, number in samples[metric.name]} == {0}
 
@@ -80,7 +80,7 @@ def test_runs_that_ended_earlier_count_only_when_asked_for(tmp_path):
 @pytest.mark.parametrize("recovery", [{"mark": 2, "busy": True}, {"mark": 1, "busy": False}])
 def test_a_stall_lasts_until_a_step_ends_or_no_work_is_left(tmp_path, recovery):
     follower, writer = Follower(tmp_path), start(tmp_path)
-    pulse = Pulse(writer, 120, engine=0)
+    pulse = Heartbeat(writer, 120, engine=0)
     pulse.beat(1, busy=True)
     assert status(follower) == "ok"
     writer.counts[writer.counter(STALL)] = time.time_ns()
@@ -92,7 +92,7 @@ def test_a_stall_lasts_until_a_step_ends_or_no_work_is_left(tmp_path, recovery):
 
 def test_silence_is_a_frozen_process_unless_its_watchdog_was_stopped(tmp_path):
     follower, writer = Follower(tmp_path), start(tmp_path)
-    pulse = Pulse(writer, 120, engine=0)
+    pulse = Heartbeat(writer, 120, engine=0)
     # A day ago: seconds in which this machine was paused do not count as silence.
     writer.counts[writer.counter(HEARTBEAT)] -= 86400 * 10**9
     assert status(follower) == "frozen"
@@ -104,8 +104,8 @@ def test_a_server_is_down_without_its_engine_though_a_worker_lingers(tmp_path):
     follower = Follower(tmp_path)
     assert status(follower) == "down"
     core, worker = start(tmp_path), start(tmp_path)
-    Pulse(core, 120, engine=0)
-    Pulse(worker, 120)
+    Heartbeat(core, 120, engine=0)
+    Heartbeat(worker, 120)
     assert status(follower) == "ok"
     core.close()
     assert status(follower) == "down"

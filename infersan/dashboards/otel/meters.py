@@ -10,7 +10,7 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 
 import infersan
-from infersan.dashboards.metrics import METRICS, Sample
+from infersan.dashboards.metrics.series import METRICS, Sample
 from infersan.dashboards.otel import exporters
 from infersan.dashboards.otel.config import Config
 from infersan.dashboards.otel.quiet import Complaints

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infersan import calls
 from infersan.dashboards.viewer.columns import Column, Table, locate, take
 from infersan.dashboards.viewer.gather import Member
+from infersan.events import calls
 
 # What is known of one rank at one sequence number. `page/data.js` has the same list.
 SAME, DIFFERS, MISSING, UNKNOWN = range(4)

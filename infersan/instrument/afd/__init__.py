@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.afd import camp2p, nccl
 from infersan.instrument.afd.connection import RULES
 from infersan.instrument.hooks import wrap_on_import
-from infersan.monitor.process import Monitor
 
 # For `infersan.StageWire`, whose callers have no monitor to pass.
 monitor_in_use: Monitor | None = None

@@ -9,9 +9,9 @@ from typing import Any
 
 import wrapt
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.afd.connection import RULES, Connection
 from infersan.instrument.hooks import Guard, wrap_on_import
-from infersan.monitor.process import Monitor
 
 CONNECTOR = "CAMP2pAFDConnector"
 _MODULE = "afd_plugin.connectors.npu.camp2p"

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, original
-from infersan.monitor.process import Monitor
 
 RULES = ["stage.sizes"]
 

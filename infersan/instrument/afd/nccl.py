@@ -5,9 +5,9 @@ The communicator is called from inside an opaque operator, so compilation does n
 
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.afd.connection import RULES, Connection
 from infersan.instrument.hooks import Guard, original, wrap_on_import
-from infersan.monitor.process import Monitor
 
 CONNECTOR = "P2pNcclAFDConnector"
 _MODULE = "afd_plugin.connectors.gpu.p2p"

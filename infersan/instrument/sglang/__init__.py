@@ -14,9 +14,9 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, wrap_on_import
 from infersan.instrument.sglang import front_end
-from infersan.monitor.process import Monitor
 
 _SCHEDULER = "sglang.srt.managers.scheduler"
 _EXECUTORS = {
@@ -47,7 +47,7 @@ _TARGETS = [
     (*front_end.TARGET, []),
     *((module, f"{name}.execute", ["paths"]) for module, name in _EXECUTORS.items()),
 ]
-_PARTS = ("parallel", "layers", "disaggregation")
+_PARTS = ("distributed.parallel", "transfer.layers", "transfer.disaggregation")
 
 
 def describe() -> dict[str, str]:
@@ -67,7 +67,7 @@ def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
     watches: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def attach(scheduler: Any) -> None:
-        scheduler._infersan = _part("scheduler").SchedulerWatch(monitor, scheduler)
+        scheduler._infersan = _part("scheduler.steps").SchedulerWatch(monitor, scheduler)
         watches.add(scheduler._infersan)
         in_scheduler()
 
@@ -93,7 +93,7 @@ def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
         wrap_on_import(monitor, module, f"{name}.execute", partial(on_execute, name), ["paths"])
     wrap_on_import(monitor, *front_end.TARGET, front_end.on_render(monitor), [])
     Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)(
-        lambda: _part("parallel").install(monitor)
+        lambda: _part("distributed.parallel").install(monitor)
     )
 
 

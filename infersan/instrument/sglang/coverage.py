@@ -3,9 +3,9 @@
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
+from infersan.checker.monitor import Monitor
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.sglang import options
-from infersan.monitor.process import Monitor
 
 BOOKED = options.BOOKED
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from infersan.monitor.process import Monitor
+from infersan.checker.monitor import Monitor
 from infersan.trace.duties import DECODED, WORKED
 
 _UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]

@@ -5,8 +5,8 @@ import functools
 import gzip
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, Wrapper
-from infersan.monitor.process import Monitor
 
 TARGET = "sglang.srt.observability.prometheus_exposition", "PrometheusExpositionProcess.render"
 
@@ -18,8 +18,8 @@ def on_render(monitor: Monitor) -> Wrapper:
     def registry() -> Any:
         from prometheus_client import CollectorRegistry
 
-        from infersan.dashboards.metrics import sample
-        from infersan.dashboards.prometheus import TraceCollector
+        from infersan.dashboards.metrics.prometheus import TraceCollector
+        from infersan.dashboards.metrics.series import sample
         from infersan.trace.follower import Follower
 
         follower = Follower(monitor.settings.directory / monitor.run, past=True)

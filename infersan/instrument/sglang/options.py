@@ -3,9 +3,9 @@
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
+from infersan.checker.monitor import Monitor
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
-from infersan.monitor.process import Monitor
 
 # They rest on the books of token slots.
 BOOKED = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]

@@ -7,9 +7,9 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard
 from infersan.instrument.torch.bypass import Bypass
-from infersan.monitor.process import Monitor
 
 _guards: list[Guard] = []
 

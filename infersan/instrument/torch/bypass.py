@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, wrap_on_import
-from infersan.monitor.process import Monitor
 
 _MODULE = "torch.distributed.distributed_c10d"
 

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan import calls
-from infersan.calls import Signature
+from infersan.checker.distributed import collectives
+from infersan.checker.distributed.process_group import agree
+from infersan.checker.monitor import Monitor
+from infersan.events import calls
+from infersan.events.calls import Signature
 from infersan.events.collectives import Group
-from infersan.instrument.torch import around, graphs, sketches
-from infersan.invariants.collective_sequence import is_lockstep
-from infersan.monitor import collectives
-from infersan.monitor.process import Monitor
-from infersan.monitor.world import agree
+from infersan.instrument.torch import around, fingerprints, graphs
+from infersan.invariants.collective.sequence import is_lockstep
 from infersan.trace.journal import Lane
 
 _MOST_SIGNATURES = 4096
@@ -213,7 +213,7 @@ def _hook(deep: bool) -> None:
     cls = dist.ProcessGroup
     unknown = unknown_operations(cls)
     if deep:
-        sketches.hook_process_groups(lambda: current)
+        fingerprints.hook_process_groups(lambda: current)
     cls.allreduce = recording_all_reduce(cls.allreduce)
     for name, (op, key) in _METHODS.items():
         if hasattr(cls, name):

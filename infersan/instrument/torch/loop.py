@@ -4,12 +4,12 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from infersan.calls import Signature
+from infersan.checker.distributed import loop
+from infersan.checker.monitor import Monitor
+from infersan.events.calls import Signature
 from infersan.events.collectives import Group
 from infersan.instrument.torch.groups import Groups
-from infersan.invariants.collective_sequence import is_lockstep
-from infersan.monitor import loop
-from infersan.monitor.process import Monitor
+from infersan.invariants.collective.sequence import is_lockstep
 
 
 class LoopGroups(Groups):

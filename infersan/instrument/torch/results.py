@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from infersan.events.collectives import Sketch
+from infersan.checker.monitor import Monitor
+from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import Guard
-from infersan.instrument.torch import sketches
-from infersan.monitor.process import Monitor
+from infersan.instrument.torch import fingerprints
 
 RULE = "collective.agreement"
 _MOST_ROWS = 256
@@ -27,11 +27,11 @@ class Results:
         self._calls = 0
 
     def begin(self, step: int, has_work: bool) -> bool:
-        sampled = has_work and self._share and sketches.is_sampled(step, self._share)
+        sampled = has_work and self._share and fingerprints.is_sampled(step, self._share)
         self.taken, self._calls = [] if sampled else None, 0
         return bool(sampled)
 
-    def end(self, prefix: object) -> list[Sketch]:
+    def end(self, prefix: object) -> list[Fingerprint]:
         """Waits for the device. `prefix` begins each key."""
         taken, self.taken = self.taken, None
         return (self.guard(_finish, taken, prefix) or []) if taken else []
@@ -63,8 +63,8 @@ class Results:
             self.taken.append((what, tensor.dtype, after, before))
 
 
-def _finish(taken: list[tuple[str, Any, Any, Any]], prefix: object) -> list[Sketch]:
-    done = [sketches.finish(f"{prefix}/{n}", *each) for n, each in enumerate(taken)]
+def _finish(taken: list[tuple[str, Any, Any, Any]], prefix: object) -> list[Fingerprint]:
+    done = [fingerprints.finish(f"{prefix}/{n}", *each) for n, each in enumerate(taken)]
     for sketch in done:
         if sketch.what == _HIDDEN or sketch.what.startswith(_INPUT):
             sketch.key = f"{prefix}/{sketch.what}/{len(sketch.result)}"
@@ -73,4 +73,4 @@ def _finish(taken: list[tuple[str, Any, Any, Any]], prefix: object) -> list[Sket
 
 
 def _project(tensor: Any) -> Any:
-    return sketches.project(tensor, _MOST_ROWS) if sketches.can_project(tensor) else None
+    return fingerprints.project(tensor, _MOST_ROWS) if fingerprints.can_project(tensor) else None

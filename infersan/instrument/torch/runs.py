@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard
-from infersan.monitor.process import Monitor
 
 
 def offer(monitor: Monitor) -> Any:

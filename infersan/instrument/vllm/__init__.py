@@ -7,23 +7,17 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
 from infersan.instrument.torch import around
-from infersan.instrument.vllm import (
-    client_inputs,
-    compat,
-    front_end,
-    parallel,
-    paths,
-    ray_graph,
-    relay,
-    requests,
-    runner_v2,
-    scheduler,
-    worker,
-)
+from infersan.instrument.vllm import compat, front_end
+from infersan.instrument.vllm.compat import ray_graph
+from infersan.instrument.vllm.distributed import parallel
+from infersan.instrument.vllm.scheduler import client_inputs, requests
+from infersan.instrument.vllm.scheduler import steps as scheduler
 from infersan.instrument.vllm.startup import on_config, on_core
-from infersan.monitor.process import Monitor
+from infersan.instrument.vllm.worker import paths, relay, runner_v2
+from infersan.instrument.vllm.worker import steps as worker
 from infersan.settings import Mode
 
 _WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")

@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
+from infersan.checker.distributed.process_group import World
+from infersan.checker.monitor import Monitor
+from infersan.checker.replica import Replica
 from infersan.instrument.vllm.options import applicable
-from infersan.monitor.process import Monitor
-from infersan.monitor.replica import Replica
-from infersan.monitor.world import World
 from infersan.trace.duties import DECODED, WORKED
 
 _KV = ["kv.written", "kv.identity", "kv.ownership"]

@@ -6,12 +6,13 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from infersan import invariance, settings
+from infersan import settings
+from infersan.checker.monitor import Monitor
+from infersan.fixes.vllm import invariance_policy
 from infersan.instrument import examining
 from infersan.instrument.examining import Record
 from infersan.instrument.vllm import describe, targets
 from infersan.instrument.vllm.methods import ON_INSTANCES
-from infersan.monitor.process import Monitor
 
 # What the hooks mean by these names for a variable.
 _CLASSES = {
@@ -36,7 +37,7 @@ _V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
 
 def examine(serve: Sequence[str] = ()) -> Iterator[Record]:
     yield from examining.examine("vllm", describe()["engine_version"], _hooks())
-    unused = () if _exists(_V1_RUNNER) else ("runner_v1", "drafter")
+    unused = () if _exists(_V1_RUNNER) else ("runner_v1", "drafter", "seeds")
     yield from examining.look_up_reads("vllm", _CLASSES, _FOREIGN, unused)
     yield {"kind": "doing", "what": "running the self-test"}
     for outcome in importlib.import_module("infersan.instrument.vllm.selftest").run():
@@ -48,14 +49,16 @@ def examine(serve: Sequence[str] = ()) -> Iterator[Record]:
 def _invariance(serve: Sequence[str]) -> Record:
     record: Record = {"on": None, "verdicts": None, "reason": ""}
     try:
-        record["on"] = invariance.is_on()
+        record["on"] = invariance_policy.is_on()
         if record["on"] and serve:
             arguments = _engine_arguments(serve)
-            chosen = invariance.sizes_chosen(arguments)
+            chosen = invariance_policy.sizes_chosen(arguments)
             usage = importlib.import_module("vllm.usage.usage_lib").UsageContext
             # The default token budget differs between a server and a script.
             config = arguments.create_engine_config(usage.OPENAI_API_SERVER)
-            record["verdicts"] = [found._asdict() for found in invariance.review(config, chosen)]
+            record["verdicts"] = [
+                found._asdict() for found in invariance_policy.review(config, chosen)
+            ]
     except Exception as error:
         record["reason"] = examining.told(error)
     return record

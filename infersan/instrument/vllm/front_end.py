@@ -7,8 +7,8 @@ from the run's trace files.
 import weakref
 from typing import Any
 
+from infersan.checker.monitor import Monitor
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
-from infersan.monitor.process import Monitor
 
 MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
 MULTIPROCESS = "prometheus_client.multiprocess"
@@ -34,8 +34,8 @@ class Metrics:
         return result
 
     def _join(self, registry: Any) -> None:
-        from infersan.dashboards.metrics import sample
-        from infersan.dashboards.prometheus import TraceCollector
+        from infersan.dashboards.metrics.prometheus import TraceCollector
+        from infersan.dashboards.metrics.series import sample
         from infersan.trace.follower import Follower
 
         if self._collector is None:

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, RULES, TRANSFER_RULES
+from infersan.checker.monitor import Monitor
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
-from infersan.instrument.vllm import connectors
-from infersan.monitor.process import Monitor
+from infersan.instrument.vllm.transfer import connectors
 
 _CALLS = ["collective.sequence", "collective.stall"]
 _GRAPHS = ["graph.batch", "graph.addresses", "graph.shadow"]

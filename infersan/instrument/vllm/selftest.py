@@ -26,13 +26,15 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from infersan import settings
-from infersan.events import Finding, Verdict
-from infersan.fixes import probing
-from infersan.fixes.probing import BLOCK, Blank
+from infersan.checker.monitor import Monitor
+from infersan.events import Finding, RankReport
+from infersan.fixes.vllm.support import probing
+from infersan.fixes.vllm.support.probing import BLOCK, Blank
 from infersan.instrument.examining import told
-from infersan.instrument.vllm import compat, device_coverage, relay, shadow
-from infersan.instrument.vllm import scheduler as hooks
-from infersan.monitor.process import Monitor
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.scheduler import steps as hooks
+from infersan.instrument.vllm.worker import graph_shadow, relay
+from infersan.instrument.vllm.worker.device import coverage
 from infersan.records import Violation
 from infersan.trace.writer import BaseWriter, NullWriter
 
@@ -190,7 +192,7 @@ class _Drill:
         output.sampled_token_ids[output.req_ids.index(_VICTIM)] = [0]
         finding = Finding("step.inputs", [_VICTIM], "a block was overwritten", "", "")
         finding.spoiled = [block]
-        output.num_nans_in_logits = {relay.KEY: [Verdict(0, [finding])]}
+        output.num_nans_in_logits = {relay.KEY: [RankReport(0, [finding])]}
 
     def spoil_once(self, output: Any) -> None:
         if self._is_due():
@@ -227,9 +229,9 @@ def _read_groups(monitor: Monitor) -> str:
         config, cache = scheduler.vllm_config, scheduler.kv_cache_config
     _complete(config)
     runner = Blank(vllm_config=config, kv_cache_config=cache, get_model=torch.nn.Module)
-    if obstacle := shadow.obstacle(runner):
+    if obstacle := graph_shadow.obstacle(runner):
         return f"plain cache groups were taken for {obstacle}"
-    paged = device_coverage.shape(runner, monitor, device_coverage.RULES).groups
+    paged = coverage.shape(runner, monitor, coverage.RULES).groups
     return "" if paged == ((0, BLOCK), (1, BLOCK)) else f"the paged groups were read as {paged}"
 
 

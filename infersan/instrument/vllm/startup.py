@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from infersan import invariance
+from infersan.checker.monitor import Monitor
+from infersan.fixes.vllm import invariance_policy
 from infersan.instrument.hooks import Guard, Wrapper
-from infersan.monitor.process import Monitor
 
 _WHERE = "the review of settings for batch invariance"
 
@@ -17,15 +17,15 @@ def on_config(monitor: Monitor) -> Wrapper:
         # Each of several API servers builds the configuration again, after their parent.
         if arguments._api_process_count > 1 and arguments._api_process_rank >= 0:
             return
-        fixed = monitor.is_fixed(invariance.FIX)
-        for verdict in invariance.review(config, chosen):
+        fixed = monitor.is_fixed(invariance_policy.FIX)
+        for verdict in invariance_policy.review(config, chosen):
             if verdict.action != "gap":
                 monitor.log.warning("infersan: batch invariance: %s", verdict.told(fixed))
 
     def wrapper(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
-        if not guard(invariance.is_on):
+        if not guard(invariance_policy.is_on):
             return wrapped(*args, **kwargs)
-        chosen = guard(invariance.sizes_chosen, arguments)
+        chosen = guard(invariance_policy.sizes_chosen, arguments)
         config = wrapped(*args, **kwargs)
         guard(warn, arguments, config, chosen)
         return config
@@ -38,7 +38,9 @@ def on_core(monitor: Monitor) -> Wrapper:
     guard = Guard(monitor, _WHERE, [])
 
     def record(core: Any) -> None:
-        for verdict in invariance.review(core.vllm_config) if invariance.is_on() else ():
+        for verdict in (
+            invariance_policy.review(core.vllm_config) if invariance_policy.is_on() else ()
+        ):
             if verdict.action == "gap":
                 monitor.not_covered(["graph.invariance"], verdict.message)
 

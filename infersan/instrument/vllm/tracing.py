@@ -7,12 +7,12 @@ from typing import Any
 
 import wrapt
 
+from infersan.checker import step_spans
+from infersan.checker.monitor import Monitor
+from infersan.checker.telemetry import Telemetry
 from infersan.events import Origin
 from infersan.instrument.hooks import Guard, wrap_on_import
-from infersan.instrument.vllm.requests import arrival_of
-from infersan.monitor import step_spans
-from infersan.monitor.process import Monitor
-from infersan.monitor.telemetry import Telemetry
+from infersan.instrument.vllm.scheduler.requests import arrival_of
 
 _FRONT_END = "vllm.v1.engine.async_llm"
 _headers: ContextVar[Mapping[str, str] | None] = ContextVar("infersan_headers", default=None)

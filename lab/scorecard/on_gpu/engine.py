@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lab import driver, models, oracle
-from lab.driver import Job
-from lab.gpu_cases import OPTIONS
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.gpu.cases import OPTIONS
+from lab.models import oracle
 from lab.scorecard.case import Seen, judged
 
 

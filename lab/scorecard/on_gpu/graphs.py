@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from lab import driver, gpu_graphs
-from lab.driver import Job
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
-from lab.gpu_cases import SPECULATION
-from lab.recurrent_scenarios import DRAFTS
-from lab.scenarios import prompt
+from lab.gpu import graphs
+from lab.gpu.cases import SPECULATION
+from lab.scenarios.defects import prompt
+from lab.scenarios.recurrent_state import DRAFTS
 from lab.scorecard.case import Case, Seen, struck
 from lab.scorecard.on_gpu.engine import expected, served, start
 
@@ -35,7 +36,7 @@ def short_prompt(defective: bool) -> Seen:
 def frozen_branch(defective: bool) -> Seen:
     right = expected("llama", _VICTIM)
     if defective:
-        gpu_graphs.add_shortcut()
+        graphs.add_shortcut()
     llm = start("llama")
     struck()
     return served(llm, _VICTIM, right)

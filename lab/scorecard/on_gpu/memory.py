@@ -7,10 +7,11 @@ from unittest import mock
 
 import torch
 
-from lab import driver, gpu_device
-from lab.driver import Job
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
-from lab.scenarios import prompt
+from lab.gpu import device
+from lab.scenarios.defects import prompt
 from lab.scorecard.case import Case, Seen, folder, struck
 from lab.scorecard.on_gpu.engine import expected, served, start
 
@@ -25,7 +26,7 @@ def dirty_null_block(defective: bool) -> Seen:
     """
     jobs = [Job("victim", prompt(0, 264), 8)]
     right = expected("sliding", jobs)
-    gpu_device.keep_tokens_in_vocabulary()
+    device.keep_tokens_in_vocabulary()
     _mask_by_weight_alone()
     llm = start("sliding", block_size=16)
     driver.run(llm, [Job("first", jobs[0].prompt[:200], 1)])

@@ -2,9 +2,9 @@
 
 import uuid
 
-from lab import adapters, models
+from lab import models
 from lab.faults import patch
-from lab.models import prompt
+from lab.models import adapters, prompt
 from lab.scorecard.case import Case, Seen, folder, struck
 from lab.scorecard.on_sglang.judging import judged
 from lab.sglang import recurrent

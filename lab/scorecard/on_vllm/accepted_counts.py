@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from lab import drafters, driver, models
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
 from lab.faults.source import rewrite
 from lab.faults.worker import V1
-from lab.recurrent_scenarios import FEW, expected
-from lab.scenarios import prompt
+from lab.models import drafters
+from lab.scenarios.defects import prompt
+from lab.scenarios.recurrent_state import FEW, expected
 from lab.scorecard.case import Case, Seen, folder, judged, struck
 
 _DRAFTS = 2

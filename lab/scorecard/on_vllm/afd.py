@@ -6,9 +6,11 @@ from functools import partial
 
 import torch
 
-from lab import models, oracle, ranks
+from lab import models
 from lab.afd import cluster, replays
 from lab.afd.setup import Setup
+from lab.engines import ranks
+from lab.models import oracle
 from lab.scorecard.case import Case, Seen, folder, struck
 
 _HAS_PLUGIN = importlib.util.find_spec("afd_plugin") is not None

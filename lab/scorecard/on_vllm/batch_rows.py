@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from lab import adapter_scenarios, driver, models
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import adapters, patch
-from lab.recurrent_scenarios import expected
-from lab.scenarios import prompt
+from lab.scenarios import adapter_traffic
+from lab.scenarios.defects import prompt
+from lab.scenarios.recurrent_state import expected
 from lab.scorecard.case import Case, Seen, judged, struck
 
 V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
@@ -48,7 +50,7 @@ def swapped_mask(defective: bool) -> Seen:
 def rotated_slots(defective: bool) -> Seen:
     if defective:
         adapters.stale_routing()
-    return judged(adapter_scenarios.rotated_slots(struck))
+    return judged(adapter_traffic.rotated_slots(struck))
 
 
 def _play(kind: str, jobs: list[Job], **options: Any) -> Seen:

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
 from lab.faults.source import rewrite
 from lab.faults.worker import V1
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
 from lab.scorecard.case import Case, Seen, judged, struck
 
 _BACKEND = "vllm.v1.attention.backends.cpu_attn"

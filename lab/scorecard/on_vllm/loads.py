@@ -3,13 +3,15 @@
 import time
 from typing import Any
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import patch
 from lab.faults.scheduler import SCHEDULER
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
+from lab.scenarios.stores import job, stocked
 from lab.scorecard.case import Case, Seen, judged, struck
-from lab.store_scenarios import job, stocked
 
 _STALL_SECONDS = 2
 _WATCHED = {"INFERSAN_STALL_SECONDS": str(_STALL_SECONDS)}

@@ -3,13 +3,14 @@
 import os
 from typing import Any
 
-from lab import disaggregated, transfer_scenarios
-from lab.disaggregated import Options, Pair, eventually
+from lab.engines import disaggregated
+from lab.engines.disaggregated import Options, Pair, eventually
 from lab.faults import patch
 from lab.faults.source import rewrite
 from lab.faults.transfers import WORKER
+from lab.scenarios import nixl_transfers
+from lab.scenarios.nixl_transfers import TOKENS, Outcome, judged, question_for
 from lab.scorecard.case import Case, Seen, folder, struck
-from lab.transfer_scenarios import TOKENS, Outcome, judged, question_for
 
 
 def _seen(pair: Pair, outcome: Outcome, warning: str) -> Seen:
@@ -31,7 +32,7 @@ def failed_receive(defective: bool) -> Seen:
 
     os.environ["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"
     with disaggregated.pair(folder(), "hybrid") as pair:
-        outcome = transfer_scenarios.struck_by("broken_link", pair)
+        outcome = nixl_transfers.struck_by("broken_link", pair)
         return _seen(pair, outcome, "NIXL transfer failure")
 
 

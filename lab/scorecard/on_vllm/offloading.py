@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from lab import driver, models, oracle, streams
-from lab.driver import Job
+from lab import models
+from lab.engines import driver, streams
+from lab.engines.driver import Job
 from lab.faults import patch
 from lab.faults.scheduler import SCHEDULER
 from lab.faults.source import rewrite
-from lab.scenarios import prompt
+from lab.models import oracle
+from lab.scenarios.defects import prompt
+from lab.scenarios.stores import forget
 from lab.scorecard.case import Case, Seen, judged, struck
-from lab.store_scenarios import forget
 
 _STREAMS = "CUDA streams"
 _PROMPT = prompt(1, 200)

@@ -3,10 +3,13 @@
 import os
 from typing import Any
 
-from lab import adapter_scenarios, adapters, driver, models, oracle, scenarios
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import named, patch
 from lab.faults.scheduler import CACHE, SCHEDULER
+from lab.models import adapters, oracle
+from lab.scenarios import adapter_traffic, defects
 from lab.scorecard.case import Case, Seen, folder, judged, struck
 
 
@@ -23,32 +26,32 @@ def priority_preemption(defective: bool) -> Seen:
             struck()
         return preempt(*args, **kwargs)
 
-    outcome = scenarios.priority_preemption()
+    outcome = defects.priority_preemption()
     return judged([(outcome, outcome.oracle), (outcome.later, outcome.oracle)])
 
 
 def salt_like_an_adapter(defective: bool) -> Seen:
     _strike_at_the_hit()
-    return judged(adapter_scenarios.salt_like_an_adapter("tenant" if defective else "another"))
+    return judged(adapter_traffic.salt_like_an_adapter("tenant" if defective else "another"))
 
 
 def lora_reload(defective: bool) -> Seen:
     _strike_at_the_hit()
-    outcome = scenarios.lora_reload(same_weights=not defective)
+    outcome = defects.lora_reload(same_weights=not defective)
     return judged([(outcome, outcome.oracle)])
 
 
 def embedding_mask(defective: bool) -> Seen:
     _strike_at_the_hit()
-    outcome = scenarios.embedding_mask(same_mask=not defective)
+    outcome = defects.embedding_mask(same_mask=not defective)
     return judged([(outcome, outcome.oracle)])
 
 
 def weight_update(defective: bool) -> Seen:
     _strike_at_the_hit()
-    model, question = models.tiny("llama"), scenarios.prompt(0, 100)
+    model, question = models.tiny("llama"), defects.prompt(0, 100)
     trained = adapters.merge(model, folder() / "trained", 1)
-    right = oracle.greedy(trained, question, scenarios.ANSWER)
+    right = oracle.greedy(trained, question, defects.ANSWER)
     llm = driver.start(model)
     driver.run(llm, [Job("before", question, 1)])
     llm.collective_rpc("reload_weights", kwargs={"weights_path": trained})

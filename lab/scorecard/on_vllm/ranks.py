@@ -1,16 +1,18 @@
-"""Disagreements between the ranks of a mixture of experts. Data parallelism needs `lab.hosts`."""
+"""Disagreements between the ranks of a mixture of experts, which need `lab.engines.hosts`."""
 
 import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from lab import hosts, models, oracle, parallel, sharded_model
+from lab import models
+from lab.engines import hosts, parallel
+from lab.engines.parallel import DP, EP, TP, Engine
 from lab.faults import patch
 from lab.faults.source import rewrite
 from lab.faults.worker import V1
-from lab.parallel import DP, EP, TP, Engine
-from lab.scenarios import prompt
+from lab.models import oracle, sharded
+from lab.scenarios.defects import prompt
 from lab.scorecard.case import Case, Seen, folder, struck
 
 _STALL_SECONDS = 4
@@ -44,7 +46,7 @@ def layout_guessed(defective: bool) -> Seen:
         rewrite(f"{_DEEPSEEK}:DeepseekV2DecoderLayer.forward", layer)
         end = "if hidden_states.shape[0] != positions.shape[0]:", "if True:"
         rewrite(f"{_DEEPSEEK}:DeepseekV2Model.forward", end)
-    with _serving(sharded_model.deepseek(), TP) as engine:
+    with _serving(sharded.deepseek(), TP) as engine:
         struck()
         return _ask(engine, prompt(1, 40), 8)
 
@@ -57,7 +59,7 @@ def shards_summed(defective: bool) -> Seen:
         def _(build: Any, _: Any, args: Any, kwargs: Any) -> None:
             build(*args, **kwargs | {"is_sequence_parallel": False, "reduce_results": True})
 
-    with _serving(sharded_model.deepseek(), TP) as engine:
+    with _serving(sharded.deepseek(), TP) as engine:
         struck()
         answers = [_ask(engine, prompt(seed, 30), 1) for seed in range(3)]
     return Seen(wrong=any(a.wrong for a in answers), failed=any(a.failed for a in answers))

@@ -3,13 +3,16 @@
 import os
 from typing import Any
 
-from lab import driver, gated_scenarios, models, oracle, recurrent_scenarios
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import named, patch, recurrent
 from lab.faults.scheduler import SCHEDULER
 from lab.faults.source import rewrite
-from lab.recurrent_scenarios import guessable
-from lab.scenarios import ANSWER, prompt
+from lab.models import oracle
+from lab.scenarios import gated_layers, recurrent_state
+from lab.scenarios.defects import ANSWER, prompt
+from lab.scenarios.recurrent_state import guessable
 from lab.scorecard.case import Case, Seen, judged, struck
 
 V1 = {"VLLM_USE_V2_MODEL_RUNNER": "0"}
@@ -22,7 +25,7 @@ def fresh_row_in_mamba(defective: bool) -> Seen:
     if defective:
         recurrent.fresh_row_as_decode()
     _strike_at_a_fresh_decode(_MAMBA)
-    outcome = recurrent_scenarios.one_token_budget("mamba2")
+    outcome = recurrent_state.one_token_budget("mamba2")
     return judged([(outcome, outcome.oracle)])
 
 
@@ -30,7 +33,7 @@ def fresh_row_in_gdn(defective: bool) -> Seen:
     if not defective:
         os.environ["INFERSAN_FIXES"] = "fresh-request-prefill"
     _strike_at_a_fresh_decode(_GDN)
-    outcome = gated_scenarios.fresh_row("gdn", length=2)
+    outcome = gated_layers.fresh_row("gdn", length=2)
     return judged([(outcome, outcome.oracle)])
 
 
@@ -48,7 +51,7 @@ def padded_prompt_tail(defective: bool) -> Seen:
 
     question = prompt(0, 33)
     jobs = [guessable("neighbour", 1, 20, 12), Job("victim", question, ANSWER, wait=3)]
-    return _play("hybrid", [Job("first", question, 1)], jobs, **recurrent_scenarios.SPECULATION)
+    return _play("hybrid", [Job("first", question, 1)], jobs, **recurrent_state.SPECULATION)
 
 
 def unaligned_chunk(defective: bool) -> Seen:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from lab import driver, models, oracle
-from lab.driver import Job
+from lab import models
+from lab.engines import driver
+from lab.engines.driver import Job
 from lab.faults import device, patch
 from lab.faults.source import rewrite
-from lab.scenarios import ANSWER, prompt
+from lab.models import oracle
+from lab.scenarios.defects import ANSWER, prompt
 from lab.scorecard.case import Case, Seen, judged, struck
 
 

@@ -1,0 +1,1 @@
+"""Compares a rank with its peers."""

@@ -1,0 +1,187 @@
+"""Turns a replica's findings into violations, and acts on them."""
+
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from infersan import ids
+from infersan.checker.containment import Actions, Containment, Outcome
+from infersan.checker.monitor import Monitor
+from infersan.events import Finding, Identity, RequestId
+from infersan.invariants.device import taint
+from infersan.invariants.rule import quoted
+from infersan.invariants.shadow import lineage
+from infersan.invariants.shadow.facts import Dispatched
+from infersan.invariants.shadow.ledger import Ledger
+from infersan.invariants.shadow.sequence import SOUND, Sequence
+from infersan.invariants.shadow.transit import Transit
+from infersan.records import Violation
+from infersan.settings import Mode
+
+
+def worker_violation_id(replica: str, step: int, invariant: str) -> str:
+    """The same on every rank and in the scheduler, so that their records merge."""
+    return f"{replica}-{step}-{invariant}"
+
+
+class Response:
+    """A request is named once: what follows from its first fault is no new violation."""
+
+    def __init__(
+        self, monitor: Monitor, ledger: Ledger, actions: Actions, identity: Identity
+    ) -> None:
+        self._monitor = monitor
+        self._ledger = ledger
+        self._identity = identity
+        self._numbers = itertools.count(1)
+        self._lineage: lineage.Lineage | None = None
+        self._rows: tuple[int, dict[RequestId, Sequence]] = -1, {}  # of one step
+        self.containment = None
+        if monitor.settings.mode is Mode.CONTAIN:
+            self.containment = Containment(ledger, actions)
+        # Requests left running on suspect data, and the violations that count their tokens.
+        self.escaping: dict[RequestId, list[Violation]] = {}
+        self._counting = Counter[str]()  # how many of those each violation waits for
+
+    def handle(self, finding: Finding, step: Dispatched) -> None:
+        victims = self._victims(finding, step)
+        if finding.severity != "corruption":
+            self.announce(finding, step.step, [victim.name for victim in victims])
+            return
+        if self.containment and finding.invariant == "device.finite":
+            finding.spoiled = taint.suspects(self._ledger, victims, step)
+        affected, news, outcome = self._condemn(finding, victims)
+        if victims and not news and not finding.recorded:
+            return
+        violation = self._violation(finding, step.step, [])
+        self._account(violation, victims, affected, outcome)
+        if not outcome:
+            violation.tokens_escaped = finding.already_sent
+        self._monitor.announce(copy.copy(violation))  # the original goes on counting
+
+    def handle_late(self, finding: Finding, step: Dispatched) -> None:
+        """For a fault in an earlier step. A request that has been sent a token since then fails."""
+        assert finding.starts is not None
+        # A request that has ended is known by its short id, here and in the worker.
+        whole = ids.restorer(s.request for s in self._ledger.open_sequences())
+        starts = {ids.shorten(request): start for request, start in finding.starts.items()}
+        finding.starts = {whole.get(request, request): start for request, start in starts.items()}
+        victims = lineage.since(self._ledger, finding.starts, finding.step)
+        sent = {s: s.sampled_from(finding.starts.get(s.request, s.cursor)) for s in victims}
+        is_news = any(s.bad_from == SOUND for s in victims)
+        finding.evict = lineage.backdate(self._ledger, finding, victims)
+        finding.remedy = "fail" if any(sent.values()) else "recompute"
+        named = [s for s in victims if s.request in finding.starts]
+        affected, _, outcome = self._condemn(finding, [s for s in named if not s.sealed])
+        if not (is_news or finding.recorded):
+            return
+        violation = self._violation(finding, step.step, [s.name for s in named])
+        self._account(violation, named, affected, outcome)
+        violation.tokens_escaped = sum(sent.values())
+        if finding.recorded:  # and announced, by the rank that found it
+            self._monitor.keep(violation)
+        else:
+            self._monitor.announce(copy.copy(violation))
+
+    def handle_transfer(self, finding: Finding, transit: Transit, step: Dispatched) -> Violation:
+        """For a transfer that no step has read. It may have overwritten what others read."""
+        violation = self._violation(finding, step.step, [transit.name])
+        if finding.spoiled:
+            affected, _, outcome = self._condemn(finding, [])
+            self._account(violation, [], affected, outcome)
+            violation.counting = finding.severity == "corruption"  # its own request may yet read it
+        if self.containment and finding.severity != "hazard":
+            own = self.containment.contain_transfer(finding, transit)
+            violation.action = violation.action if own.action == "reported" else own.action
+            details = violation.action_detail, own.detail
+            violation.action_detail = " and ".join(filter(None, details))
+        self._monitor.announce(copy.copy(violation))
+        return violation
+
+    def follow(self, finding: Finding, violation: Violation, step: Dispatched) -> None:
+        """A step reads a load that `violation` has named."""
+        victims = self._victims(finding, step)
+        affected, _, outcome = self._condemn(finding, victims)
+        self._account(violation, victims, affected, outcome)
+        self._revise(violation)
+
+    def _victims(self, finding: Finding, step: Dispatched) -> list[Sequence]:
+        if self._rows[0] != step.step:
+            self._rows = step.step, step.rows.by_request()
+        rows = self._rows[1]
+        sequences = (rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
+        return [sequence for sequence in sequences if sequence]
+
+    def _condemn(
+        self, finding: Finding, victims: list[Sequence]
+    ) -> tuple[list[Sequence], bool, Outcome | None]:
+        """Returns who is affected, whether that is news, and what was done."""
+        if not (self._lineage and self._lineage.is_current):
+            self._lineage = lineage.Lineage(self._ledger)
+        affected, were_sound, blocks = self._lineage.condemn(finding, victims)
+        news = [sequence for sequence in were_sound if _is_news(finding, sequence)]
+        for sequence in news:
+            sequence.cause = finding.invariant
+        outcome = self.containment.contain(finding, affected, blocks) if self.containment else None
+        return affected, bool(news), outcome
+
+    def _account(
+        self,
+        violation: Violation,
+        victims: list[Sequence],
+        affected: list[Sequence],
+        outcome: Outcome | None,
+    ) -> None:
+        names = [*violation.requests, *(sequence.name for sequence in affected)]
+        violation.requests = list(dict.fromkeys(names))
+        named = set(victims)
+        if others := [s.name for s in affected if s not in named]:
+            violation.details = [*violation.details, f"{quoted(others)} read the same data"]
+        if outcome:
+            violation.action, violation.action_detail = outcome
+        else:
+            for sequence in affected:
+                if sequence.preempted or sequence.request in self._ledger.live:
+                    self.escaping.setdefault(sequence.request, []).append(violation)
+                    self._counting[violation.id] += 1
+        violation.counting = violation.id in self._counting
+
+    def announce(self, finding: Finding, step: int, names: list[str]) -> None:
+        """For what is never contained. Touches no books, so the watchdog may call it."""
+        self._monitor.announce(self._violation(finding, step, names))
+
+    def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
+        """The count is written at the first token and at each request's end."""
+        for request, tokens in sent.items():
+            for violation in self.escaping.get(request, ()):
+                violation.tokens_escaped += tokens
+                if violation.tokens_escaped == tokens > 0:
+                    self._revise(violation)
+        for request in ended:
+            for violation in self.escaping.pop(request, ()):
+                self._counting[violation.id] -= 1
+                if not self._counting[violation.id]:
+                    del self._counting[violation.id]
+                    violation.counting = False
+                self._revise(violation)
+
+    def _revise(self, violation: Violation) -> None:
+        violation.revision += 1
+        self._monitor.keep(violation)
+
+    def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
+        if finding.identifier:
+            identifier = finding.identifier
+        elif finding.recorded:
+            identifier = worker_violation_id(self._identity.replica, step, finding.invariant)
+        else:
+            identifier = f"{self._identity.replica}-{next(self._numbers)}"
+        violation = self._monitor.violation(identifier, self._identity.engine, step, finding, names)
+        violation.revision = 1  # 0 is a worker's own record
+        return violation
+
+
+def _is_news(finding: Finding, sequence: Sequence) -> bool:
+    """A fault that leaves the KV sound may be seen on step after step."""
+    return finding.taints or sequence.cause != finding.invariant

@@ -1,0 +1,63 @@
+"""Runs the rules, each behind its own guard."""
+
+import importlib
+from collections.abc import Callable, Collection, Iterable
+from typing import get_args
+
+from infersan.catalog import RULES
+from infersan.checker.monitor import Monitor
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Routine, Rule
+from infersan.trace.writer import BaseWriter
+
+
+class Rules:
+    """The catalog's rules, less those skipped, for one scheduler or one worker."""
+
+    def __init__(self, monitor: Monitor, writer: BaseWriter, without: Iterable[str] = ()) -> None:
+        self._monitor = monitor
+        self._handlers: dict[type, list[tuple[str, Handler]]] = {}
+        skipped = monitor.settings.skip
+        monitor.not_covered([name for name in RULES if name in skipped], "INFERSAN_SKIP")
+        self.names = [name for name in RULES if name not in skipped and name not in without]
+        # The counters of the rules that each routine comparison stands for.
+        self.routine: dict[Routine, list[int]] = {kind: [] for kind in get_args(Routine)}
+        self._writer = writer
+        for name in self.names:
+            rule: Rule = importlib.import_module(RULES[name].module).RULE(_counter(writer, name))
+            if rule.routine:
+                self.routine[rule.routine].append(writer.counter(f"checks/{name}"))
+            for kind, handler in rule.handlers().items():
+                self._handlers.setdefault(kind, []).append((name, handler))
+
+    def check(self, event: object) -> list[Finding]:
+        findings: list[Finding] = []
+        for name, handler in self._handlers.get(type(event), ()):
+            try:
+                findings += handler(event)
+            except Exception as error:
+                self._switch_off(name, error)
+        return findings
+
+    def drop(self, names: Collection[str]) -> None:
+        self.names = [name for name in self.names if name not in names]
+        self._handlers = {
+            kind: [entry for entry in handlers if entry[0] not in names]
+            for kind, handlers in self._handlers.items()
+        }
+        stopped = [self._writer.counter(f"checks/{name}") for name in names]
+        for slots in self.routine.values():
+            slots[:] = [slot for slot in slots if slot not in stopped]
+
+    def _switch_off(self, name: str, error: Exception) -> None:
+        self.drop([name])
+        self._monitor.broke(f"the rule {name}", error, [name])
+
+
+def _counter(writer: BaseWriter, rule: str) -> Callable[[int], None]:
+    counts, slot = writer.counts, writer.counter(f"checks/{rule}")
+
+    def count(checks: int) -> None:
+        counts[slot] += checks
+
+    return count

@@ -1,0 +1,102 @@
+"""Writes a scheduler's steps to the trace."""
+
+from collections.abc import Iterable
+from time import time_ns
+
+from infersan.invariants.shadow.facts import Dispatched, Notes, Rows
+from infersan.invariants.shadow.ledger import Ledger
+from infersan.invariants.shadow.sequence import Sequence
+from infersan.records import Admitted, Decodes, Phase, Step
+from infersan.trace.writer import BaseWriter
+
+_MOST_FOLDED = 32
+_EMPTY_STEPS_KEPT = 8  # an engine that spins must not push the steps before out of the ring
+_RENAME_EVERY = 1024  # steps; see `Admitted`
+_NOTHING = Notes()
+
+
+class StepRecorder:
+    """Decode steps that only repeat the one before are folded into one record. That is most of
+    them, and it makes them several times cheaper to record and to keep."""
+
+    def __init__(self, writer: BaseWriter, engine: int, ledger: Ledger) -> None:
+        self.worked = 0  # the last step that had tokens
+        self._writer, self._write = writer, writer.write
+        self._engine = engine
+        self._ledger = ledger
+        self._rename_at = _RENAME_EVERY
+        self._open: Decodes | None = None
+        self._rows: Rows | None = None  # of the last step, if the next may be folded
+        self._speculates = False  # then positions may also move back between two steps
+
+    def record(self, step: Dispatched) -> None:
+        notes = step.notes
+        if (
+            step.rows is not self._rows
+            or not step.is_decode
+            or (notes and (notes.prefills or notes.facts))
+        ):
+            self._record_whole(step, notes or _NOTHING)
+            return
+        self.worked = number = step.step
+        if (run := self._open) is None:
+            run = self._open = Decodes(
+                self._engine, step.step, [], step.rows.serials, step.starts, []
+            )
+        run.times.append(time_ns())
+        if notes:
+            run.blocks.append((number, notes.appended))
+        if number - run.step == _MOST_FOLDED - 1:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._open is not None:
+            self._write(self._open)
+            self._open = None
+        step = self._ledger.step
+        if step >= self._rename_at:
+            self._rename_at = step + _RENAME_EVERY
+            self._name(s for s in self._ledger.live.values() if s.admitted < step)
+
+    def _record_whole(self, step: Dispatched, notes: Notes) -> None:
+        self.flush()
+        if step.drafts:
+            self._speculates = True
+            self._count("paths/speculation", 1)
+        if preempted := sum(sequence.preempted == step.step for sequence in notes.released):
+            self._count("paths/preemption", preempted)
+        self._rows = step.rows if step.counts and not self._speculates else None
+        if step.counts:
+            self.worked = step.step
+        elif step.step - self.worked > _EMPTY_STEPS_KEPT and not notes.released:
+            return
+        self._name(notes.admitted)
+        self._write(
+            Step(
+                self._engine,
+                step.step,
+                time_ns(),
+                phase_of(step, notes),
+                step.rows.serials,
+                step.starts,
+                step.counts,
+                sum(map(len, step.drafts.values())),
+                notes.appended,
+                [sequence.serial for sequence in notes.released],
+            )
+        )
+
+    def _count(self, name: str, number: int) -> None:
+        self._writer.counts[self._writer.counter(name)] += number
+
+    def _name(self, sequences: Iterable[Sequence]) -> None:
+        for s in sequences:
+            self._write(Admitted(self._engine, s.admitted, s.serial, s.name, s.known, s.cached))
+
+
+def phase_of(step: Dispatched, notes: Notes) -> Phase:
+    if notes.prefills:
+        return "prefill" if notes.prefills == len(step.counts) else "mixed"
+    if step.drafts:
+        return "verify"
+    return "decode" if step.counts else "empty"

@@ -1,0 +1,1 @@
+"""Follows a scheduler's KV transfers."""

@@ -1,0 +1,1 @@
+"""Logs violations, and posts them to a receiver."""

@@ -1,0 +1,1 @@
+"""Metrics and health, read from the traces."""

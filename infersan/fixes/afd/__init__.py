@@ -1,0 +1,1 @@
+"""Fixes for afd-plugin, one module each."""

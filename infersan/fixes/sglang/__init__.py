@@ -1,0 +1,1 @@
+"""Fixes for SGLang, one module each."""

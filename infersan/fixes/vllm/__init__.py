@@ -1,0 +1,1 @@
+"""Fixes for vLLM, one module each."""

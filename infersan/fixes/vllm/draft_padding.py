@@ -1,0 +1,52 @@
+"""Keeps draft placeholders away from a request that has no recurrent state yet.
+
+To keep a speculative batch uniform, vLLM pads a waiting request that needs one token. With no
+state to start from, the row runs as a prefill, which cannot take rejected tokens back.
+"""
+
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.support import probing
+
+_SAVED = "_infersan_sampled_tokens_per_step"
+
+
+def present() -> bool:
+    with probing.scheduler() as scheduler:
+        scheduler.num_spec_tokens, scheduler.has_mamba_layers = 3, True
+        running = probing.request("running", [1, 2])
+        scheduler.add_request(running)
+        scheduler.schedule()
+        running.append_output_token_ids(3)
+        scheduler.add_request(probing.request("fresh", [4]))
+        scheduled = scheduler.schedule().num_scheduled_tokens
+        if scheduled["running"] != 1:
+            raise RuntimeError("the probe had no decode for a neighbour")
+        return bool(scheduled["fresh"] > 1)
+
+
+def hooks() -> list[Hook]:
+    return [
+        Hook(Scheduler, "_get_local_prefix_cache_hit", before=_suspend_padding),
+        Hook(Scheduler, "_make_cached_request_data", before=_resume_padding),
+    ]
+
+
+def _suspend_padding(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
+    # Only a request of one token can need one token and have none computed.
+    if request.num_tokens == 1 and scheduler.num_spec_tokens and scheduler.has_mamba_layers:
+        # The decision is in the middle of `schedule`, and of its conditions only this count can be
+        # changed harmlessly until admission ends. Cutting the placeholders out afterwards would
+        # leave the state's block where the padded length put it.
+        if not getattr(scheduler, _SAVED, 0):
+            setattr(scheduler, _SAVED, scheduler.num_sampled_tokens_per_step)
+        scheduler.num_sampled_tokens_per_step = 0
+
+
+def _resume_padding(scheduler: Any, *_: Any, **__: Any) -> None:
+    if saved := getattr(scheduler, _SAVED, 0):
+        scheduler.num_sampled_tokens_per_step = saved
+        setattr(scheduler, _SAVED, 0)

@@ -1,0 +1,53 @@
+"""Adds `prompt_is_token_ids` to the block hash.
+
+vLLM hashes the supplied embeddings, and token 0 wherever the mask picks one of them. A prompt that
+really has token 0 there hashes alike.
+"""
+
+import hashlib
+from typing import Any
+
+import torch
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.request import Request
+
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.support import probing
+from infersan.fixes.vllm.support.probing import BLOCK
+
+
+def present() -> bool:
+    length = BLOCK + 1
+    masks = {"first": [False] + [True] * BLOCK, "second": [True, False] + [True] * (BLOCK - 1)}
+    with probing.scheduler() as scheduler:
+        first, second = (
+            probing.request(
+                name, [0] * length, prompt_embeds=torch.ones(length, 1), prompt_is_token_ids=mask
+            )
+            for name, mask in masks.items()
+        )
+        scheduler.add_request(first)
+        scheduler.schedule()
+        return probing.cached_tokens(scheduler, second) > 0
+
+
+def hooks() -> list[Hook]:
+    return [
+        Hook(kv_cache_utils, "_gen_prompt_embeds_extra_hash_keys", after=_add_mask),
+        Hook(Request, "__init__", after=_replace_frontend_hashes),
+    ]
+
+
+def _add_mask(keys: list[Any], request: Any, start: int, end: int, *_: Any, **__: Any) -> Any:
+    mask = request.prompt_is_token_ids
+    # A block with no token in it means the same as one from a prompt without a mask.
+    if mask is None or not any(picks := mask[start:end]):
+        return keys
+    return [*keys, ("prompt_is_token_ids", hashlib.sha256(bytes(picks)).digest())]
+
+
+def _replace_frontend_hashes(_result: None, request: Any, *_: Any, **fields: Any) -> None:
+    # From 0.34 a front end that is not Python may send the prompt's hashes, made without our key.
+    if request.prompt_is_token_ids is not None and fields.get("block_hashes"):
+        request.block_hashes.clear()
+        request.update_block_hashes()

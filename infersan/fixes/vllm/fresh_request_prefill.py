@@ -1,0 +1,139 @@
+"""Runs a request with no computed tokens as a prefill, however few tokens it was given.
+
+Decode kernels read the recurrent slot as they find it, which is as its last holder left it.
+"""
+
+import sys
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import linear_attn, mamba_attn, utils
+
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.support import fresh_batches, v1_dispatch
+from infersan.fixes.vllm.support.probing import Blank
+
+# Attention's builders share this function, so it is hooked where each recurrent one imported it.
+_SPLIT = "split_decodes_and_prefills"
+_GDN = "vllm.v1.attention.backends.gdn_attn"  # importing it initialises CUDA on 0.35
+_FAMILIES = {
+    mamba_attn.__name__: "BaseMambaAttentionMetadataBuilder",
+    linear_attn.__name__: "LinearAttentionMetadataBuilder",
+    _GDN: "GDNAttentionMetadataBuilder",
+}
+_DRAFTS = 3
+
+# Mamba's builder edits `is_prefilling` before it splits the batch; this is the runner's.
+_mamba_prefilling: Any = None
+
+
+class _Classified(Exception):
+    """Stops a builder that has counted its decodes, before it touches the device."""
+
+
+def present() -> bool:
+    return bool(misclassifying())
+
+
+def misclassifying() -> list[str]:
+    """The builders that take a fresh row for a decode."""
+    mamba = mamba_attn.BaseMambaAttentionMetadataBuilder
+    bailing = linear_attn.BailingLinearAttentionMetadataBuilder
+    probes = {
+        "Mamba": (mamba, 0),
+        "Mamba with drafts": (mamba, _DRAFTS),
+        "linear": (linear_attn.LinearAttentionMetadataBuilder, 0),
+        "Bailing": (bailing, 0),
+        "Bailing with drafts": (bailing, _DRAFTS),
+    }
+    if gdn := sys.modules.get(_GDN):
+        probes["GDN"] = gdn.GDNAttentionMetadataBuilder, 0
+    return [name for name, probe in probes.items() if decodes(*probe) > 1]
+
+
+def decodes(cls: Any, drafts: int, computed: int = 0) -> int:
+    """How many decodes a builder sees in one decode followed by a prefill that is as short."""
+    # The constructor would need a model and a device.
+    builder: Any = object.__new__(type("Probe", (cls,), {"__getattr__": Blank.__getattr__}))
+    builder.vllm_config = Blank(cache_config=Blank(mamba_cache_mode="none"))
+    builder.reorder_batch_threshold, builder.use_spec_decode = 1 + drafts, drafts > 0
+    module, length = sys.modules[cls.__module__], max(drafts, 1)
+    tensor = partial(torch.tensor, dtype=torch.int32, device="cpu")
+    starts, lengths = tensor([0, 1, 1 + length]), tensor([9, computed + length])
+    batch = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lengths,
+        seq_lens_cpu_upper_bound=lengths,
+        is_prefilling=tensor([0, 1]).bool(),
+        num_reqs=2,
+        num_actual_tokens=1 + length,
+        max_query_len=length,
+        max_seq_len=int(lengths.max()),
+        block_table_tensor=tensor([[1], [2]]),
+        slot_mapping=tensor([0] * (1 + length)),
+    )
+    told = {"num_accepted_tokens": tensor([1, 1]), "num_decode_draft_tokens_cpu": tensor([0, -1])}
+    split = getattr(module, _SPLIT)
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise _Classified(split(*args, **kwargs)[0])
+
+    with mock.patch.object(module, _SPLIT, stop):
+        try:
+            return int(builder.build(0, batch, **(told if drafts else {})).num_decodes)
+        except _Classified as classified:
+            return int(classified.args[0])
+
+
+def hooks() -> list[Hook]:
+    mamba = mamba_attn.BaseMambaAttentionMetadataBuilder
+    return [
+        Hook(mamba, "_compute_common_metadata", before=_note_prefilling),
+        Hook(mamba_attn, _SPLIT, after=_split_for_mamba),
+        Hook(linear_attn, _SPLIT, after=_split),
+        Hook(_GDN, _SPLIT, after=_split),
+        *(
+            Hook(f"{module}:{builder}", "__init__", before=partial(_reach_subclasses, module))
+            for module, builder in _FAMILIES.items()
+        ),
+        *fresh_batches.hooks(),
+    ]
+
+
+def _reach_subclasses(family: str, builder: Any, *_: Any, **__: Any) -> None:
+    """A model's own builder, such as Kimi's for KDA, imports the function for itself."""
+    home, unhooked = sys.modules[family], getattr(utils, _SPLIT)
+    base = getattr(home, _FAMILIES[family])
+    for cls in type(builder).__mro__:
+        module = sys.modules.get(cls.__module__)
+        if issubclass(cls, base) and getattr(module, _SPLIT, None) is unhooked:
+            setattr(module, _SPLIT, getattr(home, _SPLIT))
+
+
+def _note_prefilling(_builder: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> None:
+    global _mamba_prefilling
+    _mamba_prefilling = common_attn_metadata.is_prefilling
+
+
+def _split_for_mamba(counts: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
+    return _cut_at_fresh_row(common_attn_metadata, counts[0], _mamba_prefilling)
+
+
+def _split(counts: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
+    return _cut_at_fresh_row(common_attn_metadata, counts[0], common_attn_metadata.is_prefilling)
+
+
+def _cut_at_fresh_row(batch: Any, rows: int, prefilling: Any) -> tuple[int, ...] | None:
+    """The rows and tokens of decodes and prefills, if a fresh row was among the first `rows`."""
+    # Capture and dummy rows have no context either, but are not prefilling.
+    if prefilling is None or v1_dispatch.is_dummy():
+        return None
+    for row in prefilling.numpy()[:rows].nonzero()[0].tolist():
+        start, end = batch.query_start_loc_cpu[row : row + 2].tolist()
+        if 0 < int(batch.seq_lens_cpu_upper_bound[row]) <= end - start:
+            return row, batch.num_reqs - row, start, batch.num_actual_tokens - start
+    return None

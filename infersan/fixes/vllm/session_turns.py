@@ -1,0 +1,137 @@
+"""Starts each turn of a streaming session from exactly the tokens that the session keeps.
+
+A session keeps all of an answer but its last token. That token, and the drafts and steps in flight
+after it, can live on in three places. Each has its own probe, and is mended only if that shows it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.support import probing
+from infersan.fixes.vllm.support.probing import BLOCK, STOP
+
+_STOPPED, _CONTINUED = "_handle_stopped_request", "_update_request_as_session"
+_RAN_AHEAD = "_infersan_state_ran_ahead"
+
+
+class _Part(NamedTuple):
+    present: Callable[[], bool]
+    hooks: list[Hook]
+
+
+class _Turn(NamedTuple):
+    session: Any
+    ran_ahead: bool
+    late: list[int]  # what the client was sent from steps that ran past the stop
+
+
+def present() -> bool:
+    return any(part.present() for part in _parts())
+
+
+def hooks() -> list[Hook]:
+    return [hook for part in _parts() if part.present() for hook in part.hooks]
+
+
+def _parts() -> list[_Part]:
+    return [
+        _Part(_keeps_hash, [Hook(Scheduler, _CONTINUED, before=_drop_hashes)]),
+        _Part(
+            lambda: _keeps_step_in_flight() or _keeps_drafts(),
+            [
+                Hook(Scheduler, _STOPPED, before=_roll_back),
+                Hook(Scheduler, "_preempt_request", after=_drop_output_in_flight),
+            ],
+        ),
+        _Part(
+            _keeps_state,
+            [
+                Hook(Scheduler, _STOPPED, before=_note_state),
+                Hook(Scheduler, _CONTINUED, after=_recompute),
+            ],
+        ),
+    ]
+
+
+def _second_turn(scheduler: Any, steps: int) -> _Turn:
+    """The first answer is a stop token, which ends a block. `steps` were in flight by then."""
+    session = probing.request("session", [1] * (BLOCK - 1), answer=8, resumable=True)
+    scheduler.add_request(session)
+    first, *later = [scheduler.schedule() for _ in range(steps)]
+    probing.complete(scheduler, first, STOP)
+    scheduler.add_request(probing.request("session", [2, 3], answer=8, resumable=True))
+    late = [token for step in later for token in probing.complete(scheduler, step, 4)]
+    return _Turn(session, any(step.num_scheduled_tokens for step in later), late)
+
+
+def _keeps_hash() -> bool:
+    with probing.scheduler() as scheduler:
+        session = _second_turn(scheduler, steps=1).session
+        twin = probing.request("twin", session.all_token_ids)
+        return bool(session.block_hashes != twin.block_hashes)
+
+
+def _keeps_step_in_flight() -> bool:
+    with probing.scheduler(runs_ahead=True) as scheduler:
+        turn = _second_turn(scheduler, steps=2)
+        return bool(turn.late) or STOP in turn.session.all_token_ids
+
+
+def _keeps_drafts() -> bool:
+    """The stop token is the first of two accepted drafts."""
+    with probing.scheduler() as scheduler:
+        scheduler.num_spec_tokens = 2
+        session = probing.request("session", [1], answer=8, resumable=True)
+        scheduler.add_request(session)
+        probing.complete(scheduler, scheduler.schedule(), 2)
+        session.spec_token_ids = [STOP, 3]
+        probing.complete(scheduler, scheduler.schedule(), STOP, 3, 4)
+        scheduler.add_request(probing.request("session", [5], answer=8, resumable=True))
+        return STOP in session.all_token_ids
+
+
+def _keeps_state() -> bool:
+    with probing.scheduler(layers=("Mamba",), runs_ahead=True) as scheduler:
+        turn = _second_turn(scheduler, steps=2)
+        return turn.ran_ahead and turn.session.num_computed_tokens > 0
+
+
+def _drop_hashes(scheduler: Any, session: Any, *_: Any, **__: Any) -> None:
+    del session.block_hashes[session.num_computed_tokens // scheduler.hash_block_size :]
+
+
+def _roll_back(_scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
+    if request.resumable:
+        request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
+        request.spec_token_ids, request.num_output_placeholders = [], 0
+        request.num_stale_output_tokens = request.num_in_flight_tokens
+        request.drop_stale_output = True
+
+
+def _drop_output_in_flight(
+    _result: None, _scheduler: Any, request: Any, *_: Any, **__: Any
+) -> None:
+    # A turn that ended while preempted would keep only its computed tokens, which are none.
+    if request.resumable:
+        request.drop_stale_output = True
+
+
+def _note_state(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
+    # With drafts, the state is in the slot of the last one accepted, which a new turn forgets.
+    if request.resumable and scheduler.has_mamba_layers:
+        setattr(
+            request, _RAN_AHEAD, bool(request.num_in_flight_tokens or scheduler.num_spec_tokens)
+        )
+
+
+def _recompute(_result: Any, scheduler: Any, session: Any, *_: Any, **__: Any) -> None:
+    """A recurrent state cannot be rewound. Workers take each turn as a new request anyway."""
+    if getattr(session, _RAN_AHEAD, False) and session.num_computed_tokens:
+        setattr(session, _RAN_AHEAD, False)
+        scheduler._free_request_blocks(session)
+        scheduler.encoder_cache_manager.free(session)
+        scheduler.reset_preempted_req_ids.add(session.request_id)
+        session.num_computed_tokens = 0

@@ -1,0 +1,1 @@
+"""What the fixes for vLLM and their probes share."""

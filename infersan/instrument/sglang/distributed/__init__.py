@@ -1,0 +1,1 @@
+"""Hooks on the collectives of SGLang's ranks."""

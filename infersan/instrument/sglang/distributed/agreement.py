@@ -1,0 +1,94 @@
+"""In a sampled step, compares what the ranks that run the same batch should hold alike."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from infersan.checker.monitor import Monitor
+from infersan.events import Finding
+from infersan.events.collectives import Fingerprints
+from infersan.instrument.hooks import original
+from infersan.instrument.torch.fingerprint_exchange import FingerprintExchange, OutOfStepError
+from infersan.instrument.torch.groups import Groups
+from infersan.instrument.torch.results import RULE, Results, share
+
+
+def offer(monitor: Monitor) -> None:
+    """Before the engine's groups are made, so that every rank's share is known after."""
+    dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), repr(share(monitor)))
+
+
+def _key(rank: int) -> str:
+    return f"infersan/deep/{rank}"
+
+
+class Agreement:
+    """Its hooks are set before the model is compiled: later ones would make it compile again."""
+
+    def __init__(self, groups: Groups, coordinator: Any, *, hidden_too: bool) -> None:
+        self._watch, self._monitor = groups.watch, groups.watch.monitor
+        self._prefix = f"{groups.world.name}-{coordinator.ranks[0]}"
+        self._results = results = Results(self._monitor)
+        self._post: FingerprintExchange | None = None
+        self._step = 0
+        self._named: set[str] = set()
+        store, keys = dist.distributed_c10d._get_default_store(), [*map(_key, coordinator.ranks)]
+        if not store.check(keys) or len({store.get(key) for key in keys}) > 1:
+            self._monitor.not_covered([RULE], "ranks whose INFERSAN_DEEP is not the same")
+            return
+        self._post = FingerprintExchange(coordinator.ranks)
+        for op in ("all_reduce", "all_gather"):
+            call = original(coordinator, op)
+            sketching = results.sketching(call, op, coordinator.unique_name)
+            setattr(coordinator, op, _unless_compiling(sketching, call))
+        if hidden_too:
+            _see_hidden_states(results)
+
+    def begin(self, step: int, is_live: bool) -> None:
+        if self._post:
+            self._step = step
+            self._results.begin(step, is_live)
+
+    def end(self) -> None:
+        if self._post and self._results.taken is not None:
+            own = self._results.end(f"{self._prefix}-{self._step}")
+            try:
+                for step, heard in self._post.swap(self._step, own):
+                    for finding in self._watch.rules.check(Fingerprints(heard, [])):
+                        self._report(finding, step)
+            except OutOfStepError:
+                # Kept, because ending it would wait for the calls that are under way.
+                self._abandoned, self._post = self._post, None
+                self._monitor.missed([RULE], "a rank stopped sending what it holds")
+
+    def _report(self, finding: Finding, step: int) -> None:
+        """A rank that goes on being wrong is announced again only for a new request."""
+        names = set(self._watch.requests_of(step))
+        finding.step, finding.repeats = step, bool(names) and names <= self._named
+        self._named = names
+        self._watch.found(finding)
+
+
+def _unless_compiling(hook: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        return (call if torch.compiler.is_compiling() else hook)(*args, **kwargs)
+
+    return collective
+
+
+def _see_hidden_states(results: Results) -> None:
+    """They show a sum that was spoiled above the coordinator, or made by a fused kernel."""
+    from sglang.srt.layers.logits_processor import LogitsProcessor
+
+    get_logits = LogitsProcessor._get_logits
+
+    @functools.wraps(get_logits)
+    def on_logits(processor: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            results.hidden(hidden_states)
+        return get_logits(processor, hidden_states, *args, **kwargs)
+
+    LogitsProcessor._get_logits = on_logits

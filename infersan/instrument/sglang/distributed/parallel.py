@@ -1,0 +1,238 @@
+"""Tells the record of a scheduler's collectives which step and phase each belongs to."""
+
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from infersan.catalog import COLLECTIVE_RULES
+from infersan.checker.monitor import Monitor
+from infersan.checker.rank import Rank
+from infersan.instrument.hooks import Guard, original, wrap_on_import
+from infersan.instrument.sglang import options
+from infersan.instrument.torch import around, runs
+
+if TYPE_CHECKING:
+    from infersan.instrument.sglang.distributed.agreement import Agreement
+
+_STATE, _SCHEDULER = "sglang.srt.distributed.parallel_state", "sglang.srt.managers.scheduler"
+_NCCL = "sglang.srt.distributed.device_communicators.pynccl"
+_CALLS, _STALL = ["collective.sequence", "collective.stall"], ["collective.stall"]
+_AGREEMENT = ["collective.agreement"]
+TARGETS: list[tuple[str, str, list[str]]] = [
+    (_STATE, "GroupCoordinator.__init__", [*_CALLS, *_AGREEMENT]),
+    (_STATE, "GroupCoordinator.all_reduce", _AGREEMENT),
+    (_STATE, "GroupCoordinator.all_gather", _AGREEMENT),
+    (_NCCL, "PyNcclCommunicator.all_reduce", _CALLS),
+    (_NCCL, "PyNcclCommunicator.all_gather", _CALLS),
+    (_NCCL, "PyNcclCommunicator.reduce_scatter", _CALLS),
+    ("sglang.srt.layers.logits_processor", "LogitsProcessor._get_logits", _AGREEMENT),
+    (_SCHEDULER, "Scheduler.run_event_loop", _STALL),
+    (_SCHEDULER, "Scheduler._process_input_request", _STALL),
+    (_SCHEDULER, "Scheduler.on_idle", _STALL),
+]
+_WORK = ("Tokenized", "BatchTokenized", "AbortReq")  # how the names of ordinary inputs begin
+
+_watch: "ParallelWatch | None" = None
+
+
+def install(monitor: Monitor) -> None:
+    """The record begins with SGLang's first group, so that it is there when graphs are captured."""
+    guard = Guard(monitor, "the hook on SGLang's groups", COLLECTIVE_RULES)
+
+    def offer() -> None:
+        from infersan.instrument.sglang.distributed import agreement
+
+        agreement.offer(monitor)
+
+    def follow(coordinator: Any) -> None:
+        global _watch
+        import torch.distributed as dist
+
+        if _watch is None and dist.get_world_size() > 1 and not _is_elastic():
+            runs.join(monitor, dist.get_world_size())
+            _watch = ParallelWatch(monitor, guard)
+        if _watch:
+            _watch.follow(coordinator)
+
+    def on_init(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        guard(offer)
+        return result
+
+    def on_group(wrapped: Any, coordinator: Any, args: Any, kwargs: Any) -> Any:
+        result = wrapped(*args, **kwargs)
+        guard(follow, coordinator)
+        if _watch and not guard.on:
+            _watch.retire()
+        return result
+
+    around("init_process_group", runs.offer(monitor))
+    around("init_process_group", on_init)
+    wrap_on_import(monitor, _STATE, "GroupCoordinator.__init__", on_group, COLLECTIVE_RULES)
+
+
+def attach(monitor: Monitor, scheduler: Any, rank: Rank) -> "ParallelWatch | None":
+    if _is_elastic():
+        monitor.not_covered(COLLECTIVE_RULES, "groups whose members change while they serve")
+    if _watch:
+        _watch.serve(scheduler, rank)
+    return _watch
+
+
+class ParallelWatch:
+    """The phase is `setup`, in which no wait is a stall, until the scheduler is built and while
+    it handles a control request. Between steps there is none."""
+
+    def __init__(self, monitor: Monitor, guard: Guard) -> None:
+        from infersan.instrument.torch.loop import LoopGroups
+
+        self._monitor, self._guard = monitor, guard
+        self._layout = layout = _context().get_parallel()
+        self._leads = not (layout.pp_rank or layout.attn_cp_rank or layout.attn_tp_rank)
+        monitor.open("engine core" if self._leads else "worker")
+        self._groups = LoopGroups(monitor, layout.tp_size)
+        self._watch = watch = self._groups.watch
+        self._context = watch.context
+        self._agreement: Agreement | None = None
+        self._compares = Guard(monitor, "the comparison of collectives' results", _AGREEMENT)
+        watch.busy = False
+        self._excuse("starting")
+
+    def follow(self, coordinator: Any) -> None:
+        from infersan.instrument.sglang.distributed import communicators
+        from infersan.instrument.torch import results
+
+        if coordinator.world_size < 2:
+            return
+        groups, name = self._groups, self._name(coordinator)
+        groups.name(coordinator.device_group, name)
+        groups.name(coordinator.cpu_group, f"{name} (host)")
+        if coordinator.unique_name != "world:0":
+            groups.reserve(coordinator.device_group)
+        communicators.attach(groups, coordinator)
+        if coordinator.unique_name == "tp:0" and coordinator.device.type == "cpu":
+            communicators.attach_shared_memory(groups, coordinator)
+        if name.startswith("tp:") and not self._agreement and results.share(self._monitor):
+            self._compares(self._compare, coordinator)
+
+    def retire(self) -> None:
+        """A rank that follows only some of its groups would look guilty in the others."""
+        self._watch.journal.beat("retired")
+
+    def serve(self, scheduler: Any, rank: Rank) -> None:
+        watch, layout = self._watch, self._layout
+        watch.engine, watch.leads_replica = layout.dp_rank or 0, self._leads
+        watch.requests_of = lambda step: rank.names_in(step) if step else []  # 0: dummy, or idle
+        watch.on_corruption = rank.found_late
+        self._note_unseen(layout)
+        self._hook_loop(scheduler)
+        self._hook_control(scheduler)
+        self._hook_idleness(scheduler)
+        self._excuse("")
+
+    def begin(self, step: int, tokens: int, phase: str) -> None:
+        self._watch.busy = True
+        self._context.set(step, tokens, 0, phase)
+        if self._agreement:
+            self._compares(self._agreement.begin, step, phase != "dummy")
+
+    def end(self) -> None:
+        if self._agreement and sys.exc_info()[0] is None:  # a step that failed waits for nobody
+            self._compares(self._agreement.end)
+        self._watch.busy = False
+        self._context.set(self._context.step, 0, 0, "")
+
+    def _name(self, coordinator: Any) -> str:
+        """The rules hold a group that is named `tp:` to one batch, and one count of steps."""
+        kind, _, number = coordinator.unique_name.partition(":")
+        if self._layout.attn_dp_size > 1 and kind in ("tp", "attention_tp"):
+            return f"tp across replicas:{number}" if kind == "tp" else f"tp:attention:{number}"
+        return str(coordinator.unique_name)
+
+    def _compare(self, coordinator: Any) -> None:
+        from infersan.instrument.sglang.distributed.agreement import Agreement
+
+        if _AGREEMENT[0] in options.review(self._monitor):
+            return
+        hidden_too = self._layout.attn_cp_size == 1
+        self._agreement = Agreement(self._groups, coordinator, hidden_too=hidden_too)
+
+    def _excuse(self, reason: str) -> None:
+        self._watch.excuse = reason
+        self._context.set(self._context.step, 0, 0, "setup" if reason else "")
+
+    def _hook_loop(self, scheduler: Any) -> None:
+        """SGLang swallows a scheduler's exception and has every process killed, so the last look
+        cannot wait for the exit."""
+        run, watch = original(scheduler, "run_event_loop"), self._watch
+
+        def on_loop(*args: Any, **kwargs: Any) -> Any:
+            watch.thread = threading.get_ident()
+            try:
+                return run(*args, **kwargs)
+            except Exception:
+                self._guard(watch.stop, "exited")
+                raise
+            finally:
+                self._guard(watch.stop, "stopping")
+
+        scheduler.run_event_loop = on_loop
+
+    def _hook_control(self, scheduler: Any) -> None:
+        """A weight update or a profile's dump takes each rank its own time."""
+        handle = original(scheduler, "_process_input_request")
+
+        def on_input(request: Any, *args: Any, **kwargs: Any) -> Any:
+            kind = type(request).__name__
+            if kind.startswith(_WORK):
+                return handle(request, *args, **kwargs)
+            self._excuse(f"handling {kind}")
+            try:
+                return handle(request, *args, **kwargs)
+            finally:
+                self._excuse("")
+
+        scheduler._process_input_request = on_input
+
+    def _hook_idleness(self, scheduler: Any) -> None:
+        """Or a hang hours later would name the last step's requests."""
+        rest, context = original(scheduler, "on_idle"), self._context
+
+        def on_idle(*args: Any, **kwargs: Any) -> Any:
+            if context.step:
+                context.set(0, 0, 0, context.phase)
+            return rest(*args, **kwargs)
+
+        scheduler.on_idle = on_idle
+
+    def _note_unseen(self, layout: Any) -> None:
+        from sglang.srt.environ import envs
+
+        note, settings = self._monitor.not_covered, _context().get_exec()
+        on_cpu = _context().get_device().device == "cpu"
+        note(_CALLS, "collectives of SGLang's other threads, such as HiCache's prefetch")
+        if not on_cpu:
+            note(_CALLS, "kernels that communicate by themselves, such as FlashInfer's fused norm")
+        if (backend := settings.moe.moe_a2a_backend) != "none":
+            note([*_CALLS, "stage.sizes"], f"the all-to-all kernels of {backend}")
+        if envs.SGLANG_OPT_SCHEDULER_SHM_SYNC.get():
+            note(_STALL, "waits between steps, under SGLANG_OPT_SCHEDULER_SHM_SYNC")
+        hides = envs.SGLANG_ENABLE_CUDA_GRAPH_DEDUP.get()
+        if hides or settings.graph.cuda_graph_persistence == "load":
+            note(_CALLS, "collectives in graphs that are deduplicated, or loaded from an archive")
+            self._watch.may_miss_calls = lambda: True
+        elif on_cpu and settings.graph.enable_torch_compile:
+            note(_CALLS, "gloo's collectives in compiled code")
+            self._watch.may_miss_calls = lambda: True
+        if self._monitor.settings.deep:
+            note(_AGREEMENT, "steps that replay a graph or run compiled code")
+            if layout.pp_size > 1 or layout.attn_dp_size > 1:
+                note(_AGREEMENT, "groups other than the tensor-parallel one of a replica")
+
+
+def _context() -> Any:
+    return sys.modules["sglang.srt.runtime_context"]
+
+
+def _is_elastic() -> bool:
+    return bool(_context().get_exec().moe.elastic_ep_backend)

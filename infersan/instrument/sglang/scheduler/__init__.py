@@ -1,0 +1,1 @@
+"""Hooks on SGLang's scheduler, its allocator and its radix cache."""

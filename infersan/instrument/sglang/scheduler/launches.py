@@ -1,0 +1,175 @@
+"""Notes what a step is at its launch, and asks the device for the rest."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from infersan.events import Adapter, Origin, RequestId, Tokens
+from infersan.ids import shorten
+from infersan.instrument.sglang import coverage
+from infersan.instrument.sglang.scheduler.slots import SlotWatch
+from infersan.instrument.sglang.worker import checkpoints
+from infersan.instrument.sglang.worker.host_copies import HostCopy, upload
+
+# Rows are also read again in turn, at this many slots a step whatever the contexts' lengths.
+_AUDITED_PER_STEP = 256
+_WIDE = 2**31 - 1
+
+
+class RunningRequest:
+    """A request's time with one row of the slot table."""
+
+    __slots__ = ("end", "origin", "reported", "request", "retractions", "row")
+
+    def __init__(self, request: Any) -> None:
+        self.request = request
+        self.row: int = request.kv.req_pool_idx
+        self.retractions: int = request.retraction_count
+        self.origin = _origin(request)
+        self.end = 0  # of the positions launched so far
+        self.reported: set[object] = set()
+
+    def has_left(self) -> bool:
+        request = self.request
+        return bool(
+            request.retraction_count != self.retractions or request.kv.req_pool_idx != self.row
+        )
+
+
+@dataclass(slots=True)
+class Launch:
+    """The lists follow the batch's rows."""
+
+    step: int
+    iteration: int  # SGLang's own number for it
+    stays: list[RunningRequest]
+    requests: list[RequestId]
+    starts: list[int]
+    counts: list[int]
+    is_decode: bool
+    unsampled: RequestId | None  # a prefill that goes on in a later step
+    admitted: dict[RequestId, Tokens] = field(default_factory=dict)
+    finished: list[RequestId] = field(default_factory=list)
+    preempted: list[RequestId] = field(default_factory=list)
+    # `slots` has: the last slot of each row, then `stretches`, then grants, then releases.
+    stretches: list[tuple[RequestId, int]] = field(default_factory=list)  # and where each begins
+    grants: int = 0
+    slots: HostCopy | None = None
+    inputs: HostCopy | None = (
+        None  # cache slots; then lengths and positions, unless a graph has them
+    )
+    finite: HostCopy | None = None  # whether each row's logits were
+    outputs: HostCopy | None = None  # tokens
+    saving: Sequence[int] = ()  # the rows that are to save their recurrent state
+    saved: HostCopy | None = None  # whether each of those did
+    sent_before: list[int] | None = None  # each request's output length, ahead of the result
+
+    def is_ready(self) -> bool:
+        parcels = self.slots, self.inputs, self.finite, self.outputs, self.saved
+        return all(each.is_ready() for each in parcels if each)
+
+
+class Launcher:
+    def __init__(self, scheduler: Any, slots: SlotWatch | None) -> None:
+        self.live: dict[RequestId, RunningRequest] = {}
+        self.slots = slots
+        self.obstacle = ""  # a request has come that the books cannot follow
+        self._pool = scheduler.req_to_token_pool
+        self._is_speculative = not scheduler.spec_algorithm.is_none()
+        self._saves_states = checkpoints.are_copies(scheduler.tp_worker.model_runner)
+        self._allowance = self._turn = 0
+
+    def launch(self, step: int, batch: Any) -> Launch:
+        requests, is_decode = batch.reqs, batch.forward_mode.is_decode()
+        if not is_decode:
+            starts, counts = [*batch.prefix_lens], [*batch.extend_lens]
+        elif self._is_speculative:  # only the device knows how many drafts were accepted
+            starts, counts = [request.seqlen - 1 for request in requests], [1] * len(requests)
+        else:
+            lengths = batch.seq_lens_cpu.tolist()[: len(requests)]
+            starts, counts = [length - 1 for length in lengths], [1] * len(requests)
+        chunked = None if is_decode else batch.chunked_req
+        names = [request.rid for request in requests]
+        launch = Launch(step, 0, [], names, starts, counts, is_decode, chunked and chunked.rid)
+        self._release(launch)
+        for request in requests:
+            stay = self.live.get(request.rid)
+            if stay is None or stay.request is not request:
+                stay = self._admit(request, launch)
+            launch.stays.append(stay)
+        if self.slots and self.obstacle:
+            self.slots.on, self.slots = False, None
+        if self.slots:
+            self._ask(launch, self.slots)
+            if self._saves_states and is_decode and any(due := batch.mamba_track_mask_cpu or ()):
+                launch.saving = [row for row, is_due in enumerate(due) if is_due]
+        for stay, start, count in zip(launch.stays, starts, counts, strict=True):
+            stay.end = start + count
+        return launch
+
+    def _release(self, launch: Launch) -> None:
+        for name, stay in [*self.live.items()]:
+            request = stay.request
+            if request.retraction_count != stay.retractions:
+                launch.preempted.append(name)
+            elif request.kv.req_pool_idx != stay.row:
+                launch.finished.append(name)
+            else:
+                continue
+            del self.live[name]
+
+    def _admit(self, request: Any, launch: Launch) -> RunningRequest:
+        self.obstacle = self.obstacle or coverage.obstacle_in(request)
+        self.live[request.rid] = stay = RunningRequest(request)
+        try:
+            tokens = array("i", request.origin_input_ids)
+        except OverflowError:  # media stand in the prompt as wide hashes
+            tokens = array(
+                "i", (t if t < _WIDE else -1 - t % _WIDE for t in request.origin_input_ids)
+            )
+        tokens.fromlist([*request.output_ids])
+        launch.admitted[request.rid] = tokens
+        return stay
+
+    def _ask(self, launch: Launch, slots: SlotWatch) -> None:
+        """For the slot table as attention will read it, by the rows that the host assigned."""
+        table = self._pool.req_to_token
+        width, rows = table.shape[1], zip(launch.stays, launch.starts, launch.counts, strict=True)
+        wanted: dict[RequestId, tuple[RunningRequest, int, int]] = {}
+        last = []
+        for stay, start, count in rows:
+            last.append(stay.row * width + start + count - 1)
+            if not stay.end:
+                wanted[stay.request.rid] = stay, 0, start + count
+            elif count > 1:
+                wanted[stay.request.rid] = stay, start, start + count
+        granted, freed, repointed = slots.take()
+        for request in (*repointed, *self._audited(launch)):
+            if (known := self.live.get(request.rid)) and known.request is request and known.end:
+                end = wanted[request.rid][2] if request.rid in wanted else known.end
+                wanted[request.rid] = known, 0, end
+        launch.stretches = [(name, begin) for name, (_, begin, _) in wanted.items()]
+        launch.grants = len(granted)
+        stretches = [table[stay.row, begin:end] for stay, begin, end in wanted.values()]
+        lasts = table.view(-1)[upload(last, table.device)]
+        launch.slots = HostCopy([lasts, *stretches, *granted, *freed])
+
+    def _audited(self, launch: Launch) -> list[Any]:
+        self._allowance += _AUDITED_PER_STEP
+        stay = launch.stays[self._turn % len(launch.stays)]
+        if self._allowance < stay.end:
+            return []
+        self._allowance, self._turn = 0, self._turn + 1
+        return [stay.request]
+
+
+def _origin(request: Any) -> Origin:
+    """One object for all of a request's stays, as long as it keeps its place in the cache."""
+    keys = request.extra_key, request._user_cache_salt
+    salt = shorten(repr(keys)) if any(keys) else None
+    origin: Origin | None = getattr(request, "_infersan", None)
+    if origin is None or origin.salt != salt:
+        adapter = Adapter(0, shorten(request.lora_id)) if request.lora_id else None
+        request._infersan = origin = Origin(shorten(request.rid), salt, adapter)
+    return origin

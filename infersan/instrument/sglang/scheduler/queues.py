@@ -1,0 +1,59 @@
+"""SGLang's scheduler, as the watchdog sees it from another thread."""
+
+import os
+import sys
+import threading
+import traceback
+from collections import deque
+from typing import Any
+
+from infersan.checker.watchdog import Flight
+from infersan.events import Pending
+from infersan.instrument.sglang.scheduler.launches import Launch
+
+_STEP_FUNCTIONS = ("get_next_batch_to_run", "run_batch", "process_batch_result")
+
+
+class SchedulerQueues:
+    """Implements `watchdog.Queues`. `scheduler` is a weak proxy."""
+
+    def __init__(self, scheduler: Any, in_flight: deque[Launch]) -> None:
+        self.thread = threading.get_ident()
+        self.workers = [os.getpid()]  # it is a rank itself, which leads to the others
+        self.launched = self.turns = 0  # steps, and turns of the event loop
+        self._scheduler = scheduler
+        self._in_flight = in_flight
+        self._seen_turns = 0
+
+    def flight(self) -> Flight:
+        launched, in_flight = self.launched, self._in_flight.copy()
+        has_turned, self._seen_turns = self.turns != self._seen_turns, self.turns
+        ended = in_flight[0].step - 1 if in_flight else launched
+        names = {name: name for name in in_flight[0].requests} if in_flight else {}
+        return Flight(launched, ended, launched, names, 0, has_turned)
+
+    def inside_step(self) -> bool:
+        """With a step in flight, the wait for new requests is also one for the other ranks."""
+        frame = sys._current_frames().get(self.thread)
+        functions = (*_STEP_FUNCTIONS, "recv_requests") if self._in_flight else _STEP_FUNCTIONS
+        callers = traceback.walk_stack(frame) if frame else ()
+        return any(caller.f_code.co_name in functions for caller, _ in callers)
+
+    def has_work(self) -> bool:
+        scheduler = self._scheduler
+        queues = scheduler.waiting_queue, scheduler.running_reqs
+        return not scheduler.pause_state.paused and any(map(len, queues))
+
+    def has_room(self, tokens: int) -> bool:
+        """Prefills go first here, so a running request may rightly be left out of any step."""
+        return False
+
+    def census(self) -> list[Pending]:
+        scheduler = self._scheduler
+        # A disaggregated server's queue may be waiting for slots that a transfer holds.
+        if scheduler.pause_state.paused or scheduler.disaggregation_mode.name != "NULL":
+            return []
+        try:
+            return [Pending(r.rid, r.rid, "waiting", 0) for r in scheduler.waiting_queue]
+        except RuntimeError:  # it changed under us
+            return []

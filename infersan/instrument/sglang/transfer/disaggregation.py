@@ -1,0 +1,144 @@
+"""Hooks on a prefill or a decode server's transfers. They read only what is on the host."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from infersan.catalog import TRANSFER_RULES
+from infersan.checker.monitor import Monitor
+from infersan.checker.transfer.per_rank import RankTransfers
+from infersan.events import Origin
+from infersan.ids import shorten
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.sglang.transfer.completions import Completions
+
+_DECODE, _PREFILL = "sglang.srt.disaggregation.decode", "sglang.srt.disaggregation.prefill"
+_COMMON = "sglang.srt.disaggregation.common.conn"
+_ARRIVAL = ["transfer.order", "transfer.outcome"]
+_ALL = [*_ARRIVAL, "transfer.lease", "step.progress"]
+TARGETS = [
+    (_DECODE, "DecodePreallocQueue._send_kv_metadata", _ALL),
+    (_COMMON, "CommonKVReceiver.send_metadata", _ALL),
+    (_COMMON, "CommonKVManager.apply_prefill_status", _ALL),
+    (_COMMON, "CommonKVManager.note_abort_ack", ["transfer.lease"]),
+    (_DECODE, "DecodeTransferQueue._commit_transfer_to_req", _ARRIVAL),
+    (_DECODE, "DecodeTransferQueue.move_transferred_with_outcomes", _ALL),
+    (_DECODE, "DecodeReqToTokenPool.free", ["transfer.lease"]),
+    (_PREFILL, "SchedulerDisaggregationPrefillMixin._send_kv", ["step.progress"]),
+    (
+        _PREFILL,
+        "SchedulerDisaggregationPrefillMixin.process_disagg_prefill_transfer_queue",
+        ["step.progress"],
+    ),
+]
+
+
+def attach(monitor: Monitor, scheduler: Any, watch: Any) -> None:
+    transfers = RankTransfers(monitor, watch.replica, watch.rank.number, leads=watch.leads)
+    guard = Guard(monitor, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
+    hear, watch = watch.replica.on_verdicts, weakref.proxy(watch)
+    watch.replica.on_verdicts = lambda *args: guard(hear, *args)
+    monitor.not_covered(
+        ["transfer.identity", "transfer.geometry", "transfer.content"],
+        "SGLang's transfers, which carry no manifest",
+    )
+    if scheduler.server_args.enable_pd_role_switch:
+        monitor.not_covered(TRANSFER_RULES, "transfers after a switch of role")
+    if scheduler.disaggregation_mode.name == "DECODE":
+        _hook_decode(scheduler, Completions(monitor, scheduler, watch, transfers), guard)
+    else:
+        monitor.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
+        _hook_prefill(scheduler, _Sends(watch, transfers), guard)
+
+
+def _hook_decode(scheduler: Any, receipts: Completions, guard: Guard) -> None:
+    waiting, queue = scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue
+    manager = waiting.kv_manager
+    if not hasattr(manager, "apply_prefill_status"):
+        receipts.monitor.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
+        return
+
+    def on_destination(entry: Any, *_: Any, receive_rows: Any = None, **__: Any) -> None:
+        """The slots may be published later, once a step in flight has ended."""
+        receiver = entry.kv_receiver
+        if getattr(receiver, "kv_mgr", None) is manager and hasattr(receiver, "bootstrap_infos"):
+            publish = original(receiver, "send_metadata")
+
+            def on_publish(pages: Any, *args: Any, **kwargs: Any) -> Any:
+                del receiver.send_metadata
+                guard(receipts.published, entry, pages, receive_rows)
+                return publish(pages, *args, **kwargs)
+
+            receiver.send_metadata = on_publish
+
+    commit = original(queue, "_commit_transfer_to_req")
+    move = original(queue, "move_transferred_with_outcomes")
+
+    def on_commit(entry: Any) -> Any:
+        handles = guard(receipts.handles, entry)  # committing clears what the engine knows
+        result = commit(entry)
+        if handles is not None:
+            guard(receipts.committed, entry, handles)
+        return result
+
+    def on_move(*args: Any, **kwargs: Any) -> Any:
+        result = move(*args, **kwargs)
+        guard(receipts.review)
+        return result
+
+    queue._commit_transfer_to_req, queue.move_transferred_with_outcomes = on_commit, on_move
+    _before(manager, "apply_prefill_status", receipts.on_status, guard)
+    _before(manager, "note_abort_ack", receipts.on_acknowledgement, guard)
+    _before(scheduler.req_to_token_pool, "free", receipts.released, guard)
+    _before(waiting, "_send_kv_metadata", on_destination, guard)
+
+
+def _hook_prefill(scheduler: Any, sends: "_Sends", guard: Guard) -> None:
+    _before(scheduler, "_send_kv", sends.on_chunk, guard)
+    _before(scheduler, "process_disagg_prefill_transfer_queue", sends.review, guard)
+
+
+def _before(owner: Any, name: str, observer: Callable[..., None], guard: Guard) -> None:
+    call = original(owner, name)
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        guard(lambda: observer(*args, **kwargs))
+        return call(*args, **kwargs)
+
+    setattr(owner, name, hook)
+
+
+class _Sends:
+    """A send is followed from its last chunk on: until then it goes at the prompt's pace."""
+
+    def __init__(self, watch: Any, transfers: RankTransfers) -> None:
+        self._watch = watch
+        self._transfers = transfers
+        self._new: list[Any] = []
+        self._open: dict[str, tuple[Any, Any]] = {}  # a request and its sender
+
+    def on_chunk(self, request: Any, end_idx: int, *_: Any, **__: Any) -> None:
+        is_real = hasattr(request.disagg_kv_sender, "num_kv_indices")  # a warm-up's is not
+        if is_real and end_idx == len(request.origin_input_ids):
+            self._new.append(request)  # the books do not have this step's slots yet
+
+    def review(self) -> None:
+        if not (self._new or self._open):
+            return
+        transfers = self._transfers
+        for name, (request, sender) in [*self._open.items()]:
+            if sender.conclude_state is not None or request.kv.req_pool_idx is None:
+                del self._open[name]
+                transfers.sent(name)
+        while self._new:
+            request = self._new.pop(0)
+            if request.rid not in self._open:
+                self._open[request.rid] = request, request.disagg_kv_sender
+                sequence = self._watch.replica.ledger.live.get(request.rid)
+                blocks = set(sequence.tables[0]) if sequence else set()
+                origin, end = (
+                    Origin(shorten(request.rid), None, None),
+                    len(request.origin_input_ids),
+                )
+                transfers.sending(request.rid, origin, end, blocks, request.pending_bootstrap)
+        transfers.between_steps(self._watch.launched + 1)

@@ -1,0 +1,74 @@
+"""Reads which cache group's block table the V1 runner hands to a drafter that keeps KV.
+
+The V2 runner hands over every group's, and each layer takes its own.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from infersan.events.drafters import Drafting
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.worker.runner import RunnerReader
+
+
+def follow(reader: RunnerReader, guard: Guard) -> None:
+    """The runner's choice depends on no step, so the hook comes off once it has seen no harm."""
+    runner, rank = reader.runner, reader.rank
+    drafter = getattr(runner, "drafter", None)
+    layers = compat.draft_layers(drafter)
+    if drafter is None or not layers:
+        return
+    propose = original(drafter, "propose")
+    is_hooked = getattr(drafter.propose, "__self__", None) is not drafter
+    watching = True
+
+    def check(metadata: Any) -> None:
+        nonlocal watching
+        drafting = _read(runner, layers, metadata.block_table_tensor)
+        if drafting:
+            rank.check(drafting)
+        watching = bool(drafting and drafting.overwritten)
+        if not watching and runner.drafter.propose is on_propose:
+            if is_hooked:
+                runner.drafter.propose = propose
+            else:
+                del runner.drafter.propose
+
+    def on_propose(*args: Any, **kwargs: Any) -> Any:
+        if watching:
+            guard(lambda: check(kwargs["common_attn_metadata"]))
+        return propose(*args, **kwargs)
+
+    drafter.propose = on_propose
+
+
+def _read(runner: Any, layers: set[str], table: Any) -> Drafting | None:
+    """None for a table that is a copy, which says nothing of its group."""
+    batch, groups = runner.input_batch, runner.kv_cache_config.kv_cache_groups
+    addresses = [each.block_table.gpu.data_ptr() for each in batch.block_table.block_tables]
+    own = {g for g, group in enumerate(groups) if layers.intersection(group.layer_names)}
+    # A layer that reads another's KV belongs to that one's group.
+    own.update(group.kv_cache_group_id for group in runner.drafter.draft_attn_groups)
+    if not own or table.data_ptr() not in addresses:
+        return None
+    given, overwritten = addresses.index(table.data_ptr()), []
+    if given not in own:
+        modules = runner.vllm_config.compilation_config.static_forward_context
+        written = [span for name in layers for span in _first_block(modules[name])]
+        overwritten = [
+            name
+            for name in groups[given].layer_names
+            if any(a < d and c < b for a, b in _first_block(modules[name]) for c, d in written)
+        ]
+    return Drafting([*batch.req_ids], sorted(own), given, overwritten)
+
+
+def _first_block(layer: Any) -> Iterable[tuple[int, int]]:
+    """Its ranges of addresses. Groups share memory, and keep apart only by their block ids."""
+    cache = layer.kv_cache
+    for tensor in cache if isinstance(cache, tuple | list) else [cache]:
+        if tensor.numel():
+            dims = zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+            size = (1 + sum((length - 1) * stride for length, stride in dims)) * tensor.itemsize
+            yield tensor.data_ptr(), tensor.data_ptr() + size

@@ -1,0 +1,107 @@
+"""The older of vLLM's two Ray executors (through 0.32), which steps through a compiled graph.
+
+Its actors call the model runner and not the worker, and only a pipeline's last stage answers.
+"""
+
+import copy
+import sys
+from typing import Any
+
+import wrapt
+
+from infersan.events import RankReport
+from infersan.instrument.hooks import Guard, Wrapper, original
+from infersan.instrument.vllm.worker import relay
+
+EXECUTOR = "vllm.v1.executor.ray_executor"
+DISPATCH = "RayDistributedExecutor._execute_dag"
+
+
+def is_used(config: Any) -> bool:
+    if not config.parallel_config.use_ray:
+        return False
+    from vllm.v1.executor.abstract import Executor
+
+    return any(base.__module__ == EXECUTOR for base in Executor.get_class(config).__mro__)
+
+
+def wrap_in_actor(name: str, wrapper: Wrapper) -> None:
+    """Wraps a method of the worker's wrapper once more, if this process is such an actor.
+
+    Ray subclasses it with copies of all its methods, made before any plugin could load here.
+    """
+    base = getattr(sys.modules.get("vllm.v1.executor.ray_utils"), "RayWorkerWrapper", None)
+    for actor in base.__subclasses__() if base else ():
+        if name in vars(actor):
+            wrapt.wrap_function_wrapper(actor, name, wrapper)
+
+
+def ask_every_actor(guard: Guard) -> Wrapper:
+    """The executor reads more than one actor's output only for a KV connector's aggregator."""
+
+    def aggregate(executor: Any) -> None:
+        if not isinstance(executor.kv_output_aggregator, _Aggregator):
+            executor.kv_output_aggregator = _Aggregator(executor.kv_output_aggregator)
+            executor.has_connector = True
+
+    def wrapper(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+        guard(aggregate, executor)
+        return wrapped(*args, **kwargs)
+
+    return wrapper
+
+
+class _Aggregator(relay.Aggregator):
+    def aggregate(self, outputs: list[Any], output_rank: int = 0) -> Any:
+        output = super().aggregate(outputs, output_rank)
+        # Arrays arrive as views of Ray's channel, which blocks for as long as one is held.
+        verdicts = copy.deepcopy(relay.verdicts_on(output))
+        return relay.attach(output, lambda: verdicts)
+
+
+class Stage:
+    """Has the two methods by which a worker is stepped, and routes the runner's through them."""
+
+    def __init__(self, runner: Any) -> None:
+        from vllm.distributed import get_pp_group
+        from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
+
+        self._execute = original(runner, "execute_model")
+        self._sample = original(runner, "sample_tokens")
+        self._is_last, self._blank = get_pp_group().is_last_rank, EMPTY_MODEL_RUNNER_OUTPUT
+        self._for_next_stage: Any = None
+        self._earlier: list[RankReport] = []
+        runner.execute_model, runner.sample_tokens = self._on_execute, self._on_sample
+
+    def execute_model(self, step: Any, *args: Any, **kwargs: Any) -> Any:
+        output = self._execute(step, *args, **kwargs)
+        if self._is_last:
+            return output
+        self._for_next_stage = output
+        return self._blank
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sample(*args, **kwargs)
+
+    def _on_execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        step = scheduler_output
+        if getattr(step, "infersan", None) is None:
+            return self._execute(step, *args, **kwargs)
+        self._earlier = getattr(step, "infersan_verdicts", [])
+        output = self._with_earlier(self.execute_model(step, *args, **kwargs))
+        if self._is_last:
+            return output
+        # The step itself goes on to the next stage, beside the hidden states.
+        step.infersan_verdicts = relay.verdicts_on(output)
+        output, self._for_next_stage = self._for_next_stage, None
+        return output
+
+    def _on_sample(self, *args: Any, **kwargs: Any) -> Any:
+        return self._with_earlier(self.sample_tokens(*args, **kwargs))
+
+    def _with_earlier(self, output: Any) -> Any:
+        if output is None or not self._earlier:
+            return output
+        earlier, self._earlier = self._earlier, []
+        ready = output.get_output() if hasattr(output, "get_output") else output
+        return relay.attach(ready, lambda: [*earlier, *relay.verdicts_on(ready)])

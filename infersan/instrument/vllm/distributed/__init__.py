@@ -1,0 +1,1 @@
+"""Hooks on the collectives of vLLM's ranks."""

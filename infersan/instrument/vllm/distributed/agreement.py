@@ -1,0 +1,75 @@
+"""In a sampled step, sketches what every rank of the tensor-parallel group should hold alike."""
+
+from functools import partial
+from typing import Any
+
+from infersan.checker.monitor import Monitor
+from infersan.events.collectives import Fingerprint
+from infersan.instrument.hooks import original
+from infersan.instrument.torch.results import RULE, Results
+
+
+class Agreement:
+    """A graph replay runs no hook on a collective. A wrong sum still shows at its end, in the
+    hidden states from which each rank computes its part of the logits."""
+
+    def __init__(self, monitor: Monitor, runner: Any) -> None:
+        self._monitor = monitor
+        self._runner = runner
+        self._results = Results(monitor)
+        self._hooked = False
+
+    def begin(self, step: int, tokens: int) -> None:
+        if self._results.begin(step, tokens > 0) and not self._hooked:
+            self._hooked = True
+            self._results.guard(self._hook)
+
+    def end(self) -> list[Fingerprint]:
+        results = self._results
+        done = results.guard(self._finish) if results.taken else None
+        results.taken = None
+        return done or []
+
+    def _finish(self) -> list[Fingerprint]:
+        from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+
+        with gpu_sync_allowed():
+            return self._results.end(self._group)
+
+    def _hook(self) -> None:
+        from vllm.distributed import get_tp_group
+
+        group, config, results = get_tp_group(), self._runner.vllm_config, self._results
+        self._group = group.ranks[0]
+        if group.world_size < 2:
+            self._monitor.not_covered([RULE], "groups other than the tensor-parallel one")
+            return
+        for op in ("all_reduce", "all_gather"):
+            # Compiled code calls the inner method. The outer one also sees a call that is skipped.
+            name = f"_{op}_out_place" if config.compilation_config.mode else op
+            if group.use_custom_op_call or not config.compilation_config.mode:
+                hook = results.sketching(original(group, name), op, group.unique_name)
+                setattr(group, name, hook)
+        model = self._runner.get_model()
+        if not config.compilation_config.mode:
+            for name, layer in _split_layers(model, group.world_size):
+                layer.register_forward_pre_hook(partial(results.split_layer, name))
+        if hasattr(model, "compute_logits"):
+            compute = original(model, "compute_logits")
+
+            def on_logits(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+                results.hidden(hidden_states)
+                return compute(hidden_states, *args, **kwargs)
+
+            model.compute_logits = on_logits
+
+
+def _split_layers(model: Any, ranks: int) -> list[tuple[str, Any]]:
+    """The first projections of attention and of an MLP. A sum over ranks that gave them different
+    tokens is the same on every rank, and wrong. Other column-parallel layers, and subclasses, may
+    take an input of each rank's own."""
+    from vllm.model_executor.layers.linear import MergedColumnParallelLinear, QKVParallelLinear
+
+    kinds = MergedColumnParallelLinear, QKVParallelLinear
+    layers = model.named_modules()
+    return [(name, each) for name, each in layers if type(each) in kinds and each.tp_size == ranks]

@@ -1,0 +1,195 @@
+"""Tells the record of a worker's collectives which step, phase and stage each belongs to."""
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+from infersan.checker.distributed import workers
+from infersan.checker.monitor import Monitor
+from infersan.checker.rank import Rank
+from infersan.events.collectives import Declared, Fingerprint
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.torch import runs
+from infersan.instrument.vllm import compat, duties, options
+
+_watch: "weakref.ref[ParallelWatch] | None" = None
+
+
+def is_parallel(config: Any) -> bool:
+    parallel = config.parallel_config
+    return bool(parallel.world_size * parallel.data_parallel_size > 1)
+
+
+def offer_run(monitor: Monitor) -> Any:
+    return runs.offer(monitor)
+
+
+def join_run(monitor: Monitor, config: Any) -> None:
+    """A worker that was started apart takes the run of its replica's first rank, which is on the
+    scheduler's host."""
+    runs.join(monitor, config.parallel_config.world_size)
+
+
+def on_group(wrapped: Any, coordinator: Any, args: Any, kwargs: Any) -> Any:
+    """For a group that is made after the worker."""
+    result = wrapped(*args, **kwargs)
+    if watch := _watch and _watch():
+        watch.guard(watch.follow, coordinator)
+    return result
+
+
+def on_stage(wrapped: Any, micro_batch: Any, args: Any, kwargs: Any) -> Any:
+    """Micro-batches run on threads of their own, one at a time. This is called at each switch."""
+    if watch := _watch and _watch():
+        watch.guard(watch.switch, micro_batch.id)
+    return wrapped(*args, **kwargs)
+
+
+def on_executor_shutdown(monitor: Monitor) -> Any:
+    guard = Guard(monitor, "the look at dead workers", ["collective.stall"])
+    lock = threading.Lock()  # a second caller must not end the process under the first
+
+    def look(executor: Any) -> None:
+        pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
+        if len(pids) > 1 and not getattr(executor, "shutting_down", False):
+            engine = executor.parallel_config.data_parallel_index
+            workers.post_mortem(monitor, pids, engine, monitor.requests_in_flight())
+
+    def shutdown(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+        if not sys.is_finalizing() and lock.acquire(timeout=5):
+            try:
+                guard(look, executor)
+            finally:
+                lock.release()
+        return wrapped(*args, **kwargs)
+
+    return shutdown
+
+
+def attach(monitor: Monitor, worker: Any, rank: Rank, guard: Guard) -> "ParallelWatch | None":
+    import torch.distributed as dist
+
+    off = options.review(monitor, worker.vllm_config)
+    if "collective.sequence" not in off and dist.is_initialized() and dist.get_world_size() > 1:
+        return ParallelWatch(monitor, worker, rank, guard, off)
+    return None
+
+
+class ParallelWatch:
+    def __init__(
+        self, monitor: Monitor, worker: Any, rank: Rank, guard: Guard, off: list[str]
+    ) -> None:
+        global _watch
+        from vllm.distributed import parallel_state
+
+        from infersan.instrument.torch.groups import Groups
+        from infersan.instrument.vllm.distributed.agreement import Agreement
+
+        self.guard = guard
+        self._rank = rank
+        self._runner = weakref.proxy(worker.model_runner)
+        self._groups = Groups(monitor, sketches_too=False)
+        self._watch = watch = self._groups.watch
+        self._context = watch.context
+        self._thread = watch.thread
+        self._drafter_followed = False
+        self._declared_in = 0
+        if worker.vllm_config.parallel_config.tensor_parallel_size > 1:
+            duties.of_collectives(monitor, self._groups.world)
+        self._step = 0, 0, ""
+        self._agreement = Agreement(monitor, self._runner)
+        self._compares = "collective.agreement" not in off
+        writer = monitor.open("worker")
+        self._counts, self._two_stage = writer.counts, writer.counter("paths/two-stage")
+        self._sized = writer.counter("checks/stage.sizes")
+        self._split_in = 0
+        self.end()
+        rank.keep_history()
+        watch.engine = worker.vllm_config.parallel_config.data_parallel_index
+        watch.leads_replica = worker.rank == 0
+        watch.requests_of, watch.on_corruption = rank.names_in, rank.found_late
+        for reference in list(parallel_state._groups.values()):
+            if (coordinator := reference()) and hasattr(coordinator, "device_group"):
+                self.follow(coordinator)
+        _watch = weakref.ref(self)
+        shutdown = original(worker, "shutdown")
+
+        def on_shutdown(*args: Any, **kwargs: Any) -> Any:
+            guard(watch.stop, "stopping")
+            return shutdown(*args, **kwargs)
+
+        worker.shutdown = on_shutdown
+
+    def follow(self, coordinator: Any) -> None:
+        from infersan.instrument.vllm.distributed import communicators
+
+        communicators.attach(self._groups, coordinator, self._on_declared)
+
+    def begin(self, number: int, step: Any) -> None:
+        """The step's number is part of what ranks compare, so it is set whatever else fails."""
+        tokens, phase = self.guard(self._describe, number, step) or (0, "mixed")
+        self._step = number, tokens, phase
+        self.resume()
+
+    def _describe(self, number: int, step: Any) -> tuple[int, str]:
+        counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
+        tokens = step.total_num_scheduled_tokens
+        if not self._drafter_followed:
+            self._follow_drafter()
+        if self._compares:
+            self._agreement.begin(number, tokens)
+        if tokens == len(counts) + sum(map(len, drafts.values())):
+            return tokens, "verify" if drafts else "decode"
+        return tokens, "mixed" if drafts or 1 in counts.values() else "prefill"
+
+    def begin_dummy(self) -> None:
+        self._watch.busy = True
+        self._context.set(0, 0, 0, "dummy")
+
+    def resume(self) -> None:
+        """A step is two calls: one runs the model, and one samples."""
+        step, tokens, phase = self._step
+        self._watch.thread = self._thread = threading.get_ident()
+        self._watch.busy = True
+        self._context.set(step, tokens, 0, phase)
+
+    def end(self) -> None:
+        self._watch.thread, self._watch.busy = self._thread, False
+        self._context.set(self._context.step, 0, 0, "setup")
+
+    def sketches(self) -> list[Fingerprint]:
+        return self._agreement.end()
+
+    def switch(self, stage: int) -> None:
+        context = self._context
+        self._watch.thread = threading.get_ident()
+        context.set(context.step, context.tokens, stage, context.phase)
+        if stage and self._rank.kind == "live" and self._split_in != context.step:
+            self._split_in = context.step
+            self._counts[self._two_stage] += 1
+
+    def _on_declared(self, what: str, rows: int, declared: int) -> None:
+        context = self._context
+        self._counts[self._sized] += context.phase != "setup"
+        if rows != declared and context.phase != "setup" and self._declared_in != context.step + 1:
+            self._declared_in = context.step + 1
+            fact = Declared(what, context.stage, rows, declared)
+            self._watch.declared(fact, self._groups.world)
+
+    def _follow_drafter(self) -> None:
+        self._drafter_followed, context = True, self._context
+        drafter = compat.drafter_of(self._runner)
+        if drafter is None or not hasattr(drafter, "propose"):
+            return
+        propose = original(drafter, "propose")
+
+        def on_propose(*args: Any, **kwargs: Any) -> Any:
+            phase = context.phase
+            context.set(context.step, context.tokens, 0, "setup" if phase == "setup" else "draft")
+            try:
+                return propose(*args, **kwargs)
+            finally:
+                context.set(context.step, context.tokens, 0, phase)
+
+        drafter.propose = on_propose

@@ -1,0 +1,1 @@
+"""Hooks on vLLM's scheduler, its block pool and its requests."""

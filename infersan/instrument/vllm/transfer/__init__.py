@@ -1,0 +1,1 @@
+"""Hooks on vLLM's KV connectors."""

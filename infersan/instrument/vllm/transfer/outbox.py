@@ -1,0 +1,40 @@
+"""Carries a worker's news of transfers on its steps' outputs."""
+
+import itertools
+import threading
+
+from infersan.events.transfers import TransferReport
+
+_MOST_IN_FLIGHT = 32
+
+
+class Outbox:
+    """News must reach the scheduler no later than the connector's own word of the same thing.
+
+    vLLM gives that word to any output that is not finished yet, and finishes outputs out of
+    order and on other threads. So news that has left with one output leaves again with an
+    earlier one, and the scheduler drops what it has had by its number.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._kept: list[TransferReport] = []
+        self._left_with: dict[int, int] = {}
+
+    def put(self, news: TransferReport) -> None:
+        with self._lock:
+            news.number = next(self._numbers)
+            self._kept.append(news)
+
+    def take(self, output: int) -> list[TransferReport]:
+        """Outputs are numbered in the order in which the scheduler gets them."""
+        if not self._kept:
+            return []
+        with self._lock:
+            left = self._left_with
+            due = [news for news in self._kept if left.get(news.number, output + 1) > output]
+            left.update((news.number, output) for news in due)
+            while self._kept and left[self._kept[0].number] < output - _MOST_IN_FLIGHT:
+                del left[self._kept.pop(0).number]
+            return due

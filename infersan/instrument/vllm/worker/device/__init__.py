@@ -1,0 +1,1 @@
+"""The checks that run on the device."""

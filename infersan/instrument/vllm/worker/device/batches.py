@@ -1,0 +1,110 @@
+"""Catches the device tensors that each model runner gives its model."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from msgspec import Struct
+
+from infersan.events import RequestId
+from infersan.instrument.hooks import original
+from infersan.instrument.kernels.step_check_layout import Inputs
+
+
+class Batch(Struct, gc=False):
+    inputs: Inputs
+    requests: list[RequestId]
+    edges: Any  # the host's, int32
+    logit_edges: Any  # where each row's logits begin; None if it has one each
+    on_host: bool  # whether the host knows how the tokens are shared among the rows
+
+
+class V2Batches:
+    def __init__(self, runner: Any) -> None:
+        self._adaptive = getattr(runner, "adaptive_verification", None) is not None
+        self.seen: Any = None  # the last batch; the watch clears it
+        for name in ("prepare_attn", "prepare_dummy_attn"):
+            setattr(runner, name, self._following(original(runner, name)))
+
+    def _following(self, prepare: Any) -> Any:
+        def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+            prepared = prepare(input_batch, *args, **kwargs)
+            self.seen = input_batch, prepared
+            return prepared
+
+        return on_batch
+
+    def read(self) -> Batch:
+        batch, (_, slots) = self.seen
+        inputs = Inputs(
+            batch.positions,
+            batch.seq_lens,
+            batch.query_start_loc,
+            slots,
+            batch.num_reqs,
+            batch.num_tokens,
+            batch.num_reqs_after_padding,
+            batch.num_tokens_after_padding,
+        )
+        on_host = not self._adaptive or batch.num_draft_tokens_per_req is None
+        return Batch(
+            inputs, batch.req_ids, batch.query_start_loc_np, batch.cu_num_logits_np, on_host
+        )
+
+    def tables(self) -> Sequence[Any]:
+        """By cache group."""
+        return self.seen[1][0]  # type: ignore[no-any-return]
+
+    def leads_with_decode(self) -> bool:
+        return not self.seen[0].is_prefilling_np[0]
+
+
+class V1Batches:
+    def __init__(self, runner: Any) -> None:
+        self._runner = weakref.proxy(runner)
+        self.seen: Any = None
+        self._drafts: Any = None
+        prepare, map_slots = (
+            original(runner, n) for n in ("_prepare_inputs", "_get_slot_mappings")
+        )
+
+        def on_inputs(*args: Any, **kwargs: Any) -> Any:
+            self._drafts = prepared = prepare(*args, **kwargs)
+            return prepared
+
+        def on_slots(*args: Any, **kwargs: Any) -> Any:
+            slots = map_slots(*args, **kwargs)
+            self.seen = kwargs, slots
+            return slots
+
+        runner._prepare_inputs, runner._get_slot_mappings = on_inputs, on_slots
+
+    def read(self) -> Batch:
+        runner, (sizes, (slots, _)) = self._runner, self.seen
+        batch, edges = runner.input_batch, runner.query_start_loc
+        rows = batch.num_reqs
+        inputs = Inputs(
+            runner.positions,
+            runner.seq_lens,
+            edges.gpu,
+            slots or {},
+            rows,
+            sizes["num_tokens_unpadded"],
+            sizes["num_reqs_padded"],
+            sizes["num_tokens_padded"],
+        )
+        logit_edges = None
+        if speculation := self._drafts and self._drafts[1]:
+            logit_edges = [0, *accumulate(n + 1 for n in speculation.num_draft_tokens)]
+        return Batch(inputs, batch.req_ids, edges.np[: rows + 1], logit_edges, True)
+
+    def tables(self) -> Sequence[Any]:
+        """None: this runner gives a dummy batch tables only where it builds metadata."""
+        return ()
+
+    def leads_with_decode(self) -> bool:
+        runner, speculation = self._runner, self._drafts[1]
+        batch, drafts = runner.input_batch, speculation.num_draft_tokens[0] if speculation else 0
+        past_prompt = batch.num_computed_tokens_cpu[0] >= batch.num_prompt_tokens[0]
+        return bool(past_prompt and runner.query_start_loc.np[1] == 1 + drafts)

@@ -1,0 +1,105 @@
+"""What the device rules can check in this engine. Whatever they cannot is said."""
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from infersan.checker.monitor import Monitor
+from infersan.instrument.kernels.step_check_layout import Selection, Shape
+
+SLOTS, FINITE, INDICES = RULES = ["device.slots", "device.finite", "device.indices"]
+_UNPAGED = {"Mamba", "EncoderOnlyAttention"}  # they write through no slot mapping
+_PAGED = {
+    "FullAttention",
+    "MLAAttention",
+    "SlidingWindow",
+    "SlidingWindowMLA",
+    "ChunkedLocalAttention",
+}
+
+
+def kind_of(group: Any) -> tuple[str, Any]:
+    """A cache group's kind, and what describes it: in 0.35 the group, earlier its layers' spec."""
+    if hasattr(group, "manager_cls"):
+        return group.manager_cls.__name__.removesuffix("Manager"), group
+    spec = group.kv_cache_spec
+    spec = next(iter(getattr(spec, "kv_cache_specs", {}).values()), spec)
+    return type(spec).__name__.removesuffix("Spec"), spec
+
+
+def shape(runner: Any, monitor: Monitor, rules: Collection[str]) -> Shape:
+    config, groups = runner.vllm_config, []
+    kinds = [(group, *kind_of(group)) for group in runner.kv_cache_config.kv_cache_groups]
+    replays = any(getattr(spec, "prefix_replay_tokens", 0) for _, _, spec in kinds)
+    is_spread = config.parallel_config.decode_context_parallel_size > 1
+    for number, (group, kind, spec) in enumerate(kinds):
+        if kind in _UNPAGED or SLOTS not in rules or is_spread:
+            continue
+        if replays:  # tokens that one group replays write nowhere in the others
+            monitor.not_covered([SLOTS], "cache slots of a model that replays the end of a hit")
+        elif (
+            kind in _PAGED
+            and getattr(spec, "uses_slot_mapping", True)
+            and not getattr(group, "host_resident", False)
+        ):
+            groups.append((number, spec.block_size))
+        else:
+            monitor.not_covered([SLOTS], f"cache slots of {kind} groups")
+    if config.model_config.uses_mrope:
+        monitor.not_covered([SLOTS], "the multimodal rotary positions that this model derives")
+    scheduling = config.scheduler_config
+    padded = config.compilation_config.max_cudagraph_capture_size or 0
+    capacity = max(scheduling.max_num_batched_tokens, scheduling.max_num_seqs, padded, 2)
+    return Shape(runner.device, tuple(groups), capacity, config.model_config.max_model_len)
+
+
+def selection(
+    runner: Any, monitor: Monitor, rules: Collection[str]
+) -> tuple[Selection | None, bool]:
+    """The buffer that the model's indexers share, and whether a step of prefills may skip them."""
+    modules = list(runner.get_model().modules())
+    holders = [m for m in modules if torch.is_tensor(getattr(m, "topk_indices_buffer", None))]
+    if not holders or INDICES not in rules:
+        return None, False
+    # By exact class: other indexers choose blocks or pools, or write physical slots.
+    kinds = {type(m).__name__ for m in holders if "AttnIndexer" in type(m).__name__}
+    indexers = [m for m in holders if type(m).__name__ == "SparseAttnIndexer"]
+    if kinds != {"SparseAttnIndexer"} or any("MQAIndexer" in type(m).__name__ for m in holders):
+        reason = "this model's kind of sparse indexer is not known"
+    else:
+        buffer = indexers[-1].topk_indices_buffer
+        if buffer.dtype == torch.int32 and buffer.ndim == 2 and buffer.stride(1) == 1:
+            monitor.not_covered([INDICES], "indexers before a step's last, which overwrites them")
+            names = ("dense_mha_metadata_layer_name", "_dense_mha_metadata_layer_name")
+            if skips := any(getattr(m, name, None) for m in modules for name in names):
+                monitor.not_covered([INDICES], "steps with no decode, which may attend densely")
+            # Whichever ran last, the smallest ratio allows all that it may choose.
+            ratio = min(max(1, indexer.compress_ratio) for indexer in indexers)
+            width = min(indexer.topk_tokens for indexer in indexers)
+            return Selection(buffer[:, :width], ratio), skips
+        reason = "the top-k buffer has an unknown layout"
+    monitor.not_covered([INDICES], reason)
+    return None, False
+
+
+def least_sharded(config: Any) -> int:
+    """From how many prefill tokens on each tensor-parallel rank may score only its share of them,
+    and write those packed after the decodes. More than any batch has if it never does."""
+    attention = config.attention_config
+    is_on = getattr(attention, "sparse_mla_shard_q", False)
+    if is_on and config.parallel_config.tensor_parallel_size > 1:
+        return int(getattr(attention, "sparse_mla_shard_q_min_tokens", 1))
+    return sys.maxsize
+
+
+def unsharded(config: Any, edges: Any) -> int:
+    """How many of a batch's tokens surely have their own rows of the top-k buffer."""
+    is_prefill = np.diff(edges) > 1 + config.num_speculative_tokens
+    decodes = int(edges[is_prefill.argmax() if is_prefill.any() else -1])
+    if edges[-1] - decodes < least_sharded(config):
+        return int(edges[-1])
+    mode = getattr(config.attention_config, "sparse_mla_shard_q_mode", "default")
+    return decodes if mode == "default" else 0

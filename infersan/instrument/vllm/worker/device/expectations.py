@@ -1,0 +1,125 @@
+"""What the schedule says of a step's rows, in the form that the device's screen reads."""
+
+import struct
+from array import array
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from infersan.events import BlockId, NewRequest, RequestId, WorkerSchedule
+from infersan.events.device import Row
+from infersan.instrument.kernels import step_check_layout
+from infersan.instrument.kernels.step_check_layout import SERIAL, Shape
+
+
+class _RunningRequest(NamedTuple):
+    request: RequestId
+    name: str
+    serial: int
+    tables: list["array[BlockId]"]
+    reported: set[object]
+
+
+class Expected(Struct, gc=False):
+    """One step's rows. It stays true when later steps have changed the books."""
+
+    stays: list[_RunningRequest]
+    job: bytes
+
+    def rows(self) -> list[Row]:
+        n, job = len(self.stays), array("i", self.job)
+        starts, slacks = job[2 * n + 1 :], job[3 * n + 1 :]
+        return [
+            Row(
+                s.request,
+                s.name,
+                job[i],
+                job[i + 1] - job[i],
+                starts[i],
+                slacks[i],
+                s.tables,
+                s.reported,
+            )
+            for i, s in enumerate(self.stays)
+        ]
+
+
+class Books:
+    """A block's entry in `owners` changes only when it is handed out, so a step's work does not
+    follow its contexts. That may happen while an earlier step is still on the device, which then
+    raises a suspicion that the rule clears against the tables."""
+
+    def __init__(self, shape: Shape, blocks: int, ahead: int) -> None:
+        """`ahead`: how many steps' drafts the scheduler may count before they are verified."""
+        self._groups = shape.groups
+        self.owners = step_check_layout.shared(shape, max(1, len(shape.groups)), max(1, blocks))
+        self._lanes = list(self.owners.numpy())
+        self._stays: dict[RequestId, _RunningRequest] = {}
+        self._serial = 0
+        self._drafts: deque[Mapping[RequestId, list[int]]] = deque(maxlen=ahead)
+        self._slack: dict[RequestId, int] = {}
+        self._speculates = False
+        self._requests: Sequence[RequestId] | None = None
+
+    def follow(self, orders: WorkerSchedule) -> None:
+        self._orders, stays = orders, self._stays
+        for request in orders.finished:
+            stays.pop(request, None)
+        if self._speculates or orders.drafts:
+            self._count_drafts(orders)
+        for new_request in orders.new_requests:
+            self._enrol(new_request, orders)
+        if any(orders.appended):
+            for request, appended in zip(orders.running, orders.appended, strict=True):
+                if appended:
+                    self._append(stays[request], appended)
+
+    def _count_drafts(self, orders: WorkerSchedule) -> None:
+        self._speculates, self._slack = True, {}
+        for drafts in self._drafts:
+            for request, tokens in drafts.items():
+                self._slack[request] = self._slack.get(request, 0) + len(tokens)
+        # A copy, since a runner may trim the step's drafts after the scheduler has counted them.
+        self._drafts.append({request: [*tokens] for request, tokens in orders.drafts.items()})
+
+    def _enrol(self, new_request: NewRequest, orders: WorkerSchedule) -> None:
+        request, self._requests = new_request.request, None
+        self._serial = self._serial % 0x7FFF_FFFF + 1
+        self._slack.pop(request, None)
+        tables = [array("i", table) for table in new_request.tables]
+        name = (orders.header.names or {}).get(request, request)
+        self._stays[request] = _RunningRequest(request, name, self._serial, tables, set())
+        for lane, (group, size) in zip(self._lanes, self._groups, strict=False):
+            first, table = new_request.start // size, tables[group]
+            lane[table[first:]] = self._serial * SERIAL + np.arange(first, len(table))
+
+    def _append(self, stay: _RunningRequest, appended: Sequence[list[BlockId]]) -> None:
+        for lane, (group, _) in zip(self._lanes, self._groups, strict=False):
+            table = stay.tables[group]
+            for entry, block in enumerate(appended[group], stay.serial * SERIAL + len(table)):
+                lane[block] = entry
+            table.extend(appended[group])
+
+    def expect(self, requests: list[RequestId], edges: Any) -> Expected | None:
+        """For the rows in the runner's order. None if they are not those that were scheduled."""
+        orders = self._orders
+        starts = orders.starts
+        if requests != orders.running:
+            by_request = dict(zip(orders.running, starts, strict=True))
+            by_request.update((each.request, each.start) for each in orders.new_requests)
+            if by_request.keys() != set(requests):
+                return None
+            starts = [by_request[request] for request in requests]
+        if requests != self._requests:
+            self._requests = [*requests]
+            self._rows = [self._stays[request] for request in requests]
+            self._serials = array("i", [stay.serial for stay in self._rows]).tobytes()
+            n = len(requests)  # `s` cuts its bytes, or pads them with zeros, to the length
+            self._pack = struct.Struct(f"{4 * n + 4}s{4 * n}s{n}i{4 * n}s").pack
+        slacks = b""
+        if slack := self._slack:
+            slacks = array("i", [slack.get(request, 0) for request in requests]).tobytes()
+        return Expected(self._rows, self._pack(edges.tobytes(), self._serials, *starts, slacks))

@@ -1,0 +1,265 @@
+"""Screens each step's device tensors in one launch, whose answer is ready with the step's output.
+
+The launch follows the step's first logits: by then the model has run, and no drafter has yet
+overwritten its positions, slots and top-k indices. A check counts once its receipt has come.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from infersan.checker.monitor import Monitor
+from infersan.events import WorkerSchedule
+from infersan.events.device import Look
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.kernels import step_check
+from infersan.instrument.kernels.step_check_layout import EXPONENTS, UNSEEN, Page, Selection
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
+from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
+from infersan.instrument.vllm.worker.device.coverage import FINITE, INDICES, RULES, SLOTS
+from infersan.instrument.vllm.worker.device.dummies import Dummies, Touched
+from infersan.instrument.vllm.worker.device.expectations import Books, Expected
+from infersan.instrument.vllm.worker.runner import RunnerReader
+from infersan.instrument.vllm.worker.runner_v2 import V2Reader
+
+_SPARE_PAGES = 6
+
+
+class _Launch(Struct, gc=False):
+    page: Page
+    ticket: int
+    step: int
+    expected: Expected
+    logit_edges: Any  # where each row's logits begin
+    # What it is to examine.
+    rows: int
+    lines: int
+    tokens: int
+    dummies: Touched | None  # copied out ahead of it, so the receipt stands for them too
+
+
+class DeviceWatch:
+    def __init__(self, monitor: Monitor, worker: Any, reader: RunnerReader) -> None:
+        self._monitor = monitor
+        self._reader = reader
+        self._guard = Guard(monitor, "the hook on device tensors", RULES)
+        self._zeroing_guard = Guard(monitor, "the zeroing of blocks", [FINITE])
+        self._ready = False
+        self._books: Books | None = None
+        self._step = 0
+        self._due = False  # a live step has begun and has not been screened
+        self._launch: _Launch | None = None
+        self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
+        self._unanswered: deque[tuple[Any, _Launch]] = deque()
+        if not set(RULES) & set(reader.rank.rules):
+            return
+        warm_up = original(worker, "compile_or_warm_up_model")
+
+        # Ahead of vLLM's warm-up, which ends by forbidding syncs and further compilation.
+        def on_warm_up(*args: Any, **kwargs: Any) -> Any:
+            if not self._ready:
+                self._guard(self._prepare, reader.itself())
+            return warm_up(*args, **kwargs)
+
+        worker.compile_or_warm_up_model = on_warm_up
+        for name in ("_dummy_run", "capture_model"):
+            setattr(worker.model_runner, name, self._idling(original(worker.model_runner, name)))
+
+    def _idling(self, run: Any) -> Any:
+        """An idle data-parallel rank's batch, a health probe, or a capture on a live server."""
+
+        def on_run(*args: Any, **kwargs: Any) -> Any:
+            if self._books is None or not (self._guard.on and self._counts_slots):
+                return run(*args, **kwargs)
+            if kwargs.get("valid_dummy_state_slots") or kwargs.get("context_len"):
+                self._monitor.not_covered([SLOTS], "warm-ups that ask for real blocks")
+                return run(*args, **kwargs)
+            with self._dummies.watching():
+                return run(*args, **kwargs)
+
+        return on_run
+
+    def _prepare(self, runner: Any) -> None:
+        monitor, config, rules = self._monitor, runner.vllm_config, self._reader.rank.rules
+        self._shape = shape = coverage.shape(runner, monitor, rules)
+        self._selection, self._may_skip_indexer = coverage.selection(runner, monitor, rules)
+        self._least_sharded = coverage.least_sharded(config)
+        way, self._screen = step_check.choose(shape, partial(monitor.log.warning, "infersan: %s"))
+        monitor.add(f"screens/{way}")
+        depth = config.parallel_config.pipeline_parallel_size + 1
+        depth = getattr(config, "max_concurrent_batches", depth)
+        self._ahead = max(1, depth - 1) if config.scheduler_config.async_scheduling else 0
+        self._pages = itertools.cycle([Page(shape) for _ in range(2 * depth + _SPARE_PAGES)])
+        self._wants_logits, self._counts_slots = FINITE in rules, SLOTS in rules
+        kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
+        self._batches: V1Batches | V2Batches = kind(runner)
+        self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
+        self._follow_logits(runner)
+        self._ready = True
+
+    def _follow_logits(self, runner: Any) -> None:
+        owner, name = getattr(runner, "model_state", None), "compute_sample_logits"  # 0.35
+        if not hasattr(owner, name):
+            owner, name = runner.get_model(), "compute_logits"
+        if getattr(runner, "batch_sharder", None) is not None:
+            if self._wants_logits:
+                self._monitor.not_covered([FINITE], "each rank has the logits of only some rows")
+            sample = original(runner, "sample")
+
+            def on_sample(*args: Any, **kwargs: Any) -> Any:
+                if self._due:
+                    self._guard(self._look, None)
+                return sample(*args, **kwargs)
+
+            runner.sample = on_sample
+        elif runner.is_pooling_model:
+            self._monitor.not_covered([FINITE], "a pooling model has no logits")
+        elif hasattr(owner, name):
+            compute = original(owner, name)
+
+            def on_logits(*args: Any, **kwargs: Any) -> Any:
+                logits = compute(*args, **kwargs)
+                if self._due:
+                    self._guard(self._look, logits)
+                return logits
+
+            setattr(owner, name, on_logits)
+
+    def zero(self, blocks: Sequence[int]) -> None:
+        self._zeroing_guard(zeroing.zero, self._reader.runner, blocks)
+
+    def begin(self, step: Any, orders: WorkerSchedule) -> None:
+        if not (self._ready and self._guard.on):
+            return
+        try:
+            (self._books or self._open()).follow(orders)
+            self._step, self._due = orders.header.step, bool(orders.counts)
+            self._batches.seen = None
+        except Exception as error:
+            self._guard.trip(error)
+
+    def _open(self) -> Books:
+        """At the first step, when the pool has its final size and the trace its final run."""
+        blocks = self._reader.runner.kv_cache_config.num_blocks
+        self._books = Books(self._shape, blocks, self._ahead)
+        writer = self._monitor.open("worker")
+        self._counts = writer.counts
+        self._counters = [writer.counter(f"checks/{rule}") for rule in (SLOTS, FINITE, INDICES)]
+        return self._books
+
+    def _look(self, logits: Any) -> None:
+        self._due = False
+        batches, books = self._batches, self._books
+        if batches.seen is None or books is None:  # a step for an encoder alone
+            return
+        batch = batches.read()
+        inputs, logit_edges = batch.inputs, batch.logit_edges
+        expected = books.expect(batch.requests, batch.edges)
+        if expected is None:  # which `step.inputs` reports
+            return
+        rows, selection = inputs.rows, self._selection
+        if selection and self._may_skip_indexer and not batches.leads_with_decode():
+            selection = None
+        if selection and inputs.tokens >= self._least_sharded:
+            own = coverage.unsharded(self._reader.runner.vllm_config, batch.edges)
+            selection = Selection(selection.indices[:own], selection.ratio) if own else None
+        batches.seen = None  # or its tensors would be freed a step later, out of cold memory
+        if not batch.on_host:
+            inputs, selection = replace(inputs, rows=0, padded_rows=0, padded_tokens=0), None
+            logit_edges = ()
+        if logits is not None and not self._can_read(logits, rows, logit_edges):
+            logits = None
+        page = next(self._pages)
+        if page.flag[0] != UNSEEN:  # of a step whose output nobody asked for
+            page.take()
+        ticket = page.fill(expected.job)
+        dummies = self._dummies.take() if self._dummies.runs else None
+        self._screen.launch(page, books.owners, inputs, logits, selection)
+        lines = 0 if logits is None else logits.shape[0]
+        tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
+        self._launch = _Launch(
+            page, ticket, self._step, expected, logit_edges, inputs.rows, lines, tokens, dummies
+        )
+
+    def _can_read(self, logits: Any, rows: int, edges: Any) -> bool:
+        if not self._wants_logits:
+            return False
+        if logits.dtype in EXPONENTS and logits.stride()[1:] == (1,):
+            height = logits.shape[0]
+            if height == rows or (edges is not None and (not len(edges) or height == edges[rows])):
+                return True
+        self._monitor.not_covered([FINITE], "logits of an unknown type or layout")
+        return False
+
+    def end(self) -> Callable[[], Sequence[object]] | None:
+        if self._due:
+            self._guard(self._look_without_logits)
+        launch, self._launch = self._launch, None
+        if self._unanswered or self._unproven:
+            return self._guard(self._with_earlier, launch)  # type: ignore[no-any-return]
+        return None if launch is None else partial(self._answer, launch)
+
+    def _look_without_logits(self) -> None:
+        """Nothing makes such a step's output wait for the device, so the answer may come later."""
+        self._due = False
+        if self._batches.seen is None or hasattr(compat.drafter_of(self._reader.runner), "model"):
+            return  # a draft model has by now overwritten the batch's tensors
+        self._look(None)
+        if self._launch and self._shape.device.type != "cpu":
+            self._await(self._launch)
+            self._launch = None
+
+    def _await(self, launch: _Launch) -> None:
+        done = None
+        if self._shape.device.type != "cpu":
+            done = torch.Event(self._shape.device)
+            done.record()
+        self._unanswered.append((done, launch))
+
+    def _with_earlier(self, launch: _Launch | None) -> Callable[[], Sequence[object]]:
+        while self._unproven:
+            self._await(self._unproven.popleft())
+        earlier: list[object] = []
+        while self._unanswered and ((done := self._unanswered[0][0]) is None or done.query()):
+            _, past = self._unanswered.popleft()
+            if not past.page.proves(past.ticket, past.rows, past.lines, past.tokens):
+                raise RuntimeError("the device has passed a step's screen, which left no receipt")
+            earlier += self._answer(past)
+        for event in earlier:
+            event.look.late = event.look.step != self._step  # type: ignore[attr-defined]
+        return lambda: [*earlier, *(self._answer(launch) if launch else ())]
+
+    def _answer(self, launch: _Launch) -> Sequence[object]:
+        """This may run on another thread."""
+        page = launch.page
+        if not page.proves(launch.ticket, launch.rows, launch.lines, launch.tokens):
+            self._unproven.append(launch)  # an event will tell whether it is late or lost
+            return ()
+        counts, (slots, finite, indices) = self._counts, self._counters
+        if self._counts_slots:
+            counts[slots] += launch.rows
+        if launch.lines:
+            counts[finite] += len(launch.expected.stays)
+        if launch.tokens:
+            counts[indices] += min(launch.tokens, len(launch.expected.stays))
+        if page.flag[0] == UNSEEN and launch.dummies is None:
+            return ()
+        return self._guard(self._events, launch) or ()
+
+    def _events(self, launch: _Launch) -> list[object]:
+        page, shape, events = launch.page, self._shape, []
+        if dummies := launch.dummies:
+            self._counts[self._counters[0]] += dummies.runs
+            events += evidence.of_dummies(dummies.writes(), launch.step, shape)
+        if page.flag[0] != UNSEEN:
+            look = Look(launch.step, launch.expected.rows(), False)
+            ratio = self._selection.ratio if self._selection else 1
+            events += evidence.events(page.take(), look, shape, launch.logit_edges, ratio)
+        return events

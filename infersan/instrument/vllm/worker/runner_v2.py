@@ -1,0 +1,183 @@
+"""Reads the V2 model runner, whose tables, prompts and positions live on the device.
+
+The host sees them only on their way there, so this keeps a copy of each write that was applied.
+"""
+
+import functools
+import weakref
+import zlib
+from array import array
+from collections.abc import Callable
+from operator import add, sub
+from typing import Any
+
+import numpy as np
+
+from infersan.checker.rank import Rank
+from infersan.events import Growth, Prepared, Slot
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.worker.positions import Positions
+from infersan.instrument.vllm.worker.runner import RunnerReader
+from infersan.instrument.vllm.worker.sampling import ON_DEVICE, Columns
+
+_SAMPLER_COLUMNS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
+    **{name: name for name in ("frequency_penalty", "presence_penalty", "repetition_penalty")},
+    "seed": "seeds",
+    "number of allowed tokens": "num_allowed_token_ids",
+    "number of logit biases": "num_logit_bias",
+    "number of bad words": "num_bad_words",
+}
+_ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p")
+# Of the runner that was last made or given a step: a process runs one model at a time.
+_running: Callable[[], "V2Reader | None"] = lambda: None  # noqa: E731
+
+
+def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps the function that settles a step's path and padding, data-parallel peers included."""
+    reader = _running()
+    if reader and reader.is_ordered_eager and reader.rank.kind == "live":
+        # Data-parallel ranks vote on both. Once they have agreed on micro-batches, each picks its
+        # graph alone, and those that replay one pad to another size.
+        kwargs = {**kwargs, "need_eager": True}
+        if kwargs.get("allow_ubatching") and reader.runner.dp_size > 1:
+            kwargs["allow_ubatching"] = False
+    decision = wrapped(*args, **kwargs)
+    if reader and reader.guard.on:
+        try:
+            reader.ran(decision[0].cg_mode, args[1], args[2], decision[0])
+        except Exception as error:
+            reader.guard.trip(error)
+    return decision
+
+
+class V2Reader(RunnerReader):
+    def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+        global _running
+        super().__init__(runner, rank, guard)
+        self._reference = _running = weakref.ref(self)
+        self._block_tables: Callable[[], Any] = lambda: None
+        prepare_attn = original(runner, "prepare_attn")
+
+        def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if self.checking:
+                self.checking = False
+                guard(self._prepared, input_batch)
+            return prepare_attn(input_batch, *args, **kwargs)
+
+        runner.prepare_attn = on_batch
+
+    def attach_to_metadata(self) -> None:
+        self.follow_metadata(self.runner.model_state, "prepare_attn")
+
+    def prompt_of(self, new: Any) -> Any:
+        return new.prefill_token_ids
+
+    def before_step(self) -> None:
+        global _running
+        runner, _running = self.runner, self._reference
+        tables = runner.block_tables
+        if tables is self._block_tables():
+            return
+        self._block_tables = weakref.ref(tables)
+        slots = runner.max_num_reqs
+        self._changed: set[int] = set()
+        self._tables = [np.zeros(table.gpu.shape, np.int32) for table in tables.block_tables]
+        self._lengths = tables.num_blocks.np
+        self._kernel_blocks = compat.kernel_blocks(tables)
+        self._prompts = [0] * slots
+        self._positions = Positions(slots)
+        self._edges: list[int] = []
+        self._counts: list[int] = []
+        self._grown: dict[int, list[Growth]] = {}
+        self._is_adaptive = getattr(runner, "adaptive_verification", None) is not None
+
+        columns = {"adapter": runner.lora_state.lora_ids}
+        for name, attribute in _SAMPLER_COLUMNS.items() if runner.sampler else ():
+            if hasattr(column := compat.logits_state(runner.sampler, attribute), "np"):
+                columns[name] = column.np
+                if name in _ALWAYS_SENT:
+                    columns[name + ON_DEVICE] = self._shadow(column)
+        self._columns = Columns(columns)
+        self._seeded = runner.sampler and compat.logits_state(runner.sampler, "seeds_set")
+
+        for group, table in enumerate(tables.block_tables):
+            self._follow(table, functools.partial(self._wrote_table, group))
+        self._follow(runner.req_states.all_token_ids, self._wrote_prompt)
+        self._follow(runner.req_states.num_computed_tokens, self._wrote_position)
+
+    @staticmethod
+    def _shadow(column: Any) -> Any:
+        """A copy of a host column as it was when it was last sent to the device."""
+        send, staged = original(column, "copy_to_uva"), column.np
+        sent = staged.copy()
+
+        def on_send(*args: Any, **kwargs: Any) -> Any:
+            sent[:] = staged
+            return send(*args, **kwargs)
+
+        column.copy_to_uva = on_send
+        return sent
+
+    def _follow(self, tensor: Any, wrote: Callable[[int, int, Any], None]) -> None:
+        """A staged tensor clears its writes right after launching the kernel that applies them."""
+        clear, staged = original(tensor, "clear_staged_writes"), weakref.proxy(tensor)
+
+        def apply() -> None:
+            for slot, offset, values in compat.staged_writes(staged):
+                wrote(slot, offset, values)
+
+        def on_clear() -> None:
+            if staged._staged_write_indices:
+                self.guard(apply)
+            clear()
+
+        tensor.clear_staged_writes = on_clear
+
+    def _wrote_table(self, group: int, slot: int, offset: int, values: Any) -> None:
+        end = offset + len(values)
+        self._tables[group][slot, offset:end] = values
+        if offset and self._lengths[group, slot] == end:
+            self._grown.setdefault(slot, []).append((group, offset, values.tolist()))
+        else:
+            self._changed.add(slot)
+
+    def _wrote_prompt(self, slot: int, offset: int, values: Any) -> None:
+        self._prompts[slot] = zlib.crc32(values, self._prompts[slot] if offset else 0)
+        self._changed.add(slot)
+
+    def _wrote_position(self, slot: int, _: int, values: Any) -> None:
+        self._positions.set(slot, values[0])
+        self._changed.add(slot)
+
+    def _prepared(self, batch: Any) -> None:
+        """In lists, since each of NumPy's operations takes microseconds on cold caches."""
+        slots, host = batch.idx_mapping_np.tolist(), batch.num_computed_tokens_np.tolist()
+        rows = len(slots)
+        if self._is_adaptive:  # the device decides on the edges
+            self._counts, self.trimmed_to = batch.num_scheduled_tokens.tolist(), batch.num_tokens
+        elif (edges := batch.query_start_loc_np.tolist()[: rows + 1]) != self._edges:
+            self._edges, self._counts = edges, [*map(sub, edges[1:], edges)]
+        counts, changed, grown = self._counts, self._columns.changed(slots), self._grown
+        starts = self._positions.advance(slots, counts, batch.num_draft_tokens_per_req, host)
+        lengths = batch.seq_lens_cpu_upper_bound.tolist()[:rows]
+        if starts != host:
+            lengths = [*map(add, lengths, map(sub, starts, host))]
+        if self._changed:
+            changed += self._changed
+            self._changed = set()
+        self._grown = {}
+        self.prepared(
+            Prepared(batch.req_ids, starts, counts, lengths, slots, changed,
+                     self._read, self._kernel_blocks, False, grown)
+        )  # fmt: skip
+
+    def _read(self, slot: int) -> Slot:
+        state = self._columns.at(slot)
+        state["prompt"] = self._prompts[slot]
+        if "seed" in state:
+            state["seed"] = int(state["seed"]) % 2**64 if self._seeded[slot] else None
+        lengths = self._lengths[:, slot].tolist()
+        tables = (table[slot, :n] for table, n in zip(self._tables, lengths, strict=True))
+        return Slot([array("i", table.tobytes()) for table in tables], state)

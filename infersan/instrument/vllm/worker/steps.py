@@ -1,0 +1,349 @@
+"""Hooks on a worker: the orders that it gets, why it runs the model, and its answer."""
+
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
+from infersan.checker.monitor import Monitor
+from infersan.checker.rank import Rank
+from infersan.events import (
+    MemoryChange,
+    NewRequest,
+    Prepared,
+    RankReport,
+    StateCalls,
+    StepHeader,
+    WorkerSchedule,
+)
+from infersan.instrument.hooks import Guard, original
+from infersan.instrument.vllm import compat, duties, options
+from infersan.instrument.vllm.compat import drafter, ray_graph
+from infersan.instrument.vllm.compat.runner_v1 import V1Reader
+from infersan.instrument.vllm.compat.seeds import Seeds
+from infersan.instrument.vllm.distributed import parallel
+from infersan.instrument.vllm.scheduler.requests import host_bytes
+from infersan.instrument.vllm.transfer.worker_side import WorkerConnector
+from infersan.instrument.vllm.worker import adapters, memory, recurrent, relay, sampling, sleep
+from infersan.instrument.vllm.worker.runner import RunnerReader
+from infersan.instrument.vllm.worker.runner_v2 import V2Reader
+from infersan.instrument.vllm.worker.state_copies import CopyReader
+from infersan.records import RunKind
+from infersan.settings import Mode
+
+RULES = ["step.inputs"]
+_GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
+_READERS: dict[str, type[RunnerReader]] = {
+    "vllm.v1.worker.gpu_model_runner": V1Reader,
+    "vllm.v1.worker.gpu.model_runner": V2Reader,
+}
+_watches: "weakref.WeakSet[WorkerWatch]" = weakref.WeakSet()
+
+
+def attach(monitor: Monitor, wrapper: Any) -> None:
+    worker = wrapper.worker
+    if parallel.is_parallel(worker.vllm_config):
+        Guard(monitor, "joining the run", [])(parallel.join_run, monitor, worker.vllm_config)
+    monitor.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
+    runner, rules = type(worker.model_runner), duties.of_worker(monitor, worker)
+    readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
+    if readers:
+        _watches.add(WorkerWatch(monitor, worker, readers[0]))
+    else:
+        monitor.missed(rules, f"the model runner {runner.__name__} is not known")
+
+
+def _follow_graphs(monitor: Monitor, worker: Any, reader: RunnerReader, rank: Rank) -> Any:
+    config = worker.vllm_config
+    if config.model_config.enforce_eager or config.device_config.device_type == "cpu":
+        return None
+    if config.device_config.device_type != "cuda":
+        monitor.not_covered(_GRAPH_RULES, "graphs of devices other than CUDA's")
+        return None
+    from infersan.instrument.vllm.worker.graphs import GraphWatch  # it needs torch
+
+    return GraphWatch(monitor, worker, reader, rank)
+
+
+def _follow_device(monitor: Monitor, worker: Any, reader: RunnerReader) -> Any:
+    from infersan.instrument.vllm.worker.device.launches import DeviceWatch  # it needs torch
+
+    return DeviceWatch(monitor, worker, reader)
+
+
+def on_adapter(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    adapter = wrapped(*args, **kwargs)
+    for watch in _watches:
+        watch.adapter_guard(watch.loaded, manager, adapter)
+    return adapter
+
+
+def on_connector(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """The worker's half of a KV connector is made after the worker."""
+    connector = wrapped(*args, **kwargs)
+    for watch in _watches:
+        watch.transfer_guard(watch.connected, connector)
+    return connector
+
+
+class WorkerWatch:
+    """Live steps are those that carry a scheduler's stamp: warm-up sends invented ones."""
+
+    def __init__(self, monitor: Monitor, worker: Any, reader: type[RunnerReader]) -> None:
+        config, runner = worker.vllm_config, worker.model_runner
+        self._monitor = monitor
+        self._vocabulary = config.model_config.get_vocab_size()
+        self._guard = Guard(
+            monitor, "the worker hook", RULES + _GRAPH_RULES + DEVICE_RULES + sleep.RULES
+        )
+        self._obeying_guard = Guard(monitor, "the scheduler's orders to a worker", _GRAPH_RULES)
+        self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
+        self.transfer_guard = Guard(monitor, "the hook on the worker's connector", TRANSFER_RULES)
+        # Its own: the scheduler relies on news of transfers, whatever else has been switched off.
+        self._relay_guard = Guard(monitor, "the way back to the scheduler", RULES + TRANSFER_RULES)
+        self._connector: WorkerConnector | None = None
+        engine = config.parallel_config.data_parallel_index
+        without = COLLECTIVE_RULES + ([] if config.kv_transfer_config else TRANSFER_RULES)
+        off = options.review(monitor, config)
+        self._rank = Rank(monitor, worker.rank, engine, without + off)
+        self._reader = reader(runner, self._rank, self._guard)
+        self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
+        self._states: recurrent.StateReader | None = None
+        self._copies: CopyReader | None = None
+        self._captured: Callable[[], StateCalls | None] | None = None
+        # Without infersan nobody would ask this rank for its output, so it need not make one.
+        self._unheard = not (
+            worker.is_driver_worker or config.kv_transfer_config or config.ec_transfer_config
+        )
+        self._checks = "step.inputs" not in off and not options.only_encodes(config)
+
+        self._parallel: parallel.ParallelWatch | None = None
+        self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
+        if parallel.is_parallel(config):
+            parts = monitor, worker, self._rank, self._parallel_guard
+            self._parallel = self._parallel_guard(parallel.attach, *parts)
+
+        self._graphs = Guard(monitor, "the hook on CUDA graphs", _GRAPH_RULES)(
+            _follow_graphs, monitor, worker, self._reader, self._rank
+        )
+        self._device = Guard(monitor, "the device's checks", DEVICE_RULES)(
+            _follow_device, monitor, worker, self._reader
+        )
+        self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
+        self._memory = memory.MemoryWatch(monitor, worker, self._reader.runner)
+        self._stamp: StepHeader | None = None
+        if sampling.scales_drafts(config):
+            monitor.not_covered(RULES, "the scaled temperature at which drafts are sampled")
+        if monitor.settings.mode is Mode.CONTAIN:
+            seeds = Guard(monitor, "the hook on seeded generators", [])
+            seeds(Seeds, runner, seeds)
+
+        stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
+        execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
+        rank, guard = self._rank, self._guard
+
+        def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            header = getattr(scheduler_output, "infersan", None)
+            if header is None:
+                return execute(scheduler_output, *args, **kwargs)
+            self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
+            guard(self._ordered, scheduler_output, header)
+            if self._graphs or header.scrub:
+                self._obeying_guard(self._obey, scheduler_output, header)
+            rank.kind = "live"
+            if self._parallel:
+                self._parallel.begin(header.step, scheduler_output)
+            if self._connector:
+                self._connector.before_step(scheduler_output, header.sender.relayed)
+            try:
+                output = execute(scheduler_output, *args, **kwargs)
+            finally:
+                rank.kind = "dummy"
+                if self._parallel:
+                    self._parallel.end()
+            return self._answer(output)
+
+        def on_sample(*args: Any, **kwargs: Any) -> Any:
+            if rank.kind == "warmup":
+                return sample(*args, **kwargs)
+            if self._parallel is None:
+                return self._answer(sample(*args, **kwargs))
+            self._parallel.resume()
+            try:
+                return self._answer(sample(*args, **kwargs))
+            finally:
+                self._parallel.end()
+
+        stepped.execute_model, stepped.sample_tokens = on_execute, on_sample
+        self._label(worker, "execute_dummy_batch", "dummy")
+        self._label(runner, "capture_model", "capture")
+        self._label(runner, "profile_cudagraph_memory", "capture")
+
+    def _label(self, owner: Any, method: str, kind: RunKind) -> None:
+        if not hasattr(owner, method):
+            return
+        call, rank = original(owner, method), self._rank
+        watch = self._parallel if kind == "dummy" else None
+
+        def labelled(*args: Any, **kwargs: Any) -> Any:
+            before, rank.kind = rank.kind, kind
+            if watch:
+                watch.begin_dummy()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                rank.kind = before
+                if watch:
+                    watch.end()
+
+        setattr(owner, method, labelled)
+
+    def _ordered(self, step: Any, header: StepHeader) -> None:
+        reader = self._reader
+        if reader.checking:
+            self._monitor.missed(RULES, "a step ran without reaching the runner's hook")
+        reader.before_step()
+        self._unheard &= header.sender.relayed
+        if self._stamp is None:
+            transfer = reader.runner.vllm_config.kv_transfer_config
+            if transfer and transfer.is_kv_transfer_instance and self._connector is None:
+                self._monitor.missed(TRANSFER_RULES, "no hook attached to the worker's connector")
+            if reader.runner.lora_config:
+                guard = Guard(self._monitor, "the hook on adapter slots", RULES)
+                guard(adapters.follow, reader, guard)
+            guard = Guard(self._monitor, "the hook on the drafter's tables", RULES)
+            guard(drafter.follow, reader, guard)
+        if self._states is None and self._state_guard.on:
+            self._state_guard(self._follow_states, header)
+        if self._copies:
+            self._copies.before_step(bool(step.scheduled_spec_decode_tokens))
+        reader.checking = self._checks and step.total_num_scheduled_tokens > 0
+        running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
+        new_requests = [NewRequest(*row, None) for row in resumed] if resumed else []
+        for new in step.scheduled_new_reqs:
+            state = sampling.wanted(new, reader.prompt_of(new), self._vocabulary)
+            new_requests.append(
+                NewRequest(new.req_id, new.num_computed_tokens, new.block_ids, state)
+            )
+        orders = WorkerSchedule(
+            header,
+            running,
+            starts,
+            appended,
+            new_requests,
+            step.num_scheduled_tokens,
+            step.scheduled_spec_decode_tokens,
+            step.finished_req_ids,
+        )
+        self._rank.ordered(orders)
+        self._stamp = header
+        if self._sleep.awaited:
+            self._sleep.guard(self._sleep.before_step, orders)
+        if self._memory.is_due or header.touched:
+            self._memory.guard(self._memory.before_step, orders)
+        if self._device:
+            self._device.begin(step, orders)
+
+    def _obey(self, step: Any, header: StepHeader) -> None:
+        """What all ranks must do alike, even one whose checks are switched off."""
+        if self._graphs:
+            self._graphs.begin(header, step.total_num_scheduled_tokens)
+            if self._graphs.offers_shadows and not (self._guard.on and self._graphs.guard.on):
+                self._graphs.offers_shadows = False
+                self._rank.can_shadow(0)
+        if self._device and header.scrub:
+            self._device.zero(header.scrub)
+
+    def _answer(self, output: Any) -> Any:
+        """A step that samples answers None first; its verdict waits for the real output."""
+        if output is None:
+            return output
+        try:
+            captured, self._captured = self._captured, None
+            if self._graphs:
+                self._graphs.end()
+            checked, header = self._device.end() if self._device else None, self._stamp
+            transfers = self._connector.after_step() if self._connector else None
+            sketches = self._parallel.sketches() if self._parallel else ()
+            looked = self._memory.after_step() if self._memory.has_news else None
+            verdict = self._rank.take_verdict(even_empty=captured is not None or bool(sketches))
+            if verdict and sketches:
+                verdict.sketches = sketches
+            if self._unheard:
+                waits = captured is not None or checked is not None or looked is not None
+                output = self._guard(relay.blank_output, output, waits) or output
+        except Exception as error:
+            self._relay_guard.trip(error)
+            return output
+        if verdict is None and transfers is None and checked is None and looked is None:
+            return output
+        complete = partial(self._complete, header, verdict, transfers, checked, captured, looked)
+        return self._relay_guard(relay.attach, output, complete) or output
+
+    def _complete(
+        self,
+        header: StepHeader | None,
+        verdict: RankReport | None,
+        transfers: Callable[[], Any] | None,
+        checked: Callable[[], Sequence[object]] | None,
+        captured: Callable[[], StateCalls | None] | None,
+        looked: Callable[[], list[MemoryChange]] | None,
+    ) -> list[RankReport]:
+        """This may run later, on another thread, and so outside any guard."""
+        try:
+            news = transfers() if transfers else []
+            events = checked() if checked else ()
+            found = self._rank.judge(events, header) if events and header else []
+            changes = looked() if looked else []
+            if not (verdict or news or found or changes):
+                return []
+            whole = verdict or RankReport(self._rank.number)
+            whole.findings += found
+            whole.memory = changes
+            whole.states, whole.transfers = captured and self._state_guard(captured), news
+            return [whole]
+        except Exception as error:
+            self._relay_guard.trip(error)
+            return []
+
+    def _follow_states(self, header: StepHeader) -> None:
+        reader = self._reader
+        self._states = states = recurrent.StateReader(
+            self._monitor, reader.runner, self._state_guard
+        )
+        if not states.layers or recurrent.RULES[0] not in self._rank.rules:
+            return
+        if not header.sender.relayed:
+            self._monitor.not_covered(recurrent.RULES, "this executor has no way back")
+            return
+
+        def capture(metadata: Any, batch: Prepared) -> None:
+            self._captured = self._state_guard(
+                states.capture, metadata, batch, reader.path == "full"
+            )
+
+        self._copies = states.copies
+        reader.on_metadata(capture)
+
+    def connected(self, connector: Any) -> None:
+        runner = self._reader.itself()
+        if runner and connector.role.name == "WORKER" and self._connector is None:
+            parts = self._monitor, self._rank, self.transfer_guard
+            self._connector = WorkerConnector(*parts, self._reader.runner, connector)
+
+    def loaded(self, manager: Any, adapter: Any) -> None:
+        if getattr(self._reader.runner, "lora_manager", None) is manager:
+            self._rank.loaded_adapter(adapter.id, _digest(adapter))
+
+
+def _digest(adapter: Any) -> int:
+    """Of the weights as they were read, on the host, so the same files give the same digest."""
+    digest = 0
+    modules = {**adapter.loras, **getattr(adapter, "modules_to_save", {})}
+    for _, module in sorted(modules.items()):
+        for name, value in sorted(vars(module).items()):
+            data = host_bytes(value) if hasattr(value, "numpy") else f"{name}={value}".encode()
+            digest = zlib.crc32(data, digest)
+    return digest

@@ -1,0 +1,1 @@
+"""Rules about tensors on the device."""

@@ -1,0 +1,1 @@
+"""The shadow state: infersan's own account of requests, blocks and transfers."""

@@ -1,0 +1,1 @@
+"""Rules about micro-batch stages."""

@@ -1,0 +1,94 @@
+"""stage.sizes: for each stage and peer, rows sent = rows declared = rows the receiver slices."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.events.collectives import Declared, Group, Survey
+from infersan.invariants.collective.divergence import Divergence
+from infersan.invariants.collective.sequence import Comparing, only_sizes_differ, step_of
+from infersan.invariants.rule import Handler, ranks
+
+_EXPECTED = "rows sent = rows declared = rows sliced, for each stage and peer"
+
+
+class StageSizes(Comparing):
+    name = "stage.sizes"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Survey: self.on_survey, Declared: self.on_declared}
+
+    def compared(self, group: Group, calls: int) -> None:
+        self.count(calls if group.kind == "stage" else 0)
+
+    def on_declared(self, fact: Declared) -> list[Finding]:
+        finding = Finding(
+            self.name,
+            [],
+            f"stage {fact.stage}: {fact.what} gets {fact.rows} rows, "
+            f"and its peers were told {fact.declared}",
+            expected=_EXPECTED,
+            actual=f"{fact.rows} sent, {fact.declared} declared",
+        )
+        return [finding]
+
+    def on_survey(self, survey: Survey) -> list[Finding]:
+        by_receiver: dict[int, list[tuple[Group, Divergence, bool]]] = defaultdict(list)
+        for found in self.compare(survey, "stage"):
+            by_receiver[found[0].members[0]].append(found)
+        findings = [self._cut_wrongly(survey, *item) for item in by_receiver.items()]
+        for group, divergence, repeats in self.compare(survey, "collective"):
+            if only_sizes_differ(divergence):
+                findings.append(self._uneven(survey, group, divergence, repeats))
+        return findings
+
+    def _cut_wrongly(
+        self, survey: Survey, receiver: int, found: list[tuple[Group, Divergence, bool]]
+    ) -> Finding:
+        number = min(divergence.sequence for _, divergence, _ in found)
+        first = [(g.members[1], d.calls) for g, d, _ in found if d.sequence == number]
+        lines = []
+        for sender, calls in first:
+            sent, cut = calls[sender], calls[receiver]
+            if "graph" in (sent.op, cut.op):
+                lines.append(f"rank {sender} ran {sent.describe()} against {cut.describe()}")
+            else:
+                stage = f" of stage {sent.extra}" if sent.extra != cut.extra else ""
+                lines.append(f"rank {sender} sent {sent.rows} rows{stage}, {cut.rows} sliced")
+        senders = [sender for sender, _ in first]
+        cut = first[0][1][receiver]
+        what = "a graph replay" if cut.op == "graph" else f"stage {cut.extra}"
+        return Finding(
+            self.name,
+            [],
+            f"{what}: rank {receiver} slices other rows than were sent: {'; '.join(lines)}",
+            expected=_EXPECTED,
+            actual="; ".join(lines),
+            details=[f"transfer {number} from {ranks(senders)}"],
+            fix="stage-padding" if cut.op != "graph" else "",
+            ranks=senders,
+            step=first[0][1][senders[0]].step,
+            identifier=f"{survey.world}-stage-{receiver}-{number}",
+            repeats=all(repeats for _, _, repeats in found),
+        )
+
+    def _uneven(self, survey: Survey, group: Group, found: Divergence, repeats: bool) -> Finding:
+        call = next(iter(found.calls.values()))
+        totals = "; ".join(
+            f"rank {rank}: {its.rows} rows in all" for rank, its in found.calls.items()
+        )
+        return Finding(
+            self.name,
+            [],
+            f"stage {call.stage}: the ranks of {group.name} declare different sizes for "
+            f"{call.op}, collective {found.sequence}",
+            expected=_EXPECTED,
+            actual=totals,
+            ranks=sorted(found.calls),
+            step=step_of(found, survey, group),
+            identifier=f"{survey.world}-{group.name}-{group.members[0]}-{found.sequence}",
+            repeats=repeats,
+        )
+
+
+RULE = StageSizes

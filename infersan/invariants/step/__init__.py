@@ -1,0 +1,1 @@
+"""Rules about a step's inputs and progress."""

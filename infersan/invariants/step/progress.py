@@ -1,0 +1,138 @@
+"""step.progress: queued work gets scheduled, and dispatched steps and started transfers end."""
+
+from collections.abc import Callable, Mapping
+
+from infersan.events import Finding, Pending, Poll, RequestId
+from infersan.invariants.collective.stall import LONGEST_EXCUSE
+from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.shadow.transit import Overdue
+
+_CENSUSES_PER_LIMIT = 8
+
+
+class StepProgress(Rule):
+    """Judges the watchdog's polls. Time counts only while the engine is trying: an engine that
+    its caller is not stepping, or that is loading weights, is not stalled.
+
+    A request that waits behind others that are being served is not stalled either, however long
+    it waits. Each stall is reported once.
+    """
+
+    name = "step.progress"
+    routine = "request served"
+
+    def __init__(self, count: Callable[[int], None]) -> None:
+        super().__init__(count)
+        self._last: Poll | None = None
+        self._frozen_for = 0.0
+        self._excused_until = 0.0
+        self._since_census = 0.0
+        self._worked_at_census = 0
+        self._stuck_for: dict[RequestId, tuple[int, float]] = {}  # its position, and how long
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Poll: self.on_poll, Overdue: self.on_overdue}
+
+    def on_poll(self, poll: Poll) -> list[Finding]:
+        last, self._last = self._last, poll
+        if last is None:
+            return []
+        self.count(poll.dispatched > poll.ended or poll.dispatched > last.dispatched)
+        stepped = (poll.dispatched, poll.ended) != (last.dispatched, last.ended) or poll.has_turned
+        if poll.inside_step and not stepped:
+            self._frozen_for += poll.elapsed
+            return self._if_frozen(poll)
+        self._frozen_for = self._excused_until = 0.0
+        self._since_census += poll.elapsed
+        if self._since_census < poll.limit / _CENSUSES_PER_LIMIT:
+            return []
+        elapsed, self._since_census = self._since_census, 0.0
+        return self._passed_over(poll, stepped, elapsed)
+
+    def on_overdue(self, fact: Overdue) -> list[Finding]:
+        transit = fact.transit
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the {transit.direction} of request "{transit.name}"{transit.source} '
+            f"has not ended after {fact.age:.1f} s",
+            expected=f"an end within {fact.limit:g} s",
+            actual=f"reports from {len(transit.reported)} ranks",
+            details=[
+                f"it was issued at step {transit.step}, and holds {len(transit.blocks)} blocks"
+            ],
+            severity="stall",
+            ranks=fact.absent,
+        )
+        return [finding]
+
+    def _if_frozen(self, poll: Poll) -> list[Finding]:
+        """The limit starts anew after each sight of a compiler or a loader at work."""
+        due = self._excused_until + poll.limit
+        if self._frozen_for < self._excused_until + poll.limit / 2:
+            return []
+        is_excused, places = poll.inspect()
+        if is_excused and self._frozen_for < LONGEST_EXCUSE:
+            self._excused_until = self._frozen_for
+        elif self._frozen_for >= due:
+            self._excused_until = float("inf")  # said once
+            finding = self._frozen(poll)
+            finding.details += places
+            return [finding]
+        return []
+
+    def _frozen(self, poll: Poll) -> Finding:
+        if poll.ended < poll.dispatched:
+            step, message = (
+                poll.ended + 1,
+                f"step {poll.ended + 1} was dispatched and has not ended",
+            )
+        else:
+            step, message = poll.dispatched + 1, "the scheduler has not produced the next step"
+        stuck = poll.in_flight or [pending.request for pending in poll.census()]
+        finding = self._stall(stuck, message, poll)
+        finding.step = step
+        return finding
+
+    def _passed_over(self, poll: Poll, stepped: bool, elapsed: float) -> list[Finding]:
+        idle = stepped and poll.worked == self._worked_at_census
+        self._worked_at_census = poll.worked
+        owed = {"lost": True, "running": stepped and poll.has_room, "waiting": idle}
+        before, self._stuck_for = self._stuck_for, {}
+        overdue: dict[str, list[Pending]] = {}
+        for pending in poll.census():
+            if not owed[pending.state]:
+                continue
+            position, age = before.get(pending.request, (-1, 0.0))
+            now = age + elapsed if position == pending.position else 0.0
+            self._stuck_for[pending.request] = (pending.position, now)
+            if age < poll.limit <= now:
+                overdue.setdefault(pending.state, []).append(pending)
+        return [
+            self._stall(
+                [pending.request for pending in stuck],
+                f"request {quoted(pending.name for pending in stuck)} {_WHY[state]}",
+                poll,
+            )
+            for state, stuck in overdue.items()
+        ]
+
+    def _stall(self, stuck: list[RequestId], message: str, poll: Poll) -> Finding:
+        return Finding(
+            self.name,
+            stuck,
+            message,
+            expected=f"progress within {poll.limit:g} s",
+            actual="none",
+            details=[f"the last step with any work in it was step {poll.worked}"],
+            severity="stall",
+        )
+
+
+_WHY = {
+    "lost": "is unfinished but in none of the scheduler's queues",
+    "running": "is running but is left out of steps that have room for it",
+    "waiting": "is queued, and the scheduler keeps producing empty steps",
+}
+
+RULE = StepProgress

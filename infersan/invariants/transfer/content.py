@@ -1,0 +1,74 @@
+"""transfer.content: what arrived equals what was sent."""
+
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.shadow.transit import Compared, Landed, Restored
+
+
+class TransferContent(Rule):
+    name = "transfer.content"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Compared: self.on_compared, Landed: self.on_landed, Restored: self.on_restored}
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        transit, wire = fact.transit, fact.completion.wire
+        if wire is None or not wire.lost or fact.completion.failed:
+            return []
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the connector misplaced what request "{transit.name}" loaded{transit.source}, '
+            "as it joined the producer's smaller blocks",
+            expected="each of the producer's blocks becomes the tokens that it stands for",
+            actual=f"other bytes in {blocks([b for its in wire.lost.values() for b in its])}",
+            details=[f"seen in {quoted(wire.lost)}; other layers were not looked at"],
+            ranks=[fact.rank],
+            fix="block-join",
+        )
+        return [finding]
+
+    def on_compared(self, fact: Compared) -> list[Finding]:
+        self.count(fact.deep)
+        if not (fact.deep and fact.differences):
+            return []
+        transit, found = fact.transit, fact.differences
+        wrong = [fact.blocks[d.group][index] for d in found for index in d.blocks]
+        names = [fact.buffers[d.group][index] for d in found for index in d.buffers or ()]
+        swaps = [
+            '"{}" holds what was sent for "{}"'.format(*(fact.buffers[d.group][i] for i in pair))
+            for d in found
+            for pair in d.swapped
+        ]
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'request "{transit.name}" loaded other bytes{transit.source} than were sent'
+            + (f", in {quoted(names)}" if names else ""),
+            expected="the producer's checksums, in every buffer",
+            actual=f"others in {blocks(wrong)}",
+            details=swaps[:2],
+            ranks=sorted({rank for difference in found for rank in difference.ranks}),
+        )
+        return [finding]
+
+    def on_restored(self, fact: Restored) -> list[Finding]:
+        self.count(1)
+        if not fact.blocks:
+            return []
+        finding = Finding(
+            self.name,
+            [fact.transit.request],
+            f'request "{fact.transit.name}" loaded other bytes than this engine offloaded, '
+            f"in {quoted(fact.buffers)}",
+            expected="the checksums that the blocks had when they were saved",
+            actual=f"others in {blocks(fact.blocks)}",
+            details=[f"{len(set(fact.blocks))} of the {fact.compared} blocks compared differ"],
+            ranks=sorted(set(fact.ranks)),
+        )
+        return [finding]
+
+
+RULE = TransferContent

@@ -1,0 +1,83 @@
+"""transfer.geometry: both ends agree on bytes, dtype, layout and token range."""
+
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Rule, quoted, span
+from infersan.invariants.shadow.transit import Advertised, Landed, Misplaced, Paired, Transit
+
+_COMPARED = {"entries": "KV entries", "states": "recurrent states", "order": "block layout"}
+
+
+class TransferGeometry(Rule):
+    """Block sizes and parallel layouts may differ: connectors convert between those."""
+
+    name = "transfer.geometry"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {
+            Advertised: self.on_advertised,
+            Paired: self.on_paired,
+            Landed: self.on_landed,
+            Misplaced: self.on_misplaced,
+        }
+
+    def on_advertised(self, fact: Advertised) -> list[Finding]:
+        transit, offered = fact.transit, fact.manifest.tokens
+        self.count(1)
+        # A state cannot be cut back to fewer tokens, as attention's blocks can.
+        if transit.end == offered or (transit.end < offered and not fact.recurrent):
+            return []
+        wanted = span("position", transit.start, transit.end)
+        what = f"{wanted}, of which the producer computed {offered} tokens"
+        return [self._finding(transit, what, f"KV of {transit.end} tokens", f"of {offered}")]
+
+    def on_paired(self, fact: Paired) -> list[Finding]:
+        for field, noun in _COMPARED.items():
+            ours, theirs = getattr(fact.ours, field), getattr(fact.theirs, field)
+            if ours and theirs and ours != theirs:
+                return [
+                    self._finding(fact.transit, f"a cache with other {noun}", ours, theirs[:80])
+                ]
+        return []
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        wire = fact.completion.wire
+        if wire is None or not (wire.swapped or wire.crossed) or fact.completion.failed:
+            return []
+        if wire.swapped:
+            layer, other = min(wire.swapped.items())
+            finding = self._finding(
+                fact.transit,
+                f"{quoted(wire.swapped)} out of other layers",
+                f'"{layer}" from the same layer of the producer',
+                f'from its "{other}"',
+            )
+        else:
+            block, due, real = wire.crossed[0]
+            finding = self._finding(
+                fact.transit,
+                f"{len({its[0] for its in wire.crossed})} of its blocks out of the wrong ones",
+                f"block {block} from the producer's block {due}, which holds the same positions",
+                f"from its block {real}" if real != due else "from other positions of that block",
+            )
+        finding.ranks = [fact.rank]
+        return [finding]
+
+    def on_misplaced(self, fact: Misplaced) -> list[Finding]:
+        block, then, now = fact.moved[0]
+        finding = self._finding(
+            fact.transit,
+            f"{len(fact.moved)} of its blocks for other positions than it reads them at",
+            f"block {block} at position {then}, for which it was loaded",
+            f"at position {now} of the request's table",
+        )
+        return [finding]
+
+    def _finding(self, transit: Transit, what: str, expected: str, actual: str) -> Finding:
+        message = f'request "{transit.name}" loads {what}'
+        details = [f"the producer is {transit.peer}"] if transit.peer else []
+        return Finding(self.name, [transit.request], message, expected, actual, details)
+
+
+RULE = TransferGeometry

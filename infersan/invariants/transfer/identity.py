@@ -1,0 +1,62 @@
+"""transfer.identity: what arrived was computed from this request's own inputs, by this model."""
+
+from collections.abc import Mapping
+
+from infersan.catalog import RULES
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Rule
+from infersan.invariants.shadow.transit import Adapted, Advertised, Paired, Transit
+from infersan.invariants.transfer import manifests
+
+
+class TransferIdentity(Rule):
+    name = "transfer.identity"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Advertised: self.on_advertised, Paired: self.on_paired, Adapted: self.on_adapted}
+
+    def on_advertised(self, fact: Advertised) -> list[Finding]:
+        self.count(1)
+        return self._findings(fact.transit, _difference(fact))
+
+    def on_paired(self, fact: Paired) -> list[Finding]:
+        ours, theirs = fact.ours, fact.theirs
+        if ours.model and theirs.model and ours.model != theirs.model:
+            return self._findings(fact.transit, "by another model")
+        differ = any(theirs.weights.get(way, own) != own for way, own in ours.weights.items())
+        return self._findings(fact.transit, "with other weights" if differ else "")
+
+    def on_adapted(self, fact: Adapted) -> list[Finding]:
+        differ = fact.ours and fact.theirs and fact.ours != fact.theirs
+        return self._findings(fact.transit, "with other adapter weights" if differ else "")
+
+    def _findings(self, transit: Transit, what: str) -> list[Finding]:
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'request "{transit.name}" loads KV{transit.source} that was computed {what}',
+            expected="KV computed from this request's own inputs",
+            actual=f"KV computed {what}",
+        )
+        return [finding] if what else []
+
+
+def _difference(fact: Advertised) -> str:
+    manifest, inputs = fact.manifest, fact.inputs
+    # The first mark is at the end of the producer's prompt. A second covers what it generated.
+    for index, (length, tokens, media) in enumerate(manifest.marks):
+        if index and fact.transit.end < length:
+            break
+        _, our_tokens, our_media = manifests.mark(manifest.nonce, inputs, length)
+        if tokens != our_tokens:
+            return "for other tokens"
+        if media and our_media and manifest.media == inputs.media and media != our_media:
+            return "for other embeddings or media"
+    if manifest.salt != manifests.salt(manifest.nonce, inputs.origin):
+        return "under another cache salt"
+    if manifest.adapter != manifests.adapter(manifest.nonce, inputs.origin):
+        return "with another adapter"
+    return f"after the producer broke {manifest.suspect}" if manifest.suspect in RULES else ""
+
+
+RULE = TransferIdentity

@@ -1,0 +1,94 @@
+"""transfer.lease: no block is reused while a transfer touches it."""
+
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.shadow.transit import Compared, Credited, Landed, Reused
+
+
+class TransferLease(Rule):
+    """Each server sees its own pool. That the producer's blocks went to another request before
+    they were read shows only in their checksums, on the receiving side."""
+
+    name = "transfer.lease"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {
+            Reused: self.on_reused,
+            Landed: self.on_landed,
+            Compared: self.on_compared,
+            Credited: self.on_credited,
+        }
+
+    def on_credited(self, _: Credited) -> list[Finding]:
+        self.count(1)  # the books have watched its blocks until now
+        return []
+
+    def on_reused(self, fact: Reused) -> list[Finding]:
+        transit, where = fact.transit, blocks(fact.blocks)
+        its = f'the {transit.direction} of request "{transit.name}"'
+        touches = "writes" if transit.direction == "load" else "reads"
+        is_free = fact.what in ("freed", "abandoned")
+        if fact.what == "written":
+            message = (
+                f"{its} fills {where}, which a step in flight writes for {quoted(fact.others)}"
+            )
+        elif fact.what == "loaded":
+            message = f"{its} fills {where}, which the load of {quoted(fact.others)} still writes"
+        elif fact.what == "freed":
+            message = f"the pool freed {where}, which {its} still {touches}"
+        elif fact.what == "abandoned":
+            message = f"the pool freed {where} without waiting for {its} to stop"
+        else:
+            to = f" to {quoted(fact.others)}" if fact.others else ""
+            message = f"the pool handed out {where}{to}, which {its} still {touches}"
+        finding = Finding(
+            self.name,
+            [transit.request],
+            message,
+            expected="a block belongs to a transfer until every rank has finished it",
+            actual="it is on the free list" if is_free else "it has two users",
+            details=[f"the {transit.direction} was issued at step {transit.step}"],
+            severity="hazard" if fact.what == "abandoned" else "corruption",
+            spoiled=fact.blocks if fact.what == "granted" and transit.direction == "load" else [],
+        )
+        return [finding]
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        transit, wire = fact.transit, fact.completion.wire
+        if wire is None or not wire.strays:
+            return []
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the load of request "{transit.name}" wrote {blocks(wire.strays)}, not among its own',
+            expected="a load writes only the blocks that were allocated for it",
+            actual=f"{len(wire.strays)} others",
+            spoiled=wire.strays,
+            ranks=[fact.rank],
+        )
+        return [finding]
+
+    def on_compared(self, fact: Compared) -> list[Finding]:
+        transit = fact.transit
+        self.count(1)
+        if not any(difference.everywhere for difference in fact.differences):
+            return []  # damage to some layers only is `transfer.content`'s
+        wrong = [fact.blocks[d.group][index] for d in fact.differences for index in d.blocks]
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'request "{transit.name}" loaded other data{transit.source} than was offered for it',
+            expected="the producer's blocks are unchanged from the offer until they are read",
+            actual=f"{len(set(wrong))} of {sum(map(len, fact.blocks))} blocks differ",
+            details=[
+                "the usual cause: the parameters were used again or too late, "
+                "after the producer had given the blocks to another request",
+                f"here: {blocks(wrong)}",
+            ],
+        )
+        return [finding]
+
+
+RULE = TransferLease

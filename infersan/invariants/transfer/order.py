@@ -1,0 +1,93 @@
+"""transfer.order: no buffer is read before its transfer completed, on every rank."""
+
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.events.transfers import LeftBehind
+from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.shadow.transit import Credited, Landed, Zeroed
+from infersan.invariants.transfer import layer_order
+
+
+class TransferOrder(Rule):
+    """The gate for a whole request is here; the one for each layer is in `layer_order`."""
+
+    name = "transfer.order"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {
+            Landed: self.on_landed,
+            Credited: self.on_credited,
+            Zeroed: self.on_zeroed,
+            LeftBehind: self.on_left_behind,
+            **layer_order.handlers(self.count),
+        }
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        transit, wire = fact.transit, fact.completion.wire
+        if wire is None or fact.completion.failed:
+            return []
+        self.count(1)
+        early = [state for state in wire.handles if state in ("open", "abandoned")]
+        if not early and "unseen" not in wire.handles:
+            return []
+        # Nothing has read the blocks yet, unless the connector itself has, to stage them.
+        won = not early and not wire.staged
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the load of request "{transit.name}"{transit.source} is reported complete '
+            + ("before it has finished" if early else "without a wait for it"),
+            expected="every handle is seen to be done before the load is reported",
+            actual=f"{len(early)} of {len(wire.handles)} had not finished"
+            if early
+            else "a handle was never seen to be done; it had finished by then",
+            severity="hazard" if won else "corruption",
+            ranks=[fact.rank],
+        )
+        return [finding]
+
+    def on_credited(self, fact: Credited) -> list[Finding]:
+        transit = fact.transit
+        self.count(1)
+        if fact.told and not fact.absent:
+            return []
+        what = "is taken as complete" if fact.told else "is read"
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'the load of request "{transit.name}"{transit.source} {what} '
+            "before every rank has reported it",
+            expected="one report from each rank first",
+            actual=f"reports from {len(transit.reported)}",
+            details=[f"it was issued at step {transit.step}"],
+            severity="hazard" if transit.over else "corruption",
+            ranks=fact.absent,
+        )
+        return [finding]
+
+    def on_zeroed(self, fact: Zeroed) -> list[Finding]:
+        transit = fact.transit
+        finding = Finding(
+            self.name,
+            [transit.request],
+            f'a step zeroes {blocks(fact.blocks)}, loaded for request "{transit.name}"',
+            expected="a load's blocks are left alone from its issue to their first read",
+            actual="the zeroing may run after the data has arrived",
+        )
+        return [finding]
+
+    def on_left_behind(self, event: LeftBehind) -> list[Finding]:
+        finding = Finding(
+            self.name,
+            [load.request for load in event.loads],
+            "a recurrent state is copied to its running slot before its load has started",
+            expected="the slot that the step goes on from holds the state that was loaded",
+            actual=f"it holds what was there before, in {quoted(event.layers)}",
+            details=["load this model asynchronously, or turn prefix caching off"],
+            spoiled=[running for load in event.loads for _, _, running in load.moves],
+        )
+        return [finding]
+
+
+RULE = TransferOrder

@@ -1,0 +1,78 @@
+"""transfer.outcome: only tokens whose every buffer arrived are credited."""
+
+from collections.abc import Mapping
+
+from infersan.events import Finding
+from infersan.events.layers import Restoration
+from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
+from infersan.invariants.shadow.transit import Landed, Transit, Trusted
+
+
+class TransferOutcome(Rule):
+    """A load that fails and says so breaks no rule, as long as the engine acts on it."""
+
+    name = "transfer.outcome"
+
+    def handlers(self) -> Mapping[type, Handler]:
+        return {Landed: self.on_landed, Trusted: self.on_trusted, Restoration: self.on_restoration}
+
+    def on_landed(self, fact: Landed) -> list[Finding]:
+        transit, wire = fact.transit, fact.completion.wire
+        if wire is None or fact.completion.failed or transit.failed:
+            return []
+        self.count(1)
+        if failed := wire.handles.count("failed"):
+            finding = self._finding(
+                transit,
+                "is reported as a success",
+                f"{failed} of {len(wire.handles)} handles failed",
+            )
+        elif wire.missing:
+            lacking = [block for its in wire.missing.values() for block in its]
+            finding = self._finding(
+                transit, f"leaves out {quoted(wire.missing)}", f"no data for {blocks(lacking)}"
+            )
+        else:
+            return []
+        finding.ranks = [fact.rank]
+        return [finding]
+
+    def on_trusted(self, fact: Trusted) -> list[Finding]:
+        transit = fact.transit
+        self.count(1)
+        if failed := transit.failed & fact.blocks:
+            actual = f"the connector reported {blocks(sorted(failed))} as not loaded"
+            finding = self._finding(transit, "failed, and is counted as computed", actual)
+            finding.fix = "rejected-load" if fact.rewound else ""
+            return [finding]
+        if fact.length > transit.end and transit.blocks & fact.blocks:
+            actual = f"{span('position', transit.end, fact.length)} counted too"
+            return [self._finding(transit, f"ends at position {transit.end}", actual)]
+        return []
+
+    def on_restoration(self, event: Restoration) -> list[Finding]:
+        self.count(event.buffers)
+        if not event.left_out:
+            return []
+        first = event.left_out[0]
+        finding = Finding(
+            self.name,
+            [load.request for load in event.loads],
+            f'"{first.buffer}" is read for tokens that {event.connector} loaded without it',
+            expected="a load fills every buffer that holds a part of its tokens",
+            actual=f"no copy of {quoted([read.buffer for read in event.left_out])}",
+            details=[f'"{first.buffer}" was taken by {first.by}'],
+        )
+        return [finding]
+
+    def _finding(self, transit: Transit, what: str, actual: str) -> Finding:
+        return Finding(
+            self.name,
+            [transit.request],
+            f'the load of request "{transit.name}"{transit.source} {what}',
+            expected=f"every buffer of {span('position', transit.start, transit.end)}",
+            actual=actual,
+        )
+
+
+RULE = TransferOutcome

@@ -1,7 +1,0 @@
-"""How a host's GPUs are linked, as nvidia-smi tells it. Needs neither torch nor an engine."""
-
-from infersan.topology.links import Topology, TopologyError
-from infersan.topology.matrix import parse
-from infersan.topology.smi import live
-
-__all__ = ["Topology", "TopologyError", "live", "parse"]

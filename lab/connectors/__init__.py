@@ -1,0 +1,1 @@
+"""KV connectors that infersan has no code for."""

@@ -1,0 +1,1 @@
+"""Traffic that provokes a defect, or that must raise no alarm."""
