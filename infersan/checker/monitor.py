@@ -1,184 +1,109 @@
-"""What all hooks of one process share: settings, the trace, and the way to tell someone."""
+"""What all parts of one checker share: the settings, the trace, and the way to tell someone."""
 
-import atexit
 import contextlib
 import copy
 import logging
-import multiprocessing.util
 import os
-import socket
-import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-import infersan
 from infersan import errors, ids
 from infersan.checker.duties import Duties
 from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
-from infersan.records import Duty, FixState, Gap, InternalError, Record, Violation
+from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
-from infersan.trace import health, reader, remains
+from infersan.trace import health
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
-STRICT_EXIT_CODE = 1
+if TYPE_CHECKING:
+    from infersan.checker.telemetry import Telemetry
+
 _FLUSH_SECONDS = 3.0
+_AUDIT_SECONDS = 0.5
 
 
 class Monitor:
-    """Opens its trace on first use, and again in a forked child."""
-
     def __init__(
-        self, settings: Settings, run: str, engine: dict[str, str], log: logging.Logger
+        self,
+        settings: Settings,
+        run: str,
+        info: Mapping[str, str | int],
+        log: logging.Logger,
+        restarts: int = 0,
     ) -> None:
+        """`info` describes the engine's process, which has had `restarts` checkers before this."""
         self.settings = settings
         self.run = run
         self.log = log
-        self._engine = engine
-        self._announcer = Announcer.from_settings(settings, log)
-        self._fixes: list[FixState] = []
-        self._standing_gaps: list[Gap] = []  # found before the trace was opened, or before a fork
-        self._unhooked: list[Gap] = []  # each is missed if this process is to run its rule
-        self.requests_in_flight: Callable[[], list[str]] = list  # a scheduler's hook sets it
+        self.restarts = restarts
+        self.now = time.time_ns()  # when the event that is being checked happened
         # Told of each announced violation, on the thread that found it. They must not block.
         self.listeners: list[Callable[[Violation], None]] = []
         self.flushers: list[Callable[[float], None]] = []  # each is given the seconds it may wait
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-        atexit.register(self.close)
-
-    def _reset(self) -> None:
-        self._forget()
+        self.stop: Callable[[], None] = lambda: None  # under `strict`
+        self.telemetry: "Telemetry | None" = None
         self.duties = Duties(self)
-        self._closes_at_end = False
-        self._stopping = threading.RLock()
-        self._is_stopping = False
-
-    def _forget(self) -> None:
-        self._writer: BaseWriter | None = None
-        self._gaps: set[tuple[str, str, bool]] = set()
+        self._info = dict(info)
+        self._announcer = Announcer.from_settings(settings, log)
+        self._fixes: list[FixState] = []
+        self._gaps: dict[tuple[str, str, bool], None] = {}
         self._errors: set[tuple[str, str]] = set()
-        self._keeps = True
-        self._said_deleted = False
+        self._is_stopping = False
+        self._audited = 0.0
+        self._open()
 
-    def open(self, role: str) -> BaseWriter:
-        if self._writer is None:
-            self._writer = self._create_writer(role)
-            for state in self._fixes:
-                self._keep_fix(state)
-            for duty in self.duties.declared:
-                self.keep(duty)
-            for gap in self._standing_gaps:
-                self._note([gap.invariant], gap.reason, missed=gap.missed)
-            if not self._closes_at_end:  # a forked child of multiprocessing runs no exit handlers
-                self._closes_at_end = True
-                multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-        return self._writer
-
-    @property
-    def is_open(self) -> bool:
-        return self._writer is not None
+    def _open(self) -> None:
+        settings, self._keeps, self._said_deleted = self.settings, True, False
+        self.writer: BaseWriter
+        try:
+            self.writer = Writer(settings.directory, self.run, self._info, settings.max_bytes)
+        except OSError as error:
+            said = "infersan: checks and alerts are on, but no trace can be kept in %s: %s"
+            self.log.warning(said, settings.directory, error)
+            self.writer = NullWriter()
+            self.writer.leave_sign(settings.directory, self.run)
 
     def join(self, run: str) -> None:
         """For a worker that was started apart from its scheduler: go on in the scheduler's run."""
-        if self._writer is not None:
-            self._writer.journal.beat("retired")  # its peers would go on reading the old file
-            self._writer.close()
-        self._standing_gaps += [Gap(*gap) for gap in self._gaps]
+        self.writer.close()
         self.run = run
-        self._forget()
+        self._open()
+        for record in (*self._fixes, *self.duties.declared, *(Gap(*gap) for gap in self._gaps)):
+            self.keep(record)
 
-    def _create_writer(self, role: str) -> BaseWriter:
-        settings = self.settings
-        info: dict[str, str | int] = {
-            **self._engine,
-            "role": role,
-            "mode": settings.mode.value,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-            "infersan": infersan.__version__,
-        }
-        try:
-            return Writer(settings.directory, self.run, info, settings.max_bytes)
-        except OSError as error:
-            self.log.warning(
-                "infersan: checks and alerts are on, but no trace can be kept in %s: %s",
-                settings.directory,
-                error,
-            )
-            writer = NullWriter()
-            writer.leave_sign(settings.directory, self.run)
-            return writer
+    def restarted(self, why: str) -> None:
+        """The run is not fully checked, but even under `strict` the server goes on."""
+        self.add(health.RESTARTS)
+        self.add("missed")
+        reason = f"the checker was replaced, because {why}: requests of that time were not checked"
+        self.keep(Gap("checker", reason, missed=True))
 
-    def add(self, counter: str) -> None:
-        writer = self.open("other")
-        writer.counts[writer.counter(counter)] += 1
+    def add(self, counter: str, number: int = 1) -> None:
+        self.writer.counts[self.writer.counter(counter)] += number
+
+    def set(self, counter: str, value: int) -> None:
+        self.writer.counts[self.writer.counter(counter)] = value
 
     def fix_state(self, state: FixState) -> None:
         self._fixes.append(state)
-        if self._writer is not None:
-            self._keep_fix(state)
-
-    def is_fixed(self, name: str) -> bool:
-        return {state.name: state.applied for state in self._fixes}.get(name, False)
-
-    def _keep_fix(self, state: FixState) -> None:
         self.keep(state)
         outcome = "applied" if state.applied else "not applied"
         self.log.info("infersan: fix %s is %s: %s", state.name, outcome, state.reason)
 
+    def is_fixed(self, name: str) -> bool:
+        return {state.name: state.applied for state in self._fixes}.get(name, False)
+
     def not_covered(self, invariants: Iterable[str], reason: str) -> None:
-        """A gap by design, such as a mode that the rules cannot follow. It fails nothing."""
-        self._note(invariants, reason, missed=False)
+        self.note(invariants, reason, missed=False)
 
-    def missed(self, invariants: Iterable[str], reason: str) -> None:
-        """A gap that is a failure: what was meant to run does not. `infersan report` exits with 3,
-        and `strict` stops. Like any gap, it is written once this process has a trace."""
-        if names := [name for name in invariants if name not in self.settings.skip]:
-            self._note(names, reason, missed=True)
-
-    def unhooked(self, invariants: Iterable[str], reason: str) -> None:
-        """A hook found nothing to attach to, before it is known which rules will be needed."""
-        names = list(invariants)
-        self._unhooked += [Gap(name, reason) for name in names]
-        self.missed([name for name in names if name in self.duties.rules], reason)
-        self.not_covered([name for name in names if name not in self.duties.rules], reason)
-
-    def expect(self, rules: Iterable[str], occasion: str = "", number: int = 0) -> None:
-        """This process is meant to run `rules`. With an `occasion`, each must have made a check by
-        the time that this counter has grown by `number`, unless a gap is declared for it."""
-        names = [rule for rule in rules if rule not in self.settings.skip]
-        least = self.open("other").counters().get(occasion, 0) + number
-        self.duties.declare(Duty(name, occasion, least) for name in names)
-        for gap in self._unhooked:
-            if gap.invariant in names:
-                self.missed([gap.invariant], gap.reason)
-
-    def greet(self, rules: Iterable[str]) -> None:
-        """The start-up line, for the rules that will make checks on this server."""
-        said = "infersan: %s mode, checking %s; trace in %s"
-        folder = self.settings.directory / self.run
-        self.log.info(said, self.settings.mode.value, ", ".join(rules) or "nothing", folder)
-
-    def audit(self) -> bool:
-        """Looks for rules that should have made a check by now. Returns whether it could."""
-        try:
-            if writer := self._writer:
-                self.duties.audit(writer, {name for name, _, _ in self._gaps.copy()})
-        except Exception as error:
-            self.broke("the look at idle rules", error, [])
-            return False
-        return True
-
-    def _note(self, invariants: Iterable[str], reason: str, *, missed: bool) -> None:
-        new = [name for name in invariants if (name, reason, missed) not in self._gaps]
-        if self._writer is None:
-            self._standing_gaps += [Gap(name, reason, missed) for name in new]
-        elif new:
+    def note(self, invariants: Iterable[str], reason: str, *, missed: bool) -> None:
+        """A gap. One that is `missed` was meant to be covered, and stops `strict`."""
+        if new := [name for name in invariants if (name, reason, missed) not in self._gaps]:
             for name in new:
-                self._gaps.add((name, reason, missed))
+                self._gaps[name, reason, missed] = None
                 self.keep(Gap(name, reason, missed))
             level = logging.WARNING if missed else logging.INFO
             self.log.log(level, "infersan: not covered: %s: %s", ", ".join(new), reason)
@@ -186,19 +111,32 @@ class Monitor:
                 self.add("missed")
                 self._stop_if_strict()
 
+    @property
+    def excused(self) -> frozenset[str]:
+        """The rules that have a gap."""
+        return frozenset(name for name, _, _ in self._gaps.copy())
+
+    def tick(self, journal: memoryview, *, is_thorough: bool) -> None:
+        if is_thorough or time.monotonic() > self._audited + _AUDIT_SECONDS:
+            self._audited = time.monotonic()
+            self.duties.audit()
+        self.writer.journal.mirror(journal)
+
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
-        """An error of ours: the caller switches `where` off, and the host carries on."""
-        with contextlib.suppress(Exception):  # whatever broke may be what we would tell with
-            what = errors.describe(error)
-            if (where, what) in self._errors:
-                return
-            self._errors.add((where, what))
+        """An error of the checker's own: the caller switches `where` off, and the rest goes on."""
+        what = errors.describe(error)
+        if (where, what) not in self._errors:
             stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
             said = "infersan: %s is switched off after an internal %s\n%s"
             self.log.error(said, where, what, stack)
+            self.switched_off(where, what, invariants)
+
+    def switched_off(self, where: str, what: str, invariants: Iterable[str]) -> None:
+        self._errors.add((where, what))
+        with contextlib.suppress(Exception):  # whatever broke may be what we would tell with
             self.add("internal_errors")
             self.keep(InternalError(time.time_ns(), where, what))
-            self._note(invariants, f"{where} was switched off after an internal error", missed=True)
+            self.note(invariants, f"{where} was switched off after an internal error", missed=True)
         self._stop_if_strict()
 
     def violation(
@@ -236,11 +174,10 @@ class Monitor:
 
     def _keep(self, record: Record) -> None:
         """If the trace fails, checks, containment, logs and alerts go on without it."""
-        writer = self.open("other")
         try:
             if self._keeps:
-                writer.keep(record)
-                self._mention_deletion(writer)
+                self.writer.keep(record)
+                self._mention_deletion(self.writer)
         except Exception as error:
             self._keeps = False
             self.broke("the keeping of findings in the trace", error, [])
@@ -265,8 +202,7 @@ class Monitor:
         if violation.action != "reported":
             self.add(f"actions/{violation.action}")
         if violation.severity == "stall":
-            writer = self.open("other")
-            writer.counts[writer.counter(health.STALL)] = violation.time
+            self.set(health.STALL, violation.time)
         self._keep(violation)
         self._tell([self._announcer.announce, *self.listeners], violation)
         if violation.severity != "hazard":
@@ -280,56 +216,20 @@ class Monitor:
                 self.broke("an announcement", error, [])
 
     def flush(self) -> None:
-        """Wait, briefly, for logs and alerts on their way. For a process that is about to end."""
-        self.audit()
+        """Waits, briefly, for logs and alerts on their way."""
         try:
-            if self._writer is not None:
-                self._mention_deletion(self._writer)
-                self._writer.restore()
+            self._mention_deletion(self.writer)
+            self.writer.restore()
             for flush in (self._announcer.flush, *self.flushers):
                 flush(_FLUSH_SECONDS)
-        except Exception as error:  # the engine's own shutdown comes next
+        except Exception as error:
             self.broke("the last flush", error, [])
 
-    def outlive_children(self, *, is_first: bool) -> None:
-        """As it exits, a run's first process closes the traces of those that were killed.
-
-        Under `strict`, each takes on the run's verdict: a server whose engine core has stopped
-        shuts down in order, and would exit with 0."""
-        pid = os.getpid()
-
-        def at_exit() -> None:
-            folder = self.settings.directory / self.run
-            if os.getpid() != pid or not folder.is_dir():
-                return
-            if is_first:
-                remains.close_all(folder)
-            for run in reader.read(folder) if self.settings.mode is Mode.STRICT else ():
-                is_sound = all(each.severity == "hazard" for each in run.violations)
-                if not (is_sound and run.is_fully_checked):
-                    self._stop_if_strict()
-
-        atexit.register(at_exit)
-        multiprocessing.util.Finalize(None, at_exit, exitpriority=-1)
+    def close(self) -> None:
+        self.flush()
+        self.writer.close()
 
     def _stop_if_strict(self) -> None:
-        if self.settings.mode is not Mode.STRICT:
-            return
-        with self._stopping:
-            if self._is_stopping:  # closing has itself run into something
-                return
+        if self.settings.mode is Mode.STRICT and not self._is_stopping:
             self._is_stopping = True
-            # An exception would be caught by the engine, and cannot reach a thread that is stuck.
-            try:
-                self.close()
-                self.log.error("infersan: stopping, because INFERSAN=strict")
-                for stream in (sys.stdout, sys.stderr):
-                    stream.flush()
-            finally:
-                os._exit(STRICT_EXIT_CODE)
-
-    def close(self) -> None:
-        """Ends the trace, for a process that is about to end."""
-        self.flush()
-        if self._writer is not None:
-            self._writer.close()
+            self.stop()

@@ -1,110 +1,120 @@
-"""Follows one worker: records what it runs, checks it, and prepares its verdicts."""
+"""Follows one worker: records what it runs, checks it, and passes its findings to the scheduler."""
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, get_args
 
 from infersan import ids
-from infersan.checker.duties import Occasions
+from infersan.checker import workers
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import worker_violation_id
 from infersan.checker.rules import Rules
-from infersan.events import Finding, RankReport, RequestId, StepHeader, WorkerSchedule
-from infersan.records import Aside, Forward, RunKind
+from infersan.checker.sightings import Sightings
+from infersan.events import Finding, Ran, RanAside, Relayed, RequestId, StepHeader, WorkerSchedule
+from infersan.events.channel import CALM
+from infersan.events.device import Sighting
+from infersan.events.graphs import Moved
+from infersan.events.process import Found, NewWorker
+from infersan.records import Aside, Forward, RunKind, Violation
+from infersan.trace.duties import DECODED, WORKED
+
+if TYPE_CHECKING:
+    from infersan.checker.scheduler import Scheduler
 
 _STEPS_KEPT = 256
+_UNCLAIMED_SECONDS = 5.0
 _Past = tuple[int, Sequence[RequestId], Sequence[int]]  # a step, its rows and their starts
 
 
 class Rank:
     """A worker never acts on a finding: a rank that acted alone would hang the others."""
 
+    urgency = CALM
+
     def __init__(
-        self, monitor: Monitor, rank: int, engine: int, without: Collection[str] = ()
+        self,
+        monitor: Monitor,
+        new: NewWorker,
+        mail: Callable[[list[Finding]], None],
+        scheduler_of: "Callable[[str], Scheduler | None]",
     ) -> None:
-        self.kind: RunKind = "warmup"  # of what the model is being run for; the hooks set it
-        self._monitor = monitor
-        self._without = without
+        """`mail` hands findings to the worker, for a scheduler in another process."""
+        self.number = new.rank
+        self._monitor, self._new = monitor, new
+        self._mail, self._scheduler_of = mail, scheduler_of
         self._open()
-        self.number = rank
-        self._engine = engine
-        self._stamp: StepHeader | None = None
+        self._header: StepHeader | None = None
         self._names: dict[RequestId, str] = {}
         self._named: set[tuple[RequestId, str]] = set()
-        self._history: deque[_Past] | None = None
-        self._rows: Sequence[RequestId] = ()
+        self._history: deque[_Past] = deque(maxlen=_STEPS_KEPT)
         self._finished: deque[tuple[RequestId, str]] = deque(maxlen=4 * _STEPS_KEPT)
-        self._late: deque[Finding] = deque(maxlen=_STEPS_KEPT)
-        # The first verdict is sent even if empty: it tells the scheduler that we are here.
-        self._verdict: RankReport | None = RankReport(rank)
+        self._last_found: set[str] = set()
+        self._unclaimed: list[tuple[float, Violation]] = []  # mailed, and on no output yet
 
     def _open(self) -> None:
-        self._writer = self._monitor.open("worker")
-        self._rules = Rules(self._monitor, self._writer, self._without)
-        self._occasions = Occasions(self._writer)
+        self._writer = writer = self._monitor.writer
+        self._rules = Rules(self._monitor, writer, self._new.without)
+        self._sightings = Sightings(self._rules)
+        self._worked, self._decoded = writer.counter(WORKED), writer.counter(DECODED)
         self._slots: dict[tuple[RunKind, str], int] = {}
-
-    def ordered(self, orders: WorkerSchedule) -> None:
-        header, rows, starts = orders.header, orders.running, orders.starts
-        if self._stamp is None and header.sender.run != self._monitor.run:
-            self._monitor.join(header.sender.run)
-            self._open()
-        self._stamp = header
-        if self._occasions.are_wanted:
-            self._occasions.count(orders)
-        if orders.finished or orders.new_requests or header.names:
-            self._turn_over(orders)
-            rows = [*rows, *(each.request for each in orders.new_requests)]
-            starts = [*starts, *(each.start for each in orders.new_requests)]
-        if self._history is not None:
-            # Steps share their rows: what is kept this long has left the caches when it is freed.
-            if rows != self._rows:
-                self._rows = rows
-            self._history.append((header.step, self._rows, starts))
-        self._rules.check(orders)
-
-    def _turn_over(self, orders: WorkerSchedule) -> None:
-        for request in orders.finished:
-            name = self._names.pop(request, None)
-            if self._history is not None and name:
-                if (short := ids.shorten(request)) != request:  # it is kept long after its end
-                    self._rename(request, short)
-                self._finished.append((short, name))
-        if orders.header.names:
-            self._names.update(orders.header.names)
-        if self._named:
-            over = {*orders.finished, *(new_request.request for new_request in orders.new_requests)}
-            self._named = {entry for entry in self._named if entry[0] not in over}
-
-    def _rename(self, old: RequestId, new: RequestId) -> None:
-        assert self._history is not None
-        for index, (step, rows, starts) in enumerate(self._history.copy()):
-            if old in rows:
-                self._history[index] = step, [new if row == old else row for row in rows], starts
-
-    def keep_history(self) -> None:
-        """For the two methods below, which another thread calls about a step that may be over."""
-        self._history = deque(maxlen=_STEPS_KEPT)
-
-    def names_in(self, step: int) -> list[str]:
-        requests = (request for _, rows, _ in self._since(step)[:1] for request in rows)
-        names = dict(self._finished.copy()) | self._names.copy()
-        return [names.get(request, request) for request in requests]
-
-    def found_late(self, finding: Finding) -> None:
-        """It reaches the scheduler with the next output."""
-        finding.starts = self.starts_since(finding.step)
-        finding.requests = list(finding.starts)
-        if self._stamp and self._stamp.sender.relayed:
-            self._late.append(finding)
 
     @property
     def rules(self) -> list[str]:
         return self._rules.names
 
-    @property
-    def has_late_findings(self) -> bool:
-        return bool(self._late)
+    def handlers(self) -> Mapping[type, Callable[[Any], object]]:
+        return {
+            WorkerSchedule: self.ordered,
+            Ran: self._ran,
+            RanAside: self._ran_aside,
+            Moved: lambda moved: self.otherwise(moved, moved.since),
+            Relayed: lambda _: self._unclaimed.clear(),
+            Found: self._found,
+            **dict.fromkeys(get_args(Sighting), self._seen),
+        }
+
+    def ordered(self, schedule: WorkerSchedule) -> None:
+        header, rows, starts = schedule.header, schedule.running, schedule.starts
+        if self._header is None:
+            self._scheduler_of(header.sender.replica)
+            if header.sender.run != self._monitor.run:
+                self._monitor.join(header.sender.run)
+                self._open()
+        self._header = header
+        self._count(schedule)
+        if schedule.finished or schedule.new_requests or header.names:
+            self._turn_over(schedule)
+            rows = [*rows, *(each.request for each in schedule.new_requests)]
+            starts = [*starts, *(each.start for each in schedule.new_requests)]
+        if self._history and rows == self._history[-1][1]:
+            rows = self._history[-1][1]  # one copy of the ids
+        self._history.append((header.step, rows, starts))
+        self._rules.check(schedule)
+
+    def _count(self, schedule: WorkerSchedule) -> None:
+        """The occasions for a check, apart from the hooks that are to make it."""
+        tokens, drafts = sum(schedule.counts.values()), sum(map(len, schedule.drafts.values()))
+        is_decode = not schedule.new_requests and 0 < tokens == len(schedule.counts) + drafts
+        self._writer.counts[self._worked] += tokens > 0
+        self._writer.counts[self._decoded] += is_decode
+
+    def _turn_over(self, schedule: WorkerSchedule) -> None:
+        for request in schedule.finished:
+            if name := self._names.pop(request, None):
+                if (short := ids.shorten(request)) != request:  # it is kept long after its end
+                    self._rename(request, short)
+                self._finished.append((short, name))
+        if schedule.header.names:
+            self._names.update(schedule.header.names)
+        if self._named:
+            over = {*schedule.finished, *(each.request for each in schedule.new_requests)}
+            self._named = {entry for entry in self._named if entry[0] not in over}
+
+    def _rename(self, old: RequestId, new: RequestId) -> None:
+        for index, (step, rows, starts) in enumerate(self._history.copy()):
+            if old in rows:
+                self._history[index] = step, [new if row == old else row for row in rows], starts
 
     def starts_since(self, step: int) -> dict[RequestId, int]:
         """Where each request was when it first ran in that step or a later one."""
@@ -114,93 +124,92 @@ class Rank:
         return starts
 
     def _since(self, step: int) -> list[_Past]:
-        history = self._history.copy() if self._history else ()
-        return [past for past in history if past[0] >= step]
+        return [past for past in self._history if past[0] >= step]
 
-    def check(self, event: object, since: int = 0) -> None:
-        """Judge something that the live step did. `since` is an earlier step that it may touch."""
-        for finding in self._rules.check(event):
-            assert self._stamp is not None
-            if 0 < since < self._stamp.step and self._stamp.sender.relayed:
-                finding.step, finding.ranks = since, [self.number]
-                self.found_late(finding)
-            elif self._report(finding, self._stamp):
-                self._news().findings.append(finding)
-
-    def judge(self, events: Iterable[object], header: StepHeader) -> list[Finding]:
-        """For a step that has ended, on any thread. Returns what its verdict is to carry.
-
-        The scheduler records these: only it can tell whether another rule has named the fault.
-        """
-        findings = [finding for event in events for finding in self._rules.check(event)]
-        for finding in findings:
+    def otherwise(self, event: object, since: int = 0) -> None:
+        """Judges something that the live step did. `since` is an earlier step that it may touch."""
+        header = self._header
+        for finding in self._rules.check(event) if header else ():
+            assert header is not None
             finding.ranks = [self.number]
-            if not header.sender.relayed:
+            if 0 < since < header.step and header.sender.relayed:
+                finding.step = since
+                self._found_late(finding)
+            else:
+                finding.step = header.step
                 self._report(finding, header)
-        return findings if header.sender.relayed else []
 
-    def ran(
-        self,
-        path: str,
-        rows: int,
-        tokens: int,
-        padded_rows: int,
-        padded_tokens: int,
-        key: str = "",
-        reason: str = "",
-    ) -> None:
-        kind, writer = self.kind, self._writer
+    def _seen(self, sighting: Sighting) -> None:
+        """Only where the scheduler cannot be told, since it would judge this better."""
+        for finding in self._sightings.judge([sighting], self.number) if self._header else ():
+            assert self._header is not None
+            finding.step = sighting.look.step
+            self._report(finding, self._header)
+
+    def _found(self, found: Found) -> None:
+        finding = found.finding
+        requests = [r for _, rows, _ in self._since(finding.step)[:1] for r in rows]
+        known = dict(self._finished) | self._names
+        names = [known.get(request, request) for request in requests] if finding.step else []
+        if found.announce == "for new requests":  # a rank may go on being wrong
+            is_repeat, self._last_found = bool(names) and {*names} <= self._last_found, {*names}
+            found.announce, finding.recorded = "" if is_repeat else "always", not is_repeat
+        workers.announce(self._monitor, found, names)
+        if found.contain:
+            self._found_late(finding)
+
+    def _found_late(self, finding: Finding) -> None:
+        finding.starts = self.starts_since(finding.step)
+        finding.requests = list(finding.starts)
+        if self._header and self._header.sender.relayed:
+            self._pass_on(finding, self._header)
+
+    def _report(self, finding: Finding, header: StepHeader) -> None:
+        sender, violation = header.sender, None
+        named = {(request, finding.invariant) for request in finding.requests}
+        if not (named and named <= self._named):
+            self._named |= named
+            finding.recorded = True
+            # Written here and now, in case the fault goes on to crash or hang the step.
+            identifier = worker_violation_id(sender.replica, finding.step, finding.invariant)
+            names = [self._names.get(request, request) for request in finding.requests]
+            violation = self._monitor.violation(identifier, sender.engine, 0, finding, names)
+            (self._monitor.keep if sender.relayed else self._monitor.announce)(violation)
+        if sender.relayed and self._pass_on(finding, header) and violation:
+            self._unclaimed.append((time.monotonic(), violation))
+
+    def _pass_on(self, finding: Finding, header: StepHeader) -> bool:
+        """Returns whether it has yet to be taken."""
+        if scheduler := self._scheduler_of(header.sender.replica):
+            scheduler.replica.hear(finding)
+        else:
+            self._mail([finding])
+        return scheduler is None
+
+    def tick(self) -> None:
+        if self._unclaimed and time.monotonic() > self._unclaimed[0][0] + _UNCLAIMED_SECONDS:
+            self.end()
+
+    def end(self) -> None:
+        """No output may come to carry a finding: its step was the last, or has hung or crashed."""
+        while self._unclaimed:
+            self._monitor.announce(self._unclaimed.pop(0)[1], shared=True)
+
+    def _ran(self, ran: Ran) -> None:
+        kind, path, writer = ran.kind, ran.path, self._writer
         slot = self._slots.get((kind, path))
         if slot is None:
             name = f"paths/{path}" if kind == "live" else f"runs/{kind}"
             slot = self._slots[kind, path] = writer.counter(name)
         writer.counts[slot] += 1
-        step = self._stamp.step if self._stamp and kind == "live" else 0
+        step = self._header.step if self._header and kind == "live" else 0
         writer.write(
-            Forward(self._engine, step, time.time_ns(), self.number, kind,
-                    path, rows, tokens, padded_rows, padded_tokens, key, reason)
+            Forward(self._new.engine, step, self._monitor.now, self.number, kind, path,
+                    ran.rows, ran.tokens, ran.padded_rows, ran.padded_tokens, ran.key, ran.reason)
         )  # fmt: skip
 
-    def ran_aside(self, role: str, replays: int) -> None:
-        if self._stamp and self.kind != "capture":
-            writer = self._writer
-            writer.counts[writer.counter(f"paths/{role}-{'graph' if replays else 'eager'}")] += 1
-            step = self._stamp.step
-            writer.write(Aside(self._engine, step, time.time_ns(), self.number, role, replays))
-
-    def can_shadow(self, ranks: int) -> None:
-        self._news().shadows = ranks
-
-    def loaded_adapter(self, adapter: int, digest: int) -> None:
-        self._news().adapters[adapter] = digest
-
-    def take_verdict(self, *, even_empty: bool = False) -> RankReport | None:
-        while self._late:
-            self._news().findings.append(self._late.popleft())
-        verdict, self._verdict = self._news() if even_empty else self._verdict, None
-        return verdict
-
-    def _news(self) -> RankReport:
-        if self._verdict is None:
-            self._verdict = RankReport(self.number)
-        return self._verdict
-
-    def _report(self, finding: Finding, header: StepHeader) -> bool:
-        """Returns whether the scheduler can be told."""
-        finding.ranks = [self.number]
-        named = {(request, finding.invariant) for request in finding.requests}
-        if named and named <= self._named:
-            return header.sender.relayed
-        self._named = self._named | named
-        finding.recorded = True
-        # Written here and now, in case the fault goes on to crash or hang the step.
-        identifier = worker_violation_id(header.sender.replica, header.step, finding.invariant)
-        names = [self._names.get(request, request) for request in finding.requests]
-        violation = self._monitor.violation(
-            identifier, header.sender.engine, header.step, finding, names
-        )
-        if header.sender.relayed:
-            self._monitor.keep(violation)
-        else:
-            self._monitor.announce(violation)
-        return header.sender.relayed
+    def _ran_aside(self, ran: RanAside) -> None:
+        if self._header:
+            self._monitor.add(f"paths/{ran.role}-{'graph' if ran.replays else 'eager'}")
+            when = self._header.step, self._monitor.now
+            self._writer.write(Aside(self._new.engine, *when, self.number, ran.role, ran.replays))

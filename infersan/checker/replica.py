@@ -1,155 +1,173 @@
-"""Follows one scheduler: keeps its books, records its steps and runs its rules."""
+"""Follows one scheduler: keeps its shadow state, records its steps and runs its rules."""
 
-import os
-from collections.abc import Callable, Collection, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 
 from infersan.catalog import DEVICE_RULES
-from infersan.checker.containment import Actions
-from infersan.checker.graphs import GraphPolicy
 from infersan.checker.monitor import Monitor
-from infersan.checker.response import Response
+from infersan.checker.response import Response, worker_violation_id
 from infersan.checker.rules import Rules
+from infersan.checker.sightings import Sightings
 from infersan.checker.steps import StepRecorder
-from infersan.events import (
-    Batch,
-    CacheLayout,
-    Finding,
-    Identity,
-    RankReport,
-    RequestId,
-    Schedule,
-    StepHeader,
-    Touched,
-)
+from infersan.events import CacheLayout, Finding, Identity, RequestId, Schedule
+from infersan.events.actions import Actions
+from infersan.events.channel import CALM, HAS_FINDINGS, SEES_OUTPUT
 from infersan.events.collectives import Fingerprints
-from infersan.invariants.shadow.facts import Altered, Dispatched, Notes
+from infersan.events.reports import RankReport
+from infersan.invariants.shadow.facts import Altered, Dispatched
 from infersan.invariants.shadow.ledger import Ledger
-from infersan.settings import Mode
 from infersan.trace.writer import NullWriter
+
+Output = tuple[RequestId, list[int], int | None]
+_STEPS_KEPT = 64
+_LASTING = ("graph.addresses", "graph.shadow")
 
 
 class Replica:
-    """The hooks call `dispatch` for each step. Then, in step order, `sampled` and `delivered`."""
+    """`dispatch` is called for each step. Then, in step order, `sampled` and `delivered`.
+
+    Under `contain`, a corruption is held until the scheduler waits at a gate. If its step's output
+    comes first, it is reported at once and contained late.
+    """
 
     def __init__(
         self,
         monitor: Monitor,
-        engine: int,
+        identity: Identity,
         layout: CacheLayout,
         actions: Actions,
         *,
-        relayed: bool,
         without: Iterable[str] = (),
         leads: bool = True,
-        workers: int = 1,
+        after: int = 0,
     ) -> None:
         """Where each rank has a scheduler, the one that `leads` records the steps for all.
 
-        `workers` is how many are to answer the first step that has tokens.
+        The first `after` steps were not seen.
         """
-        writer = monitor.open("engine core")
-        self.identity = Identity(monitor.run, os.urandom(4).hex(), engine, relayed)
-        self.ledger = Ledger(layout)
+        writer = monitor.writer
+        self.identity, self.engine = identity, identity.engine
+        self.ledger = Ledger(layout, after=after)
         self.rules = Rules(monitor, writer, without)
-        self.response = Response(monitor, self.ledger, actions, self.identity)
-        self.recorder = StepRecorder(writer if leads else NullWriter(), engine, self.ledger)
-        self.engine = engine
-        self.on_verdicts: Callable[[list[RankReport], Dispatched], None] | None = None
+        self.response = Response(monitor, self.ledger, actions, identity)
+        self.recorder = StepRecorder(writer if leads else NullWriter(), self.engine, self.ledger)
+        self.on_reports: Callable[[list[RankReport], Dispatched], None] | None = None
+        self.on_gate: Callable[[], None] | None = None
         self.last: Dispatched | None = None
-        self.touched: Touched = ""  # the workers are told with the next step
-        self._monitor = monitor
+        self._monitor, self._actions = monitor, actions
         self._counts = writer.counts
         self._steps = writer.counter("steps" if leads else "steps/followed")
-        self._per_row = self.rules.routine["row"]
+        self._sightings = Sightings(self.rules)
+        self._held: list[tuple[Finding, Dispatched]] = []
+        self._heard: list[Finding] = []  # of workers
         self._after_delivery: list[Finding] = []
-        settings = monitor.settings
-        contains = settings.mode is Mode.CONTAIN
-        self._graphs = GraphPolicy(settings.deep, contains=contains, workers=workers)
-        self._marks_steps = self._graphs.is_active
-        self._awaits_workers = True
-        self._workers, self._heard = workers, set[int]()
-        self._worker_rules = ["step.inputs"]
-        if any(group.kind == "recurrent" for group in layout.groups):
-            self._worker_rules.append("state.continuity")
+        self._past: deque[tuple[int, list[RequestId], list[int]]] = deque(maxlen=_STEPS_KEPT)
+        self._has_states = any(group.kind == "recurrent" for group in layout.groups)
+        self._needs_output = 0  # the last step that cannot be judged without it
+        if after:  # the weights may have changed since the workers sampled them
+            self.ledger.weights_epoch = 1
 
-    def dispatch(self, schedule: Schedule) -> StepHeader:
+    @property
+    def urgency(self) -> int:
+        if self._held or self._heard or self._after_delivery or self.response.overdue:
+            return HAS_FINDINGS
+        in_flight = self.ledger.in_flight
+        return SEES_OUTPUT if in_flight and in_flight[0].step <= self._needs_output else CALM
+
+    def weights_changed(self) -> None:
+        self.ledger.weights_epoch = self.ledger.step + 1
+
+    def dispatch(self, schedule: Schedule) -> Dispatched:
         self.last = step = self.ledger.dispatch(schedule)
+        step.time = self._monitor.now
         self.recorder.record(step)
-        if rows := len(step.counts):
-            counts = self._counts
-            counts[self._steps] += 1
-            for slot in self._per_row:
-                counts[slot] += rows
-        header = StepHeader(self.identity, step.step)
+        counts, routine = self._counts, self.rules.routine
+        counts[self._steps] += bool(schedule.counts)
+        for slot in routine["row"]:
+            counts[slot] += len(step.counts)
+        if step.drafts or self._has_states or not _is_plain(step):
+            self._needs_output = step.step
         if notes := step.notes:
-            for slot in self.rules.routine["table change"]:
-                self._counts[slot] += len(notes.appended) + len(notes.released)
-            if schedule.batch_update:
-                self._reshuffled(notes, schedule.batch_update.finished, header)
+            for slot in routine["table change"]:
+                counts[slot] += len(notes.appended) + len(notes.released)
+            for slot in routine["request served"]:
+                counts[slot] += len(notes.admitted)
+            if schedule.batch_update and self.response.escaping:
+                self.response.count_escapes({}, schedule.batch_update.finished)
             if notes.facts:
                 self._judge(notes.facts, step)
-        if self.touched:
-            header.touched, self.touched = self.touched, ""
-        if self._marks_steps:
-            self._graphs.mark(header)
-            self._marks_steps = self._graphs.is_active
-        return header
+        return step
+
+    def hear(self, finding: Finding) -> None:
+        """Of a worker. It is judged with its step's output, unless it comes after that."""
+        self._heard.append(finding)
+
+    def act(self) -> None:
+        """Deals with what has been waiting for a gate."""
+        if not self.response.must_wait:
+            self.response.catch_up()
+            self._release(self.ledger.step)
+
+    def give_up_waiting(self) -> None:
+        """The engine has ended or is stuck, so that no gate and no output may come."""
+        with self.response.at_once():
+            self._release(self.ledger.step)
+            for step in self.ledger.in_flight:
+                self._judge([], step, self._merged(step))
+
+    def end(self) -> None:
+        self.give_up_waiting()
+        self.response.count_escapes({}, [*self.response.escaping])
+        self.recorder.flush()
 
     def sampled(
         self,
-        header: StepHeader,
+        number: int,
         requests: list[RequestId],
         tokens: list[list[int]],
-        verdicts: list[RankReport] | None,
+        reports: list[RankReport] | None,
     ) -> None:
-        """Call before the engine acts on the output: this is the last moment to withhold it."""
+        """The engine has yet to act on the output: this is the last moment to withhold it."""
         ledger = self.ledger
-        while (step := ledger.in_flight[0]).step < header.step:  # the engine discarded its output
+        if not ledger.in_flight or number < ledger.in_flight[0].step:  # from before a restart
+            return
+        while (step := ledger.in_flight[0]).step < number:  # the engine discarded its output
             ledger.commit(step, [], [])
             ledger.retire()
-        if verdicts or self._awaits_workers:
-            heard = self._hear(verdicts or [], step)
-            self._judge(ledger.commit(step, requests, tokens), step, heard)
-        elif facts := ledger.commit(step, requests, tokens):
-            self._judge(facts, step)
+        with self.response.at_once():
+            heard = self._read(reports, step) if reports else []
+            self._release(number)
+            heard += self._merged(step) if self._heard else ()
+            if (facts := ledger.commit(step, requests, tokens)) or heard:
+                self._judge(facts, step, heard)
 
-    def delivered(self, outputs: Collection[Batch]) -> None:
-        """Call with what the engine is about to send to its clients."""
-        ledger = self.ledger
-        step = ledger.in_flight[0]
-        requests, tokens = [], []
-        for batch in outputs:
-            for output in batch.outputs:
-                requests.append(output.request_id)
-                tokens += output.new_token_ids
-        if (
-            tokens != step.sampled
-            or requests != step.rows.requests
-            or (step.drafts and _lengths(outputs) != step.lengths)
-            or (step.notes and step.notes.orphans)
-        ):
-            self._compare_deliveries(outputs, step)
-        while self._after_delivery:
-            self.response.handle(self._after_delivery.pop(0), step)
+    def delivered(self, number: int, outputs: Sequence[Output], *, are_known: bool = True) -> None:
+        """Call with what the engine is about to send to its clients. The sampled tokens must be
+        known for the two to be compared."""
+        ledger, response = self.ledger, self.response
+        if not ledger.in_flight or (step := ledger.in_flight[0]).step != number:
+            return
+        with response.at_once():
+            self._release(number)
+            if response.escaping:
+                ended = [request for request, _, reason in outputs if reason is not None]
+                response.count_escapes({request: len(sent) for request, sent, _ in outputs}, ended)
+            if are_known:
+                self._compare(outputs, step)
+            while self._after_delivery:
+                response.handle(self._after_delivery.pop(0), step)
+        self._past.append((number, step.rows.requests, step.starts))
         ledger.retire()
 
-    def _compare_deliveries(self, outputs: Collection[Batch], step: Dispatched) -> None:
-        sampled = step.sampled_by_request()
-        for output in (output for batch in outputs for output in batch.outputs):
-            request, sent = output.request_id, output.new_token_ids
+    def _compare(self, outputs: Sequence[Output], step: Dispatched) -> None:
+        sampled, ledger = step.sampled_by_request(), self.ledger
+        for request, sent, reason in outputs:
             if sent and sent != (own := sampled.get(request, [])):
-                sequence = self.ledger.live.get(request) or step.rows.by_request().get(request)
-                name = sequence.name if sequence else request
-                stopped = output.finish_reason is not None
-                fact = Altered(request, name, request in step.drafts, own, sent, stopped)
-                self._judge([fact], step)
-
-    def _reshuffled(self, notes: Notes, finished: Iterable[RequestId], header: StepHeader) -> None:
-        header.names = {sequence.request: sequence.name for sequence in notes.admitted}
-        for slot in self.rules.routine["request served"]:
-            self._counts[slot] += len(notes.admitted)
-        if self.response.escaping:
-            self.response.count_escapes({}, finished)
+                sequence = ledger.live.get(request) or step.rows.by_request().get(request)
+                if sequence or not self._monitor.restarts:
+                    name, is_last = sequence.name if sequence else request, reason is not None
+                    fact = Altered(request, name, request in step.drafts, own, sent, is_last)
+                    self._judge([fact], step)
 
     def _judge(self, facts: list[object], step: Dispatched, heard: Iterable[Finding] = ()) -> None:
         # All are judged before any is acted on, so that one fault is not told as several.
@@ -159,52 +177,103 @@ class Replica:
             self.recorder.flush()
             if finding.spares_output:
                 self._after_delivery.append(finding)
+            elif self.response.must_wait:
+                self._held.append((finding, step))
             else:
                 self.response.handle(finding, step)
 
-    def _hear(self, verdicts: list[RankReport], step: Dispatched) -> list[Finding]:
+    def _release(self, until: int) -> None:
+        """Handles what was held for the steps up to this one, and the workers' late findings."""
+        while self._held and self._held[0][1].step <= until:
+            self.response.handle(*self._held.pop(0))
+        if self.on_gate:
+            self.on_gate()
+        if not (self._heard and self.last):
+            return
+        heard, self._heard = self._heard, []
+        ended = self._past[-1][0] if self._past else 0
+        late: dict[tuple[str, int], Finding] = {}
+        for finding in heard:
+            if finding.starts is None and finding.step <= ended and finding.recorded:
+                _merge(late, (finding.invariant, finding.step), finding)
+            elif finding.starts is None or finding.step > self.last.step:
+                self._heard.append(finding)
+            else:
+                self._avoid_graphs(finding)
+                self.response.handle_late(finding, self.last)
+        for finding in late.values():
+            self._handle_late(finding, self.last)
+
+    def _handle_late(self, finding: Finding, last: Dispatched) -> None:
+        """A worker's checker was slower than the step, whose output has left."""
+        identity = self.identity.replica, finding.step, finding.invariant
+        finding.identifier = worker_violation_id(*identity)
+        if finding.severity != "corruption":
+            self.response.handle(finding, last)
+            return
+        past = (zip(*its, strict=True) for number, *its in self._past if number == finding.step)
+        starts = dict(next(past, ()))
+        finding.starts = {request: starts.get(request, 0) for request in finding.requests}
+        finding.recorded = False  # which in a late finding would mean announced
+        self._avoid_graphs(finding)
+        self.response.handle_late(finding, last)
+
+    def _merged(self, step: Dispatched) -> list[Finding]:
         """Ranks that break a rule in the same step make one finding."""
-        if self._awaits_workers:
-            self._call_roll(verdicts, step)
-        merged: dict[str, Finding] = {}
-        changes = [change for verdict in verdicts for change in verdict.memory]
-        facts = [fact for change in changes for fact in self.ledger.memory_changed(change)]
-        for verdict in verdicts:
-            self._graphs.hear(verdict)
-            self._marks_steps = self._graphs.is_active
-            if verdict.states:
-                self.ledger.states[verdict.rank] = verdict.states
-            for adapter, digest in verdict.adapters.items():
-                self.ledger.adapters.setdefault(adapter, {})[verdict.rank] = digest
-            for finding in verdict.findings:
-                if finding.starts is not None:
-                    self.response.handle_late(finding, step)
-                    continue
-                first = merged.setdefault(finding.invariant, finding)
-                first.requests = list(dict.fromkeys(first.requests + finding.requests))
-                first.spoiled = list({*first.spoiled, *finding.spoiled})
-                first.ranks = sorted({*first.ranks, verdict.rank})
-                first.taints |= finding.taints
-                first.recorded |= finding.recorded
-        if self.on_verdicts:
-            self.on_verdicts(verdicts, step)
-        sketches = {verdict.rank: verdict.sketches for verdict in verdicts if verdict.sketches}
-        disagreements = (
-            self.rules.check(Fingerprints(sketches, step.rows.requests)) if sketches else []
-        )
-        outdated = [finding for fact in facts for finding in self.rules.check(fact)]
-        return [*outdated, *merged.values(), *disagreements]
+        merged: dict[tuple[str, int], Finding] = {}
+        heard, self._heard = self._heard, []
+        for finding in heard:
+            if finding.starts is None and finding.step <= step.step:
+                finding.step = 0
+                _merge(merged, (finding.invariant, 0), finding)
+            else:
+                self._heard.append(finding)
+        for finding in merged.values():
+            self._avoid_graphs(finding)
+        return [*merged.values()]
 
-    def _call_roll(self, verdicts: list[RankReport], step: Dispatched) -> None:
-        """A node may lack infersan, or have it switched off."""
-        self._heard.update(verdict.rank for verdict in verdicts)
-        heard = len(self._heard)
-        self._awaits_workers = heard < self._workers and not step.counts
-        if heard < self._workers and step.counts:
-            reason = f"the hooks of only {heard} of {self._workers} workers answered"
-            note = self._monitor.missed if self.identity.relayed else self._monitor.not_covered
-            note(self._worker_rules, reason if heard else "no worker's hooks answered")
+    def _avoid_graphs(self, finding: Finding) -> None:
+        """Or the recomputation would meet the same graph."""
+        if self.response.contains and finding.invariant in _LASTING:
+            self._actions.soon("avoid_graphs", None)
+            finding.details.append("fallback: this replica runs without graphs until it restarts")
+        elif self.response.contains and finding.invariant == "graph.batch":
+            self._actions.soon("avoid_graphs", finding.requests)
+
+    def _read(self, reports: list[RankReport], step: Dispatched) -> list[Finding]:
+        """Returns the findings that no one rank has."""
+        ledger = self.ledger
+        changes = [change for report in reports for change in report.memory]
+        facts = [fact for change in changes for fact in ledger.memory_changed(change)]
+        for report in reports:
+            if report.states:
+                ledger.states[report.rank] = report.states
+            for adapter, digest in report.adapters.items():
+                ledger.adapters.setdefault(adapter, {})[report.rank] = digest
+            for finding in report.findings:
+                finding.ranks = finding.ranks or [report.rank]
+            self._heard += [*report.findings, *self._sightings.judge(report.seen, report.rank)]
+        if self.on_reports:
+            self.on_reports(reports, step)
+        sketches = {report.rank: report.sketches for report in reports if report.sketches}
+        facts += [Fingerprints(sketches, step.rows.requests)] if sketches else []
+        return [finding for fact in facts for finding in self.rules.check(fact)]
 
 
-def _lengths(outputs: Collection[Batch]) -> list[int]:
-    return [len(output.new_token_ids) for batch in outputs for output in batch.outputs]
+def _is_plain(step: Dispatched) -> bool:
+    """Whether one token for each row is all that there is to know of its output."""
+    if not step.notes:
+        return True
+    if any(sequence.origin.adapter for sequence in step.notes.admitted):
+        return False
+    rows = step.rows.sequences if step.notes.prefills else ()
+    return all(sequence.cursor >= sequence.known for sequence in rows)
+
+
+def _merge(merged: dict[tuple[str, int], Finding], key: tuple[str, int], finding: Finding) -> None:
+    first = merged.setdefault(key, finding)
+    first.requests = list(dict.fromkeys(first.requests + finding.requests))
+    first.spoiled = list({*first.spoiled, *finding.spoiled})
+    first.ranks = sorted({*first.ranks, *finding.ranks})
+    first.taints |= finding.taints
+    first.recorded |= finding.recorded

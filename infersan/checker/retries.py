@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from infersan.events import Finding, Origin, RequestId
+from infersan.events.actions import Retry
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
 
@@ -15,14 +16,6 @@ TRIES_PER_FAULT = 2
 FAILURES_PER_FAULT = 4  # with no recovery, after which its other requests are not tried
 MOST_WORK = 16  # that may be repeated for one request, in multiples of its length
 RECOVERY = 4  # steps since a recomputation, and positions past the fault
-
-
-class Retry(NamedTuple):
-    request: RequestId
-    # If not empty, it shares cached blocks from now on only with requests that have the same
-    # namespace and the same tokens. None of them loads from a connector.
-    namespace: str = ""
-    use_cache: bool = True
 
 
 @dataclass(eq=False)

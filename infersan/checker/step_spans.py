@@ -1,82 +1,49 @@
 """Times a sample of a replica's steps, and knows its requests' traces."""
 
-import math
 import random
-import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
-from time import time_ns
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from infersan.checker.replica import Replica
 from infersan.checker.steps import phase_of
-from infersan.checker.telemetry import Telemetry
-from infersan.events import Origin, RankReport, RequestId, Schedule, StepHeader
-from infersan.invariants.shadow.facts import Notes
+from infersan.events import Identity, Origin, Pending, RequestId, Schedule
+from infersan.invariants.shadow.facts import Dispatched, Notes
+
+if TYPE_CHECKING:
+    from infersan.checker.telemetry import Telemetry
 
 RECENT_REQUESTS = 1024
 
 
-def follow(telemetry: Telemetry, replica: Replica, queued: Callable[[], Iterable[Origin]]) -> None:
-    """Wraps the replica's methods, so that one without telemetry pays nothing.
+class StepSpans:
+    def __init__(self, telemetry: "Telemetry", origins: Mapping[RequestId, Origin]) -> None:
+        self.queued: Sequence[Pending] = ()  # whether or not a step has admitted them
+        self._telemetry, self._origins = telemetry, origins
+        self._timed: deque[tuple[int, int, dict[str, Any]]] = deque(maxlen=64)
+        # A late finding may name a request that has ended.
+        self._recent: deque[tuple[str, str]] = deque(maxlen=RECENT_REQUESTS)
+        telemetry.parents.append(self.parents)
 
-    `queued` gives the requests that the engine holds, whether or not a step has admitted them.
-    """
-    dispatch, sampled, alive = replica.dispatch, replica.sampled, weakref.ref(replica)
-    gap = _gaps(telemetry.config.share)
-    due = gap()
-    timed: deque[tuple[int, int, dict[str, Any]]] = deque()
-    # A late finding may name a request that has ended. Ids are hashed, since they may be long.
-    recent: deque[tuple[int, str]] = deque(maxlen=RECENT_REQUESTS)
+    def dispatched(self, schedule: Schedule, step: Dispatched, sender: Identity, now: int) -> None:
+        for admission in schedule.batch_update.admissions if schedule.batch_update else ():
+            self._recent.append((admission.origin.name, admission.origin.traceparent))
+        if step.counts and random.random() < self._telemetry.config.share:
+            facts = {
+                "run": sender.run,
+                "engine": sender.engine,
+                "step": step.step,
+                "phase": phase_of(step, step.notes or Notes()),
+                "rows": len(step.counts),
+                "tokens": sum(step.counts),
+            }
+            self._timed.append((step.step, now, facts))
 
-    def on_dispatch(schedule: Schedule) -> StepHeader:
-        nonlocal due
-        header = dispatch(schedule)
-        if schedule.batch_update:
-            for admission in schedule.batch_update.admissions:
-                recent.append((hash(admission.origin.name), admission.origin.traceparent))
-        if header.step >= due:
-            due = header.step + gap()
-            if (step := replica.last) and step.counts:
-                facts = {
-                    "run": header.sender.run,
-                    "engine": replica.engine,
-                    "step": step.step,
-                    "phase": phase_of(step, step.notes or Notes()),
-                    "rows": len(step.counts),
-                    "tokens": sum(step.counts),
-                }
-                timed.append((step.step, time_ns(), facts))
-        return header
+    def ended(self, step: int, now: int) -> None:
+        while self._timed and self._timed[0][0] <= step:
+            _, start, facts = self._timed.popleft()
+            self._telemetry.steps.append((start, now, facts))
 
-    def on_sampled(
-        header: StepHeader,
-        requests: list[RequestId],
-        tokens: list[list[int]],
-        verdicts: list[RankReport] | None,
-    ) -> None:
-        while timed and timed[0][0] <= header.step:
-            _, start, facts = timed.popleft()
-            telemetry.steps.append((start, time_ns(), facts))
-        sampled(header, requests, tokens, verdicts)
-
-    def parents(names: Collection[str]) -> dict[str, str]:
-        """The watchdog's thread calls this too, so it reads copies."""
-        if (owner := alive()) is None:
-            return {}
-        ended = dict(recent.copy())
-        found = {name: ended.get(hash(name), "") for name in names}
-        running = [sequence.origin for sequence in list(owner.ledger.live.values())]
-        found.update((o.name, o.traceparent) for o in (*queued(), *running) if o.name in found)
-        return {name: parent for name, parent in found.items() if parent}
-
-    replica.dispatch, replica.sampled = on_dispatch, on_sampled  # type: ignore[method-assign]
-    telemetry.parents.append(parents)
-
-
-def _gaps(share: float) -> Callable[[], float]:
-    """Steps until the next sampled one: the same as a coin for each step, and far cheaper."""
-    if share in (0, 1):
-        return lambda: 1 if share else math.inf
-    draw = random.Random().random  # the engine seeds the shared generator, and may rely on it
-    return lambda: 1 + math.log1p(-draw()) // math.log1p(-share)
+    def parents(self, names: Collection[str]) -> dict[str, str]:
+        current = (*self.queued, *list(self._origins.values()))
+        known = dict(self._recent.copy()) | {each.name: each.traceparent for each in current}
+        return {name: known[name] for name in names if known.get(name)}

@@ -43,7 +43,7 @@ class StepRecorder:
             run = self._open = Decodes(
                 self._engine, step.step, [], step.rows.serials, step.starts, []
             )
-        run.times.append(time_ns())
+        run.times.append(step.time)
         if notes:
             run.blocks.append((number, notes.appended))
         if number - run.step == _MOST_FOLDED - 1:
@@ -75,7 +75,7 @@ class StepRecorder:
             Step(
                 self._engine,
                 step.step,
-                time_ns(),
+                step.time,
                 phase_of(step, notes),
                 step.rows.serials,
                 step.starts,

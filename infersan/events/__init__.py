@@ -1,8 +1,7 @@
-"""What hooks tell the rules, in no engine's terms, and what the rules answer.
+"""What hooks tell the checker, in no engine's terms, and what the rules answer.
 
-Events live in memory only and may hold token ids. What is written down is in `records`.
-An event carries one step's arrays; hooks hand over the engine's own lists without copying,
-so a consumer copies what it keeps.
+An event is plain data, and may hold token ids. What is written down is in `records`. A hook encodes
+it at once, so it may be made of the engine's own lists.
 """
 
 from array import array
@@ -11,16 +10,16 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from infersan.records import Severity
+from infersan.records import RunKind, Severity
 
 if TYPE_CHECKING:
-    from infersan.events.collectives import Fingerprint
-    from infersan.events.transfers import TransferReport
+    Tokens: TypeAlias = array[int]
+else:
+    Tokens = array
 
 RequestId: TypeAlias = str  # the engine's id, which is not always the client's
 BlockId: TypeAlias = int
 Tables: TypeAlias = tuple[list[BlockId], ...]  # one list a cache group
-Tokens: TypeAlias = "array[int]"
 Growth: TypeAlias = tuple[int, int, list[BlockId]]
 Checkpoint: TypeAlias = tuple[int, BlockId]  # a state saved after this many of a step's tokens
 # A state is copied from a column, or from so many slots past it, to another column.
@@ -30,6 +29,10 @@ StateCopy: TypeAlias = tuple[int, int, int]
 Acceptance: TypeAlias = tuple[int, int, int]
 Touched: TypeAlias = Literal["", "weights", "memory"]  # `memory` is the weights and the cache
 Remedy: TypeAlias = Literal["recompute", "recompute-uncached", "fail"]
+
+
+class Event(Struct, tag=True, array_like=True, gc=False):
+    """Whatever a hook may send. Its name must be unique."""
 
 
 class CacheGroup(Struct, frozen=True):
@@ -64,7 +67,7 @@ class Adapter(Struct, frozen=True):
 
 
 class Origin(Struct):
-    """A request as the client sent it. One object serves all its stays in the batch."""
+    """A request as the client sent it. The checker keeps one object for all its admissions."""
 
     name: str
     salt: str | None
@@ -72,8 +75,9 @@ class Origin(Struct):
     mixes_embeddings: bool = False
     continues: bool = False  # the client may add input later, so its tokens may be rewritten
     recomputed: int = 0
-    history: "Tokens | None" = None  # its tokens as of its last preemption
+    history: Tokens | None = None  # its tokens as of its last preemption
     traceparent: str = ""  # the W3C header that it came with, unchecked
+    serial: int = 0  # tells it from an earlier request with the same id
 
 
 class Admission(Struct):
@@ -107,7 +111,7 @@ class BatchUpdate(Struct, gc=False):
     checkpoints: Mapping[int, Mapping[RequestId, Checkpoint]] = {}
 
 
-class Schedule(Struct, gc=False):
+class Schedule(Event):
     """One step as the workers receive it. `running`, `starts` and `appended` are parallel."""
 
     running: list[RequestId]
@@ -117,18 +121,22 @@ class Schedule(Struct, gc=False):
     drafts: Mapping[RequestId, list[int]]  # -1 where only the device knows the token
     journal: PoolJournal | None
     batch_update: BatchUpdate | None = None
+    step: int = 0
 
 
-class Output(Protocol):
-    """What a client is sent for a step. Read from the engine's own object, to spare a copy."""
+class Delivered(Event):
+    """What the clients are about to be sent for a step: requests, tokens and reasons to finish."""
 
-    request_id: RequestId
-    new_token_ids: list[int]
-    finish_reason: object  # None while the request goes on
+    step: int
+    outputs: list[tuple[RequestId, list[int], int | None]]
 
 
-class Batch(Protocol):
-    outputs: list[Output]
+class Gate(Event):
+    """The scheduler is between two calls, and can be made to act."""
+
+
+class WeightsChanged(Event):
+    """The engine's user has asked for new weights."""
 
 
 class Identity(Struct, array_like=True, frozen=True):
@@ -163,7 +171,7 @@ class NewRequest(Struct):
     state: Mapping[str, object] | None  # None when the worker is to use what it was told before
 
 
-class WorkerSchedule(Struct):
+class WorkerSchedule(Event):
     """A step as one worker received it; the fields are those of `Schedule`."""
 
     header: StepHeader
@@ -183,7 +191,7 @@ class Slot(Struct):
     state: Mapping[str, object]  # those keys of `NewRequest.state` that the host can see
 
 
-class Prepared(Struct):
+class Prepared(Event):
     """The batch that a worker built from its orders. The lists have one entry a row."""
 
     requests: list[RequestId]
@@ -191,13 +199,34 @@ class Prepared(Struct):
     counts: list[int]
     lengths: list[int]
     slots: list[int]  # where the worker keeps each row's tables and sampling state
-    changed: Collection[int]  # slots whose content changed since the last step
-    read: Callable[[int], Slot]
+    changed: Mapping[int, Slot]  # those of the slots whose request or content is new
     kernel_blocks: Sequence[tuple[int, int]]  # for each group: their size, and how many a block
     trims_drafts: bool  # the worker may leave scheduled drafts out
     # Slots whose tables only had blocks written behind their start, and which `changed` leaves
     # out: the group, the first entry and the blocks of each such write.
-    grown: "Mapping[int, list[Growth]]" = {}
+    grown: Mapping[int, list[Growth]] = {}
+
+
+class Ran(Event):
+    """A worker is about to run the model; see the record `Forward`."""
+
+    kind: RunKind
+    path: str
+    rows: int
+    tokens: int
+    padded_rows: int
+    padded_tokens: int
+    key: str = ""
+    reason: str = ""
+
+
+class RanAside(Event):
+    role: str  # a drafter or an encoder
+    replays: int
+
+
+class Relayed(Event):
+    """A worker has taken the findings that its checker sent, for its next output."""
 
 
 class Pending(Struct):
@@ -207,9 +236,10 @@ class Pending(Struct):
     name: str
     state: Literal["running", "waiting", "lost"]
     position: int
+    traceparent: str = ""
 
 
-class Poll(Struct):
+class Poll(Event):
     """The watchdog's look at a scheduler."""
 
     elapsed: float  # seconds since the last look
@@ -217,12 +247,14 @@ class Poll(Struct):
     dispatched: int  # the number of the last step scheduled
     ended: int  # of the last one whose output arrived
     worked: int  # of the last one that had tokens
-    in_flight: list[RequestId]  # the rows of the oldest step that has not ended
+    in_flight: dict[RequestId, str]  # the rows of the oldest step that has not ended, with names
     inside_step: bool  # the engine's thread is in a step, not idle or on other business
     has_room: bool  # the last step left most of the token budget unused
-    census: Callable[[], Sequence[Pending]]
-    # Whether the engine or a worker is compiling or loading, and where they are.
-    inspect: Callable[[], tuple[bool, list[str]]] = lambda: (False, [])
+    census: Sequence[Pending] | None = None  # taken several times in a limit
+    # Once the engine has been stuck for a while: whether it is compiling or loading, and where.
+    is_excused: bool = False
+    places: list[str] = []
+    workers: list[int] = []  # the processes that are ranks of its model
     has_turned: bool = False  # an engine that dispatches no empty steps has looked for work
 
 
@@ -286,16 +318,3 @@ class MemoryChange(Struct, array_like=True):
     step: int
     weights_since: int  # the last step at which it saw other weights, or 0
     cache_lost: bool
-
-
-class RankReport(Struct):
-    """Travels with a step's output from one worker to the scheduler, when it has news."""
-
-    rank: int
-    findings: list[Finding] = []
-    adapters: dict[int, int] = {}  # id: digest of the weights just loaded under it
-    states: StateCalls | None = None
-    shadows: int | None = None  # how many ranks there are, if this one can run a step twice; or 0
-    sketches: "Sequence[Fingerprint]" = ()
-    transfers: "Sequence[TransferReport]" = ()
-    memory: Sequence[MemoryChange] = ()

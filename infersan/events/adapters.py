@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from infersan.events import RequestId
+from infersan.events import Event, RequestId
 
 
 class Route(Struct, frozen=True):
@@ -10,7 +10,7 @@ class Route(Struct, frozen=True):
     adapter: int  # the id of the one that the slot holds now, or 0
 
 
-class Routing(Struct):
+class Routing(Event):
     """Follows the step's `Prepared`, whenever the rows, the routes or the slots have changed."""
 
     rows: dict[RequestId, set[Route]]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, RequestId
+from infersan.events import Event, BlockId, RequestId
 
 
 class Row(Struct):
@@ -18,13 +18,15 @@ class Row(Struct):
     start: int  # its first position, if every draft in flight is accepted
     slack: int  # the drafts in flight
     tables: Sequence[Sequence[BlockId]]
-    reported: set[object]  # the rules' notes, which last as long as its stay in the batch
+    serial: int  # it gets a new one whenever it is admitted
+    reported: set[object] = set()  # the rules' notes, which the checker keeps for each serial
 
 
 class Look(Struct):
     step: int
     rows: list[Row]  # none for the dummy batch of an idle rank
     late: bool  # the step's output left before the device had answered
+    excused: Sequence[RequestId] = ()  # rows whose own input is not finite
 
 
 class Write(Struct):
@@ -38,7 +40,7 @@ class Write(Struct):
     kind: Literal["cache", "state", "draft"] = "cache"  # recurrent state, or a drafter's own KV
 
 
-class Addressing(Struct):
+class Addressing(Event):
     look: Look
     positions: dict[int, tuple[int, int]]  # by token: the right one, and the device's
     lengths: dict[int, int]  # by row, padding rows included
@@ -48,18 +50,21 @@ class Addressing(Struct):
     null_block: BlockId
 
 
-class Unsaved(Struct):
+class Unsaved(Event):
     look: Look
     rows: list[int]  # whose recurrent state is not in the slot that was to get a copy of it
 
 
-class NonFinite(Struct):
+class NonFinite(Event):
     look: Look
     rows: list[int]
     by_row: bool = True  # or the host cannot tell whose logits they are, and names all
 
 
-class Dangling(Struct):
+class Dangling(Event):
     look: Look
     indices: dict[int, tuple[int, int]]  # by token: its position, and one index out of range
     ratio: int  # positions to an index
+
+
+Sighting = Addressing | Unsaved | NonFinite | Dangling

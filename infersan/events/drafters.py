@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from infersan.events import RequestId
+from infersan.events import Event, RequestId
 
 
-class Drafting(Struct):
+class Drafting(Event):
     """A drafter is about to run, with the block table of one cache group."""
 
     requests: list[RequestId]

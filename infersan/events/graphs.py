@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from infersan.events import RequestId
+from infersan.events import Event, RequestId
 
 
 class GraphKey(Struct, frozen=True):
@@ -19,7 +19,7 @@ class GraphKey(Struct, frozen=True):
         return rows + (f" and {self.adapters} adapters" if self.adapters else "")
 
 
-class Replay(Struct, gc=False):
+class Replay(Event):
     """A full graph is about to run a step. `requests` and `counts` are parallel."""
 
     key: GraphKey
@@ -31,14 +31,15 @@ class Replay(Struct, gc=False):
     tokens: int = 0  # all that the step runs, where the device trims the rows' counts
 
 
-class Moved(Struct):
+class Moved(Event):
     """A graph that is about to run points at memory that no longer holds these tensors."""
 
     requests: list[RequestId]
     fates: dict[str, str]  # by name: moved, or freed
+    since: int = 0  # the first step that may have run so
 
 
-class Shadowed(Struct):
+class Shadowed(Event):
     """A step ran with its graph and without. The distances are by row."""
 
     path: str
@@ -47,7 +48,7 @@ class Shadowed(Struct):
     tolerance: float
 
 
-class Routed(Struct):
+class Routed(Event):
     """Under batch invariance: the path of a step, and its rows that only decode."""
 
     path: str

@@ -4,19 +4,21 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 
+from infersan.events import Event
+
 from infersan.events.transfers import LoadOrder
 
 
-class LayerWait(Struct):
+class LayerWait(Struct, tag=True):
     layer: str
 
 
-class BufferRead(Struct):
+class BufferRead(Struct, tag=True):
     buffer: str
     by: str  # the operation and the code that called it
 
 
-class Restoration(Struct):
+class Restoration(Event):
     """What a step read of the loaded tokens, against what the loader has a copy of."""
 
     loads: Sequence[LoadOrder]
@@ -25,7 +27,7 @@ class Restoration(Struct):
     left_out: Sequence[BufferRead]  # the first read of each buffer that the loader does not fill
 
 
-class LayerStep(Struct):
+class LayerStep(Event):
     """One rank's waits and reads. Only a buffer's first read need be listed."""
 
     loads: Sequence[LoadOrder]

@@ -1,11 +1,12 @@
 """Events of KV transfers: what a scheduler orders, what its workers see, and what one server
 tells another."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, Origin, RequestId, Tables, Tokens
+from infersan.events import Event, BlockId, Origin, RequestId, Tables, Tokens
 
 
 class Profile(Struct, frozen=True):
@@ -59,11 +60,11 @@ class Inputs(Struct):
 
     origin: Origin
     tokens: Tokens
-    marked: "Tokens | None" = None  # with digests of its embeddings and media, if it has any
+    marked: Tokens | None = None  # with digests of its embeddings and media, if it has any
     media: str = ""  # two servers name media alike if this is the same
 
 
-class Match(Struct):
+class Match(Event):
     """A connector offers to load positions `start` to `end` of a request."""
 
     request: RequestId
@@ -73,7 +74,7 @@ class Match(Struct):
     asynchronous: bool
     connector: str
     peer: str
-    carrier: object  # where a manifest would be, as it came
+    carrier: str | None  # where a manifest would be; empty if something else is there
     exact: bool  # the connector copies whole blocks, bit for bit
     awaits_peer: bool  # the producer may not have computed them yet
     ordered: bool = False  # the connector's writes wait for the steps in flight
@@ -110,14 +111,14 @@ class LoadOrder(Struct):
     moves: list[tuple[int, BlockId, BlockId]] = []
 
 
-class LeftBehind(Struct):
+class LeftBehind(Event):
     """These loads' recurrent states are not in the blocks that their step goes on from."""
 
     loads: list[LoadOrder]
     layers: list[str]
 
 
-class Copies(Struct):
+class Copies(Event):
     """What a step has a connector copy to and from the slots of its store."""
 
     saved: dict[int, tuple[int | None, BlockId]]  # by slot: the cache group, if known, and block
@@ -187,3 +188,128 @@ class TransferReport(Struct):
     invalid: list[BlockId] = []  # blocks that the connector failed to load
     digests: dict[int, list[Any]] = {}  # by serial and group: uint32 arrays of [buffer, block]
     retired: bool = False  # an error of ours has switched this rank's hooks off
+
+
+class NewConnector(Event):
+    """A scheduler has a KV connector. The events below have it as their source."""
+
+    scheduler: int  # its source
+    ranks: int
+    reporters: int  # how many ranks report each transfer
+    stores: bool = False  # `Copies` will tell of every copy to and from its store
+    rank: int | None = None  # where each rank has a scheduler, which polls its own transfers
+    leads: bool = True
+
+
+class Cache(Event):
+    """A worker's report, kept for a checker that starts later."""
+
+    rank: int
+    cache: CacheReport
+
+
+class Allocated(Event):
+    """A request has blocks for a match, of which the scheduler takes `start` to `end`."""
+
+    request: RequestId
+    start: int
+    end: int
+    asynchronous: bool
+    tables: Tables  # empty for the groups that the connector does not load
+    allowed: list[BlockId]
+
+
+class Exported(Event):
+    """A peer will load this request's KV."""
+
+    request: RequestId
+    exact: bool
+
+
+class PoolChanged(Event):
+    blocks: list[BlockId]
+    granted: bool  # or freed
+
+
+class TransfersScheduled(Event):
+    """Follows a step's `Schedule`. The answer is the `TransferOrders`, if it is waited for."""
+
+    requests: list[RequestId]  # those of the step that load or are exported
+    zeroed: Sequence[BlockId]
+
+
+class TransfersEnded(Event):
+    """The scheduler is told that these have ended, and has not acted on it yet."""
+
+    loads: Collection[RequestId]
+    sends: Collection[RequestId]
+    vouched: bool  # its own half of the connector says so
+    reporters: int = 0  # if the connector has changed it
+
+
+class LoadsFailed(Event):
+    """The engine has acted on blocks that were not loaded."""
+
+    invalid: set[BlockId]
+    credits: dict[RequestId, int]  # the tokens that it now counts as computed
+    muted: Collection[RequestId]  # it will drop their tokens in flight
+
+
+class Rewinding(Event):
+    """To the scheduler's own source: after a failed load, it may take any request back."""
+
+
+class Sending(Event):
+    """The connector keeps the blocks of a request that has finished."""
+
+    request: RequestId
+    origin: Origin
+    end: int
+    blocks: set[BlockId] | None  # None for all of its table
+    awaits_peer: bool
+
+
+class Offered(Event):
+    """A request has finished, and leaves its KV for a peer. The answer is the manifest."""
+
+    request: RequestId
+    inputs: Inputs
+    prompt: int
+    computed: int
+    connector: str
+
+
+class Finished(Event):
+    request: RequestId
+
+
+class Published(Event):
+    """A rank has told its peers to write these blocks, once they have computed them."""
+
+    serial: int
+    request: RequestId
+    peer: str
+    start: int
+    end: int
+    blocks: list[BlockId]
+
+
+class Progressed(Event):
+    """What has become of a published load.
+
+    abandoned: its blocks are free, and its peer will never say when it has stopped.
+    settled: no more is expected of its peers. released: its request has let go of its blocks.
+    """
+
+    serial: int
+    what: Literal["landed", "failed", "committed", "abandoned", "settled", "released"]
+    handles: list[HandleState] = []
+    is_cached: bool = False  # a committed load enters the prefix cache
+    is_last: bool = False
+
+
+class Polled(Event):
+    """A rank has looked at its transfers, ahead of this step."""
+
+    step: int
+    sent: list[RequestId] = []

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from infersan.events import RequestId
+from infersan.events import Event, RequestId
 
 
-class Woken(Struct):
+class Woken(Event):
     """A step is about to run on a model that has slept."""
 
     requests: list[RequestId]

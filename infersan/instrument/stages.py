@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from infersan.checker.distributed import collectives
-from infersan.checker.distributed.process_group import agree
+from infersan.instrument.collectives import collectives
+from infersan.instrument.collectives.process_group import agree
 from infersan.checker.monitor import Monitor
 from infersan.events.collectives import Declared, Group
 from infersan.instrument.torch import graphs

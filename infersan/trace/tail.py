@@ -39,7 +39,7 @@ class _File:
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             header = read_header(file)
-            is_own = header.info.get("pid") == os.getpid()
+            is_own = header.info.get("checker") == os.getpid()
             offset, size = (0, 0) if is_own else header.regions.get("violations", (0, 0))
             self._at = file.tell() + offset
             self._end = self._at + size

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from infersan.checker.distributed import stacks
+from infersan.instrument.collectives import stacks
 from infersan.instrument.torch import groups
 from infersan.records import Collective
 from infersan.trace.reader import read

@@ -24,7 +24,7 @@ STEPS = 12_000
 JOBS = [Job("neighbour", prompt(11, 90), 8), Job("victim", prompt(12, 100), 8)]
 UNGUARDED = {
     "infersan.settings:read",  # a wrong setting is meant to stop the start-up
-    "infersan.checker.watchdog:Watchdog.stop",  # it only sets a flag
+    "infersan.instrument.watchdog:Watchdog.stop",  # it only sets a flag
 }
 
 

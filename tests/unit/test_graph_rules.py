@@ -2,7 +2,7 @@
 
 import pytest
 
-from infersan.checker.graphs import GraphPolicy
+from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.events import Finding, Identity, RankReport, StepHeader
 from infersan.events.graphs import GraphKey, Replay, Routed
 from infersan.invariants.graph.batch import GraphBatch

@@ -9,7 +9,7 @@ from infersan.events import BlockId, Origin, RankReport, RequestId
 from infersan.events.transfers import (
     CacheReport,
     Completion,
-    HandleState,
+    Progressed,
     Profile,
     TransferOrders,
     TransferReport,
@@ -43,21 +43,26 @@ class RankTransfers(Transfers):
         self._response.judge(self.books.overlaps(load))
         return load
 
-    def landed(self, load: Transit, handles: list[HandleState], *, failed: bool) -> None:
-        completion = Completion(load.serial, time.time_ns(), failed, Wire(handles=handles))
-        self._tell(TransferReport(completions=[completion]))
-
-    def settled(self, load: Transit) -> None:
-        self._tell(TransferReport(settled=[load.serial]))
+    def progressed(self, load: Transit, event: Progressed) -> None:
+        if event.what in ("landed", "failed"):
+            wire, failed = Wire(handles=event.handles), event.what == "failed"
+            completion = Completion(load.serial, self._monitor.now, failed, wire)
+            self._tell(TransferReport(completions=[completion]))
+        elif event.what == "committed":
+            self.completed([load.request], (), vouched=False)
+            if event.is_cached and load.cause:
+                self._response.abandoned(load)
+        elif event.what == "settled":
+            self._tell(TransferReport(settled=[load.serial]))
+        elif event.what == "released":
+            self._released(load)
+        elif load.blocks and not load.over:
+            self._response.judge([facts.Reused(load, "abandoned", sorted(load.blocks))])
 
     def sent(self, request: RequestId) -> None:
         self._tell(TransferReport(sent=[request]))
 
-    def abandoned(self, load: Transit) -> None:
-        """Its blocks are free, and its peer will never say when it has stopped."""
-        self._response.judge([facts.Reused(load, "abandoned", sorted(load.blocks))])
-
-    def released(self, load: Transit) -> None:
+    def _released(self, load: Transit) -> None:
         if not load.over:
             self._response.reused([facts.Reused(load, "freed", sorted(load.blocks))])
         if not load.credited:

@@ -71,8 +71,8 @@ class Producer:
     def orders(self, scheduled: Collection[RequestId]) -> Iterator[DigestOrder]:
         layout = self._ledger.layout
         for request in [request for request in self._unordered if request in scheduled]:
-            sequence, export = self._ledger.live[request], self._exports[request]
-            if sequence.cursor < sequence.known:
+            sequence, export = self._ledger.live.get(request), self._exports[request]
+            if sequence is None or sequence.cursor < sequence.known:
                 continue
             self._unordered.remove(request)
             deep = self._random.random() < self._settings.deep

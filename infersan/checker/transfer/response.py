@@ -22,7 +22,7 @@ class TransferResponse:
         """`pins`: the engine's levers can keep blocks out of the pool."""
         self._pins = pins
         self._response = response
-        self._containment = response.containment
+        self._step: Dispatched | None = None  # whose findings wait for a gate
         self._rules = rules
         self._ledger = ledger
         self._found: list[tuple[Transit, Finding]] = []
@@ -43,8 +43,13 @@ class TransferResponse:
             else:
                 self._add_ranks(transit, finding)
 
-    def refuses(self, load: Transit) -> bool:
-        return bool(load.cause and self._containment)
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._found)
+
+    def resume(self) -> None:
+        if self._found and (step := self._step or next(reversed(self._ledger.in_flight), None)):
+            self.act(step)
 
     def reused(self, facts: list[Reused]) -> None:
         """A grant waits for the schedule, which says to whom. A free can still be undone."""
@@ -74,6 +79,10 @@ class TransferResponse:
             holders = self._ledger.blocks.holders_of(fact.blocks, self._ledger.live.values())
             fact.others = [holder.name for holder in holders]
             self.judge([fact])
+        self._step = (self._step or step) if self._found else None
+        if self._response.must_wait:
+            return
+        step, self._step = self._step or step, None
         while self._found:
             transit, finding = self._found.pop(0)
             if finding.severity == "corruption":
@@ -90,22 +99,23 @@ class TransferResponse:
                 self._unread.setdefault(transit, (finding, violation))
 
     def abandoned(self, load: Transit) -> None:
-        """Its request is gone before the first read, at which its data would have been checked."""
-        if self._containment:
-            self._containment.actions.evict(load.blocks)
+        """Its data is in the prefix cache, and is wrong or will never be checked."""
+        if self._response.contains:
+            self._response.actions.soon("evict", load.blocks)
 
     def ended(self, transit: Transit) -> None:
-        if (blocks := self._pinned.pop(transit, None)) and self._containment:
-            self._containment.actions.unpin(blocks)
+        if blocks := self._pinned.pop(transit, None):
+            self._response.actions.soon("unpin", blocks)
 
     def _is_open(self, transit: Transit) -> bool:
-        return not self._containment or self._containment.actions.is_open(transit.request)
+        return not self._response.contains or self._response.actions.is_open(transit.request)
 
     def _pin(self, transit: Transit) -> None:
         """Data may still be on its way, into blocks that the engine thinks it can hand out."""
-        if self._containment and transit.step and not transit.over and transit not in self._pinned:
+        is_moving = transit.step and not transit.over
+        if self._response.contains and is_moving and transit not in self._pinned:
             self._pinned[transit] = blocks = sorted(transit.blocks)
-            self._containment.actions.pin(blocks)
+            self._response.actions.soon("pin", blocks)
 
     def _add_ranks(self, transit: Transit, finding: Finding) -> None:
         for other, first in self._found:

@@ -35,10 +35,11 @@ class Transfers:
         stores: bool = False,
     ) -> None:
         """`stores`: `copied` will be told of every copy to and from the connector's store."""
-        self._writer = monitor.open("engine core")
+        self._writer = monitor.writer
         self._replica = replica
         self._ledger = ledger = replica.ledger
-        self._serials = itertools.count(1)
+        self._monitor = monitor
+        self._serials = itertools.count(1 + (monitor.restarts << 32))  # workers may have older ones
         self.books = TransferState(ledger, ranks, reporters)
         self.offers = Producer(ledger, self.books, self._serials.__next__, monitor.settings)
         self._arrivals = Consumer(monitor, ledger, self.books)
@@ -48,11 +49,15 @@ class Transfers:
         self._orders = TransferOrders()
         self._path = self._writer.counter("paths/transfer")
         self._limit = monitor.settings.stall_seconds
-        self._clock, self._ticked = 0.0, time.monotonic()
-        replica.on_verdicts = self._hear
+        self._clock, self._ticked = 0.0, monitor.now
+        replica.on_reports, replica.on_gate = self._hear, self._response.resume
 
-    def matched(self, match: Match) -> Transit | None:
-        """None if the load must not take place."""
+    @property
+    def has_findings(self) -> bool:
+        return self._response.has_findings
+
+    def matched(self, match: Match) -> Transit:
+        """It has a `cause` if it should not take place."""
         manifest = self._arrivals.manifest(match, summed=self._stores is not None)
         where = match.request, match.inputs.origin, match.peer, match.start, match.end
         how = match.asynchronous, manifest, match.exact, match.awaits_peer, match.connector
@@ -61,7 +66,7 @@ class Transfers:
             recurrent = any(group.kind == "recurrent" for group in self._ledger.layout.groups)
             advertised = facts.Advertised(load, manifest, match.inputs, recurrent)
             self._response.judge([advertised, *self._paired(load)])
-        return None if self._response.refuses(load) else load
+        return load
 
     def issued(self, load: Transit, tables: Tables, allowed: list[BlockId]) -> None:
         """`tables` is empty for the groups that the connector does not load."""
@@ -104,8 +109,8 @@ class Transfers:
 
     def scheduled(
         self, step: Dispatched, requests: Collection[RequestId], zeroed: Collection[BlockId]
-    ) -> TransferOrders | None:
-        """Call once the ledger has the step. Returns what the workers must know with it."""
+    ) -> None:
+        """Call once the ledger has the step."""
         books, orders = self.books, self._orders
         for load in books.loads_of(zeroed) if zeroed else ():
             needed = {block for blocks in load.needed for block in blocks} & load.blocks
@@ -117,6 +122,10 @@ class Transfers:
         self._tick()
         self._response.act(step)
         orders.digests += self.offers.orders(requests)
+
+    def take_orders(self, step: Dispatched) -> TransferOrders | None:
+        """What the workers must know with the step."""
+        orders = self._orders
         if not (
             orders.loads or orders.digests or orders.ended or step.step in self._arrivals.reading
         ):
@@ -270,8 +279,8 @@ class Transfers:
 
     def _tick(self) -> None:
         """Time counts only while the engine steps: nobody looks at a transfer in between."""
-        now = time.monotonic()
-        self._clock += min(now - self._ticked, self._limit / 4)
+        now = self._monitor.now
+        self._clock += min(max(0, now - self._ticked) / 1e9, self._limit / 4)
         self._ticked = now
         for transit in self.books.open.values():
             if (age := self._clock - transit.since) < self._limit:
@@ -294,7 +303,7 @@ class Transfers:
             Transfer(
                 engine=self._replica.engine,
                 step=transit.step if event == "issued" else self._ledger.step,
-                time=completion.time if completion else time.time_ns(),
+                time=completion.time if completion else self._monitor.now,
                 transfer=transit.serial,
                 event="failed" if completion and completion.failed else event,
                 direction=transit.direction,

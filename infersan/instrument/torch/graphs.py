@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from infersan.checker.distributed.collectives import Collectives
+from infersan.instrument.collectives.collectives import Collectives
 from infersan.trace.journal import Lane
 
 _REPLAYS, _OPEN = "_infersan_collectives", "_infersan_is_capturing"

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan.checker.distributed import collectives
-from infersan.checker.distributed.process_group import agree
+from infersan.instrument.collectives import collectives
+from infersan.instrument.collectives.process_group import agree
 from infersan.checker.monitor import Monitor
 from infersan.events import calls
 from infersan.events.calls import Signature

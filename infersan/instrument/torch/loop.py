@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from infersan.checker.distributed import loop
+from infersan.instrument.collectives import loop
 from infersan.checker.monitor import Monitor
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group

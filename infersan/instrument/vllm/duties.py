@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from infersan.checker.distributed.process_group import World
+from infersan.instrument.collectives.process_group import World
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica
 from infersan.instrument.vllm.options import applicable

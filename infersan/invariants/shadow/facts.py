@@ -218,6 +218,7 @@ class Dispatched(Struct, gc=False):
     sampled: list[int] | None = None
     lengths: list[int] | None = None
     is_decode: bool = False  # each row has one token, which is no draft
+    time: int = 0
 
     def sampled_by_request(self) -> dict[RequestId, list[int]]:
         """What each client may be sent."""

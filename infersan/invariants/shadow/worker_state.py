@@ -36,18 +36,18 @@ class WorkerState:
             if new_request.state is not None:
                 name = (orders.header.names or {}).get(new_request.request, new_request.request)
                 requests[new_request.request] = ScheduledRequest(name, new_request.state)
-            planned = requests[new_request.request]
-            planned.slot = -1
-            planned.tables = [array("i", table) for table in new_request.tables]
+            if planned := requests.get(new_request.request):  # not one from before a restart
+                planned.slot = -1
+                planned.tables = [array("i", table) for table in new_request.tables]
         if any(orders.appended):
             self._append(orders)
 
     def _append(self, orders: WorkerSchedule) -> None:
         requests = self.requests
         for request, appended in compress(zip(orders.running, orders.appended), orders.appended):  # noqa: B905
-            planned = requests[request]
+            planned = requests.get(request)
             for group, blocks in enumerate(appended or ()):
-                if blocks:
+                if blocks and planned:
                     table = planned.tables[group]
                     self.grown.setdefault(planned.slot, []).append((group, len(table), blocks))
                     table.extend(blocks)

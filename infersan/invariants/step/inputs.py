@@ -40,6 +40,7 @@ class StepInputs(Rule):
             [],
         )  # of the last batch, with their slots
         self._occupants: dict[int, ScheduledRequest] = {}
+        self._held: dict[int, Slot] = {}  # by slot, as the worker last showed it
 
     def handlers(self) -> Mapping[type, Handler]:
         return {
@@ -61,7 +62,8 @@ class StepInputs(Rule):
         orders, plans = self._orders, self._plan.requests
         assert orders is not None
         self.count(len(batch.requests))
-        plan, counts, changed = self._plan, orders.counts, batch.changed
+        plan, counts, changed = self._plan, orders.counts, [*batch.changed]
+        self._follow_slots(batch)
         if plan.grown or batch.grown:
             grown, plan.grown = plan.grown, {}
             if grown != batch.grown:
@@ -94,8 +96,8 @@ class StepInputs(Rule):
         for request, start, count, length, slot in zip(
             batch.requests, batch.starts, batch.counts, batch.lengths, batch.slots, strict=True
         ):
-            planned = plans[request]
-            if (
+            planned = plans.get(request)  # not one from before a restart
+            if planned is None or (
                 planned.slot == slot
                 and starts[request] == start
                 and counts[request] == count
@@ -103,7 +105,7 @@ class StepInputs(Rule):
             ):
                 continue
             trimmable = len(orders.drafts.get(request, ())) if batch.trims_drafts else 0
-            held = batch.read(slot)
+            held = self._held[slot]
             mismatches = [
                 *_extent(starts[request], counts[request], trimmable, start, count, length),
                 *_tables(planned, held, batch),
@@ -116,6 +118,12 @@ class StepInputs(Rule):
                 self._seat(planned, slot)
         self._rows, plan.is_settled = ([*batch.requests], batch.slots), not wrong
         return [self._describe(wrong, spoiled)] if wrong else []
+
+    def _follow_slots(self, batch: Prepared) -> None:
+        for slot, writes in batch.grown.items():
+            for group, offset, written in writes if slot in self._held else ():
+                self._held[slot].tables[group][offset:] = array("i", written)
+        self._held.update(batch.changed)
 
     def on_routing(self, routing: Routing) -> list[Finding]:
         wrong: dict[RequestId, list[_Mismatch]] = {}

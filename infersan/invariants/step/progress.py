@@ -7,8 +7,6 @@ from infersan.invariants.collective.stall import LONGEST_EXCUSE
 from infersan.invariants.rule import Handler, Rule, quoted
 from infersan.invariants.shadow.transit import Overdue
 
-_CENSUSES_PER_LIMIT = 8
-
 
 class StepProgress(Rule):
     """Judges the watchdog's polls. Time counts only while the engine is trying: an engine that
@@ -44,7 +42,7 @@ class StepProgress(Rule):
             return self._if_frozen(poll)
         self._frozen_for = self._excused_until = 0.0
         self._since_census += poll.elapsed
-        if self._since_census < poll.limit / _CENSUSES_PER_LIMIT:
+        if poll.census is None:
             return []
         elapsed, self._since_census = self._since_census, 0.0
         return self._passed_over(poll, stepped, elapsed)
@@ -71,13 +69,12 @@ class StepProgress(Rule):
         due = self._excused_until + poll.limit
         if self._frozen_for < self._excused_until + poll.limit / 2:
             return []
-        is_excused, places = poll.inspect()
-        if is_excused and self._frozen_for < LONGEST_EXCUSE:
+        if poll.is_excused and self._frozen_for < LONGEST_EXCUSE:
             self._excused_until = self._frozen_for
         elif self._frozen_for >= due:
             self._excused_until = float("inf")  # said once
             finding = self._frozen(poll)
-            finding.details += places
+            finding.details += poll.places
             return [finding]
         return []
 
@@ -89,7 +86,7 @@ class StepProgress(Rule):
             )
         else:
             step, message = poll.dispatched + 1, "the scheduler has not produced the next step"
-        stuck = poll.in_flight or [pending.request for pending in poll.census()]
+        stuck = [*poll.in_flight] or [pending.request for pending in poll.census or ()]
         finding = self._stall(stuck, message, poll)
         finding.step = step
         return finding
@@ -100,7 +97,7 @@ class StepProgress(Rule):
         owed = {"lost": True, "running": stepped and poll.has_room, "waiting": idle}
         before, self._stuck_for = self._stuck_for, {}
         overdue: dict[str, list[Pending]] = {}
-        for pending in poll.census():
+        for pending in poll.census or ():
             if not owed[pending.state]:
                 continue
             position, age = before.get(pending.request, (-1, 0.0))

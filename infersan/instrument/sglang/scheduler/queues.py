@@ -7,7 +7,7 @@ import traceback
 from collections import deque
 from typing import Any
 
-from infersan.checker.watchdog import Flight
+from infersan.instrument.watchdog import Flight
 from infersan.events import Pending
 from infersan.instrument.sglang.scheduler.launches import Launch
 

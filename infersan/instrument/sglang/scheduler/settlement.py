@@ -11,7 +11,7 @@ from infersan.checker.replica import Replica
 from infersan.events import NewRequest, RankReport, StepHeader, WorkerSchedule
 from infersan.ids import shorten
 from infersan.instrument.sglang.scheduler.launches import Launch
-from infersan.instrument.sglang.worker.evidence import Evidence
+from infersan.checker.slot_steps import Evidence
 from infersan.trace.writer import BaseWriter
 
 

@@ -8,11 +8,11 @@ import wrapt
 
 from infersan import ids
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
-from infersan.checker.distributed.peer_schedulers import PeerSchedulers
+from infersan.checker.peer_schedulers import PeerSchedulers
 from infersan.checker.monitor import Monitor
 from infersan.checker.rank import Rank
 from infersan.checker.replica import Replica
-from infersan.checker.watchdog import Watchdog
+from infersan.instrument.watchdog import Watchdog
 from infersan.events import Finding
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.sglang import coverage, duties

@@ -5,7 +5,7 @@ import threading
 import weakref
 from typing import Any
 
-from infersan.checker.distributed import workers
+from infersan.checker import workers
 from infersan.checker.monitor import Monitor
 from infersan.checker.rank import Rank
 from infersan.events.collectives import Declared, Fingerprint

@@ -8,7 +8,7 @@ from typing import Any
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica
-from infersan.checker.watchdog import Watchdog
+from infersan.instrument.watchdog import Watchdog
 from infersan.events import Admission, BatchUpdate, PoolJournal, RequestId, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, duties, options

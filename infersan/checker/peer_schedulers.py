@@ -13,7 +13,7 @@ from typing import Any, cast
 import msgspec
 
 from infersan.checker.monitor import Monitor
-from infersan.events import Finding
+from infersan.events import Finding, process
 from infersan.invariants.rule import quoted
 from infersan.records import Violation
 from infersan.trace.tail import Tail
@@ -24,11 +24,8 @@ _PREFIX = "ranks-"
 
 
 class PeerSchedulers:
-    """`is_apart`: this rank is on another host than the first, which cannot read its trace."""
-
-    def __init__(
-        self, monitor: Monitor, engine: int, rank: int, *, leads: bool, is_apart: bool
-    ) -> None:
+    def __init__(self, monitor: Monitor, place: process.PeerSchedulers) -> None:
+        engine, rank, leads, is_apart = place.engine, place.rank, place.leads, place.is_apart
         self.heard: deque[Finding] = deque(maxlen=_REMEMBERED)  # corruption, for the scheduler
         self.monitor = cast(Monitor, _Speaker(monitor, self))  # for this rank's books to use
         self._real = monitor

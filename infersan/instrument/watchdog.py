@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from infersan.checker.distributed import stacks
-from infersan.checker.distributed import workers as crew
+from infersan.instrument.collectives import stacks
+from infersan.checker import workers as crew
 from infersan.checker.heartbeat import Heartbeat
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica

@@ -1,31 +1,32 @@
-"""An engine's worker processes on this host, as its scheduler's process sees them."""
+"""An engine's worker processes on this host, as a checker sees them."""
 
 import socket
 from collections.abc import Collection
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
-from infersan.checker.distributed.collectives import announce_once, describe_link
-from infersan.checker.distributed.peers import neighbour_view
 from infersan.checker.monitor import Monitor
 from infersan.checker.rules import Rules
 from infersan.events.collectives import RankView, Standstill, Survey
+from infersan.events.process import Found, WorkersEnding
 from infersan.invariants.collective.stall import positions
+from infersan.trace import reader
 from infersan.trace.neighbours import Neighbours
 
 _CALLS = 1024
 _MOST_LINES = 8
+_PATIENCE_SECONDS = 2.0
 
 
 def _worlds(monitor: Monitor, pids: Collection[int]) -> dict[str, dict[int, RankView]]:
     """Every world that one of these processes is in."""
     neighbours = Neighbours(monitor.settings.directory / monitor.run, socket.gethostname())
     try:
-        places = [(n, each) for n in neighbours.scan() for each in n.listings if not each.group]
+        found = neighbours.scan(_PATIENCE_SECONDS)
+        places = [(n, each) for n in found for each in n.listings if not each.group]
         worlds: dict[str, dict[int, RankView]] = {p.world: {} for n, p in places if n.pid in pids}
         for neighbour, place in places:
             if place.world in worlds:
-                view = neighbour_view(neighbour, place.world, _CALLS, None)
-                worlds[place.world][place.rank] = view
+                worlds[place.world][place.rank] = neighbour.view(place.world, _CALLS)
         return worlds
     finally:
         neighbours.close()
@@ -39,19 +40,34 @@ def look(monitor: Monitor, pids: Collection[int]) -> tuple[bool, list[str]]:
     return any(view.pose.excuse for view in running), lines[:_MOST_LINES]
 
 
-def post_mortem(monitor: Monitor, pids: Collection[int], engine: int, names: list[str]) -> None:
-    """Call before the engine ends its workers: one that is dead by then died by itself."""
-    for world, views in _worlds(monitor, pids).items():
+def post_mortem(monitor: Monitor, ending: WorkersEnding) -> None:
+    _announced(monitor)  # which waits for a dead worker's checker to write its last calls down
+    for world, views in _worlds(monitor, ending.pids).items():
         if not any(view.life == "dead" for view in views.values()):
             continue
         others = [rule for rule in RULES if rule not in COLLECTIVE_RULES]
-        rules = Rules(monitor, monitor.open("engine core"), others)
+        rules = Rules(monitor, monitor.writer, others)
         groups = [*{group for view in views.values() for group in view.trails}]
         findings = rules.check(Survey(world, views, groups))
         for finding in findings:
             finding.identifier += f"-{finding.invariant}"
-        limit = monitor.settings.stall_seconds
-        end = Standstill(world, views, None, 0, limit, True, lambda a, b: describe_link(a, b, None))
+        end = Standstill(world, views, None, 0, monitor.settings.stall_seconds, True)
         for finding in findings + rules.check(end):
-            announce_once(monitor, finding, engine, names)
+            announce(monitor, Found(finding, ending.engine, "once", False), ending.names)
         monitor.flush()
+
+
+def announce(monitor: Monitor, found: Found, names: list[str]) -> None:
+    """Several processes of a host may come to the same finding."""
+    finding, is_shared = found.finding, found.announce == "once"
+    if found.announce and not (is_shared and finding.identifier in _announced(monitor, 0)):
+        violation = monitor.violation(finding.identifier, found.engine, 0, finding, names)
+        monitor.announce(violation, shared=is_shared)
+
+
+def _announced(monitor: Monitor, patience: float = _PATIENCE_SECONDS) -> set[str]:
+    try:
+        runs = reader.read(monitor.settings.directory / monitor.run, patience=patience)
+    except reader.TraceError:
+        return set()
+    return {known.id for run in runs for known in run.violations}

@@ -1,4 +1,4 @@
-"""Turns a launched step into events, once the device's values have arrived."""
+"""Reads a step whose block tables came from the device, a slot for each token."""
 
 from typing import Any
 
@@ -13,32 +13,32 @@ from infersan.events import (
     Schedule,
     Tables,
 )
-from infersan.events.device import Addressing, Look, NonFinite, Row, Unsaved, Write
-from infersan.instrument.sglang.scheduler.launches import Launch
+from infersan.events.device import Addressing, Look, NonFinite, Row, Sighting, Unsaved, Write
+from infersan.events.slots import SlotStep
 from infersan.invariants.shadow.ledger import Ledger
 
 _MOST_WRONG = 64
 
 
-class Evidence:
-    """To the books a page is a block, and with a page size of 1 so is a token's slot."""
+class SlotEvidence:
+    """To the ledger a page is a block, and with a page size of 1 so is a token's slot."""
 
-    def __init__(self, launch: Launch, ledger: Ledger) -> None:
-        self._launch = launch
+    def __init__(self, step: SlotStep, ledger: Ledger) -> None:
+        self._step = step
         self._ledger = ledger
         self._size = ledger.layout.groups[0].block_size
         self._lasts: list[int] = []
         self._stretches: dict[RequestId, tuple[int, Any]] = {}
         self._journal: PoolJournal | None = None
-        if launch.slots:
-            lasts, *parts = launch.slots.open()
+        if step.slots:
+            lasts, *parts = step.slots
             self._lasts = lasts.tolist()
-            for (request, begin), slots in zip(launch.stretches, parts, strict=False):
+            for (request, begin), slots in zip(step.stretches, parts, strict=False):
                 self._stretches[request] = begin, slots
-            self._note_pool(parts[len(launch.stretches) :])
+            self._note_pool(parts[len(step.stretches) :])
 
     def _note_pool(self, parts: list[Any]) -> None:
-        size, grants = self._size, self._launch.grants
+        size, grants = self._size, self._step.grants
         granted: list[BlockId] = []
         for slots in parts[:grants]:  # the others go on in a page that was granted before
             granted += (slots if size == 1 else slots[slots % size == 0] // size).tolist()
@@ -48,23 +48,22 @@ class Evidence:
             self._journal = PoolJournal(granted, freed, loaded)
 
     def schedule(self) -> Schedule:
-        launch, size, live = self._launch, self._size, self._ledger.live
-        counts = dict(zip(launch.requests, launch.counts, strict=True))
-        schedule = Schedule([], [], [], counts, {}, self._journal)
+        step, size, live = self._step, self._size, self._ledger.live
+        counts = dict(zip(step.requests, step.counts, strict=True))
+        schedule = Schedule([], [], [], counts, {}, self._journal, step=step.step)
         appended: list[Tables | None] = []
         admissions = []
-        for row, request in enumerate(launch.requests):
-            start = launch.starts[row]
-            if (tokens := launch.admitted.get(request)) is not None:
-                tables = (self._pages(request, 0),) if launch.slots else ([],)
-                admissions.append(
-                    Admission(request, launch.stays[row].origin, tokens, start, tables)
-                )
+        for row, request in enumerate(step.requests):
+            start = step.starts[row]
+            if admitted := step.admitted.get(request):
+                tables = (self._pages(request, 0),) if step.slots else ([],)
+                admissions.append(Admission(request, *admitted, start, tables))
                 continue
             new: list[BlockId] = []
-            if launch.slots:
-                have = len(live[request].tables[0]) * size
-                if launch.counts[row] > 1:
+            if step.slots:
+                known = live.get(request)  # not one from before a restart
+                have = len(known.tables[0]) * size if known else -(-start // size) * size
+                if step.counts[row] > 1:
                     new = self._pages(request, have)
                 elif start >= have:
                     new = [self._lasts[row] // size]
@@ -73,8 +72,8 @@ class Evidence:
             appended.append((new,) if new else None)
         schedule.appended = appended
         repointed = self._repointed()
-        if admissions or launch.finished or launch.preempted or repointed:
-            leaving = launch.finished, launch.preempted
+        if admissions or step.finished or step.preempted or repointed:
+            leaving = step.finished, step.preempted
             schedule.batch_update = BatchUpdate(*leaving, admissions, {}, repointed)
         return schedule
 
@@ -87,45 +86,33 @@ class Evidence:
     def _repointed(self) -> dict[RequestId, Tables]:
         changed = {}
         for request, (begin, _) in self._stretches.items():
-            if begin == 0 and request not in self._launch.admitted:
+            if not begin and request in self._ledger.live and request not in self._step.admitted:
                 booked = self._ledger.live[request].tables[0]
                 pages = self._pages(request, 0)[: len(booked)]
                 if pages != booked[: len(pages)]:
                     changed[request] = (pages,)
         return changed  # type: ignore[return-value]
 
-    def sampled(self) -> list[list[int]]:
-        launch = self._launch
-        if launch.outputs is None:
-            return [[] for _ in launch.requests]
-        rows = zip(launch.requests, launch.outputs.open()[0].tolist(), strict=False)
-        return [[] if request == launch.unsampled else [token] for request, token in rows]
+    def sightings(self) -> list[Sighting]:
+        """Call once the ledger has the step."""
+        step, seen = self._step, self._addressing()
+        if step.unsaved:
+            seen.append(Unsaved(self._look(), step.unsaved))
+        if step.finite and not all(step.finite):
+            rows = [row for row, is_finite in enumerate(step.finite) if not is_finite]
+            seen.append(NonFinite(self._look(), rows))
+        return seen
 
-    def non_finite(self) -> list[object]:
-        parcel = self._launch.finite
-        flags = parcel.open()[0].tolist() if parcel else []
-        rows = [] if all(flags) else [row for row, is_finite in enumerate(flags) if not is_finite]
-        return [NonFinite(self._look(), rows)] if rows else []
-
-    def unsaved(self) -> list[object]:
-        """The slots of a request that had left before this step may be another's by now."""
-        launch = self._launch
-        if launch.saved is None:
+    def _addressing(self) -> list[Sighting]:
+        """Compares what the model got with the slot table."""
+        step = self._step
+        if step.inputs is None or step.slots is None:
             return []
-        flags = zip(launch.saving, launch.saved.open()[0].tolist(), strict=True)
-        rows = [r for r, is_saved in flags if not (is_saved or launch.stays[r].has_left())]
-        return [Unsaved(self._look(), rows)] if rows else []
-
-    def addressing(self) -> list[object]:
-        """Call once the books have the step. Compares what the model got with the slot table."""
-        launch = self._launch
-        if launch.inputs is None or launch.slots is None:
+        written, *extents = step.inputs
+        if step.is_decode and self._is_sound_decode(written, extents):
             return []
-        written, *extents = launch.inputs.open()
-        if launch.is_decode and self._is_sound_decode(written, extents):
-            return []
-        starts, counts = np.array(launch.starts), np.array(launch.counts)
-        if launch.is_decode:
+        starts, counts = np.array(step.starts), np.array(step.counts)
+        if step.is_decode:
             tabled, positions = np.array(self._lasts), starts
         else:
             tabled = np.concatenate([self._slots_of(row) for row in range(len(starts))])
@@ -133,7 +120,7 @@ class Evidence:
                 len(tabled)
             )
         if len(written) != len(tabled):  # the model laid its tokens out in a way of its own
-            launch.inputs = None
+            step.inputs = None
             return []
         slots = _wrong(written, tabled, written % self._size != positions % self._size)
         lengths = _wrong(extents[0], starts + counts) if extents else []
@@ -153,7 +140,7 @@ class Evidence:
 
     def _is_sound_decode(self, written: Any, extents: list[Any]) -> bool:
         """In lists, which for one token a row are several times faster than numpy."""
-        starts, size = self._launch.starts, self._size
+        starts, size = self._step.starts, self._size
         wanted = [[start + 1 for start in starts], starts] if extents else []
         return (
             written.tolist() == self._lasts
@@ -162,21 +149,22 @@ class Evidence:
         )
 
     def _slots_of(self, row: int) -> Any:
-        launch = self._launch
-        if launch.counts[row] == 1:
+        step = self._step
+        if step.counts[row] == 1:
             return self._lasts[row : row + 1]
-        begin, slots = self._stretches[launch.requests[row]]
-        return slots[launch.starts[row] - begin :]
+        begin, slots = self._stretches[step.requests[row]]
+        return slots[step.starts[row] - begin :]
 
     def _look(self) -> Look:
-        launch, rows, offset = self._launch, [], 0
-        for stay, name, start, count in zip(
-            launch.stays, launch.requests, launch.starts, launch.counts, strict=True
+        step, rows, offset = self._step, [], 0
+        for serial, name, start, count in zip(
+            step.serials, step.requests, step.starts, step.counts, strict=True
         ):
-            tables = self._ledger.live[name].tables
-            rows.append(Row(name, name, offset, count, start, 0, tables, stay.reported))
+            known = self._ledger.live.get(name)
+            tables = known.tables if known else [[]]
+            rows.append(Row(name, name, offset, count, start, 0, tables, serial))
             offset += count
-        return Look(launch.step, rows, late=False)
+        return Look(step.step, rows, late=False)
 
 
 def _wrong(found: Any, wanted: Any, also: Any = False) -> list[int]:

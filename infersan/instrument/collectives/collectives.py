@@ -12,8 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
-from infersan.checker.distributed import loop, stacks
-from infersan.checker.distributed.process_group import World
+from infersan.instrument.collectives import loop
+from infersan.instrument.collectives import stacks
+from infersan.instrument.collectives.process_group import World
 from infersan.checker.heartbeat import Heartbeat
 from infersan.checker.monitor import Monitor
 from infersan.checker.rules import Rules

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from infersan.checker.distributed import loop, peers
-from infersan.checker.distributed.peers import Peers
+from infersan.instrument.collectives import loop
+from infersan.instrument.collectives import peers
+from infersan.instrument.collectives.peers import Peers
 from infersan.events.collectives import Fingerprint, Fingerprints, Group, RankView, Survey
 from infersan.trace.journal import Journal, Lane
 from infersan.trace.neighbours import Neighbours

@@ -1,0 +1,128 @@
+"""The checker's end of the channel from its engine's process."""
+
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from infersan.events import Finding
+from infersan.events import channel as shared
+from infersan.events.channel import ASKING, ASLEEP, CHECKED, LENGTH, PICKLED, RING_BYTES, WRITTEN
+
+_LAST_SECONDS = 8.0  # that a checker may outlive its engine
+_LONGEST_LINE = 15_000
+
+
+class LateError(Exception):
+    """The engine is no longer waiting."""
+
+
+class ActionError(Exception):
+    """An action raised in the engine's process. The text is the error's type and place."""
+
+
+class Channel(logging.Handler):
+    """As a handler, it has the engine log each line, in the engine's own format."""
+
+    def __init__(self, memory: int, control: int, answers: int) -> None:
+        super().__init__()
+        self.words, self.counts, self.journal, self._ring = shared.attach(memory)
+        self.ticket = 0  # of the event that is being checked
+        self._control = socket.socket(fileno=control)
+        self._answers = Connection(answers)
+        self._decode = shared.decoder()
+        self._say(0, os.getpid())
+        threading.Thread(target=self._end_with_engine, daemon=True).start()
+
+    def ready(self) -> None:
+        self._say(0, 0)
+
+    def wait(self, seconds: float, *, is_idle: bool) -> bool:
+        """False once the engine has ended. Only an idle checker is woken by each event."""
+        words = self.words
+        words[shared.HEARTBEAT] += 1
+        words[ASLEEP] = is_idle
+        if words[WRITTEN] != words[CHECKED]:
+            seconds = 0
+        is_woken = select.select([self._control], [], [], seconds)[0]
+        words[ASLEEP] = 0
+        try:
+            return not is_woken or bool(self._control.recv(16))
+        except OSError:
+            return False
+
+    def frames(self) -> Iterator[shared.Frame]:
+        """Those that are there now. Each counts as checked once the next is asked for."""
+        words, ring = self.words, self._ring
+        position, end = words[CHECKED], words[WRITTEN]
+        while position < end:
+            start = position % RING_BYTES
+            (length,) = LENGTH.unpack_from(ring, start)
+            if not length:
+                position += RING_BYTES - start
+                continue
+            size, start = length & ~PICKLED, start + LENGTH.size
+            yield self._decode(ring[start : start + size], length >= PICKLED)
+            words[CHECKED] = position = position + LENGTH.size + size
+
+    @property
+    def is_waited_for(self) -> bool:
+        return self.words[ASKING] == self.ticket != 0
+
+    def answer(self, value: object) -> None:
+        if self.is_waited_for:
+            self._send("answer", self.ticket, value)
+
+    def mail(self, source: int, findings: list[Finding]) -> None:
+        self._send("findings", source, findings)
+        self.words[shared.MAIL] += 1
+
+    def act(self, name: str, *arguments: object) -> Any:
+        self._send("action", self.ticket, (name, arguments))
+        while self.is_waited_for:
+            self.words[shared.HEARTBEAT] += 1
+            try:
+                if not self._answers.poll(0.05):
+                    continue
+                ticket, result, error = self._answers.recv()
+            except (OSError, EOFError):
+                break
+            if ticket == self.ticket:
+                if error:
+                    raise ActionError(error)
+                return result
+        raise LateError
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()[:_LONGEST_LINE].encode(errors="backslashreplace").decode()
+        if not self._say(record.levelno, text) and record.levelno >= logging.WARNING:
+            print(text, file=sys.stderr, flush=True)
+
+    def _say(self, level: int, said: object) -> bool:
+        try:
+            self._control.send(msgspec.msgpack.encode((level, said)), socket.MSG_DONTWAIT)
+        except OSError:
+            return False
+        return True
+
+    def _send(self, *message: object) -> None:
+        try:
+            self._answers.send(message)
+        except OSError:  # the engine has ended
+            self.ticket = 0
+
+    def _end_with_engine(self) -> None:
+        """Even if the main thread is stuck in a file."""
+        ended = select.poll()
+        ended.register(self._control, select.POLLRDHUP)
+        ended.poll()
+        time.sleep(_LAST_SECONDS)
+        os._exit(1)

@@ -1,0 +1,240 @@
+"""The checker of one engine process: hands each event to the part that follows its source."""
+
+import gc
+import logging
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, cast
+
+from infersan.catalog import RULES, TRANSFER_RULES
+from infersan.checker import workers
+from infersan.checker.actions import RemoteActions
+from infersan.checker.channel import Channel
+from infersan.checker.heartbeat import Heartbeat
+from infersan.checker.monitor import Monitor
+from infersan.checker.peer_schedulers import PeerSchedulers
+from infersan.checker.rank import Rank
+from infersan.checker.scheduler import Scheduler
+from infersan.checker.transfer.connector import Connector
+from infersan.events import Poll
+from infersan.events import channel as shared
+from infersan.events import process as events
+from infersan.events.transfers import NewConnector
+from infersan.records import FixState
+from infersan.settings import Mode
+from infersan.trace import health
+
+# How often the ring is read. A verdict that a step's output needs must not lag by a step.
+_PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
+_TICK_NANOSECONDS = 20 * 10**6
+
+
+class Part(Protocol):
+    """Follows one scheduler, worker or connector."""
+
+    @property
+    def urgency(self) -> int: ...
+
+    def handlers(self) -> Mapping[type, Callable[[Any], object]]: ...
+
+    def otherwise(self, event: object) -> object: ...
+
+    def tick(self) -> None: ...
+
+    def end(self) -> None: ...
+
+
+class Checker:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._parts: dict[int, Part] = {}
+        self._handlers: dict[int, Mapping[type, Callable[[Any], object]]] = {}
+        self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
+        self._hearts: dict[int | None, Heartbeat] = {}
+        self._peers: PeerSchedulers | None = None
+        self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
+        self._waits = self._is_prompt = self._is_over = False
+        self._ticked = self._busy_until = 0
+
+    def run(self) -> None:
+        channel, is_served = self._channel, True
+        while is_served and not self._is_over:
+            is_idle = time.monotonic_ns() > self._busy_until
+            busy = _PROMPT_SECONDS if self._is_prompt else _RELAXED_SECONDS
+            is_served = channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
+            began = time.time_ns()
+            for frame in channel.frames():
+                self._check(*frame)
+            if abs(began - self._ticked) > _TICK_NANOSECONDS and not self._is_over:
+                self._tick(began)
+        self._close()
+
+    def _check(self, source: int, when: int, ticket: int, event: Any) -> None:
+        channel, kind, answer = self._channel, type(event), None
+        channel.ticket = ticket
+        if kind is not events.Start:
+            self._monitor.now = when
+        if kind is not Poll and kind is not events.Beat:
+            self._busy_until = time.monotonic_ns() + int(_IDLE_SECONDS * 1e9)
+        self._source = source
+        try:
+            if part := self._parts.get(source):
+                answer = self._handlers[source].get(kind, part.otherwise)(event)
+            elif handler := self._own.get(kind):
+                answer = handler(event)
+        except Exception as error:
+            if kind is events.Start:
+                raise
+            self._switch_off(source, error)
+        self._publish()
+        channel.answer(answer)
+        channel.ticket = 0
+
+    def _publish(self) -> None:
+        if self._waits:
+            urgencies = [part.urgency for part in self._parts.values()]
+            self._channel.words[shared.URGENCY] = max(urgencies, default=shared.CALM)
+
+    def _switch_off(self, source: int, error: Exception) -> None:
+        part = self._parts.pop(source, None)
+        rules: Iterable[str] = TRANSFER_RULES if isinstance(part, Connector) else RULES
+        if isinstance(part, Rank):
+            rules = part.rules
+        where = f"the checks of a {type(part).__name__.lower()}" if part else "the checker's record"
+        self._monitor.broke(where, error, rules if part else [])
+
+    def _start(self, start: events.Start) -> None:
+        log = logging.Logger("infersan", logging.INFO)
+        log.addHandler(self._channel)
+        settings = pickle.loads(start.settings)
+        info = start.info | {"checker": os.getpid(), "journal": start.journal}
+        self._monitor = monitor = Monitor(settings, start.run, info, log, start.restarts)
+        monitor.stop = self._stop
+        self._waits = self._is_prompt = settings.mode is not Mode.REPORT
+        if start.restarts:
+            monitor.restarted(start.why)
+        self._own = {
+            events.Counter: self._name_counter,
+            events.Gaps: lambda e: monitor.note(e.rules, e.reason, missed=e.missed),
+            events.Expected: lambda e: monitor.duties.declare(e.rules, e.occasion, e.number),
+            events.Bypassed: lambda e: monitor.duties.bypassed(e.rules, e.reason),
+            events.Broke: lambda e: monitor.switched_off(e.where, e.error, e.rules),
+            FixState: monitor.fix_state,
+            events.Sync: self._sync,
+            events.Beat: self._beat,
+            events.Found: lambda e: workers.announce(monitor, e, []),
+            events.WorkersEnding: lambda e: workers.post_mortem(monitor, e),
+            events.PeerSchedulers: self._new_peers,
+            events.NewScheduler: self._new_scheduler,
+            events.NewWorker: self._new_worker,
+            NewConnector: self._new_connector,
+            events.Gone: self._forget,
+        }
+        self._tick(time.time_ns())
+        gc.freeze()
+        self._channel.ready()
+        if start.exports:
+            from infersan.checker import telemetry
+
+            telemetry.start(monitor, str(info.get("engine")))
+
+    def _add(self, part: Part) -> None:
+        self._parts[self._source], self._handlers[self._source] = part, part.handlers()
+
+    def _speaker(self) -> Monitor:
+        return self._peers.monitor if self._peers else self._monitor
+
+    def _new_peers(self, place: events.PeerSchedulers) -> None:
+        self._peers = PeerSchedulers(self._monitor, place)
+
+    def _new_scheduler(self, new: events.NewScheduler) -> None:
+        worker = cast(Rank | None, self._parts.get(new.worker))
+        actions = RemoteActions(self._channel)
+        self._add(Scheduler(self._speaker(), new, actions, worker, self._peers))
+
+    def _new_worker(self, new: events.NewWorker) -> None:
+        source = self._source
+
+        def mail(findings: list[Any]) -> None:
+            self._channel.mail(source, findings)
+
+        def scheduler_of(replica: str) -> Scheduler | None:
+            ours = (part for part in self._parts.values() if isinstance(part, Scheduler))
+            found = next((part for part in ours if part.identity.replica == replica), None)
+            self._is_prompt |= found is None
+            return found
+
+        self._add(Rank(self._speaker(), new, mail, scheduler_of))
+
+    def _new_connector(self, new: NewConnector) -> None:
+        if isinstance(scheduler := self._parts.get(new.scheduler), Scheduler):
+            self._add(Connector(self._speaker(), new, scheduler, self._channel))
+
+    def _forget(self, gone: events.Gone) -> None:
+        for source in gone.sources:
+            if part := self._parts.pop(source, None):
+                del self._handlers[source]
+                part.end()
+
+    def _name_counter(self, counter: events.Counter) -> None:
+        before = self._channel.counts[counter.slot] if self._monitor.restarts else 0
+        self._counted[counter.slot] = counter.name, before
+
+    def _beat(self, beat: events.Beat) -> None:
+        if beat.engine not in self._hearts:
+            limit = self._monitor.settings.stall_seconds
+            self._hearts[beat.engine] = Heartbeat(self._monitor.writer, limit, beat.engine)
+        if beat.mark is None:
+            self._hearts[beat.engine].stop()
+        else:
+            self._hearts[beat.engine].beat(beat.mark, busy=beat.busy)
+
+    def _sync(self, sync: events.Sync) -> None:
+        if sync.then == "close":
+            self._close()
+            return
+        self._tick(time.time_ns(), is_thorough=True)
+        if sync.then == "flush":
+            self._monitor.flush()
+
+    def _tick(self, caught_up: int, *, is_thorough: bool = False) -> None:
+        """Everything that was sent before `caught_up` has been checked."""
+        monitor, self._ticked = self._monitor, caught_up
+        for source, part in [*self._parts.items()]:
+            try:
+                part.tick()
+            except Exception as error:
+                self._switch_off(source, error)
+        self._publish()
+        for slot, (name, before) in self._counted.items():
+            if (now := self._channel.counts[slot]) != before:
+                monitor.add(name, now - before)
+                self._counted[slot] = name, now
+        monitor.tick(self._channel.journal, is_thorough=is_thorough)
+        monitor.set(health.CAUGHT_UP, caught_up)
+
+    def _close(self) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        for source, part in [*self._parts.items()]:
+            try:
+                part.end()
+            except Exception as error:
+                self._switch_off(source, error)
+        self._parts = {}
+        if not self._channel.words[shared.RETIRED]:
+            for heart in self._hearts.values():
+                heart.stop()
+        self._tick(time.time_ns(), is_thorough=True)
+        self._monitor.close()
+
+    def _stop(self) -> None:
+        """Under `strict`. The engine ends itself on seeing the word, and this checker gone."""
+        self._channel.words[shared.STOPPING] = 1
+        self._parts = {}
+        self._close()
+        self._monitor.close()
+        os._exit(0)

@@ -1,0 +1,336 @@
+"""The engine's end of the channel to its checker, which it starts and keeps alive.
+
+Nothing here touches a file, and every wait has a bound.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import logging
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from infersan import errors
+from infersan.events import Finding
+from infersan.events import channel as shared
+from infersan.events.channel import (
+    ASKING,
+    ASLEEP,
+    CHECKED,
+    HEARTBEAT,
+    LENGTH,
+    RING_BYTES,
+    WRITTEN,
+    encode,
+)
+from infersan.events.process import PROCESS, Start
+
+LATE = object()  # in place of an answer
+STRICT_EXIT_CODE = 1
+_TICK_SECONDS = 0.5
+_BOOT_SECONDS = 60.0
+_LONGEST_BACKOFF = 10.0
+# A wait this short is free. Longer ones may take this share of the time, on top of one whole limit.
+_FREE_SECONDS, _SHARE = 0.002, 0.1
+_pack, _now = LENGTH.pack, time.time_ns
+
+
+class Channel:
+    """A checker that dies, freezes or falls a whole ring behind is replaced. The new one is told
+    again what was declared, and nothing of the steps in between."""
+
+    def __init__(
+        self,
+        start: Callable[[str, int, str], Start],
+        limit: float,
+        log: logging.Logger,
+        on_tick: Callable[[], None],
+    ) -> None:
+        """`start` is given the memory's address, the number of restarts and the last one's reason."""
+        name = f"infersan-{os.urandom(8).hex()}".encode()
+        # Not `os.memfd_create`, which portable builds of Python lack.
+        self._memory = ctypes.CDLL(None).memfd_create(name, 1)
+        os.ftruncate(self._memory, shared.SIZE)
+        self.words, self.counts, self.journal, self._ring = shared.attach(self._memory)
+        self._address = f"/proc/{os.getpid()}/fd/{self._memory} {name.decode()}"
+        # The host's other ranks tell by this lock that the process is alive.
+        self._alive = os.open(f"/proc/self/fd/{self._memory}", os.O_RDONLY)
+        fcntl.flock(self._alive, fcntl.LOCK_EX)
+
+        self.restarts = self.written = 0
+        self.mail = 0  # how many of the checker's mailings are in `findings`
+        self.findings: defaultdict[int, list[Finding]] = defaultdict(list)  # by source
+        self._start, self._limit, self._log, self._on_tick = start, limit, log, on_tick
+        self._standing: dict[object, tuple[int, object]] = {}
+        self._room = self._lap = self._tickets = self._overdue = self._pid = 0
+        self._credit, self._credited = limit, time.monotonic()
+        self._is_taking = self._is_closed = False
+        self._why = ""  # the checker must be replaced
+        self._is_up = threading.Event()
+        # Reentrant because a signal handler may report while its thread is already in here.
+        self._sending, self._asking, self._hearing = (threading.RLock() for _ in range(3))
+        self._launcher: subprocess.Popen[bytes] | None = None
+
+    def open(self) -> None:
+        self._spawn()
+        self._thread = threading.Thread(target=self._supervise, name="infersan", daemon=True)
+        self._thread.start()
+
+    def send(self, source: int, event: object, ticket: int = 0) -> None:
+        try:
+            data = encode((source, _now(), ticket, event))
+            frame = _pack(len(data)) + data
+        except UnicodeEncodeError:
+            data = pickle.dumps((source, _now(), ticket, event))
+            frame = _pack(len(data) | shared.PICKLED) + data
+        with self._sending:
+            if self.written + len(frame) > self._room and not self._make_room(len(frame)):
+                return
+            start = self.written - self._lap
+            self._ring[start : start + len(frame)] = frame
+            words = self.words
+            words[WRITTEN] = self.written = self.written + len(frame)
+        if words[ASLEEP]:
+            self._wake()
+
+    def declare(self, source: int, event: object, key: object = None) -> None:
+        """Sends what every later checker must be told too. It replaces what had the same `key`."""
+        with self._sending:
+            self._standing[key or object()] = source, event
+            self.send(source, event)
+
+    def forget(self, source: int) -> None:
+        with self._sending:
+            self._standing = {k: its for k, its in self._standing.items() if its[0] != source}
+
+    def ask(self, source: int, event: object, actions: object = None, patience: float = 0) -> Any:
+        """Sends an event and returns its answer, or LATE. Meanwhile the checker may call the
+        methods of `actions`. `patience` is for a wait that delays no step."""
+        began = time.monotonic()
+        self._credit = min(self._limit, self._credit + _SHARE * (began - self._credited))
+        self._credited, allowed = began, patience or _FREE_SECONDS + self._credit
+        is_behind = self.words[CHECKED] < self._overdue
+        is_there = not (is_behind or self._is_closed) and self._is_up.wait(patience)
+        if not (is_there and self._asking.acquire(timeout=allowed)):
+            self.send(source, event)
+            return LATE
+        try:
+            self._tickets = self.words[ASKING] = ticket = self._tickets + 1
+            self.send(source, event, ticket)
+            self._wake()
+            answer, has_acted = self._converse(ticket, actions, began + allowed)
+        finally:
+            self.words[ASKING] = 0
+            self._asking.release()
+        if self.words[shared.STOPPING]:
+            self._stop()
+        if answer is LATE:
+            self._overdue = self.written
+        if not patience and (answer is LATE or not has_acted):
+            self._credited = now = time.monotonic()
+            self._credit = max(0, self._credit - max(0, now - began - _FREE_SECONDS))
+        return answer
+
+    def collect(self) -> None:
+        """Brings `findings` up to date, without waiting."""
+        if self._asking.acquire(blocking=False):
+            try:
+                self._converse(-1, None, 0)
+            finally:
+                self._asking.release()
+
+    def replace(self, why: str) -> None:
+        """Nothing more is sent to this checker. It checks what it has, and ends."""
+        with self._sending:
+            if self._is_taking:
+                self._is_taking, self._room, self._why = False, 0, why
+                self._is_up.clear()
+                self.words[shared.RETIRED] = not self._is_closed
+                with contextlib.suppress(OSError):
+                    self._control.shutdown(socket.SHUT_WR)
+
+    def hear(self) -> bool:
+        """Logs what the checker has said. False once it has ended."""
+        with self._hearing:
+            while True:
+                try:
+                    message = self._control.recv(1 << 16, socket.MSG_DONTWAIT)
+                except BlockingIOError:
+                    return True
+                except ConnectionResetError:  # it left a wake-up unread, and may have said more
+                    continue
+                if not message:
+                    return False
+                level, said = msgspec.msgpack.decode(message)
+                if level:
+                    self._log.log(level, "%s", said)
+                elif said > 0:
+                    self._pid = said
+                elif self._is_taking:
+                    self._is_up.set()
+
+    def close(self, *, is_answered: bool) -> None:
+        """A checker that has not answered may be frozen, and must not be left behind."""
+        self._is_closed = True
+        self.replace("")
+        self._thread.join(2.0 if is_answered else self._limit)
+        if self._thread.is_alive() and self.hear():
+            self._kill()
+
+    def abandon(self) -> None:
+        """In a forked child: the checker must still notice the end of its own process."""
+        self._is_taking, self._is_closed, self._room = False, True, 0
+        self._sending, self._asking, self._hearing = (threading.RLock() for _ in range(3))
+        self.words = memoryview(bytearray(self.words.nbytes)).cast("Q")
+        os.close(self._alive)
+        self._control.close()
+        self._answers.close()
+
+    def _make_room(self, size: int) -> bool:
+        """The length of a wrap always fits behind a frame."""
+        if not self._is_taking:
+            return False
+        free_until, lap = self.words[CHECKED] + RING_BYTES, self._lap
+        wraps = self.written + size + LENGTH.size > lap + RING_BYTES
+        if (lap + RING_BYTES if wraps else self.written) + size + LENGTH.size > free_until:
+            self.replace("it had fallen too far behind")
+            return False
+        if wraps:
+            LENGTH.pack_into(self._ring, self.written - lap, 0)
+            self.written = self._lap = lap + RING_BYTES
+        self._room = min(free_until, self._lap + RING_BYTES) - LENGTH.size
+        return True
+
+    def _wake(self) -> None:
+        self.words[ASLEEP] = 0
+        with contextlib.suppress(OSError):
+            self._control.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def _converse(self, ticket: int, actions: object, deadline: float) -> tuple[Any, bool]:
+        has_acted = False
+        while self._readable.poll(max(0, deadline - time.monotonic()) * 1000):
+            try:
+                kind, its, value = self._answers.recv()
+                if kind == "findings":
+                    self.findings[its] += value
+                    self.mail += 1
+                elif its == ticket and kind == "answer":
+                    return value, has_acted
+                elif its == ticket:
+                    has_acted = True
+                    self._answers.send((ticket, *_call(actions, *value)))
+                    deadline = time.monotonic() + self._limit
+            except (OSError, EOFError):
+                self.replace("it had died")
+                break
+        return LATE, has_acted
+
+    def _spawn(self) -> None:
+        self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, answers = socket.socketpair()
+        bound = struct.pack("ll", *divmod(int(self._limit * 1e6), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # for a message that stops halfway
+            ours.setsockopt(socket.SOL_SOCKET, option, bound)
+        for end in (self._control, control, ours, answers):
+            end.setblocking(True)  # whatever default the program has set
+        self._answers, self._readable = Connection(ours.detach()), select.poll()
+        self._readable.register(self._answers.fileno(), select.POLLIN)
+        with self._sending:
+            self.words[:] = memoryview(bytes(self.words.nbytes)).cast("Q")
+            self.written = self._lap = self._room = self._overdue = self._pid = self.mail = 0
+            self._is_taking = True
+            self.send(PROCESS, self._start(self._address, self.restarts, self._why))
+            for source, event in self._standing.values():
+                self.send(source, event)
+        descriptors = self._memory, control.fileno(), answers.fileno()
+        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+        # NumPy would start a thread for each core.
+        added = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with control, answers:
+            self._launcher = subprocess.Popen(
+                [sys.executable, "-m", "infersan.checker", *map(str, (os.getpid(), *descriptors))],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env=os.environ | added,
+                start_new_session=True,
+            )
+
+    def _supervise(self) -> None:
+        backoff = 0.0
+        while True:
+            began = time.monotonic()
+            self._follow()
+            if self.words[shared.STOPPING]:
+                self._stop()
+            self.replace("it had died")
+            if self._is_closed:
+                return
+            self._log.warning("infersan: starting a new checker, because %s", self._why)
+            is_repeat = self.restarts and time.monotonic() - began < _BOOT_SECONDS
+            backoff = min(2 * backoff + 0.1, _LONGEST_BACKOFF) if is_repeat else 0
+            time.sleep(backoff)
+            with self._asking, self._hearing, contextlib.suppress(OSError):  # then try again
+                if self._is_closed:
+                    return
+                self._control.close()
+                self._answers.close()
+                self.restarts += 1
+                self._spawn()
+
+    def _follow(self) -> None:
+        """Until the checker has ended. Ticks are counted, so a pause of both is no silence."""
+        readable, seen, silence = select.poll(), (0, 0), 0.0
+        readable.register(self._control, select.POLLIN)
+        while self.hear():
+            if readable.poll(_TICK_SECONDS * 1000):
+                continue
+            self._on_tick()
+            if self._launcher and self._launcher.poll() is not None:
+                self._launcher = None
+            before, seen = seen, (self.words[HEARTBEAT], self.words[CHECKED])
+            silence = silence + _TICK_SECONDS if seen == before else 0
+            if silence > (max(2, 5 * self._limit) if seen[0] else _BOOT_SECONDS):
+                self.replace("it had stopped answering")
+                self._kill()
+
+    def _kill(self) -> None:
+        if self._pid:
+            with contextlib.suppress(OSError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def _stop(self) -> None:
+        self.hear()
+        stop(self._log)
+
+
+def stop(log: logging.Logger) -> None:
+    """An exception would be caught by the engine, and cannot reach a thread that is stuck."""
+    try:
+        log.error("infersan: stopping, because INFERSAN=strict")
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+    finally:
+        os._exit(STRICT_EXIT_CODE)
+
+
+def _call(actions: object, name: str, arguments: tuple[Any, ...]) -> tuple[Any, str]:
+    """The result, or what went wrong."""
+    try:
+        return getattr(actions, name)(*arguments), ""
+    except Exception as error:
+        return None, errors.describe(error)
