@@ -70,7 +70,7 @@ class StepRecorder:
             self.worked = step.step
         elif step.step - self.worked > _EMPTY_STEPS_KEPT and not notes.released:
             return
-        self._name(notes.admitted)
+        self._name([*notes.strangers, *notes.admitted])
         self._write(
             Step(
                 self._engine,

@@ -72,7 +72,7 @@ class Origin(Struct):
     mixes_embeddings: bool = False
     continues: bool = False  # the client may add input later, so its tokens may be rewritten
     recomputed: int = 0
-    history: "Tokens | None" = None  # its tokens as of its last preemption
+    history: "tuple[int, Tokens] | None" = None  # the step of its last preemption, and its tokens
     traceparent: str = ""  # the W3C header that it came with, unchecked
 
 

@@ -16,19 +16,20 @@ from infersan.invariants.shadow.facts import (
 from infersan.invariants.shadow.sequence import Sequence
 
 # A block's place is its index in its writer's table, combined with the group, or one of these.
-_BLANK, _SPOILED, _LOADED, _LOST = -1, -2, -3, -4
+_BLANK, _SPOILED, _LOADED, _LOST, _UNKNOWN = -1, -2, -3, -4, -5
 _CONTENT: dict[int, Content] = {
     _BLANK: "blank",
     _SPOILED: "spoiled",
     _LOADED: "loaded",
     _LOST: "lost",
+    _UNKNOWN: "unknown",
 }
 
 
 class Blocks:
     """Holders are counted from the tables that workers were sent, not from the pool's counts."""
 
-    def __init__(self, layout: CacheLayout, live: Mapping[str, Sequence]) -> None:
+    def __init__(self, layout: CacheLayout, live: Mapping[str, Sequence], *, is_new: bool) -> None:
         self.groups = [
             (g, group) for g, group in enumerate(layout.groups) if group.kind != "unknown"
         ]
@@ -37,10 +38,11 @@ class Blocks:
         self._stride = len(layout.groups)
         self._windowed = [(g, group) for g, group in self.groups if group.kind != "full"]
         self._null = layout.null_block
+        self._has_loads = layout.has_loads
         self._live = live
         self._holders = [0] * layout.num_blocks
         self._writer: list[Sequence | None] = [None] * layout.num_blocks
-        self._place = [_BLANK] * layout.num_blocks
+        self._place = [_BLANK if is_new else _UNKNOWN] * layout.num_blocks
         self._withdrawn: dict[BlockId, Withdrawal] = {}
         self._copies: dict[BlockId, Snapshot] = {}
         # A loaded block has no writer, so its first reader says which place it holds.
@@ -218,6 +220,8 @@ class Blocks:
 
     def _is_load(self, block: BlockId, place: int) -> bool:
         """Whether it is a loaded block that nobody reads as another place than this."""
+        if self._place[block] == _UNKNOWN:
+            return self._has_loads
         return self._place[block] == _LOADED and self._read_as[block] in (_BLANK, place)
 
     def _contest(self, sequence: Sequence, g: int, block: BlockId) -> list[BlockId]:
@@ -236,6 +240,12 @@ class Blocks:
         for g, _ in self.groups:
             for block in sequence.tables[g][sequence.held_from[g] :]:
                 holders[block] -= 1
+
+    def forget(self, blocks: Iterable[BlockId]) -> None:
+        """A stranger writes these. It is not counted as their holder, since nothing says when
+        they leave its window."""
+        for block in blocks:
+            self._writer[block], self._place[block] = None, _UNKNOWN
 
     def spoil(self, blocks: Iterable[BlockId]) -> None:
         for block in blocks:

@@ -13,7 +13,10 @@ from infersan.invariants.shadow.sequence import Sequence
 # blank: handed out since anyone wrote it. spoiled: overwritten by a fault.
 # loaded: filled by a connector. aliased: loaded, and read as other positions or layers too.
 # lost: a worker discarded its memory. missing: the table has no block there.
-Content = Literal["own", "moved", "blank", "spoiled", "loaded", "aliased", "lost", "missing"]
+# unknown: written before the ledger began, or by a request that was admitted before then.
+Content = Literal[
+    "own", "moved", "blank", "spoiled", "loaded", "aliased", "lost", "missing", "unknown"
+]
 
 
 class Withdrawal(Struct, frozen=True):
@@ -186,6 +189,7 @@ class Notes(Struct, gc=False):
     facts: list[object] = []  # for the rules, in order
     conflicts: list[Conflict] = []  # on their way to the head of `facts`
     admitted: list[Sequence] = []
+    strangers: list[Sequence] = []  # seen for the first time
     released: list[Sequence] = []
     appended: list[tuple[int, Tables]] = []  # by serial
     detached: list[Detached] = []

@@ -50,14 +50,18 @@ class Ledger:
 
     The ledger judges nothing: it notes where a step departs from the books, and rules decide
     what that means. A decode row costs the same at any context length and pool size.
+
+    A ledger may begin in mid-run, `after` steps that it did not see. A row that was admitted in
+    one of those is a stranger: its tokens, its tables and what it writes are unknown.
     """
 
-    def __init__(self, layout: CacheLayout) -> None:
+    def __init__(self, layout: CacheLayout, after: int = 0) -> None:
         self.layout = layout
         self.live: dict[RequestId, Sequence] = {}
-        self.blocks = Blocks(layout, self.live)
+        self.blocks = Blocks(layout, self.live, is_new=not after)
         self.in_flight: deque[Dispatched] = deque()
-        self.step = 0
+        self.step = self._after = after
+        self.strangers = 0  # that have been scheduled since, and have not left
         self.weights_epoch = 0  # the first step after the last weight update
         self._lost_before = 0  # and after the last loss of the cache
         self.adapters: dict[int, dict[int, int]] = {}  # id: each rank's digest of its weights
@@ -76,14 +80,21 @@ class Ledger:
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.step = number = self.step + 1
         rows, counts, batch_update = self._rows, schedule.counts, schedule.batch_update
+        notes = None
         if batch_update or rows.requests != schedule.running:
             self._catch_up()
-            sequences = [*map(self.live.__getitem__, schedule.running)]
+            try:
+                sequences = [*map(self.live.__getitem__, schedule.running)]
+            except KeyError:
+                if not self._after:
+                    raise
+                notes = Notes(strangers=self._meet(schedule))
+                sequences = [*map(self.live.__getitem__, schedule.running)]
             self._rows = rows = Rows([*schedule.running], sequences, [s.serial for s in sequences])
         sizes = [*counts.values()]
         if [*counts] != rows.requests:
             sizes = [*map(counts.__getitem__, rows.requests)]
-        step = Dispatched(number, rows, schedule.starts, sizes, schedule.drafts)
+        step = Dispatched(number, rows, schedule.starts, sizes, schedule.drafts, notes)
         if batch_update:
             step.starts = [*step.starts]  # admissions are added to it
             copies = self._turn_over(batch_update, schedule.journal, step)
@@ -101,10 +112,8 @@ class Ledger:
         if batch_update:
             for admission in batch_update.admissions:
                 self._admit(admission, counts[admission.request], copies, step)
-            for (
-                g,
-                checkpoints,
-            ) in batch_update.checkpoints.items():  # last: no hit of this step has them
+            # These come last, because no hit of this step can read them.
+            for g, checkpoints in batch_update.checkpoints.items():
                 self._detach(g, checkpoints, step)
 
         if step.drafts:
@@ -119,6 +128,22 @@ class Ledger:
             notes.facts[:0] = sorted(notes.conflicts, key=lambda c: c.claimant is None)
         self.in_flight.append(step)
         return step
+
+    def is_stranger(self, request: RequestId) -> bool:
+        """Whether the request is running, and was admitted before this ledger began."""
+        return request in self.live and self.live[request].admitted <= self._after
+
+    def _meet(self, schedule: Schedule) -> list[Sequence]:
+        strangers = []
+        for request, start in zip(schedule.running, schedule.starts, strict=True):
+            if request not in self.live:
+                self._serial += 1
+                self.live[request] = stranger = Sequence.stranger(
+                    self._serial, self._after, request, start, len(self.layout.groups)
+                )
+                strangers.append(stranger)
+        self.strangers += len(strangers)
+        return strangers
 
     def commit(
         self, step: Dispatched, requests: list[RequestId], sampled: list[list[int]]
@@ -254,7 +279,8 @@ class Ledger:
                 sequence.preempted = step.step
                 withdrawn.append(sequence.name)
                 if not (sequence.unknown or sequence.origin.continues):
-                    sequence.origin.history = sequence.tokens  # steps in flight still add to it
+                    # Steps in flight still add to these tokens.
+                    sequence.origin.history = step.step, sequence.tokens
         for request in batch_update.finished:
             self._release(request, notes)
         for earlier in self.in_flight if batch_update.finished else ():
@@ -266,6 +292,7 @@ class Ledger:
         moved = [
             (self.live[request], self.blocks.repoint(self.live[request], tables))
             for request, tables in batch_update.repointed.items()
+            if not self._after or (request in self.live and not self.is_stranger(request))
         ]
         if journal and (conflict := self.blocks.apply(journal, withdrawal)):
             notes.conflicts.append(conflict)
@@ -283,6 +310,7 @@ class Ledger:
         if sequence is not None:
             self.blocks.release(sequence)
             notes.released.append(sequence)
+            self.strangers -= sequence.admitted <= self._after
         return sequence
 
     def _admit(
@@ -292,7 +320,7 @@ class Ledger:
         sequence = Sequence(self._serial, step.step, admission)
         start, notes = admission.start, step.note()
         history, sequence.origin.history = sequence.origin.history, None
-        if history is not None and history[: sequence.known] != sequence.tokens:
+        if history and history[0] > self._after and history[1][: sequence.known] != sequence.tokens:
             notes.facts.append(Rewritten(sequence))
         if start:
             self._hit(sequence, self.blocks.adopt(sequence, copies, step), notes)
@@ -318,6 +346,9 @@ class Ledger:
         for sequence, start in zip(step.rows.sequences, step.starts, strict=True):
             if sequence.request in checkpoints:
                 offset, block = checkpoints[sequence.request]
+                if sequence.admitted <= self._after:
+                    self.blocks.forget([block])
+                    continue
                 if self.blocks.still_held([block]):
                     self._contested(sequence, [block], notes)
                 state = self.blocks.detach(sequence, g, start + offset, block)
@@ -346,7 +377,9 @@ class Ledger:
             notes.facts.append(Lost([sequence], self._lost_before, held))
         if appended is not None:
             notes.appended.append((sequence.serial, appended))
-            if taken := self.blocks.append(sequence, appended):
+            if sequence.admitted <= self._after:
+                self.blocks.forget(chain(*appended))
+            elif taken := self.blocks.append(sequence, appended):
                 self._contested(sequence, taken, notes)
         sequence.plain_until = capacity = min(sequence.backed)
         if end > capacity:

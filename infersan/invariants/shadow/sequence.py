@@ -2,8 +2,9 @@
 
 import sys
 import zlib
+from array import array
 
-from infersan.events import Admission, BlockId
+from infersan.events import Admission, BlockId, Origin, RequestId
 from infersan.ids import shorten
 
 SOUND = sys.maxsize
@@ -62,7 +63,7 @@ class Sequence:
         self.ahead = admission.start + 1 - self.known  # of its last token; 0 while it decodes
         self.drafts = 0  # in flight
         self.speculated = False
-        self.unknown = False  # the engine rewound it, and its tokens are no longer certain
+        self.unknown = False  # its tokens are not certain: it is a stranger, or was rewound
 
         self.tables: list[list[BlockId]] = [list(table) for table in admission.tables]
         self.held_from = [0] * len(self.tables)  # earlier blocks have left the attention window
@@ -82,6 +83,18 @@ class Sequence:
 
         self._base = 0  # once sealed, `tokens` begins here and a checksum stands for the rest
         self._prefix = 0, 0  # a length, and the checksum of that many tokens
+
+    @classmethod
+    def stranger(
+        cls, serial: int, step: int, request: RequestId, start: int, groups: int
+    ) -> "Sequence":
+        """A request that was admitted at `step` or earlier, and is first seen at `start`."""
+        # Its salt is unknown. One of its own keeps a recomputation from sharing others' blocks.
+        origin = Origin(shorten(request), f"stranger {serial} after {step}", None)
+        tables: list[list[BlockId]] = [[] for _ in range(groups)]
+        sequence = cls(serial, step, Admission(request, origin, array("i"), start, (*tables,)))
+        sequence.unknown, sequence.cached, sequence._base = True, 0, start + 1
+        return sequence
 
     @property
     def name(self) -> str:

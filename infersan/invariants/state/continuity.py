@@ -238,7 +238,7 @@ def _known_cause(hit: Hit, state: Stretch) -> str:
 def _restored(state: Stretch) -> str | None:
     """What the block holds instead, if it is known to be wrong."""
     writer = state.writer
-    if state.content == "loaded" or (writer and writer.unknown):
+    if state.content in ("loaded", "unknown") or (writer and writer.unknown):
         return None
     if state.content == "missing":
         return "there is no such block"
