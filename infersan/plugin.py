@@ -12,7 +12,6 @@ from infersan.catalog import RULES
 from infersan.settings import Mode, Settings
 
 _attached: dict[str, Any] = {}  # the monitor, by who asked for it
-_telemetry: list[Any] = []  # at most one
 # vLLM's --otlp-traces-endpoint overwrites the user's variable for the processes that it starts.
 _USERS_ENDPOINT = "_INFERSAN_TRACES_ENDPOINT"
 
@@ -75,7 +74,7 @@ def _once(log: logging.Logger, engine: str) -> None:
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
-    from infersan.checker.monitor import Monitor
+    from infersan.instrument.recorder import Recorder
     from infersan.fixes import installation
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
@@ -89,7 +88,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     if monitor := _attached.get("torch"):  # the program went on to start an engine
         torch.stand_down()
     else:
-        monitor = Monitor(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
+        monitor = Recorder(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
         monitor.outlive_children(is_first=is_first)
     _attached[engine] = monitor
     if settings.stall_seconds >= settings_module.NEVER:
@@ -97,7 +96,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     installation.install(settings.fixes, monitor.fix_state, engine)
     releases.vet(monitor, engine, hooks.describe()["engine_version"])
     if engine == "sglang":
-        sglang.install(monitor, lambda: _telemetry and _telemetry[0].start(offers_metrics=True))
+        sglang.install(monitor)
     else:
         hooks.install(monitor)
         if engine == "vllm":

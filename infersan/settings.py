@@ -26,6 +26,7 @@ VARIABLES = (
     "INFERSAN_RUNBOOK_URL",
     "INFERSAN_SKIP",
     "INFERSAN_STALL_SECONDS",
+    "INFERSAN_WAIT_SECONDS",
 )
 ALERT_FORMATS = ("json", "alertmanager", "slack")
 
@@ -55,6 +56,7 @@ class Settings:
     warnings: tuple[str, ...] = ()
     alert_format: str | None = None  # None: the URL tells it
     runbook_url: str | None = None
+    wait_seconds: float = 2.0
 
 
 _NO = ("", "0", "off", "false", "no", "n", "none", "disable", "disabled")
@@ -106,6 +108,7 @@ _STALL = _Scale(
     {**dict.fromkeys(_NO_LIMIT, NEVER), **dict.fromkeys(_ON)},
     "a time above 0, such as 30s or 2m, or off",
 )
+_WAIT = _Scale(_SECONDS, 0.001, 600, {}, "a time from 1ms to 10m, such as 200ms or 2s")
 # Not `off`, which could as well mean no trace as no limit.
 _DISK = _Scale(
     _BYTES,
@@ -139,6 +142,7 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
         skip=_skip(environ),
         deep=deep or Settings.deep,
         stall_seconds=stall_seconds or Settings.stall_seconds,
+        wait_seconds=_number(environ, "INFERSAN_WAIT_SECONDS", _WAIT) or Settings.wait_seconds,
         alert_url=alert_url(environ),
         alert_format=alert_format(environ),
         runbook_url=runbook_url(environ),

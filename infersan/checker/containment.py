@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
-from infersan.checker.retries import Retries, Retry
+from infersan.checker.retries import Retries
 from infersan.events import BlockId, Finding, RequestId
+from infersan.events.actions import Actions, Retry
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence

@@ -120,7 +120,7 @@ class Monitor:
         if is_thorough or time.monotonic() > self._audited + _AUDIT_SECONDS:
             self._audited = time.monotonic()
             self.duties.audit()
-        self.writer.journal.mirror(journal)
+        self.writer.journal.mirror(journal, is_forced=is_thorough)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of the checker's own: the caller switches `where` off, and the rest goes on."""

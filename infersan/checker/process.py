@@ -24,7 +24,7 @@ from infersan.events import process as events
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
-from infersan.trace import health
+from infersan.trace.process import CAUGHT_UP
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step.
 _PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
@@ -195,6 +195,9 @@ class Checker:
         if sync.then == "close":
             self._close()
             return
+        for part in self._parts.values():
+            if isinstance(part, Scheduler):
+                part.replica.recorder.flush()
         self._tick(time.time_ns(), is_thorough=True)
         if sync.then == "flush":
             self._monitor.flush()
@@ -213,7 +216,7 @@ class Checker:
                 monitor.add(name, now - before)
                 self._counted[slot] = name, now
         monitor.tick(self._channel.journal, is_thorough=is_thorough)
-        monitor.set(health.CAUGHT_UP, caught_up)
+        monitor.set(CAUGHT_UP, caught_up)
 
     def _close(self) -> None:
         if self._is_over:

@@ -11,7 +11,7 @@ from infersan.checker.monitor import Monitor
 from infersan.checker.response import worker_violation_id
 from infersan.checker.rules import Rules
 from infersan.checker.sightings import Sightings
-from infersan.events import Finding, Ran, RanAside, Relayed, RequestId, StepHeader, WorkerSchedule
+from infersan.events import Finding, Gate, Ran, RanAside, Relayed, RequestId, StepHeader, WorkerSchedule
 from infersan.events.channel import CALM
 from infersan.events.device import Sighting
 from infersan.events.graphs import Moved
@@ -69,6 +69,7 @@ class Rank:
             Ran: self._ran,
             RanAside: self._ran_aside,
             Moved: lambda moved: self.otherwise(moved, moved.since),
+            Gate: lambda _: None,
             Relayed: lambda _: self._unclaimed.clear(),
             Found: self._found,
             **dict.fromkeys(get_args(Sighting), self._seen),

@@ -135,9 +135,9 @@ class Replica:
             ledger.commit(step, [], [])
             ledger.retire()
         with self.response.at_once():
-            heard = self._read(reports, step) if reports else []
+            heard, disagreements = self._read(reports, step) if reports else ([], [])
             self._release(number)
-            heard += self._merged(step) if self._heard else ()
+            heard += [*self._merged(step), *disagreements] if self._heard else disagreements
             if (facts := ledger.commit(step, requests, tokens)) or heard:
                 self._judge(facts, step, heard)
 
@@ -240,8 +240,8 @@ class Replica:
         elif self.response.contains and finding.invariant == "graph.batch":
             self._actions.soon("avoid_graphs", finding.requests)
 
-    def _read(self, reports: list[RankReport], step: Dispatched) -> list[Finding]:
-        """Returns the findings that no one rank has."""
+    def _read(self, reports: list[RankReport], step: Dispatched) -> tuple[list[Finding], list[Finding]]:
+        """Returns what a change of memory has outdated, and where the ranks disagree."""
         ledger = self.ledger
         changes = [change for report in reports for change in report.memory]
         facts = [fact for change in changes for fact in ledger.memory_changed(change)]
@@ -256,8 +256,8 @@ class Replica:
         if self.on_reports:
             self.on_reports(reports, step)
         sketches = {report.rank: report.sketches for report in reports if report.sketches}
-        facts += [Fingerprints(sketches, step.rows.requests)] if sketches else []
-        return [finding for fact in facts for finding in self.rules.check(fact)]
+        disagreements = self.rules.check(Fingerprints(sketches, step.rows.requests)) if sketches else []
+        return [finding for fact in facts for finding in self.rules.check(fact)], disagreements
 
 
 def _is_plain(step: Dispatched) -> bool:

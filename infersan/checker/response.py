@@ -2,13 +2,17 @@
 
 import copy
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, deque
+from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from infersan import ids
-from infersan.checker.containment import Actions, Containment, Outcome
+import contextlib
+from infersan.checker.channel import LateError
+from infersan.checker.containment import Containment, Outcome
+from infersan.events.actions import Actions
 from infersan.checker.monitor import Monitor
-from infersan.events import Finding, Identity, RequestId
+from infersan.events import BlockId, Finding, Identity, RequestId
 from infersan.invariants.device import taint
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow import lineage
@@ -18,6 +22,17 @@ from infersan.invariants.shadow.sequence import SOUND, Sequence
 from infersan.invariants.shadow.transit import Transit
 from infersan.records import Violation
 from infersan.settings import Mode
+from infersan.trace import health
+
+_MOST_OVERDUE = 1024
+
+
+@dataclass
+class _Overdue:
+    finding: Finding
+    affected: list[Sequence]
+    blocks: set[BlockId]
+    violation: Violation | None = None
 
 
 def worker_violation_id(replica: str, step: int, invariant: str) -> str:
@@ -34,22 +49,60 @@ class Response:
         self._monitor = monitor
         self._ledger = ledger
         self._identity = identity
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(1 + monitor.restarts * 10**9)
         self._lineage: lineage.Lineage | None = None
         self._rows: tuple[int, dict[RequestId, Sequence]] = -1, {}  # of one step
-        self.containment = None
-        if monitor.settings.mode is Mode.CONTAIN:
-            self.containment = Containment(ledger, actions)
+        self.actions, self.contains = actions, monitor.settings.mode is Mode.CONTAIN
+        self._containment = Containment(ledger, actions)
+        self._may_wait = True
+        # What could not be contained in time, because the engine had stopped waiting.
+        self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
         # Requests left running on suspect data, and the violations that count their tokens.
         self.escaping: dict[RequestId, list[Violation]] = {}
         self._counting = Counter[str]()  # how many of those each violation waits for
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether a finding is better held until the scheduler can act on it."""
+        return self.contains and self._may_wait and not self.actions.are_possible
+
+    @contextlib.contextmanager
+    def at_once(self) -> Iterator[None]:
+        self._may_wait = False
+        try:
+            yield
+        finally:
+            self._may_wait = True
+
+    def catch_up(self) -> None:
+        """A request that has been sent a suspect token meanwhile can only be failed."""
+        while self.overdue and self.actions.are_possible:
+            late, violation = self.overdue[0], self.overdue[0].violation
+            late.finding.starts = {}
+            if violation is None or violation.tokens_escaped:
+                late.finding.remedy = "fail"
+            outcome = self._try(self._containment.contain, late.finding, late.affected, late.blocks)
+            if outcome is None:
+                return
+            self.overdue.popleft()
+            if violation:
+                violation.action, violation.action_detail = outcome
+                if outcome.action != "reported":
+                    self._monitor.add(f"actions/{outcome.action}")
+                self._revise(violation)
+
+    def _try(self, contain: Callable[..., Outcome], *arguments: object) -> Outcome | None:
+        with contextlib.suppress(LateError):
+            if self.contains and self.actions.are_possible:
+                return contain(*arguments)
+        return None
 
     def handle(self, finding: Finding, step: Dispatched) -> None:
         victims = self._victims(finding, step)
         if finding.severity != "corruption":
             self.announce(finding, step.step, [victim.name for victim in victims])
             return
-        if self.containment and finding.invariant == "device.finite":
+        if self.contains and finding.invariant == "device.finite":
             finding.spoiled = taint.suspects(self._ledger, victims, step)
         affected, news, outcome = self._condemn(finding, victims)
         if victims and not news and not finding.recorded:
@@ -91,8 +144,10 @@ class Response:
             affected, _, outcome = self._condemn(finding, [])
             self._account(violation, [], affected, outcome)
             violation.counting = finding.severity == "corruption"  # its own request may yet read it
-        if self.containment and finding.severity != "hazard":
-            own = self.containment.contain_transfer(finding, transit)
+        own = None
+        if finding.severity != "hazard":
+            own = self._try(self._containment.contain_transfer, finding, transit)
+        if own:
             violation.action = violation.action if own.action == "reported" else own.action
             details = violation.action_detail, own.detail
             violation.action_detail = " and ".join(filter(None, details))
@@ -123,7 +178,10 @@ class Response:
         news = [sequence for sequence in were_sound if _is_news(finding, sequence)]
         for sequence in news:
             sequence.cause = finding.invariant
-        outcome = self.containment.contain(finding, affected, blocks) if self.containment else None
+        outcome = self._try(self._containment.contain, finding, affected, blocks)
+        if self.contains and not outcome:
+            self._monitor.add(health.LATE)
+            self.overdue.append(_Overdue(finding, affected, blocks))
         return affected, bool(news), outcome
 
     def _account(
@@ -141,6 +199,8 @@ class Response:
         if outcome:
             violation.action, violation.action_detail = outcome
         else:
+            if self.overdue and self.overdue[-1].affected is affected:
+                self.overdue[-1].violation = violation
             for sequence in affected:
                 if sequence.preempted or sequence.request in self._ledger.live:
                     self.escaping.setdefault(sequence.request, []).append(violation)

@@ -2,19 +2,34 @@
 
 import importlib
 from collections.abc import Callable, Collection, Iterable
-from typing import get_args
+from typing import Protocol, get_args
 
 from infersan.catalog import RULES
-from infersan.checker.monitor import Monitor
 from infersan.events import Finding
 from infersan.invariants.rule import Handler, Routine, Rule
-from infersan.trace.writer import BaseWriter
+from infersan.settings import Settings
+
+
+class Host(Protocol):
+    """A checker's monitor; or for the rules on collectives, a rank's recorder."""
+
+    settings: Settings
+
+    def not_covered(self, invariants: Iterable[str], reason: str) -> None: ...
+
+    def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None: ...
+
+
+class Counters(Protocol):
+    counts: memoryview
+
+    def counter(self, name: str) -> int: ...
 
 
 class Rules:
     """The catalog's rules, less those skipped, for one scheduler or one worker."""
 
-    def __init__(self, monitor: Monitor, writer: BaseWriter, without: Iterable[str] = ()) -> None:
+    def __init__(self, monitor: Host, writer: Counters, without: Iterable[str] = ()) -> None:
         self._monitor = monitor
         self._handlers: dict[type, list[tuple[str, Handler]]] = {}
         skipped = monitor.settings.skip
@@ -54,7 +69,7 @@ class Rules:
         self._monitor.broke(f"the rule {name}", error, [name])
 
 
-def _counter(writer: BaseWriter, rule: str) -> Callable[[int], None]:
+def _counter(writer: Counters, rule: str) -> Callable[[int], None]:
     counts, slot = writer.counts, writer.counter(f"checks/{rule}")
 
     def count(checks: int) -> None:

@@ -16,6 +16,7 @@ from infersan.events import (
 from infersan.events.device import Addressing, Look, NonFinite, Row, Sighting, Unsaved, Write
 from infersan.events.slots import SlotStep
 from infersan.invariants.shadow.ledger import Ledger
+from infersan.invariants.shadow.sequence import Sequence
 
 _MOST_WRONG = 64
 
@@ -48,7 +49,7 @@ class SlotEvidence:
             self._journal = PoolJournal(granted, freed, loaded)
 
     def schedule(self) -> Schedule:
-        step, size, live = self._step, self._size, self._ledger.live
+        step, size = self._step, self._size
         counts = dict(zip(step.requests, step.counts, strict=True))
         schedule = Schedule([], [], [], counts, {}, self._journal, step=step.step)
         appended: list[Tables | None] = []
@@ -61,7 +62,7 @@ class SlotEvidence:
                 continue
             new: list[BlockId] = []
             if step.slots:
-                known = live.get(request)  # not one from before a restart
+                known = self._known(request)
                 have = len(known.tables[0]) * size if known else -(-start // size) * size
                 if step.counts[row] > 1:
                     new = self._pages(request, have)
@@ -77,6 +78,9 @@ class SlotEvidence:
             schedule.batch_update = BatchUpdate(*leaving, admissions, {}, repointed)
         return schedule
 
+    def _known(self, request: RequestId) -> Sequence | None:
+        return None if self._ledger.is_stranger(request) else self._ledger.live.get(request)
+
     def _pages(self, request: RequestId, position: int) -> list[BlockId]:
         begin, slots = self._stretches[request]
         first = max(position - begin, -begin % self._size)
@@ -86,7 +90,7 @@ class SlotEvidence:
     def _repointed(self) -> dict[RequestId, Tables]:
         changed = {}
         for request, (begin, _) in self._stretches.items():
-            if not begin and request in self._ledger.live and request not in self._step.admitted:
+            if not begin and self._known(request) and request not in self._step.admitted:
                 booked = self._ledger.live[request].tables[0]
                 pages = self._pages(request, 0)[: len(booked)]
                 if pages != booked[: len(pages)]:
@@ -160,7 +164,7 @@ class SlotEvidence:
         for serial, name, start, count in zip(
             step.serials, step.requests, step.starts, step.counts, strict=True
         ):
-            known = self._ledger.live.get(name)
+            known = self._known(name)
             tables = known.tables if known else [[]]
             rows.append(Row(name, name, offset, count, start, 0, tables, serial))
             offset += count

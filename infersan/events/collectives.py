@@ -60,7 +60,12 @@ class Standstill(Struct):
     waited: float
     limit: float
     failed: bool  # the process is ending with an error
-    link: Callable[[Pose, Pose], str]
+    links: Mapping[tuple[str, str], str] = {}  # between the GPUs of the asking host, by UUID
+
+    def link(self, one: Pose, other: Pose) -> str:
+        if one.host != other.host:
+            return f"the network, between {one.host} and {other.host}"
+        return self.links.get((one.device, other.device)) or f"within {one.host}"
 
 
 class Declared(Struct):

@@ -305,7 +305,6 @@ class Progressed(Event):
     what: Literal["landed", "failed", "committed", "abandoned", "settled", "released"]
     handles: list[HandleState] = []
     is_cached: bool = False  # a committed load enters the prefix cache
-    is_last: bool = False
 
 
 class Polled(Event):

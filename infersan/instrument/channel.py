@@ -85,6 +85,10 @@ class Channel:
         self._sending, self._asking, self._hearing = (threading.RLock() for _ in range(3))
         self._launcher: subprocess.Popen[bytes] | None = None
 
+    @property
+    def is_up(self) -> bool:
+        return self._is_up.is_set()
+
     def open(self) -> None:
         self._spawn()
         self._thread = threading.Thread(target=self._supervise, name="infersan", daemon=True)
@@ -113,9 +117,9 @@ class Channel:
             self._standing[key or object()] = source, event
             self.send(source, event)
 
-    def forget(self, source: int) -> None:
+    def forget(self, sources: list[int]) -> None:
         with self._sending:
-            self._standing = {k: its for k, its in self._standing.items() if its[0] != source}
+            self._standing = {k: its for k, its in self._standing.items() if its[0] not in sources}
 
     def ask(self, source: int, event: object, actions: object = None, patience: float = 0) -> Any:
         """Sends an event and returns its answer, or LATE. Meanwhile the checker may call the

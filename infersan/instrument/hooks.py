@@ -7,7 +7,7 @@ from typing import Any
 
 import wrapt
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 
 # Called with the original (already bound), its instance or None, and the call's arguments.
 Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -16,7 +16,7 @@ Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], A
 class Guard:
     """Runs our side of a hook. After one error it stays off, and says what is no longer checked."""
 
-    def __init__(self, monitor: Monitor, where: str, invariants: Iterable[str]) -> None:
+    def __init__(self, monitor: Recorder, where: str, invariants: Iterable[str]) -> None:
         self.on = True
         self.on_trip: Callable[[], None] = lambda: None
         self._monitor = monitor
@@ -38,7 +38,7 @@ class Guard:
 
 
 def wrap_on_import(
-    monitor: Monitor, module: str, name: str, wrapper: Wrapper, invariants: Iterable[str]
+    monitor: Recorder, module: str, name: str, wrapper: Wrapper, invariants: Iterable[str]
 ) -> None:
     """Wrap `module.name` now or when it is imported, so that a process imports nothing for us."""
 

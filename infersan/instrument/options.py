@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 
 
 class Option(NamedTuple):
@@ -38,7 +38,7 @@ def in_force(table: Iterable[Option], config: Any, read: Callable[[str], Any]) -
     return [each for each in table if (value := read(each.name)) and each.when(value, config)]
 
 
-def report(monitor: Monitor, options: Sequence[Option], idle: Collection[str]) -> list[str]:
+def report(monitor: Recorder, options: Sequence[Option], idle: Collection[str]) -> list[str]:
     """Returns the rules to switch off. Those that are `idle` have nothing to check on this server
     anyway, and get no gap."""
     off = list(dict.fromkeys(rule for option in options for rule in option.off))

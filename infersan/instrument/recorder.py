@@ -172,7 +172,7 @@ class Recorder:
             self.open("other").channel.declare(PROCESS, Broke(where, what, list(invariants)))
         self._stop_if_strict()
 
-    def sync(self, event: Sync | None = None) -> bool:
+    def sync(self, event: object = None) -> bool:
         """Waits, outside any step, for the checker to catch up. Returns whether it did."""
         if (channel := self._channel) is None or self._is_closed:
             return False

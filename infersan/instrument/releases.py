@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from infersan import errors
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.settings import Mode
 
 TESTED = {"vllm": ((0, 30), (0, 36)), "sglang": ((1, 0), (1, 0))}
@@ -21,7 +21,7 @@ def span(engine: str) -> str:
     return " to ".join("{}.{}".format(*each) for each in dict.fromkeys(TESTED[engine]))
 
 
-def vet(monitor: Monitor, engine: str, version: str) -> None:
+def vet(monitor: Recorder, engine: str, version: str) -> None:
     """Call before the hooks go on. They go on all the same, but act only where that is known to
     work: elsewhere `contain` becomes `report`."""
     if engine not in TESTED:

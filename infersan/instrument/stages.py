@@ -4,7 +4,7 @@ from typing import Any
 
 from infersan.instrument.collectives import collectives
 from infersan.instrument.collectives.process_group import agree
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events.collectives import Declared, Group
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.groups import Signatures
@@ -14,9 +14,9 @@ from infersan.trace.journal import Lane
 class StageLinks:
     """Each sender and receiver make a group, in which the nth send meets the nth slice."""
 
-    def __init__(self, monitor: Monitor, store: Any, rank: int, size: int, name: str) -> None:
+    def __init__(self, monitor: Recorder, store: Any, rank: int, size: int, name: str) -> None:
         if not monitor.is_open:
-            monitor.join(agree(store, "run", monitor.run))
+            monitor.run = agree(store, "run", monitor.run)
         self._watch = watch = collectives.of(monitor)
         self._world = watch.enter(store, name, rank, size)
         self._name = name

@@ -2,24 +2,25 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from infersan.instrument.collectives import stacks
-from infersan.checker import workers as crew
-from infersan.checker.heartbeat import Heartbeat
-from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
 from infersan.events import Pending, Poll
+from infersan.events.process import PROCESS, Beat, Gone
+from infersan.instrument.collectives import stacks
+from infersan.instrument.links import SchedulerLink
+from infersan.instrument.recorder import Recorder
+
+_CENSUSES_PER_LIMIT = 8
 
 
 class Flight(NamedTuple):
-    """The first three are as in `Poll`."""
+    """All but `tokens` are as in `Poll`."""
 
     dispatched: int
     ended: int
     worked: int
-    names: dict[str, str]  # by request: the rows of the oldest step that has not ended
+    names: dict[str, str]
     tokens: int  # of the last step
     has_turned: bool = False
 
@@ -29,6 +30,8 @@ class Queues(Protocol):
 
     thread: int
     workers: list[int]  # the ids of processes that are ranks of its model
+
+    def flight(self) -> Flight: ...
 
     def inside_step(self) -> bool: ...
 
@@ -40,30 +43,24 @@ class Queues(Protocol):
 
 
 class Watchdog:
-    def __init__(
-        self,
-        monitor: Monitor,
-        replica: Replica,
-        queues: Queues,
-        flight: Callable[[], Flight] | None = None,
-    ) -> None:
-        """`flight` is for an engine whose ledger learns of a step only once it has ended."""
-        self._flight = flight or self._by_the_ledger
-        self._monitor = monitor
-        self._replica = replica
-        self._queues = queues
-        self._limit = monitor.settings.stall_seconds
+    def __init__(self, recorder: Recorder, link: SchedulerLink, queues: Queues) -> None:
+        self.sources = [link.source]  # which end with the scheduler
+        self._recorder, self._link, self._queues = recorder, link, queues
+        self._limit = recorder.settings.stall_seconds
         self._period = min(1.0, max(0.02, self._limit / 16))
         self._stopped = threading.Event()
-        self._names: dict[str, str] = {}
-        self._pulse = Heartbeat(monitor.open("engine core"), self._limit, replica.engine)
+        self._steps, self._stuck_for, self._since_census = (0, 0), 0.0, 0.0
+        self._beat(0)
         threading.Thread(target=self._run, name="infersan-watchdog", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
+    def _beat(self, mark: int | None, busy: bool = False) -> None:
+        self._link.channel.send(PROCESS, Beat(self._link.identity.engine, mark, busy))
+
     def _run(self) -> None:
-        before = time.monotonic()
+        before, channel = time.monotonic(), self._link.channel
         while not self._stopped.wait(self._period):
             now = time.monotonic()
             # A process that was suspended, this thread with it, has not been stuck all that time.
@@ -71,48 +68,37 @@ class Watchdog:
             try:
                 self._poll(elapsed)
             except ReferenceError:
+                channel.forget(self.sources)
+                channel.send(PROCESS, Gone(self.sources))
                 break
             except Exception as error:
-                self._monitor.broke("the watchdog", error, ["step.progress"])
+                self._recorder.broke("the watchdog", error, ["step.progress"])
                 break
-        self._pulse.stop()
-
-    def _by_the_ledger(self) -> Flight:
-        replica = self._replica
-        dispatched, in_flight = replica.ledger.step, replica.ledger.in_flight.copy()
-        ended = in_flight[0].step - 1 if in_flight else dispatched
-        names = {row.request: row.name for row in in_flight[0].rows.sequences} if in_flight else {}
-        tokens = sum(replica.last.counts) if replica.last else 0
-        return Flight(dispatched, ended, replica.recorder.worked, names, tokens)
+        self._beat(None)
 
     def _poll(self, elapsed: float) -> None:
-        flight = self._flight()
-        self._names = flight.names
+        queues = self._queues
+        flight, is_inside = queues.flight(), queues.inside_step()
         poll = Poll(
             elapsed=elapsed,
             limit=self._limit,
             dispatched=flight.dispatched,
             ended=flight.ended,
             worked=flight.worked,
-            in_flight=list(flight.names),
-            inside_step=self._queues.inside_step(),
-            has_room=self._queues.has_room(flight.tokens),
-            census=self._census,
-            inspect=self._inspect,
+            in_flight=flight.names,
+            inside_step=is_inside,
+            has_room=queues.has_room(flight.tokens),
             has_turned=flight.has_turned,
         )
-        is_busy = bool(flight.names) or self._queues.has_work()
-        self._pulse.beat(min(poll.worked, poll.ended), busy=is_busy)
-        for finding in self._replica.rules.check(poll):
-            names = [self._names[request] for request in finding.requests]
-            self._replica.response.announce(finding, flight.dispatched, names)
-
-    def _inspect(self) -> tuple[bool, list[str]]:
-        own = stacks.sample_stack(self._queues.thread)
-        is_excused, places = crew.look(self._monitor, self._queues.workers)
-        return is_excused or bool(own.excuse), places or [f"stack: {' < '.join(own.stack)}"]
-
-    def _census(self) -> Sequence[Pending]:
-        census = self._queues.census()
-        self._names.update((pending.request, pending.name) for pending in census)
-        return census
+        steps, self._steps = self._steps, flight[:2]
+        is_stuck = is_inside and steps == self._steps and not flight.has_turned
+        self._stuck_for = self._stuck_for + elapsed if is_stuck else 0.0
+        self._since_census += elapsed
+        if self._stuck_for >= self._limit / 2:
+            own = stacks.sample_stack(queues.thread)
+            poll.is_excused, poll.places = bool(own.excuse), [f"stack: {' < '.join(own.stack)}"]
+            poll.workers, poll.census = queues.workers, None if flight.names else queues.census()
+        elif self._since_census >= self._limit / _CENSUSES_PER_LIMIT:
+            self._since_census, poll.census = 0.0, queues.census()
+        self._beat(min(poll.worked, poll.ended), bool(flight.names) or queues.has_work())
+        self._link.send(poll)

@@ -16,8 +16,8 @@ LIMIT = "pulse/limit"
 ENGINE = "pulse/engine"  # its index plus 1, in an engine core
 PULSE = (LIMIT, PROGRESS, IDLE, STALL, ENGINE, HEARTBEAT)
 
-CAUGHT_UP = "checker/caught-up"  # it has checked all that its engine had sent by this time
 RESTARTS = "checker/restarts"
+LATE = "checker/late"  # findings that came after the engine had stopped waiting
 
 # A watchdog beats about once a second, and a busy host may delay it.
 _LEAST_SILENCE = 3.0

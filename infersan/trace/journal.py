@@ -1,4 +1,5 @@
-"""The region of a trace in which a process numbers its collectives, for its peers to read.
+"""The memory in which a process numbers its collectives, for its peers to read. Its checker keeps a
+copy in the trace.
 
 An entry is written before the call that it describes, so it is there if the call hangs or kills.
 """
@@ -13,7 +14,7 @@ import msgspec
 
 from infersan.events import calls
 from infersan.events.calls import ENTRY, MASK, Signature, Trail
-from infersan.events.collectives import Group, Life, Pose
+from infersan.events.collectives import Group, Life, Pose, RankView
 from infersan.records import Collective
 from infersan.trace.format import decode_frames, pack_frame
 from infersan.trace.log import Log
@@ -150,6 +151,15 @@ class Journal:
         frame = pack_frame(msgspec.msgpack.encode(pose))[: _DIRECTORY - _POSE]
         self._memory[_POSE : _POSE + len(frame)] = frame
 
+    def mirror(self, source: memoryview, *, is_forced: bool) -> None:
+        """Becomes a copy of an engine's journal, as far as that has changed and there is room."""
+        if not is_forced and source[:_POSE] == self._memory[:_POSE]:  # no heartbeat since
+            return
+        lanes = listings(lambda offset, length: source[offset : offset + length].tobytes())
+        ends = (lane.offset + _WORD.size + lane.capacity * _SIZE for lane in lanes)
+        self._used = used = min(max(_LANES, *ends) if lanes else 0, len(self._memory))
+        self._memory[: max(used, _DIRECTORY)] = source[: max(used, _DIRECTORY)]
+
     def read(self, offset: int, length: int) -> bytes:
         return self._memory[offset : offset + length].tobytes()
 
@@ -179,6 +189,12 @@ def pose(read: Read) -> Pose | None:
 
 def listings(read: Read) -> list[Listing]:
     return list(decode_frames(_LISTINGS, read(_DIRECTORY, _LANES - _DIRECTORY)))
+
+
+def view(read: Read, world: str, most: int) -> RankView:
+    lanes = (listing for listing in listings(read) if listing.world == world)
+    trails = {lane.group: trail(read, lane, most) for lane in lanes if lane.group}
+    return RankView(status(read)[1], pose(read) or pose(read) or Pose(), trails)
 
 
 def trail(read: Read, listing: Listing, most: int) -> Trail:

@@ -1,65 +1,95 @@
-"""Reads the journals of the other live processes of a run, through their trace files."""
+"""Reads the journals of the other processes of a run on this host.
+
+Their trace files say where the journals are in memory. That of a process that has ended is read
+from its file.
+"""
 
 import contextlib
 import os
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
+from infersan.events.channel import JOURNAL_BYTES, JOURNAL_OFFSET
+from infersan.events.collectives import RankView
 from infersan.trace import journal
 from infersan.trace.format import SUFFIX, TraceError, is_live, read_header
 
 
-class Neighbour:
-    """Reads, and does not map: a file that shrinks under a mapping would kill the reader."""
+def within(seconds: float, work: Callable[[], object]) -> threading.Thread:
+    """Waits no longer for work on files, which may hang."""
+    thread = threading.Thread(target=work, name="infersan-files", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return thread
 
+
+class Neighbour:
     def __init__(self, path: Path) -> None:
-        self._file = path.open("rb", buffering=0)
-        try:
-            header = read_header(self._file)
-        except Exception:
-            self._file.close()
-            raise
-        offset, self._size = header.regions.get(journal.REGION, (0, 0))
-        self._start = self._file.tell() + offset
-        self.host, self.pid = header.info.get("host"), header.info.get("pid")
+        """Raises OSError for a live process whose memory is out of reach."""
+        self._memory: BinaryIO | None = None
         self.listings: list[journal.Listing] = []
+        with path.open("rb") as file:
+            header = read_header(file)
+            self.host, self.pid = header.info.get("host"), header.info.get("pid")
+            address, _, name = str(header.info.get("journal", "")).partition(" ")
+            with contextlib.suppress(OSError):
+                if os.readlink(address).startswith(f"/memfd:{name}"):
+                    self._memory = open(address, "rb", buffering=0)  # noqa: SIM115
+                    return
+            if is_live(file):
+                raise BlockingIOError
+            offset, size = header.regions.get(journal.REGION, (0, 0))
+            self._last = os.pread(file.fileno(), min(size, JOURNAL_BYTES), file.tell() + offset)
 
     def read(self, offset: int, length: int) -> bytes:
-        length = max(0, min(length, self._size - offset))
-        return os.pread(self._file.fileno(), length, self._start + offset)
+        if self._memory is None:
+            return self._last[offset : offset + length]
+        length = max(0, min(length, JOURNAL_BYTES - offset))
+        return os.pread(self._memory.fileno(), length, JOURNAL_OFFSET + offset)
 
-    def is_live(self) -> bool:
-        try:
-            return is_live(self._file)
-        except OSError:  # a file system without locks
-            return True
+    def view(self, world: str, most: int) -> RankView:
+        # First, since it may say why it ends, and then end, in between.
+        is_alive = self._memory is not None and is_live(self._memory)
+        found = journal.view(self.read, world, most)
+        if found.life == "running" and not is_alive:
+            found.life = "dead"
+        return found
 
     def close(self) -> None:
-        self._file.close()
+        if self._memory:
+            self._memory.close()
 
 
 class Neighbours:
-    """Those of this host only: a network file system does not show a mapping's writes in time."""
-
     def __init__(self, folder: Path, host: str) -> None:
         self._folder = folder
         self._host = host
-        self._known: dict[str, Neighbour | None] = {}
+        self._names: set[str] = set()
+        self._known: dict[object, Neighbour] = {}  # by pid: each of its checkers has a file
+        self._finder: threading.Thread | None = None
 
-    def scan(self) -> list[Neighbour]:
-        with contextlib.suppress(OSError):
-            for name in os.listdir(self._folder):
-                if name.endswith(SUFFIX) and name not in self._known:
-                    with contextlib.suppress(OSError, TraceError):  # it is still being made
-                        found = Neighbour(self._folder / name)
-                        self._known[name] = found if found.host == self._host else None
-                        if found.host != self._host:
-                            found.close()
-        found_all = [neighbour for neighbour in self._known.values() if neighbour]
-        for neighbour in found_all:
+    def scan(self, patience: float) -> list[Neighbour]:
+        if not (self._finder and self._finder.is_alive()):
+            self._finder = within(patience, self._find)
+        found = [*self._known.values()]
+        for neighbour in found:
             neighbour.listings = journal.listings(neighbour.read)
-        return [neighbour for neighbour in found_all if neighbour.listings]
+        return [neighbour for neighbour in found if neighbour.listings]
+
+    def _find(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in sorted(self._folder.glob(f"*{SUFFIX}"), key=os.path.getmtime)[::-1]:
+                if path.name not in self._names:
+                    with contextlib.suppress(OSError, TraceError):  # it is still being made
+                        found = Neighbour(path)
+                        self._names.add(path.name)
+                        if found.host != self._host or found.pid in self._known:
+                            found.close()
+                        else:
+                            self._known[found.pid] = found
 
     def close(self) -> None:
-        for neighbour in filter(None, self._known.values()):
+        for neighbour in [*self._known.values()]:
             neighbour.close()
-        self._known = {}

@@ -36,6 +36,7 @@ _FIELDS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _KIND = msgspec.msgpack.Decoder(str)
 MOST_BYTES = 64 << 20  # read of one region, or of a file with no header; a whole trace has 20 MiB
 LOST_TRACES = "lost/traces"
+CAUGHT_UP = "checker/caught-up"  # it has checked all that its engine had sent by this time
 _RING_IS_DAMAGED = "some records in the ring are damaged"
 
 

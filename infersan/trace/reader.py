@@ -1,6 +1,8 @@
 """Finds the runs under a path, and joins the processes of each."""
 
 import os
+import socket
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +12,7 @@ from typing import TypeVar
 from infersan.records import Decodes, Duty, FixState, Gap, InternalError, Record, Violation
 from infersan.trace.duties import neglected
 from infersan.trace.format import SUFFIX, TraceError
-from infersan.trace.process import Process, read_process
+from infersan.trace.process import CAUGHT_UP, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
 
@@ -92,15 +94,20 @@ class Run:
         return list({repr(each): each for each in kept if isinstance(each, kind)}.values())
 
 
-def read(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> list[Run]:
+def read(path: str | os.PathLike[str], *more: str | os.PathLike[str], patience: float = 2.0) -> list[Run]:
     """The runs in a file, or at any depth under a folder, oldest first.
 
     With `more` paths, such as the folders of several hosts, the parts of a run are joined.
+    This host's live checkers get `patience` seconds to catch up with what their engines have done.
     Raises TraceError if a path itself cannot be opened. Damage further in is in `Run.problems`.
     """
     processes: dict[tuple[str, str], Process] = {}
+    asked, deadline = time.time_ns(), time.monotonic() + patience
     for root in (path, *more):
         for process in _processes(Path(root)):
+            while _lags(process, asked) and time.monotonic() < deadline:
+                time.sleep(0.01)
+                process = read_process(process.path)
             # A run that was also copied elsewhere under the paths counts once.
             processes.setdefault((process.run, process.path.name), process)
     return join(processes.values())
@@ -112,6 +119,12 @@ def join(processes: Iterable[Process]) -> list[Run]:
     for process in sorted(processes, key=lambda process: process.started):
         runs.setdefault(process.run, Run(process.run)).processes.append(process)
     return sorted(runs.values(), key=lambda run: run.started)
+
+
+def _lags(process: Process, moment: int) -> bool:
+    is_here = process.info.get("host") == socket.gethostname()
+    is_other = process.info.get("checker", os.getpid()) != os.getpid()
+    return process.live and is_here and is_other and process.counters.get(CAUGHT_UP, 0) < moment
 
 
 def _processes(root: Path) -> Iterator[Process]:

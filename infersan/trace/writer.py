@@ -165,8 +165,6 @@ class Writer(BaseWriter):
         with self._lock:
             if self._file.closed:
                 return
-            if self._journal and self._journal.life == "running":
-                self._journal.beat("exited")  # or its peers would take it for dead
             self._header.ended = time.time_ns()
             if self.is_deleted:
                 self.restore()

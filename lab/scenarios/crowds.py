@@ -7,7 +7,8 @@ from typing import Any
 
 from vllm.config import KVTransferConfig
 
-from infersan.events import Finding, RankReport
+from infersan.events.reports import RankReport
+from infersan.events import Finding
 from infersan.instrument.vllm.worker import relay
 from lab import standin
 from lab.connectors.store import Store

@@ -3,7 +3,8 @@
 import pytest
 
 from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
-from infersan.events import Finding, Identity, RankReport, StepHeader
+from infersan.events.reports import RankReport
+from infersan.events import Finding, Identity, StepHeader
 from infersan.events.graphs import GraphKey, Replay, Routed
 from infersan.invariants.graph.batch import GraphBatch
 from infersan.invariants.graph.invariance import GraphInvariance

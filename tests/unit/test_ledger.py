@@ -9,6 +9,7 @@ import pytest
 from infersan.checker import retries
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica
+from infersan.events.reports import RankReport
 from infersan.events import (
     Admission,
     BatchUpdate,
@@ -18,7 +19,6 @@ from infersan.events import (
     MemoryChange,
     Origin,
     PoolJournal,
-    RankReport,
     Schedule,
     StateCall,
     StateCalls,

@@ -25,6 +25,7 @@ class Connector:
         self._caches: dict[int, events.CacheReport] = {}
         self._matches: dict[RequestId, Transit] = {}
         self._published: dict[int, Transit] = {}  # by the hooks' own serial
+        self._released: set[int] = set()
 
     @cached_property
     def _transfers(self) -> Transfers:
@@ -67,6 +68,8 @@ class Connector:
             case events.Sending():
                 self._sending(event)
             case events.Offered() if sequence := ledger.live.get(event.request):
+                if ledger.is_stranger(event.request):
+                    return None
                 event.inputs.origin = sequence.origin
                 lengths = event.prompt, event.computed
                 return transfers.offers.manifest(sequence, event.inputs, *lengths, event.connector)
@@ -121,5 +124,8 @@ class Connector:
             self._published[event.serial] = transfers.loading(*where)
         elif load := self._published.get(event.serial):
             transfers.progressed(load, event)
-            if event.is_last:
+            if event.what == "released":
+                self._released.add(event.serial)
+            if load.over and event.serial in self._released:
+                self._released.remove(event.serial)
                 del self._published[event.serial]

@@ -5,7 +5,8 @@ import time
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica
 from infersan.checker.transfer.tracker import Transfers
-from infersan.events import BlockId, Origin, RankReport, RequestId
+from infersan.events.reports import RankReport
+from infersan.events import BlockId, Origin, RequestId
 from infersan.events.transfers import (
     CacheReport,
     Completion,

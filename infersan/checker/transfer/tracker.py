@@ -10,7 +10,8 @@ from infersan.checker.transfer.consumer import Consumer
 from infersan.checker.transfer.producer import Producer
 from infersan.checker.transfer.response import TransferResponse
 from infersan.checker.transfer.stores import Stores
-from infersan.events import BlockId, Origin, RankReport, RequestId, Tables
+from infersan.events.reports import RankReport
+from infersan.events import BlockId, Origin, RequestId, Tables
 from infersan.events.transfers import Completion, Copies, LoadOrder, Match, TransferOrders
 from infersan.invariants.shadow import transit as facts
 from infersan.invariants.shadow.facts import Dispatched

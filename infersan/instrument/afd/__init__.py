@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.afd import camp2p, nccl
 from infersan.instrument.afd.connection import RULES
 from infersan.instrument.hooks import wrap_on_import
 
 # For `infersan.StageWire`, whose callers have no monitor to pass.
-monitor_in_use: Monitor | None = None
+monitor_in_use: Recorder | None = None
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     """Imports nothing: the hooks go on when the host imports a connector."""
     global monitor_in_use
     monitor_in_use = monitor

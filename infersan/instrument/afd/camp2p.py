@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.afd.connection import RULES, Connection
 from infersan.instrument.hooks import Guard, wrap_on_import
 
@@ -21,7 +21,7 @@ _PARAMETERS = (
 )
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     kernel = _Kernel(monitor)
 
     def initialise(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
@@ -35,7 +35,7 @@ def install(monitor: Monitor) -> None:
 
 
 class _Kernel:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Recorder) -> None:
         self.guard = Guard(monitor, f"the hook on {CONNECTOR}", RULES)
         self._monitor = monitor
         self._is_wrapped = False

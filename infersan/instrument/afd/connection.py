@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, original
 
 RULES = ["stage.sizes"]
@@ -12,7 +12,7 @@ RULES = ["stage.sizes"]
 class Connection:
     """One initialised connector. Ranks are those of the AFD world, where FFN ranks come first."""
 
-    def __init__(self, monitor: Monitor, guard: Guard, connector: Any, world: Any) -> None:
+    def __init__(self, monitor: Recorder, guard: Guard, connector: Any, world: Any) -> None:
         from infersan.instrument.stages import StageLinks
 
         self.is_attention: bool = connector.afd_config.role == "attention"

@@ -5,7 +5,7 @@ The communicator is called from inside an opaque operator, so compilation does n
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.afd.connection import RULES, Connection
 from infersan.instrument.hooks import Guard, original, wrap_on_import
 
@@ -13,7 +13,7 @@ CONNECTOR = "P2pNcclAFDConnector"
 _MODULE = "afd_plugin.connectors.gpu.p2p"
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     guard = Guard(monitor, f"the hook on {CONNECTOR}", RULES)
     worlds: list[Any] = []
 

@@ -15,14 +15,14 @@ from infersan.catalog import COLLECTIVE_RULES, RULES
 from infersan.instrument.collectives import loop
 from infersan.instrument.collectives import stacks
 from infersan.instrument.collectives.process_group import World
-from infersan.checker.heartbeat import Heartbeat
-from infersan.checker.monitor import Monitor
+from infersan.events.process import PROCESS, Beat, Found
+from infersan.instrument.recorder import Recorder
 from infersan.checker.rules import Rules
 from infersan.events import Finding
 from infersan.events.collectives import Declared, Life, Pose, RankView, Standstill, Survey
 from infersan.instrument import topology
 from infersan.invariants.collective.stall import waits
-from infersan.trace import reader
+from infersan.settings import Mode
 from infersan.trace.neighbours import Neighbours
 
 _FULL, _GLANCE = 1024, 4  # calls read from each lane
@@ -32,7 +32,7 @@ _LAST_TRIES, _SILENT_TRIES = 3, 4
 _instances: dict[tuple[int, int], "Collectives"] = {}
 
 
-def of(monitor: Monitor) -> "Collectives":
+def of(monitor: Recorder) -> "Collectives":
     """The one for this process. A forked child gets its own."""
     key = os.getpid(), id(monitor)
     if key not in _instances:
@@ -41,7 +41,7 @@ def of(monitor: Monitor) -> "Collectives":
 
 
 class Collectives:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Recorder) -> None:
         writer = monitor.open("rank")
         self.monitor = monitor
         self.journal = writer.journal
@@ -56,8 +56,7 @@ class Collectives:
         self.engine = 0
         self.leads_replica = True
         self.may_miss_calls: Callable[[], bool] = lambda: False
-        self.requests_of: Callable[[int], list[str]] = lambda step: []
-        self.on_corruption: Callable[[Finding], None] | None = None
+        self.worker = PROCESS  # the source of its worker's events, if it has a scheduler to tell
 
         self._worlds: list[World] = []
         self._neighbours = Neighbours(
@@ -71,7 +70,7 @@ class Collectives:
         self._counts, self._watched = writer.counts, None
         if "collective.stall" in self.rules.names:
             self._watched = writer.counter("checks/collective.stall")
-        self._pulse = Heartbeat(writer, self._limit)
+        self._beat(0)
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self.journal.show(self._pose)
@@ -120,16 +119,18 @@ class Collectives:
             finding.identifier = f"{world.name}-declared-{world.rank}-{world.progress}"
             self.found(finding)
 
-    def found(self, finding: Finding) -> None:
+    def found(self, finding: Finding, *, may_repeat: bool = False) -> None:
         """For what no other process can come to."""
-        finding.recorded = not finding.repeats
-        if finding.recorded:
-            names = self.requests_of(finding.step)
-            self.monitor.announce(
-                self.monitor.violation(finding.identifier, self.engine, 0, finding, names)
-            )
-        if self.on_corruption:
-            self.on_corruption(finding)
+        finding.recorded = True
+        self._tell(Found(finding, self.engine, "for new requests" if may_repeat else "always", True))
+        if self.monitor.settings.mode is Mode.STRICT:
+            self.monitor.sync()
+
+    def _tell(self, found: Found) -> None:
+        self.monitor.channel.send(self.worker, found)
+
+    def _beat(self, mark: int | None, busy: bool = False) -> None:
+        self.monitor.channel.send(PROCESS, Beat(None, mark, busy))
 
     def stop(self, life: Life) -> None:
         if self.journal.life == "running":
@@ -162,7 +163,7 @@ class Collectives:
                     self._poll(elapsed)
             except Exception as error:
                 self.retire("the watchdog of collectives", error)
-                self._pulse.stop()
+                self._beat(None)
                 for world in self._worlds:  # or other hosts would take the silence for death
                     with contextlib.suppress(Exception):
                         world.exchange(self.journal.beat(), (), 1.0)
@@ -179,7 +180,7 @@ class Collectives:
         self._progress, self._work = progress, work
         self._show()
         is_held_up = self._waited > 0 and any(world.has_loop for world in self._worlds)
-        self._pulse.beat(work, busy=self.busy or is_held_up)
+        self._beat(work, self.busy or is_held_up)
         beat = self.journal.beat()
         is_overdue = self._waited >= self._limit
         is_due = self._waited > 0 and not self._is_settled and self.journal.life == "running"
@@ -217,13 +218,13 @@ class Collectives:
         self.journal.show(pose)
 
     def _needed(self, world: World) -> set[int]:
-        followed = world.judged(leads=False) if self.on_corruption and self.leads_replica else ()
+        followed = world.judged(leads=False) if self.worker and self.leads_replica else ()
         led = (rank for group in world.judged(leads=True) for rank in group.members)
         return {*led, *(group.members[0] for group in followed)}
 
     def _compare(self, world: World) -> None:
         """A group's first rank announces. The first of each replica tells its own scheduler."""
-        for leads in (True, False) if self.on_corruption and self.leads_replica else (True,):
+        for leads in (True, False) if self.worker and self.leads_replica else (True,):
             if not (groups := world.judged(leads=leads)):
                 continue
             ranks = {rank for group in groups for rank in group.members[: None if leads else 1]}
@@ -235,10 +236,7 @@ class Collectives:
                 if finding.invariant == "collective.sequence" and self.may_miss_calls():
                     finding.severity = "hazard"
                     finding.details.append("or one rank made a call in compiled code, unseen")
-                if finding.recorded:
-                    self._announce(finding)
-                if self.on_corruption:
-                    self.on_corruption(finding)
+                self._tell(Found(finding, self.engine, "once" if finding.recorded else "", True))
         for sketches in world.sketches():
             for finding in self.rules.check(sketches):
                 finding.identifier = f"{world.name}-{finding.identifier}"
@@ -287,31 +285,17 @@ class Collectives:
         self, world: World, views: dict[int, RankView], rank: int | None, *, failed: bool
     ) -> bool:
         views = loop.for_judging(views) if world.has_loop else views
-        look = Standstill(world.name, views, rank, self._waited, self._limit, failed, self._link)
+        look = Standstill(world.name, views, rank, self._waited, self._limit, failed)
+        look.links = self._links(views)
         findings = self.rules.check(look)
         for finding in findings:
             self._announce(finding)
         return bool(findings)
 
-    def _link(self, one: Pose, other: Pose) -> str:
-        return describe_link(one, other, self._topology)
+    def _links(self, views: dict[int, RankView]) -> dict[tuple[str, str], str]:
+        known, host = self._topology, self._pose.host
+        devices = {view.pose.device for view in views.values() if view.pose.host == host}
+        return {(a, b): known.link(a, b) for a in devices for b in devices} if known else {}
 
     def _announce(self, finding: Finding) -> None:
-        announce_once(self.monitor, finding, self.engine, self.requests_of(finding.step))
-
-
-def describe_link(one: Pose, other: Pose, known: topology.Topology | None) -> str:
-    if one.host != other.host:
-        return f"the network, between {one.host} and {other.host}"
-    return (known and known.link(one.device, other.device)) or f"within {one.host}"
-
-
-def announce_once(monitor: Monitor, finding: Finding, engine: int, names: list[str]) -> None:
-    """Several processes of a host may come to the same finding."""
-    try:
-        runs = reader.read(monitor.settings.directory / monitor.run)
-    except reader.TraceError:
-        runs = []
-    if not any(known.id == finding.identifier for run in runs for known in run.violations):
-        violation = monitor.violation(finding.identifier, engine, 0, finding, names)
-        monitor.announce(violation, shared=True)
+        self._tell(Found(finding, self.engine, "once", False))

@@ -1,4 +1,4 @@
-"""Shows a rank its peers: through their trace files on this host, and a store on others."""
+"""Shows a rank its peers: through their memory on this host, and a store on others."""
 
 import threading
 import time
@@ -15,6 +15,7 @@ from infersan.trace.neighbours import Neighbour, Neighbours
 from infersan.trace.pauses import PAUSES
 
 _SENT_CALLS = 512
+_SCAN_SECONDS = 0.5
 _RETRY_SECONDS = 30
 _SILENCE = 1.5  # seconds without a heartbeat
 
@@ -39,28 +40,6 @@ class Heartbeat:
         view.quiet = now - self._seen[who][1]
         if view.life == "running" and view.quiet > self._patience:
             view.life = stopped
-
-
-def view(read: Read, listings: Iterable[Listing], world: str, most: int) -> RankView:
-    trails = {
-        listing.group: journal.trail(read, listing, most)
-        for listing in listings
-        if listing.group and listing.world == world
-    }
-    pose = journal.pose(read) or journal.pose(read) or Pose()
-    return RankView(journal.status(read)[1], pose, trails)
-
-
-def neighbour_view(
-    neighbour: Neighbour, world: str, most: int, pulse: Heartbeat | None
-) -> RankView:
-    is_live = neighbour.is_live()  # first: it may say why it ends, and then end, in between
-    found = view(neighbour.read, journal.listings(neighbour.read), world, most)
-    if found.life == "running" and not is_live:
-        found.life = "dead"
-    elif pulse:
-        pulse.take(neighbour, journal.status(neighbour.read)[0], found, "frozen")
-    return found
 
 
 class Peers:
@@ -131,7 +110,8 @@ class Peers:
         views = {}
         for rank in wanted:
             if neighbour := self._local.get(rank):
-                views[rank] = neighbour_view(neighbour, self._world, most, self._pulse)
+                views[rank] = neighbour.view(self._world, most)
+                self._pulse.take(rank, journal.status(neighbour.read)[0], views[rank], "frozen")
             elif not only_local and (known := self._remote.get(rank)):
                 beat, life, its = known
                 views[rank] = RankView(life, its.pose, its.trails)
@@ -162,7 +142,7 @@ class Peers:
     def _discover(self, *, now: bool) -> None:
         self._scans += 1
         if len(self._local) < self._size - 1 and (now or self._scans < 20 or self._scans % 8 == 0):
-            for neighbour in self._neighbours.scan():
+            for neighbour in self._neighbours.scan(_SCAN_SECONDS):
                 for listing in neighbour.listings:
                     if listing.world == self._world and listing.rank != self._rank:
                         self._local[listing.rank] = neighbour

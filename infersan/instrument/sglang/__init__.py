@@ -14,7 +14,7 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, wrap_on_import
 from infersan.instrument.sglang import front_end
 
@@ -62,14 +62,13 @@ def targets() -> list[tuple[str, str, list[str]]]:
     return [*_TARGETS, *(target for part in _PARTS for target in _part(part).TARGETS)]
 
 
-def install(monitor: Monitor, in_scheduler: Callable[[], object]) -> None:
-    """`in_scheduler` is called in a process once it has built a scheduler."""
+def install(monitor: Recorder) -> None:
     watches: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def attach(scheduler: Any) -> None:
         scheduler._infersan = _part("scheduler.steps").SchedulerWatch(monitor, scheduler)
         watches.add(scheduler._infersan)
-        in_scheduler()
+        monitor.sync()  # so that the first step finds the checker ready
 
     def on_init(wrapped: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
         result = wrapped(*args, **kwargs)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.sglang import options
 
@@ -57,7 +57,7 @@ def layout(scheduler: Any, *, booked: bool) -> CacheLayout:
     return CacheLayout((CacheGroup("full", size),), allocator.size // size + 2, 0, has_loads)
 
 
-def unchecked(scheduler: Any, parallel: Any, monitor: Monitor) -> list[str]:
+def unchecked(scheduler: Any, parallel: Any, monitor: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:

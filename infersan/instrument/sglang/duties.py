@@ -3,16 +3,16 @@
 import weakref
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.trace.duties import DECODED, WORKED
 
 _UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]
 
 
-def declare(monitor: Monitor, scheduler: Any, place: Any, watch: Any) -> None:
+def declare(monitor: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     """The first rank also writes the start-up line. `watch` is its `SchedulerWatch`."""
-    idle = _idle(monitor, scheduler, has_loads=watch.replica.ledger.layout.has_loads)
-    rules = [rule for rule in watch.replica.rules.names if rule not in idle]
+    idle = _idle(monitor, scheduler, has_loads=watch.link.layout.has_loads)
+    rules = [rule for rule in watch.link.rules if rule not in idle]
     if watch.leads:
         monitor.greet(rules)
     monitor.expect(rules)
@@ -28,10 +28,10 @@ def declare(monitor: Monitor, scheduler: Any, place: Any, watch: Any) -> None:
         steps = engine.forward_ct - before
         return False if hooks.is_reached else (steps > 1 or None)
 
-    monitor.duties.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
+    monitor.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
 
 
-def _idle(monitor: Monitor, scheduler: Any, *, has_loads: bool) -> set[str]:
+def _idle(monitor: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
     needs = [
         (_UNCHECKED, False),
         (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),

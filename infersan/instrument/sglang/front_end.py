@@ -5,13 +5,13 @@ import functools
 import gzip
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper
 
 TARGET = "sglang.srt.observability.prometheus_exposition", "PrometheusExpositionProcess.render"
 
 
-def on_render(monitor: Monitor) -> Wrapper:
+def on_render(monitor: Recorder) -> Wrapper:
     guard = Guard(monitor, "the metrics", [])
 
     @functools.cache

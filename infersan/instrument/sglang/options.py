@@ -3,7 +3,7 @@
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
 
@@ -70,7 +70,7 @@ def read(name: str) -> Any:
     return options.lookup(getattr(runtime_context, f"get_{part}")(), path)
 
 
-def review(monitor: Monitor) -> list[str]:
+def review(monitor: Recorder) -> list[str]:
     """Reports this server's gaps, and returns the rules that are off."""
     from sglang.srt.runtime_context import get_parallel
 

@@ -7,7 +7,7 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard
 from infersan.instrument.torch.bypass import Bypass
 
@@ -41,7 +41,7 @@ def stand_down() -> None:
         guard.on = False
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     """For a program that is no engine: follows each default process group from now on."""
     guard = Guard(monitor, "the hook on torch.distributed", COLLECTIVE_RULES)
     _guards.append(guard)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, wrap_on_import
 
 _MODULE = "torch.distributed.distributed_c10d"
@@ -15,7 +15,7 @@ _MODULE = "torch.distributed.distributed_c10d"
 class Bypass:
     """A caller may have imported that function by name before `infersan.attach()` wrapped it."""
 
-    def __init__(self, monitor: Monitor, guard: Guard) -> None:
+    def __init__(self, monitor: Recorder, guard: Guard) -> None:
         self._monitor = monitor
         self._is_expected = False
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from infersan.instrument.collectives import collectives
 from infersan.instrument.collectives.process_group import agree
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import calls
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
@@ -51,7 +51,7 @@ class Signatures(dict[Any, Signature]):
 class Groups:
     """The default process group of this process, and those made from it."""
 
-    def __init__(self, monitor: Monitor, *, sketches_too: bool) -> None:
+    def __init__(self, monitor: Recorder, *, sketches_too: bool) -> None:
         global current
         self.watch = watch = collectives.of(monitor)
         store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
@@ -135,11 +135,11 @@ class Groups:
             self.watch.on_device(str(torch.cuda.get_device_properties().uuid))
 
 
-def follow_program(monitor: Monitor) -> None:
+def follow_program(monitor: Recorder) -> None:
     if dist.get_world_size() > 1 and dist.get_backend() != "fake":
         # A launcher starts each rank by itself, and they should share a run.
         if not monitor.is_open:
-            monitor.join(agree(dist.distributed_c10d._get_default_store(), "run", monitor.run))
+            monitor.run = agree(dist.distributed_c10d._get_default_store(), "run", monitor.run)
         Groups(monitor, sketches_too=True).watch.may_miss_calls = _has_compiled
 
 

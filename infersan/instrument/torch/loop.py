@@ -5,7 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from infersan.instrument.collectives import loop
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
 from infersan.instrument.torch.groups import Groups
@@ -15,7 +15,7 @@ from infersan.invariants.collective.sequence import is_lockstep
 class LoopGroups(Groups):
     """`stage` ranks in a row make a pipeline stage."""
 
-    def __init__(self, monitor: Monitor, stage: int) -> None:
+    def __init__(self, monitor: Recorder, stage: int) -> None:
         self._stage = stage
         super().__init__(monitor, sketches_too=False)
         self.world.has_loop = True

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import Guard
 from infersan.instrument.torch import fingerprints
@@ -15,12 +15,12 @@ _INPUT = "the input of "
 _HIDDEN_TOLERANCE = 0.05
 
 
-def share(monitor: Monitor) -> float:
+def share(monitor: Recorder) -> float:
     return monitor.settings.deep if RULE not in monitor.settings.skip else 0.0
 
 
 class Results:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Recorder) -> None:
         self.guard = Guard(monitor, "the hook on collectives' results", [RULE])
         self.taken: list[tuple[str, Any, Any, Any]] | None = None  # None: the step is not sampled
         self._share = share(monitor)

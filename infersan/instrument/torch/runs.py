@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard
 
 
-def offer(monitor: Monitor) -> Any:
+def offer(monitor: Recorder) -> Any:
     """Wraps the making of the default group. Others that follow make every rank wait for it."""
     guard = Guard(monitor, "the hook on the default process group", [])
 
@@ -24,7 +24,7 @@ def offer(monitor: Monitor) -> Any:
     return on_init
 
 
-def join(monitor: Monitor, together: int) -> None:
+def join(monitor: Recorder, together: int) -> None:
     """Each `together` ranks take the run of their first. A rank must do so before it writes
     anything that its peers read."""
     import torch.distributed as dist
@@ -33,7 +33,7 @@ def join(monitor: Monitor, together: int) -> None:
         rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
         key = _key(rank - rank % together)
         if rank % together and store.check([key]):
-            monitor.join(store.get(key).decode())
+            monitor.run = store.get(key).decode()
 
 
 def _key(rank: int) -> str:

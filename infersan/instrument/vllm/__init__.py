@@ -7,7 +7,7 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
 from infersan.instrument.torch import around
 from infersan.instrument.vllm import compat, front_end
@@ -36,7 +36,7 @@ def _pass_settings_to_ray(module: Any) -> None:
         prefixes.add("INFERSAN")
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     """Each process attaches to the parts that it goes on to create."""
     for module, name, wrapper, rules in targets(monitor):
         wrap_on_import(monitor, module, name, wrapper, rules)
@@ -50,12 +50,12 @@ def install(monitor: Monitor) -> None:
     wrapt.register_post_import_hook(_pass_settings_to_ray, "vllm.ray.ray_env")
 
 
-def targets(monitor: Monitor) -> list[tuple[str, str, Wrapper, list[str]]]:
+def targets(monitor: Recorder) -> list[tuple[str, str, Wrapper, list[str]]]:
     """Module, name, wrapper and the rules that rest on it. `infersan doctor` reads this too."""
     origins = Guard(monitor, "the hook on new requests", ["kv.identity"])
     embeddings = Guard(monitor, "the look at clients' embeddings", [client_inputs.RULE])
 
-    def after(attach: Callable[[Monitor, Any], None], where: str, rules: list[str]) -> Any:
+    def after(attach: Callable[[Recorder, Any], None], where: str, rules: list[str]) -> Any:
         def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
             result = wrapped(*args, **kwargs)
             Guard(monitor, where, rules)(attach, monitor, instance)

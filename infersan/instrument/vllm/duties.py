@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from infersan.instrument.collectives.process_group import World
-from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.vllm.options import applicable
 from infersan.trace.duties import DECODED, WORKED
 
@@ -15,31 +15,31 @@ _GRAPHS = ["graph.batch", "graph.addresses"]
 _ROWS = ["step.inputs", "device.slots", "device.finite", "device.indices"]
 
 
-def of_scheduler(monitor: Monitor, scheduler: Any, replica: Replica) -> None:
+def of_scheduler(monitor: Recorder, scheduler: Any, link: SchedulerLink, queues: Any) -> None:
     """Also writes the start-up line."""
-    config, kinds = scheduler.vllm_config, {group.kind for group in replica.ledger.layout.groups}
+    config, kinds = scheduler.vllm_config, {group.kind for group in link.layout.groups}
     idle = [] if kinds - {"unknown"} else _KV
     if "recurrent" not in kinds:
         idle = [*idle, "state.continuity"]
-    rules = [r for r in applicable(monitor, config) if r in replica.rules.names and r not in idle]
+    rules = [r for r in applicable(monitor, config) if r in link.rules and r not in idle]
     monitor.greet(rules)
     monitor.expect(rules)
     lag = _lag(config)
     monitor.expect({"spec.rollback"} & {*rules}, "paths/speculation", lag)
     # Only the workers know of a pipeline stage that answers too early to be judged.
-    if replica.identity.relayed and config.parallel_config.pipeline_parallel_size == 1:
+    if link.identity.relayed and config.parallel_config.pipeline_parallel_size == 1:
         monitor.expect({"state.continuity"} & {*rules}, "steps", lag)
 
-    engine, ledger = weakref.proxy(scheduler), weakref.proxy(replica.ledger)
+    engine = weakref.proxy(scheduler)
 
     def is_bypassed() -> bool | None:
         steps = getattr(engine, "current_step", 0)  # which goes up before the hook sees the step
-        return False if ledger.step else (steps > 1 or None)
+        return False if queues.dispatched else (steps > 1 or None)
 
-    monitor.duties.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
+    monitor.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
 
 
-def of_worker(monitor: Monitor, worker: Any) -> list[str]:
+def of_worker(monitor: Recorder, worker: Any) -> list[str]:
     """Returns the rules that rest on the hooks of the model runner."""
     config, parallel = worker.vllm_config, worker.vllm_config.parallel_config
     rules, lag = applicable(monitor, config), _lag(config)
@@ -52,16 +52,15 @@ def of_worker(monitor: Monitor, worker: Any) -> list[str]:
     return [rule for rule in rules if rule in (*_ROWS, *_GRAPHS)]
 
 
-def of_collectives(monitor: Monitor, world: World) -> None:
+def of_collectives(monitor: Recorder, world: World, rank: WorkerLink) -> None:
     """For a tensor-parallel rank, whose every step makes a call."""
-    writer = monitor.open("worker")
-    worked, before = writer.counter(WORKED), world.work
+    before = world.work
 
     def is_bypassed() -> bool | None:
-        return world.work == before if writer.counts[worked] > 1 else None
+        return world.work == before if rank.worked > 1 else None
 
     reason = "steps ran without reaching the hooks on collectives"
-    monitor.duties.witness(["collective.sequence", "collective.stall"], reason, is_bypassed)
+    monitor.witness(["collective.sequence", "collective.stall"], reason, is_bypassed)
 
 
 def _lag(config: Any) -> int:

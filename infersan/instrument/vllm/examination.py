@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from infersan import settings
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.fixes.vllm import invariance_policy
 from infersan.instrument import examining
 from infersan.instrument.examining import Record
@@ -84,7 +84,7 @@ def _engine_arguments(serve: Sequence[str]) -> Any:
 def _hooks() -> Iterator[tuple[str, str, list[str]]]:
     # `contain` has every hook. A monitor that is never opened writes nothing.
     everything = settings.read({"INFERSAN": "contain"})
-    monitor = Monitor(everything, "doctor", describe(), logging.getLogger(__name__))
+    monitor = Recorder(everything, "doctor", describe(), logging.getLogger(__name__))
     for module, name, _, rules in targets(monitor):
         yield module, name, list(rules)
     for entry in ON_INSTANCES:

@@ -7,7 +7,7 @@ from the run's trace files.
 import weakref
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
 
 MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
@@ -15,7 +15,7 @@ MULTIPROCESS = "prometheus_client.multiprocess"
 
 
 class Metrics:
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, monitor: Recorder) -> None:
         self._monitor = monitor
         self._guard = Guard(monitor, "the metrics", [])
         self._collector: Any = None
@@ -46,7 +46,7 @@ class Metrics:
             self._joined.add(registry)
 
 
-def on_router(monitor: Monitor) -> Wrapper:
+def on_router(monitor: Recorder) -> Wrapper:
     def wrapper(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
         Guard(monitor, "the runbook's route", [])(_add_runbook, *args[:1] or [kwargs.get("app")])
         return wrapped(*args, **kwargs)
@@ -54,7 +54,7 @@ def on_router(monitor: Monitor) -> Wrapper:
     return wrapper
 
 
-def note_if_rust(monitor: Monitor) -> None:
+def note_if_rust(monitor: Recorder) -> None:
     """vLLM's Rust front end runs none of these hooks. The process that starts it says so."""
 
     def note() -> None:

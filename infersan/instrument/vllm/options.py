@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
 from infersan.instrument.vllm.transfer import connectors
@@ -167,7 +167,7 @@ TABLE = [
 ]
 
 
-def review(monitor: Monitor, config: Any) -> list[str]:
+def review(monitor: Recorder, config: Any) -> list[str]:
     """Reports this server's gaps, and returns the rules that are off."""
     model, idle = config.model_config, _idle(monitor, config)
     if not (model.is_hybrid or model.is_attention_free):
@@ -175,7 +175,7 @@ def review(monitor: Monitor, config: Any) -> list[str]:
     return options.report(monitor, _in_force(config), idle)
 
 
-def applicable(monitor: Monitor, config: Any) -> list[str]:
+def applicable(monitor: Recorder, config: Any) -> list[str]:
     """The rules that are on, and for which this `VllmConfig` makes work."""
     off = {rule for option in _in_force(config) for rule in option.off}
     left_out = {*off, *_idle(monitor, config), *monitor.settings.skip}
@@ -192,7 +192,7 @@ def _in_force(config: Any) -> list[Option]:
     return options.in_force(TABLE, config, partial(read, config))
 
 
-def _idle(monitor: Monitor, config: Any) -> set[str]:
+def _idle(monitor: Recorder, config: Any) -> set[str]:
     model, parallel = config.model_config, config.parallel_config
     spreads_experts = parallel.data_parallel_size > 1 and getattr(model, "is_moe", False)
     transfer, deep = config.kv_transfer_config, monitor.settings.deep

@@ -26,8 +26,9 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from infersan import settings
-from infersan.checker.monitor import Monitor
-from infersan.events import Finding, RankReport
+from infersan.instrument.recorder import Recorder
+from infersan.events.reports import RankReport
+from infersan.events import Finding
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, Blank
 from infersan.instrument.examining import told
@@ -75,7 +76,7 @@ def _drill(monitor: "_Witness", layers: tuple[str, ...], fault: Any, victims_end
     return next(filter(None, failures), "")
 
 
-class _Witness(Monitor):
+class _Witness(Recorder):
     """Keeps what a monitor would write down or announce."""
 
     def __init__(self) -> None:
@@ -223,7 +224,7 @@ def _complete(config: Any) -> None:
     config.device_config, config.compilation_config = Blank(device_type="cpu"), Blank()
 
 
-def _read_groups(monitor: Monitor) -> str:
+def _read_groups(monitor: Recorder) -> str:
     """As a worker's hooks do ahead of the captures, which only a GPU makes."""
     with probing.scheduler(32, 0, (*_FULL, "SlidingWindow", "Mamba")) as scheduler:
         config, cache = scheduler.vllm_config, scheduler.kv_cache_config

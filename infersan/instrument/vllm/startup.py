@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.fixes.vllm import invariance_policy
 from infersan.instrument.hooks import Guard, Wrapper
 
 _WHERE = "the review of settings for batch invariance"
 
 
-def on_config(monitor: Monitor) -> Wrapper:
+def on_config(monitor: Recorder) -> Wrapper:
     """Only the process that builds the configuration can tell the user's sizes from defaults."""
     guard = Guard(monitor, _WHERE, [])
 
@@ -33,7 +33,7 @@ def on_config(monitor: Monitor) -> Wrapper:
     return wrapper
 
 
-def on_core(monitor: Monitor) -> Wrapper:
+def on_core(monitor: Recorder) -> Wrapper:
     """Gaps go into the trace, which the front end need not keep."""
     guard = Guard(monitor, _WHERE, [])
 

@@ -8,7 +8,7 @@ from typing import Any
 import wrapt
 
 from infersan.checker import step_spans
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.checker.telemetry import Telemetry
 from infersan.events import Origin
 from infersan.instrument.hooks import Guard, wrap_on_import
@@ -18,7 +18,7 @@ _FRONT_END = "vllm.v1.engine.async_llm"
 _headers: ContextVar[Mapping[str, str] | None] = ContextVar("infersan_headers", default=None)
 
 
-def install(monitor: Monitor, telemetry: Telemetry, variables: list[str]) -> None:
+def install(monitor: Recorder, telemetry: Telemetry, variables: list[str]) -> None:
     """Call after the other hooks. Ray's actors are to get the `variables`, which are prefixes."""
     guard = Guard(monitor, "the OpenTelemetry hook", [])
 
@@ -61,7 +61,7 @@ def _in_worker(telemetry: Telemetry, worker: Any) -> None:
         telemetry.start(offers_metrics=True)
 
 
-def _keep_headers(monitor: Monitor, guard: Guard) -> None:
+def _keep_headers(monitor: Recorder, guard: Guard) -> None:
     """Without --otlp-traces-endpoint, vLLM drops a request's traceparent in the API server: in
     0.30 the routes do, after asking `is_tracing_enabled`, and in 0.35 `add_request` does. Letting
     it through does not turn vLLM's own spans on."""

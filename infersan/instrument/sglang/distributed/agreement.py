@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import Finding
 from infersan.events.collectives import Fingerprints
 from infersan.instrument.hooks import original
@@ -16,7 +16,7 @@ from infersan.instrument.torch.groups import Groups
 from infersan.instrument.torch.results import RULE, Results, share
 
 
-def offer(monitor: Monitor) -> None:
+def offer(monitor: Recorder) -> None:
     """Before the engine's groups are made, so that every rank's share is known after."""
     dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), repr(share(monitor)))
 
@@ -34,7 +34,6 @@ class Agreement:
         self._results = results = Results(self._monitor)
         self._post: FingerprintExchange | None = None
         self._step = 0
-        self._named: set[str] = set()
         store, keys = dist.distributed_c10d._get_default_store(), [*map(_key, coordinator.ranks)]
         if not store.check(keys) or len({store.get(key) for key in keys}) > 1:
             self._monitor.not_covered([RULE], "ranks whose INFERSAN_DEEP is not the same")
@@ -58,18 +57,12 @@ class Agreement:
             try:
                 for step, heard in self._post.swap(self._step, own):
                     for finding in self._watch.rules.check(Fingerprints(heard, [])):
-                        self._report(finding, step)
+                        finding.step = step
+                        self._watch.found(finding, may_repeat=True)
             except OutOfStepError:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None
                 self._monitor.missed([RULE], "a rank stopped sending what it holds")
-
-    def _report(self, finding: Finding, step: int) -> None:
-        """A rank that goes on being wrong is announced again only for a new request."""
-        names = set(self._watch.requests_of(step))
-        finding.step, finding.repeats = step, bool(names) and names <= self._named
-        self._named = names
-        self._watch.found(finding)
 
 
 def _unless_compiling(hook: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:

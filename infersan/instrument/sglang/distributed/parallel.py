@@ -5,8 +5,8 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.instrument.hooks import Guard, original, wrap_on_import
 from infersan.instrument.sglang import options
 from infersan.instrument.torch import around, runs
@@ -35,7 +35,7 @@ _WORK = ("Tokenized", "BatchTokenized", "AbortReq")  # how the names of ordinary
 _watch: "ParallelWatch | None" = None
 
 
-def install(monitor: Monitor) -> None:
+def install(monitor: Recorder) -> None:
     """The record begins with SGLang's first group, so that it is there when graphs are captured."""
     guard = Guard(monitor, "the hook on SGLang's groups", COLLECTIVE_RULES)
 
@@ -71,7 +71,7 @@ def install(monitor: Monitor) -> None:
     wrap_on_import(monitor, _STATE, "GroupCoordinator.__init__", on_group, COLLECTIVE_RULES)
 
 
-def attach(monitor: Monitor, scheduler: Any, rank: Rank) -> "ParallelWatch | None":
+def attach(monitor: Recorder, scheduler: Any, rank: WorkerLink) -> "ParallelWatch | None":
     if _is_elastic():
         monitor.not_covered(COLLECTIVE_RULES, "groups whose members change while they serve")
     if _watch:
@@ -83,7 +83,7 @@ class ParallelWatch:
     """The phase is `setup`, in which no wait is a stall, until the scheduler is built and while
     it handles a control request. Between steps there is none."""
 
-    def __init__(self, monitor: Monitor, guard: Guard) -> None:
+    def __init__(self, monitor: Recorder, guard: Guard) -> None:
         from infersan.instrument.torch.loop import LoopGroups
 
         self._monitor, self._guard = monitor, guard
@@ -119,11 +119,10 @@ class ParallelWatch:
         """A rank that follows only some of its groups would look guilty in the others."""
         self._watch.journal.beat("retired")
 
-    def serve(self, scheduler: Any, rank: Rank) -> None:
+    def serve(self, scheduler: Any, rank: WorkerLink) -> None:
         watch, layout = self._watch, self._layout
         watch.engine, watch.leads_replica = layout.dp_rank or 0, self._leads
-        watch.requests_of = lambda step: rank.names_in(step) if step else []  # 0: dummy, or idle
-        watch.on_corruption = rank.found_late
+        watch.worker = rank.source
         self._note_unseen(layout)
         self._hook_loop(scheduler)
         self._hook_control(scheduler)

@@ -13,7 +13,7 @@ from typing import Any
 
 import wrapt
 
-from infersan.checker.retries import Retry
+from infersan.events.actions import Retry
 from infersan.events import BlockId, RequestId
 
 MESSAGE = "infersan stopped this request: its answer would have been computed from corrupt data"
@@ -30,7 +30,7 @@ class _Exactly(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 
 class SchedulerActions:
-    """Implements `containment.Actions`. `scheduler` is a weak proxy."""
+    """Implements `events.actions.Actions`. `scheduler` is a weak proxy."""
 
     def __init__(self, scheduler: Any, *, leads: bool, has_loads: bool) -> None:
         self.condemned: dict[RequestId, Any] = {}  # until their clients have the error
@@ -43,8 +43,8 @@ class SchedulerActions:
         self._epoch = 0
         self.streaming: Collection[Any] = ()  # they may have finished, and still be withheld
 
-    def is_open(self, request: RequestId) -> bool:
-        return self._find(request) is not None
+    def open_requests(self) -> set[RequestId]:
+        return {request.rid for request in self._requests() if not request.finished_output}
 
     def fail(self, request: RequestId) -> None:
         found = self._find(request) if self._leads else None
@@ -76,6 +76,8 @@ class SchedulerActions:
         return False
 
     def mend_pool(self) -> None: ...
+
+    def avoid_graphs(self, requests: list[RequestId] | None) -> None: ...
 
     def count_as_loaded(self, request: RequestId, start: int, end: int) -> None: ...
 

@@ -1,5 +1,6 @@
 """Notes what a step is at its launch, and asks the device for the rest."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,20 +16,20 @@ from infersan.instrument.sglang.worker.host_copies import HostCopy, upload
 # Rows are also read again in turn, at this many slots a step whatever the contexts' lengths.
 _AUDITED_PER_STEP = 256
 _WIDE = 2**31 - 1
+_serials = itertools.count(1)
 
 
 class RunningRequest:
     """A request's time with one row of the slot table."""
 
-    __slots__ = ("end", "origin", "reported", "request", "retractions", "row")
+    __slots__ = ("end", "request", "retractions", "row", "serial")
 
     def __init__(self, request: Any) -> None:
         self.request = request
         self.row: int = request.kv.req_pool_idx
         self.retractions: int = request.retraction_count
-        self.origin = _origin(request)
         self.end = 0  # of the positions launched so far
-        self.reported: set[object] = set()
+        self.serial = next(_serials)
 
     def has_left(self) -> bool:
         request = self.request
@@ -49,16 +50,15 @@ class Launch:
     counts: list[int]
     is_decode: bool
     unsampled: RequestId | None  # a prefill that goes on in a later step
-    admitted: dict[RequestId, Tokens] = field(default_factory=dict)
+    admitted: dict[RequestId, tuple[Origin, Tokens]] = field(default_factory=dict)
     finished: list[RequestId] = field(default_factory=list)
     preempted: list[RequestId] = field(default_factory=list)
     # `slots` has: the last slot of each row, then `stretches`, then grants, then releases.
     stretches: list[tuple[RequestId, int]] = field(default_factory=list)  # and where each begins
     grants: int = 0
     slots: HostCopy | None = None
-    inputs: HostCopy | None = (
-        None  # cache slots; then lengths and positions, unless a graph has them
-    )
+    # Cache slots; then lengths and positions, unless a graph has them.
+    inputs: HostCopy | None = None
     finite: HostCopy | None = None  # whether each row's logits were
     outputs: HostCopy | None = None  # tokens
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state
@@ -129,7 +129,7 @@ class Launcher:
                 "i", (t if t < _WIDE else -1 - t % _WIDE for t in request.origin_input_ids)
             )
         tokens.fromlist([*request.output_ids])
-        launch.admitted[request.rid] = tokens
+        launch.admitted[request.rid] = _origin(request), tokens
         return stay
 
     def _ask(self, launch: Launch, slots: SlotWatch) -> None:
@@ -171,5 +171,5 @@ def _origin(request: Any) -> Origin:
     origin: Origin | None = getattr(request, "_infersan", None)
     if origin is None or origin.salt != salt:
         adapter = Adapter(0, shorten(request.lora_id)) if request.lora_id else None
-        request._infersan = origin = Origin(shorten(request.rid), salt, adapter)
+        request._infersan = origin = Origin(shorten(request.rid), salt, adapter, serial=next(_serials))
     return origin

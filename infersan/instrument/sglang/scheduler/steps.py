@@ -8,18 +8,18 @@ import wrapt
 
 from infersan import ids
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
-from infersan.checker.peer_schedulers import PeerSchedulers
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
-from infersan.checker.replica import Replica
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.instrument.watchdog import Watchdog
-from infersan.events import Finding
+from infersan.events.process import PROCESS, PeerSchedulers
+from infersan.events.slots import Unfollowed
+from infersan.instrument.links import SchedulerLink
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.sglang import coverage, duties
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
-from infersan.instrument.sglang.scheduler.settlement import Books
+from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.settings import Mode
@@ -28,7 +28,7 @@ _DEVICE_RULES = ["device.slots", "device.finite"]
 
 
 class SchedulerWatch:
-    def __init__(self, monitor: Monitor, scheduler: Any) -> None:
+    def __init__(self, monitor: Recorder, scheduler: Any) -> None:
         from sglang.srt.runtime_context import get_parallel
 
         place = get_parallel()
@@ -37,7 +37,7 @@ class SchedulerWatch:
         self._monitor = monitor
         self._guard = Guard(monitor, "the scheduler hook", [*coverage.BOOKED, "step.progress"])
         self._is_speculative = not scheduler.spec_algorithm.is_none()
-        writer = monitor.open("engine core" if self.leads else "worker")
+        monitor.open("engine core" if self.leads else "worker")
         without = coverage.unchecked(scheduler, place, monitor)
         if reason := coverage.obstacle(scheduler, place):
             monitor.not_covered(coverage.BOOKED, reason)
@@ -45,46 +45,39 @@ class SchedulerWatch:
 
         layout = coverage.layout(scheduler, booked=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
-        self.verdicts = SchedulerActions(proxy, leads=self.leads, has_loads=has_loads)
-        self.verdicts.is_booked = not reason
-        self._siblings = None
+        self.actions = SchedulerActions(proxy, leads=self.leads, has_loads=has_loads)
+        self.actions.is_booked = not reason
         if place.tp_size * place.pp_size > 1:
             is_apart = scheduler.server_args.node_rank > 0 and not self.leads
-            self._siblings = PeerSchedulers(
-                monitor, engine, number, leads=self.leads, is_apart=is_apart
-            )
-        speaker = self._siblings.monitor if self._siblings else monitor
-        self.replica = Replica(
-            speaker, engine, layout, self.verdicts, relayed=True, without=without, leads=self.leads
-        )
-        self.rank = Rank(speaker, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"])
-        self.rank.keep_history()
+            monitor.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
+        self.rank = WorkerLink(monitor, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"])
+        parts = monitor, engine, layout, self.actions, without
+        self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"
         self._launcher = Launcher(scheduler, None if reason else SlotWatch(scheduler, self._guard))
-        self._books = Books(self.replica, self.rank, writer)
-        self._queues = SchedulerQueues(proxy, self._books.in_flight)
+        self._settlement = Settlement(self.link, self.rank)
+        self._queues = SchedulerQueues(proxy, self._settlement.in_flight)
         self._watchdog = None
         if self.leads:
-            self._watchdog = Watchdog(speaker, self.replica, self._queues, self._queues.flight)
+            self._watchdog = Watchdog(monitor, self.link, self._queues)
         runner = scheduler.tp_worker.model_runner
         self.runner = RunnerWatch(
             monitor, runner, self.rank, Guard(monitor, "the model runner's hook", _DEVICE_RULES)
         )
         self.launched = 0  # counted apart from the books, since all ranks must number steps alike
         self._processing: Launch | None = None
-        self._late: list[Finding] = []
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
         self._layers_guard = Guard(monitor, "the hook on layer-wise loads", ["transfer.order"])
         self._parallel = self._parallel_guard(
             _attach, "distributed.parallel", monitor, scheduler, self.rank
         )
-        self._layers = self._layers_guard(_attach, "transfer.layers", speaker, scheduler, self.rank)
+        self._layers = self._layers_guard(_attach, "transfer.layers", monitor, scheduler, self.rank)
         self._hook_steps(scheduler)
         self._hook_messages(scheduler)
         if scheduler.disaggregation_mode.name != "NULL":
             guard = Guard(monitor, "the hook on disaggregation", TRANSFER_RULES)
-            guard(_attach, "transfer.disaggregation", speaker, scheduler, self)
-        in_flight = self._books.in_flight
+            guard(_attach, "transfer.disaggregation", monitor, scheduler, self)
+        in_flight = self._settlement.in_flight
         monitor.requests_in_flight = lambda: [n for each in in_flight.copy() for n in each.requests]
         self.is_reached = False
         duties.declare(monitor, scheduler, place, self)
@@ -108,21 +101,22 @@ class SchedulerWatch:
             self._guarded(self._expect, batch)
             result = process(batch, *args, **kwargs)
             self._processing = None
-            self._guarded(self._books.settle, batch.forward_iter or 0)
+            self._guarded(self._settlement.settle, batch.forward_iter or 0)
             return result
 
         scheduler.run_batch, scheduler.process_batch_result = on_run, on_result
 
     def _hook_messages(self, scheduler: Any) -> None:
-        actions, enqueue = self.verdicts, original(scheduler, "_add_request_to_queue")
-        siblings, take = self._siblings, original(scheduler, "process_input_requests")
+        actions, enqueue = self.actions, original(scheduler, "_add_request_to_queue")
+        link, take = self.link, original(scheduler, "process_input_requests")
         # Its own: a condemned request must end, whatever else has been switched off.
         guard = Guard(self._monitor, "containment", ["containment"])
 
         def on_receive(receive: Any, _: Any, args: Any, kwargs: Any) -> Any:
             self._queues.turns += 1
-            if self._late or self.rank.has_late_findings or (siblings and siblings.heard):
-                self._guarded(self._hear_late)
+            # Between steps too, so that an idle server's cache is dealt with before a new request.
+            if link.contains and not link.is_clear():
+                self._guarded(link.gate)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs = {**kwargs, "local_reqs": [*(kwargs.get("local_reqs") or ()), carrier]}
             received = receive(*args, **kwargs)
@@ -139,7 +133,7 @@ class SchedulerWatch:
             # SGLang has the step's tokens by now, and nothing has left yet.
             if (launch := self._processing) and requests and requests[0].rid in launch.requests:
                 self._processing, actions.streaming = None, requests
-                self._guarded(self._books.settle, launch.iteration)
+                self._guarded(self._settlement.settle, launch.iteration)
                 actions.streaming = ()
             if not actions.condemned:
                 return stream(*args, **kwargs)
@@ -172,9 +166,9 @@ class SchedulerWatch:
         if was_booked and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
             self._monitor.not_covered(coverage.BOOKED, reason)
-            self.replica.rules.drop(coverage.BOOKED)
-            self.verdicts.is_booked = False
-        self._books.launched(launch)
+            self.link.channel.declare(self.link.source, Unfollowed(coverage.BOOKED))
+            self.actions.is_booked = False
+        self._settlement.launched(launch)
         self._queues.launched = launch.step
         return launch
 
@@ -195,7 +189,6 @@ class SchedulerWatch:
         self.rank.kind, self.runner.launch = "dummy", None
         if launch:
             launch.iteration = batch.forward_iter or 0
-            self._guarded(self._books.ran, launch)
             if not self.runner.has_run:
                 # A speculative worker runs the model by ways of its own.
                 note = self._monitor.not_covered if self._is_speculative else self._monitor.missed
@@ -210,32 +203,10 @@ class SchedulerWatch:
         return "mixed" if mode.is_mixed() else "prefill"
 
     def _expect(self, batch: Any) -> None:
-        for launch in self._books.in_flight:
+        for launch in self._settlement.in_flight:
             if launch.iteration == batch.forward_iter:
                 launch.sent_before = [len(stay.request.output_ids) for stay in launch.stays]
                 self._processing = launch
-
-    def _hear_late(self) -> None:
-        """Between steps, so that an idle server's cache is dealt with before the next request."""
-        if verdict := self.rank.take_verdict():
-            self._late += verdict.findings
-        while self._siblings and self._siblings.heard:
-            finding = self._siblings.heard.popleft()
-            starts = self.rank.starts_since(finding.step)
-            # Their violation has short ids.
-            whole = ids.restorer([*starts, *(each.rid for each in self.verdicts._requests())])
-            finding.requests = [whole.get(name, name) for name in finding.requests]
-            finding.starts = {r: starts[r] for r in finding.requests or starts if r in starts}
-            if finding.starts:
-                self._late.append(finding)
-            elif self.replica.response.containment:  # a load, of a request that has not run yet
-                names = [name for name in finding.requests if self.verdicts.is_open(name)]
-                for name in names:
-                    self.verdicts.fail(name)
-                self._siblings.failed(finding.identifier, [*map(ids.shorten, names)])
-        last = self.replica.last
-        while last and self._late and self._late[0].step <= last.step:  # the books have its step
-            self.replica.response.handle_late(self._late.pop(0), last)
 
 
 def _attach(part: str, *args: Any) -> Any:

@@ -1,29 +1,58 @@
 """What a decode rank has really heard from the prefill ranks that write into its cache."""
 
+import itertools
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.transfer.per_rank import RankTransfers
-from infersan.events.transfers import HandleState
-from infersan.invariants.shadow.transit import Transit
+from infersan.instrument.recorder import Recorder
+from infersan.events.transfers import HandleState, Polled, Progressed, Published
 
 _FAILED, _SUCCESS = 0, 4  # of KVPoll
 _LONGEST_PEER = 120
+_POLL_SECONDS = 0.02
+
+
+class Polls:
+    """Tells the checker of a rank's transfers. SGLang's loop spins, so not of every turn."""
+
+    def __init__(self, watch: Any, source: int) -> None:
+        self._watch, self._source = watch, source
+        self._next = 0.0
+
+    @property
+    def upcoming(self) -> int:
+        return int(self._watch.launched + 1)
+
+    def send(self, event: object) -> None:
+        self._watch.link.send_urgent(self._source, event)
+        self._next = 0
+
+    def polled(self) -> None:
+        """After news, a request may be about to run, and so `contain` waits for the verdict."""
+        link, now = self._watch.link, time.monotonic()
+        if link.waits and not self._next:
+            link.gate(Polled(self.upcoming), self._source)
+        elif now > self._next:
+            link.channel.send(self._source, Polled(self.upcoming))
+        else:
+            return
+        self._next = now + _POLL_SECONDS
 
 
 @dataclass(eq=False)
 class _Receipt:
     """To the rules, each prefill rank's part of a load is one handle."""
 
-    load: Transit
+    serial: int
+    has_blocks: bool
     receiver: Any
     writers: int
     # These two are by prefill rank, and filled by SGLang's listening thread.
     reports: dict[int, HandleState] = field(default_factory=dict)
     drained: set[int] = field(default_factory=set)  # it writes no more, after an abort
     has_landed: bool = False
+    is_moving: bool = False  # it landed with a handle open
     released: float = 0.0  # when
 
     def handles(self) -> list[HandleState]:
@@ -34,12 +63,9 @@ class _Receipt:
 
 
 class Completions:
-    def __init__(
-        self, monitor: Monitor, scheduler: Any, watch: Any, transfers: RankTransfers
-    ) -> None:
+    def __init__(self, monitor: Recorder, scheduler: Any, polls: Polls) -> None:
         self.monitor = monitor
-        self._watch = watch
-        self._transfers = transfers
+        self._polls, self._serials = polls, itertools.count(1)
         self._manager = manager = scheduler.disagg_decode_prealloc_queue.kv_manager
         self._caches = not scheduler.tree_cache.disable
         self._rooms: dict[int, _Receipt] = {}  # while a prefill rank may still write
@@ -67,10 +93,11 @@ class Completions:
         peer = receiver.bootstrap_addr[:_LONGEST_PEER].encode(errors="replace").decode()
         if earlier := self._rooms.get(receiver.bootstrap_room):
             self._give_up(earlier)  # their reports cannot be told apart
-        load = self._transfers.loading(request.rid, peer, start, end, blocks)
+        serial = next(self._serials)
+        self._polls.send(Published(serial, request.rid, peer, start, end, blocks))
         # Those that get the addresses, not the number that the engine waits for.
         writers = sum(not info["is_dummy"] for info in receiver.bootstrap_infos)
-        receipt = _Receipt(load, receiver, writers)
+        receipt = _Receipt(serial, bool(blocks), receiver, writers)
         self._rooms[receiver.bootstrap_room] = self._holders[request] = receipt
 
     def on_status(self, *, bootstrap_room: int, status: int, prefill_rank: int, **_: Any) -> None:
@@ -100,23 +127,19 @@ class Completions:
         is_refused = entry.req.finished()
         self._land(receipt, handles, failed=is_refused)
         if not is_refused:
-            self._transfers.completed([entry.req.rid], (), vouched=False)
+            self._polls.send(Progressed(receipt.serial, "committed", is_cached=self._caches))
         self._act()
-        containment = self._watch.replica.response.containment
-        if containment and self._caches and receipt.load.cause:
-            containment.actions.evict(receipt.load.blocks)
 
     def released(self, request: Any) -> None:
         if (receipt := self._holders.pop(request, None)) is None:
             return
         receipt.released, self._has_news = time.monotonic(), True
         self._land(receipt, receipt.handles(), failed=True)
-        if not (self._hears_drains and receipt.load.blocks):
-            if receipt.load.blocks and not receipt.load.over:
-                self._transfers.abandoned(receipt.load)
+        if not (self._hears_drains and receipt.has_blocks):
+            self._polls.send(Progressed(receipt.serial, "abandoned"))
             self._give_up(receipt)
         self._follow(receipt)
-        self._transfers.released(receipt.load)
+        self._polls.send(Progressed(receipt.serial, "released"))
 
     def review(self) -> None:
         """In each turn of the scheduler's loop."""
@@ -136,7 +159,7 @@ class Completions:
                 self._land(receipt, handles, failed=concluded == _FAILED)
             else:
                 return
-        is_dead = receipt.load.moving and (
+        is_dead = receipt.is_moving and (
             receipt.receiver.bootstrap_addr not in self._manager.prefill_info_table
         )
         limit = self.monitor.settings.stall_seconds
@@ -146,16 +169,17 @@ class Completions:
 
     def _land(self, receipt: _Receipt, handles: list[HandleState], *, failed: bool) -> None:
         if not receipt.has_landed:
-            receipt.has_landed = True
-            self._transfers.landed(receipt.load, handles, failed=failed)
+            receipt.has_landed, receipt.is_moving = True, "open" in handles
+            self._polls.send(Progressed(receipt.serial, "failed" if failed else "landed", handles))
 
     def _give_up(self, receipt: _Receipt) -> None:
         """Nothing more is expected of its prefill ranks."""
         self._land(receipt, [], failed=True)
-        self._transfers.settled(receipt.load)
+        receipt.is_moving = False
+        self._polls.send(Progressed(receipt.serial, "settled"))
         if self._rooms.get(room := receipt.receiver.bootstrap_room) is receipt:
             del self._rooms[room]
 
     def _act(self) -> None:
         self._has_news = False
-        self._transfers.between_steps(self._watch.launched + 1)
+        self._polls.polled()

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.checker.monitor import Monitor
-from infersan.checker.transfer.per_rank import RankTransfers
+from infersan.instrument.recorder import Recorder
+from infersan.events.transfers import NewConnector, Polled, Sending
 from infersan.events import Origin
 from infersan.ids import shorten
 from infersan.instrument.hooks import Guard, original
-from infersan.instrument.sglang.transfer.completions import Completions
+from infersan.instrument.sglang.transfer.completions import Completions, Polls
 
 _DECODE, _PREFILL = "sglang.srt.disaggregation.decode", "sglang.srt.disaggregation.prefill"
 _COMMON = "sglang.srt.disaggregation.common.conn"
@@ -33,11 +33,10 @@ TARGETS = [
 ]
 
 
-def attach(monitor: Monitor, scheduler: Any, watch: Any) -> None:
-    transfers = RankTransfers(monitor, watch.replica, watch.rank.number, leads=watch.leads)
+def attach(monitor: Recorder, scheduler: Any, watch: Any) -> None:
+    new = NewConnector(watch.link.source, 1, 1, rank=watch.rank.number, leads=watch.leads)
+    polls = Polls(weakref.proxy(watch), monitor.declare(new))
     guard = Guard(monitor, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
-    hear, watch = watch.replica.on_verdicts, weakref.proxy(watch)
-    watch.replica.on_verdicts = lambda *args: guard(hear, *args)
     monitor.not_covered(
         ["transfer.identity", "transfer.geometry", "transfer.content"],
         "SGLang's transfers, which carry no manifest",
@@ -45,10 +44,10 @@ def attach(monitor: Monitor, scheduler: Any, watch: Any) -> None:
     if scheduler.server_args.enable_pd_role_switch:
         monitor.not_covered(TRANSFER_RULES, "transfers after a switch of role")
     if scheduler.disaggregation_mode.name == "DECODE":
-        _hook_decode(scheduler, Completions(monitor, scheduler, watch, transfers), guard)
+        _hook_decode(scheduler, Completions(monitor, scheduler, polls), guard)
     else:
         monitor.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
-        _hook_prefill(scheduler, _Sends(watch, transfers), guard)
+        _hook_prefill(scheduler, _Sends(polls), guard)
 
 
 def _hook_decode(scheduler: Any, receipts: Completions, guard: Guard) -> None:
@@ -111,9 +110,8 @@ def _before(owner: Any, name: str, observer: Callable[..., None], guard: Guard) 
 class _Sends:
     """A send is followed from its last chunk on: until then it goes at the prompt's pace."""
 
-    def __init__(self, watch: Any, transfers: RankTransfers) -> None:
-        self._watch = watch
-        self._transfers = transfers
+    def __init__(self, polls: Polls) -> None:
+        self._polls = polls
         self._new: list[Any] = []
         self._open: dict[str, tuple[Any, Any]] = {}  # a request and its sender
 
@@ -125,20 +123,14 @@ class _Sends:
     def review(self) -> None:
         if not (self._new or self._open):
             return
-        transfers = self._transfers
         for name, (request, sender) in [*self._open.items()]:
             if sender.conclude_state is not None or request.kv.req_pool_idx is None:
                 del self._open[name]
-                transfers.sent(name)
+                self._polls.send(Polled(self._polls.upcoming, [name]))
         while self._new:
             request = self._new.pop(0)
             if request.rid not in self._open:
                 self._open[request.rid] = request, request.disagg_kv_sender
-                sequence = self._watch.replica.ledger.live.get(request.rid)
-                blocks = set(sequence.tables[0]) if sequence else set()
-                origin, end = (
-                    Origin(shorten(request.rid), None, None),
-                    len(request.origin_input_ids),
-                )
-                transfers.sending(request.rid, origin, end, blocks, request.pending_bootstrap)
-        transfers.between_steps(self._watch.launched + 1)
+                origin, end = Origin(shorten(request.rid), None, None), len(request.origin_input_ids)
+                self._polls.send(Sending(request.rid, origin, end, None, request.pending_bootstrap))
+        self._polls.polled()

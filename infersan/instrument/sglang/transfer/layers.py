@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events.layers import BufferRead, LayerStep, LayerWait, Restoration
 from infersan.events.transfers import LoadOrder
 from infersan.fixes.gating import sglang_load
@@ -37,7 +37,7 @@ _UNSEEN = (
 )
 
 
-def attach(monitor: Monitor, scheduler: Any, rank: Rank) -> "LayerWatch | None":
+def attach(monitor: Recorder, scheduler: Any, rank: WorkerLink) -> "LayerWatch | None":
     if {*RULES, *_OUTCOME} <= {*monitor.settings.skip}:
         return None
     guard = Guard(monitor, "the hook on layer-wise loads", [*RULES, *_OUTCOME])
@@ -46,7 +46,7 @@ def attach(monitor: Monitor, scheduler: Any, rank: Rank) -> "LayerWatch | None":
     )
 
 
-def _loads(monitor: Monitor, scheduler: Any) -> bool:
+def _loads(monitor: Recorder, scheduler: Any) -> bool:
     if getattr(scheduler, "enable_unified_cache_external_linker", False):
         return True  # a linker can be attached while the server runs
     pool = sglang_load.runner_of(scheduler).token_to_kv_pool
@@ -65,7 +65,7 @@ def _host_tier(scheduler: Any) -> Any:
 class LayerWatch:
     """Its hooks are on only from `begin` to `end` of a step that loads."""
 
-    def __init__(self, monitor: Monitor, scheduler: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(self, monitor: Recorder, scheduler: Any, rank: WorkerLink, guard: Guard) -> None:
         self._monitor, self._rank, self._guard = monitor, rank, guard
         self._scheduler = weakref.ref(scheduler)
         self._survey = Guard(monitor, "the survey of HiCache's host pools", _OUTCOME)
@@ -108,13 +108,13 @@ class LayerWatch:
     def _judge(self, step: "_Step") -> None:
         self._monitor.not_covered(RULES, _UNSEEN)
         if step.is_visible:
-            self._rank.check(step.event())
+            self._rank.send(step.event())
             if self._left_out is not None:
-                self._rank.check(step.restoration())
+                self._rank.send(step.restoration())
 
 
 class _Step(sglang_load.Load):
-    def __init__(self, runner: Any, batch: Any, monitor: Monitor, guard: Guard) -> None:
+    def __init__(self, runner: Any, batch: Any, monitor: Recorder, guard: Guard) -> None:
         super().__init__(runner, batch, guard.trip)
         self.is_visible = True
         self._monitor = monitor

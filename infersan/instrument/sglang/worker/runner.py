@@ -3,8 +3,9 @@
 import weakref
 from typing import Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
+from infersan.events import Ran
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
@@ -17,7 +18,7 @@ _NONE = "", None
 class RunnerWatch:
     """The hooks run on the forward stream, so their copies end before the step's own output."""
 
-    def __init__(self, monitor: Monitor, runner: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(self, monitor: Recorder, runner: Any, rank: WorkerLink, guard: Guard) -> None:
         self.launch: Launch | None = None  # while a live step runs
         # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
@@ -82,4 +83,4 @@ class RunnerWatch:
             path = "compiled"
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.counts), sum(launch.counts)
-        self._rank.ran(path, rows, tokens, padded_rows, padded)
+        self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))

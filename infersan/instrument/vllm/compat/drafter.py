@@ -27,7 +27,7 @@ def follow(reader: RunnerReader, guard: Guard) -> None:
         nonlocal watching
         drafting = _read(runner, layers, metadata.block_table_tensor)
         if drafting:
-            rank.check(drafting)
+            rank.send(drafting)
         watching = bool(drafting and drafting.overwritten)
         if not watching and runner.drafter.propose is on_propose:
             if is_hooked:

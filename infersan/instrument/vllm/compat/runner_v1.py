@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infersan.checker.rank import Rank
+from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared, Slot
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat
@@ -15,7 +15,7 @@ from infersan.instrument.vllm.worker.sampling import Columns
 
 
 class V1Reader(RunnerReader):
-    def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(self, runner: Any, rank: WorkerLink, guard: Guard) -> None:
         super().__init__(runner, rank, guard)
         self._batch: Any = None
         speculation = runner.speculative_config
@@ -74,8 +74,7 @@ class V1Reader(RunnerReader):
                 counts=np.diff(runner.query_start_loc.np[: rows + 1]).tolist(),
                 lengths=runner.optimistic_seq_lens_cpu[:rows].tolist(),
                 slots=slots,
-                changed=self._changed(slots),
-                read=self._read,
+                changed=self.contents(batch.req_ids, slots, self._changed(slots)),
                 kernel_blocks=self._kernel_blocks,
                 trims_drafts=self._trims_drafts,
             )
@@ -97,7 +96,7 @@ class V1Reader(RunnerReader):
             changed += slots
         return changed
 
-    def _read(self, row: int) -> Slot:
+    def read(self, row: int) -> Slot:
         batch = self._batch
         state = self._columns.at(row)
         generator = batch.generators.get(row)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import original
 from infersan.instrument.torch.results import RULE, Results
@@ -13,7 +13,7 @@ class Agreement:
     """A graph replay runs no hook on a collective. A wrong sum still shows at its end, in the
     hidden states from which each rank computes its part of the logits."""
 
-    def __init__(self, monitor: Monitor, runner: Any) -> None:
+    def __init__(self, monitor: Recorder, runner: Any) -> None:
         self._monitor = monitor
         self._runner = runner
         self._results = Results(monitor)

@@ -5,9 +5,9 @@ import threading
 import weakref
 from typing import Any
 
-from infersan.checker import workers
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.events.process import WorkersEnding
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events.collectives import Declared, Fingerprint
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.torch import runs
@@ -21,11 +21,11 @@ def is_parallel(config: Any) -> bool:
     return bool(parallel.world_size * parallel.data_parallel_size > 1)
 
 
-def offer_run(monitor: Monitor) -> Any:
+def offer_run(monitor: Recorder) -> Any:
     return runs.offer(monitor)
 
 
-def join_run(monitor: Monitor, config: Any) -> None:
+def join_run(monitor: Recorder, config: Any) -> None:
     """A worker that was started apart takes the run of its replica's first rank, which is on the
     scheduler's host."""
     runs.join(monitor, config.parallel_config.world_size)
@@ -46,7 +46,7 @@ def on_stage(wrapped: Any, micro_batch: Any, args: Any, kwargs: Any) -> Any:
     return wrapped(*args, **kwargs)
 
 
-def on_executor_shutdown(monitor: Monitor) -> Any:
+def on_executor_shutdown(monitor: Recorder) -> Any:
     guard = Guard(monitor, "the look at dead workers", ["collective.stall"])
     lock = threading.Lock()  # a second caller must not end the process under the first
 
@@ -54,7 +54,7 @@ def on_executor_shutdown(monitor: Monitor) -> Any:
         pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
         if len(pids) > 1 and not getattr(executor, "shutting_down", False):
             engine = executor.parallel_config.data_parallel_index
-            workers.post_mortem(monitor, pids, engine, monitor.requests_in_flight())
+            monitor.sync(WorkersEnding(pids, engine, monitor.requests_in_flight()))
 
     def shutdown(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
         if not sys.is_finalizing() and lock.acquire(timeout=5):
@@ -67,7 +67,7 @@ def on_executor_shutdown(monitor: Monitor) -> Any:
     return shutdown
 
 
-def attach(monitor: Monitor, worker: Any, rank: Rank, guard: Guard) -> "ParallelWatch | None":
+def attach(monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard) -> "ParallelWatch | None":
     import torch.distributed as dist
 
     off = options.review(monitor, worker.vllm_config)
@@ -78,7 +78,7 @@ def attach(monitor: Monitor, worker: Any, rank: Rank, guard: Guard) -> "Parallel
 
 class ParallelWatch:
     def __init__(
-        self, monitor: Monitor, worker: Any, rank: Rank, guard: Guard, off: list[str]
+        self, monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard, off: list[str]
     ) -> None:
         global _watch
         from vllm.distributed import parallel_state
@@ -96,7 +96,7 @@ class ParallelWatch:
         self._drafter_followed = False
         self._declared_in = 0
         if worker.vllm_config.parallel_config.tensor_parallel_size > 1:
-            duties.of_collectives(monitor, self._groups.world)
+            duties.of_collectives(monitor, self._groups.world, rank)
         self._step = 0, 0, ""
         self._agreement = Agreement(monitor, self._runner)
         self._compares = "collective.agreement" not in off
@@ -105,10 +105,9 @@ class ParallelWatch:
         self._sized = writer.counter("checks/stage.sizes")
         self._split_in = 0
         self.end()
-        rank.keep_history()
         watch.engine = worker.vllm_config.parallel_config.data_parallel_index
         watch.leads_replica = worker.rank == 0
-        watch.requests_of, watch.on_corruption = rank.names_in, rank.found_late
+        watch.worker = rank.source
         for reference in list(parallel_state._groups.values()):
             if (coordinator := reference()) and hasattr(coordinator, "device_group"):
                 self.follow(coordinator)

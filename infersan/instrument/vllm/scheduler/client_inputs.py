@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.response import Response
+from infersan.instrument.recorder import Recorder
+from infersan.settings import Mode
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm.scheduler.containment import SchedulerActions
 from infersan.instrument.vllm.scheduler.requests import arrival_of
@@ -56,11 +56,10 @@ class ClientInputs:
     """Under `contain` such a request is refused. Otherwise it runs, in blocks of its own."""
 
     def __init__(
-        self, monitor: Monitor, scheduler: Any, actions: SchedulerActions, response: Response
+        self, monitor: Recorder, scheduler: Any, actions: SchedulerActions
     ) -> None:
         self._monitor = monitor
         self._actions = actions
-        self._response = response
         self._seen = 0
         if RULE in monitor.settings.skip:
             return
@@ -79,7 +78,7 @@ class ClientInputs:
         scheduler.add_request = on_add
 
     def _set_apart(self, request: Any, flaw: str) -> None:
-        if self._response.containment:
+        if self._monitor.settings.mode is Mode.CONTAIN:
             message = f"This request's {flaw} hold NaN or infinity in the model's dtype."
             self._actions.refuse(request.request_id, message)
             outcome = "it was refused"

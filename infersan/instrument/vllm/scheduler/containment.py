@@ -8,7 +8,7 @@ from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import Any
 
-from infersan.checker.retries import Retry
+from infersan.events.actions import Retry
 from infersan.events import BlockId, RequestId
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import compat
@@ -16,21 +16,24 @@ from infersan.instrument.vllm.scheduler.failures import Failures
 from infersan.instrument.vllm.scheduler.namespaces import Rehasher
 from infersan.instrument.vllm.scheduler.scrubber import Scrubber
 
+from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
+from infersan.instrument.vllm.scheduler.requests import arrival_of
+
 _ID = attrgetter("block_id")
 
 
 class SchedulerActions:
-    """Implements `containment.Actions`. `scheduler` is a weak proxy."""
+    """Implements `events.actions.Actions`. `scheduler` is a weak proxy."""
 
-    def __init__(self, scheduler: Any, failures: Failures, scrub_guard: Guard) -> None:
+    def __init__(self, scheduler: Any, failures: Failures, scrub_guard: Guard, graphs: GraphPolicy) -> None:
+        self.avoid_graphs = graphs.avoid
         self._scheduler = scheduler
         self.scrubber = Scrubber(scheduler, scrub_guard)
         self._failures = failures
         self._rehasher = Rehasher()
 
-    def is_open(self, request: RequestId) -> bool:
-        found = self._scheduler.requests.get(request)
-        return found is not None and not found.is_finished()
+    def open_requests(self) -> set[RequestId]:
+        return {name for name, its in self._scheduler.requests.items() if not its.is_finished()}
 
     def mend_pool(self) -> None:
         # Otherwise the second holder's release takes a count below zero, and the engine asserts.
@@ -77,6 +80,7 @@ class SchedulerActions:
                 scheduler._preempt_request(request, time.monotonic(), drop_stale_output=True)
             else:  # it holds no KV, but its last step is still to deliver
                 request.drop_stale_output = True
+            arrival_of(request).origin.recomputed += 1
             compat.forget_last_step(scheduler, retry.request)
             _allow_cache(request, retry.use_cache)
             if retry.namespace:
@@ -110,6 +114,7 @@ class SchedulerActions:
 
     def count_as_loaded(self, request: RequestId, start: int, end: int) -> None:
         found = self._scheduler.requests[request]
+        arrival_of(found).origin.recomputed += 1
         if (stats := found.prefill_stats) and not found.num_preemptions:
             stats.set(found.num_prompt_tokens, start, min(end, found.num_prompt_tokens) - start)
             # Out of the scheduler's reach, which would count again when it admits the request.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.vllm import compat
 
@@ -10,7 +10,7 @@ _UNBOUNDED = 1 << 30
 KV_RULES = ("kv.written", "kv.identity", "kv.ownership")
 
 
-def read(scheduler: Any, monitor: Monitor) -> CacheLayout:
+def read(scheduler: Any, monitor: Recorder) -> CacheLayout:
     cache = scheduler.kv_cache_manager
     pool = cache.block_pool
     replays = bool(getattr(scheduler, "prefix_replay_tokens", 0))

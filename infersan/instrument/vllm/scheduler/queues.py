@@ -4,7 +4,12 @@ import sys
 import traceback
 from typing import Any, Literal
 
-from infersan.events import Pending
+from collections import deque
+from collections.abc import Iterable, Mapping
+from msgspec import Struct
+from infersan.ids import shorten
+from infersan.instrument.watchdog import Flight
+from infersan.events import Pending, RequestId
 from infersan.instrument.vllm.scheduler.requests import arrival_of
 
 _STEP_FUNCTIONS = ("step", "step_with_batch_queue")
@@ -18,6 +23,13 @@ _OWED: dict[str, Literal["running", "waiting"]] = {
 }
 
 
+class InFlight(Struct, gc=False):
+    number: int
+    rows: Mapping[RequestId, int]
+    due: int = 0  # the channel's position behind its events, once the next step has begun
+    orphans: tuple[RequestId, ...] = ()  # rows that have finished since
+
+
 class SchedulerQueues:
     """Implements `watchdog.Queues`. `scheduler` is a weak proxy."""
 
@@ -25,6 +37,18 @@ class SchedulerQueues:
         self._scheduler = scheduler
         self.thread = 0  # that last admitted a request
         self.workers: list[int] = []
+        self.dispatched = self.worked = self.tokens = 0
+        self.in_flight: deque[InFlight] = deque()
+
+    def flight(self) -> Flight:
+        dispatched, in_flight = self.dispatched, self.in_flight.copy()
+        ended = in_flight[0].number - 1 if in_flight else dispatched
+        return Flight(dispatched, ended, self.worked, self.names([*in_flight][:1]), self.tokens)
+
+    def names(self, steps: Iterable[InFlight]) -> dict[RequestId, str]:
+        requests = self._scheduler.requests
+        rows = {request: requests.get(request) for step in steps for request in [*step.rows]}
+        return {r: arrival_of(its).origin.name if its else shorten(r) for r, its in rows.items()}
 
     def inside_step(self) -> bool:
         frame = sys._current_frames().get(self.thread)
@@ -75,6 +99,7 @@ class SchedulerQueues:
                 arrival_of(request).origin.name,
                 "lost" if request in lost else owed.get(request.status.name, "waiting"),
                 request.num_computed_tokens + request.num_tokens,
+                arrival_of(request).origin.traceparent,
             )
             for request in unfinished
             if request in lost

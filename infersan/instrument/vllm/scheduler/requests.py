@@ -1,5 +1,6 @@
 """What a request is made of, taken as the client sent it."""
 
+import itertools
 import zlib
 from array import array
 from typing import Any
@@ -9,6 +10,7 @@ from infersan.events.transfers import Inputs
 from infersan.ids import shorten
 
 _ATTRIBUTE = "_infersan"
+_serials = itertools.count(1)
 _LONGEST_TRACEPARENT = 128  # 55 characters today; a later version may append fields
 
 
@@ -28,6 +30,7 @@ class Arrival:
             adapter=Adapter(lora.lora_int_id, shorten(lora.lora_name)) if lora else None,
             mixes_embeddings=request.prompt_is_token_ids is not None,
             continues=bool(request.resumable),
+            serial=next(_serials),
         )
         if headers := getattr(request, "trace_headers", None):
             self.origin.traceparent = str(headers.get("traceparent", ""))[:_LONGEST_TRACEPARENT]

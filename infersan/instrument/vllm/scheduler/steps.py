@@ -6,8 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
+from infersan.instrument.recorder import Recorder
+from operator import attrgetter
+from infersan.events import Delivered, StepHeader, Touched, WeightsChanged
+from infersan.events.channel import CALM, CHECKED, HAS_FINDINGS, URGENCY
+from infersan.events.reports import RankReport, Sampled
+from infersan.events.transfers import Cache
+from infersan.instrument.links import SchedulerLink
+from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
+from infersan.instrument.vllm.scheduler.queues import InFlight
 from infersan.instrument.watchdog import Watchdog
 from infersan.events import Admission, BatchUpdate, PoolJournal, RequestId, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
@@ -24,14 +31,16 @@ from infersan.instrument.vllm.transfer import scheduler_side
 from infersan.instrument.vllm.worker import relay
 
 _ATTRIBUTE = "_infersan"
+_DELIVERY = attrgetter("request_id", "new_token_ids", "finish_reason")
 
 
-def attach(monitor: Monitor, scheduler: Any) -> None:
+def attach(monitor: Recorder, scheduler: Any) -> None:
     monitor.open("engine core")
     setattr(scheduler, _ATTRIBUTE, SchedulerWatch(monitor, scheduler))
+    monitor.sync()  # so that the first step finds the checker ready
 
 
-def confirm(monitor: Monitor, core: Any) -> None:
+def confirm(monitor: Recorder, core: Any) -> None:
     """An engine may be given a scheduler that is no subclass of the one we hook."""
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
         workers = getattr(core.model_executor, "workers", None) or ()
@@ -45,17 +54,17 @@ def confirm(monitor: Monitor, core: Any) -> None:
 
 def weights_changed(core: Any) -> None:
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
-        watch.replica.ledger.weights_epoch = watch.replica.ledger.step + 1
+        watch.link.send(WeightsChanged())
 
 
 def workers_called(core: Any) -> None:
     """The engine's user runs something on the workers, which may do anything."""
     if watch := getattr(getattr(core, "scheduler", None), _ATTRIBUTE, None):  # none at start-up
-        watch.replica.touched = "memory"
+        watch.touched = "memory"
 
 
 class SchedulerWatch:
-    def __init__(self, monitor: Monitor, scheduler: Any) -> None:
+    def __init__(self, monitor: Recorder, scheduler: Any) -> None:
         # Before anything is attached: half of the hooks would fill books that nobody empties.
         for name in ("schedule", "update_from_output", "shutdown"):
             original(scheduler, name)  # raises if there is none
@@ -63,67 +72,73 @@ class SchedulerWatch:
         self._scheduler = weakref.proxy(scheduler)
         scrub_guard = Guard(monitor, "the zeroing of blocks", ["device.finite"])
         self._failures = Failures(scheduler)
-        self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard)
+        relayed = relay.reaches_scheduler(config)
+        workers = config.parallel_config.world_size if relayed else 1
+        self._graphs = GraphPolicy(monitor.settings.deep, workers)
+        self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard, self._graphs)
+        self._monitor, self._awaits_workers, self._connector = monitor, True, 0
+        self.touched: Touched = ""  # the workers are told with the next step
         self.queues = SchedulerQueues(self._scheduler)
         self._guard = Guard(monitor, "the scheduler hook", RULES)
-        relayed = relay.reaches_scheduler(config)
         if not relayed:
             reason = "this executor has no way back: workers' findings are not contained"
             monitor.not_covered(["step.inputs"], reason)
         if not relayed and scheduler.connector is not None:
             reason = "this executor has no way back: what each rank's connector did is not known"
             monitor.not_covered(TRANSFER_RULES, reason)
-        self.replica = Replica(
-            monitor,
-            config.parallel_config.data_parallel_index,
-            layout.read(scheduler, monitor),
-            self._actions,
-            relayed=relayed,
-            without=_rules_that_do_not_hold(config, monitor),
-            workers=config.parallel_config.world_size if relayed else 1,
-        )
+        engine, cache = config.parallel_config.data_parallel_index, layout.read(scheduler, monitor)
+        without = _rules_that_do_not_hold(config, monitor)
+        self.link = SchedulerLink(monitor, engine, cache, self._actions, without, relayed=relayed)
+        self._has_states = any(group.kind == "recurrent" for group in cache.groups)
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
-        self._watchdog = Watchdog(monitor, self.replica, self.queues)
+        self._watchdog = Watchdog(monitor, self.link, self.queues)
         self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
         self._hook(scheduler, monitor)
         self._follows_caller = False
         # A reset usually follows an update, which must then be dated before what is cached next.
         self._suspect_weights(scheduler, "reset_prefix_cache", lambda: True)
-        ClientInputs(monitor, scheduler, self._actions, self.replica.response)
+        ClientInputs(monitor, scheduler, self._actions)
         if scheduler.connector is not None:
-            scheduler_side.attach(monitor, scheduler, self.replica, self._pool, self._guard)
-        ledger = self.replica.ledger
-        monitor.requests_in_flight = lambda: [
-            sequence.name for step in ledger.in_flight.copy() for sequence in step.rows.sequences
-        ]
-        duties.of_scheduler(monitor, scheduler, self.replica)
+            parts = self.link, self._pool, self._guard
+            self._connector = scheduler_side.attach(monitor, scheduler, *parts)
+            self._watchdog.sources.append(self._connector)
+        queues = self.queues
+        monitor.requests_in_flight = lambda: [*queues.names(queues.in_flight.copy()).values()]
+        duties.of_scheduler(monitor, scheduler, self.link, queues)
 
-    def _hook(self, scheduler: Any, monitor: Monitor) -> None:
+    def _hook(self, scheduler: Any, monitor: Recorder) -> None:
         cls, alive = type(scheduler), weakref.ref(scheduler)
         shutdown = original(scheduler, "shutdown")
-        guard, failures, replica, pool = self._guard, self._failures, self.replica, self._pool
+        guard, failures, link, pool = self._guard, self._failures, self.link, self._pool
         # Its own, so that a token is withheld even if the checks have since been switched off.
         telling = Guard(monitor, "the withholding of outputs", RULES)
-        response, resumes = replica.response, compat.resumes_among_running()
-        has_states = any(group.kind == "recurrent" for group in replica.ledger.layout.groups)
+        resumes, has_states = compat.resumes_among_running(), self._has_states
+        queues, in_flight, graphs = self.queues, self.queues.in_flight, self._graphs
+        channel, send, source = link.channel, link.channel.send, link.source
 
         # These two run on every step, so they do in line what `original` and `guard` do, and
         # unpack arguments only when they must: each of these costs a percent of a small step.
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
+            if link.contains and not link.is_clear():
+                guard(link.gate)
             if len(args) == 1 and not kwargs:
                 step = cls.schedule(alive(), args[0])
             else:
                 step = cls.schedule(alive(), *args, **kwargs)
             if guard.on:
                 try:
-                    cached = step.scheduled_cached_reqs
+                    cached, rows = step.scheduled_cached_reqs, step.num_scheduled_tokens
+                    queues.dispatched = number = queues.dispatched + 1
+                    header = StepHeader(link.identity, number)
                     schedule = Schedule(
                         cached.req_ids,
                         cached.num_computed_tokens,
                         cached.new_block_ids,
-                        step.num_scheduled_tokens,
+                        rows,
                         step.scheduled_spec_decode_tokens,
                         pool.journal,
+                        None,
+                        number,
                     )
                     pool.journal = None
                     if step.new_block_ids_to_zero:
@@ -136,23 +151,44 @@ class SchedulerWatch:
                         or (resumes and cached.resumed_req_ids)
                         or (has_states and _checkpoints(step))
                     ):
-                        self._add_reshuffle(step, schedule)
-                    step.infersan = replica.dispatch(schedule)
+                        self._add_batch_update(step, schedule, header)
+                    if in_flight:
+                        in_flight[-1].due = channel.written
+                    in_flight.append(InFlight(number, rows))
+                    queues.tokens = step.total_num_scheduled_tokens
+                    if rows:
+                        queues.worked = number
+                    send(source, schedule)
+                    link.due = channel.written
+                    if self.touched:
+                        header.touched, self.touched = self.touched, ""
+                    if graphs.is_active:
+                        graphs.mark(header)
+                    step.infersan = header
                 except Exception as error:
                     guard.trip(error)
             return step
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
+            own = None
             # Recovery from a worker's failure passes in a step that was never scheduled.
             if header := guard.on and getattr(scheduler_output, "infersan", None):
                 try:
                     riders = model_runner_output.num_nans_in_logits
-                    replica.sampled(
-                        header,
+                    sampled = Sampled(
+                        header.step,
                         model_runner_output.req_ids,
                         model_runner_output.sampled_token_ids or [],
-                        riders and riders.get(relay.KEY),
+                        riders and riders.get(relay.KEY) or None,
                     )
+                    while (flight := in_flight.popleft()).number < header.step:
+                        pass  # the engine discarded its output
+                    if sampled.reports or self._awaits_workers:
+                        self._hear(sampled.reports or [], flight)
+                    if link.waits:
+                        own = self._wait(sampled, flight)
+                    else:
+                        send(source, sampled)
                 except Exception as error:
                     guard.trip(error)
             update = cls.update_from_output
@@ -162,9 +198,13 @@ class SchedulerWatch:
                 outputs = update(alive(), scheduler_output, model_runner_output)
             try:
                 if header and guard.on:
-                    if response.escaping:
-                        self._count_escapes(outputs)
-                    replica.delivered(outputs.values())
+                    sent: list[Any] = []
+                    for batch in outputs.values():
+                        sent += map(_DELIVERY, batch.outputs)
+                    if own is None or self._may_leave(sent, own):
+                        send(source, Delivered(header.step, sent))
+                    else:
+                        link.gate(Delivered(header.step, sent))
             except Exception as error:
                 guard.trip(error)
             if failures.untold:
@@ -173,13 +213,57 @@ class SchedulerWatch:
 
         def on_shutdown(*args: Any, **kwargs: Any) -> Any:
             self._watchdog.stop()
-            guard(replica.recorder.flush)
             monitor.flush()  # a child process ends without running exit handlers
             return shutdown(*args, **kwargs)
 
         scheduler.schedule = on_schedule
         scheduler.update_from_output = on_update
         scheduler.shutdown = on_shutdown
+
+    def _wait(self, sampled: Sampled, flight: InFlight) -> dict[RequestId, list[int]]:
+        """The checker has had a step's time for its verdict, and needs the output only if that is
+        more than one token for each row. Returns a copy of what each client may be sent."""
+        link, tokens = self.link, sampled.tokens
+        own = dict(zip(sampled.requests, map(list.copy, tokens), strict=False))
+        for request in flight.orphans:
+            own.pop(request, None)
+        words = link.channel.words
+        if (
+            words[CHECKED] >= max(flight.due or link.channel.written, link.urgent)
+            and words[URGENCY] == CALM
+            and not sampled.reports
+            and all(tokens)
+            and sum(map(len, tokens)) == len(flight.rows)
+        ):
+            link.send(sampled)
+        else:
+            link.gate(sampled)
+        return own
+
+    def _may_leave(self, sent: list[Any], own: dict[RequestId, list[int]]) -> bool:
+        words = self.link.channel.words
+        for request, tokens, _ in sent:
+            if tokens and tokens != own.get(request):
+                return False
+        return words[CHECKED] >= self.link.urgent and words[URGENCY] != HAS_FINDINGS
+
+    def _hear(self, reports: list[RankReport], flight: InFlight) -> None:
+        graphs, link = self._graphs, self.link
+        for report in reports:
+            graphs.hear(report)
+            for cache in (each.cache for each in report.transfers if each.cache):
+                key = self._connector, report.rank
+                link.channel.declare(self._connector, Cache(report.rank, cache), key)
+        if not self._awaits_workers:
+            return
+        # A node may lack infersan, or have it switched off.
+        heard = len(graphs.heard)
+        self._awaits_workers = heard < graphs.workers and not flight.rows
+        if heard < graphs.workers and flight.rows:
+            reason = f"the hooks of only {heard} of {graphs.workers} workers answered"
+            note = self._monitor.missed if link.identity.relayed else self._monitor.not_covered
+            rules = ["step.inputs", *["state.continuity"] * self._has_states]
+            note(rules, reason if heard else "no worker's hooks answered")
 
     def follow_caller(self, scheduler: Any) -> None:
         """A program that holds the model can write to it whenever the engine is idle."""
@@ -192,11 +276,11 @@ class SchedulerWatch:
     def _suspect_weights(self, scheduler: Any, method: str, when: Callable[[], bool]) -> None:
         if not hasattr(scheduler, method):
             return
-        call, replica = original(scheduler, method), self.replica
+        call = original(scheduler, method)
 
         def hook(*args: Any, **kwargs: Any) -> Any:
-            if not replica.touched and self._guard(when):
-                replica.touched = "weights"
+            if not self.touched and self._guard(when):
+                self.touched = "weights"
             return call(*args, **kwargs)
 
         setattr(scheduler, method, hook)
@@ -207,7 +291,7 @@ class SchedulerWatch:
             schedule.journal = schedule.journal or PoolJournal()
             schedule.journal.granted += step.new_block_ids_to_zero
 
-    def _add_reshuffle(self, step: Any, schedule: Schedule) -> None:
+    def _add_batch_update(self, step: Any, schedule: Schedule, header: StepHeader) -> None:
         self.queues.thread = threading.get_ident()
         schedule.running, schedule.starts, schedule.appended, resumed = compat.split_resumed(
             step.scheduled_cached_reqs
@@ -218,6 +302,9 @@ class SchedulerWatch:
             # Requests were admitted in the order of this dict, and may hit each other's blocks.
             order = {request: i for i, request in enumerate(step.num_scheduled_tokens)}
             admissions.sort(key=lambda admission: order[admission.request])
+        header.names = {admission.request: admission.origin.name for admission in admissions}
+        for flight in self.queues.in_flight if step.finished_req_ids else ():
+            flight.orphans += (*step.finished_req_ids,)
         copies = {c.dst_block_id: c.src_block_id for c in step.kv_cache_block_copies or ()}
         schedule.batch_update = BatchUpdate(
             step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
@@ -229,19 +316,12 @@ class SchedulerWatch:
         arrival = arrival_of(request)
         return Admission(request_id, arrival.origin, arrival.tokens(request), start, tables)
 
-    def _count_escapes(self, outputs: dict[int, Any]) -> None:
-        leaving = [output for batch in outputs.values() for output in batch.outputs]
-        self.replica.response.count_escapes(
-            {output.request_id: len(output.new_token_ids) for output in leaving},
-            [output.request_id for output in leaving if output.finished],
-        )
-
 
 def _checkpoints(step: Any) -> Any:
     return getattr(step, "mamba_prefill_checkpoints", None)  # 0.36
 
 
-def _rules_that_do_not_hold(config: Any, monitor: Monitor) -> list[str]:
+def _rules_that_do_not_hold(config: Any, monitor: Recorder) -> list[str]:
     unused = [] if config.kv_transfer_config else TRANSFER_RULES
     unused = unused + ([] if is_parallel(config) else COLLECTIVE_RULES)
     return unused + options.review(monitor, config)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events.transfers import LoadOrder, Profile, Span, Wire
 from infersan.instrument.vllm.transfer.descriptors import Descriptors, Peer, Region
 
@@ -64,7 +64,7 @@ class _Written:
 
 
 class Coverage:
-    def __init__(self, monitor: Monitor, cache: Any, targets: Mapping[str, Any]) -> None:
+    def __init__(self, monitor: Recorder, cache: Any, targets: Mapping[str, Any]) -> None:
         """`cache` is a `CacheBuffers`; `targets` are the tensors that the transport writes."""
         self._monitor = monitor
         self._profile: Profile = cache.profile()

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events.layers import BufferRead, LayerStep, LayerWait
 from infersan.events.transfers import LoadOrder
 from infersan.fixes.gating import reads, vllm_layers, vllm_loaders
@@ -25,8 +25,8 @@ class LayerWatch:
 
     def __init__(
         self,
-        monitor: Monitor,
-        rank: Rank,
+        monitor: Recorder,
+        rank: WorkerLink,
         config: Any,
         connector: Any,
         kv_caches: Mapping[str, Any],
@@ -107,7 +107,7 @@ class LayerWatch:
             states = self._guard(self._before_start) if self._states else None
             started = start(forward_context, *args, **kwargs)
             if states and (left := self._guard(states.left_behind)):
-                self._guard(self._rank.check, left)
+                self._guard(self._rank.send, left)
             self._guard(self._started, forward_context)
             return started
 
@@ -203,7 +203,7 @@ class LayerWatch:
         }
         gates = {n: w for n, w in self._gates.items() if self._groups.get(n) not in untouched}
         names = " and ".join(type(member).__name__ for member in loading)
-        self._rank.check(LayerStep(loads, names, gates, self._accesses, self._full_graph))
+        self._rank.send(LayerStep(loads, names, gates, self._accesses, self._full_graph))
 
 
 def _has_orders(connector: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import RequestId
 from infersan.events.transfers import HandleState, LoadOrder, Wire
 from infersan.instrument.hooks import Guard, original
@@ -64,7 +64,7 @@ class NixlWatch:
     """Does nothing if there is no NIXL among the connectors. `orders` is kept by the caller."""
 
     def __init__(
-        self, monitor: Monitor, connector: Any, orders: Mapping[RequestId, LoadOrder]
+        self, monitor: Recorder, connector: Any, orders: Mapping[RequestId, LoadOrder]
     ) -> None:
         self._monitor = monitor
         self._guard = Guard(monitor, "the hook on NIXL's handles", _RULES)

@@ -1,12 +1,17 @@
 """Hooks on the scheduler's half of any KV connector, through the interface that they all share."""
 
 import weakref
+from dataclasses import dataclass
+from functools import partial
+from infersan.events import RequestId
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
-from infersan.checker.transfer.tracker import Transfers
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import SchedulerLink
+from infersan.instrument.channel import LATE
+from infersan.events import transfers as events
+from infersan.invariants.transfer.manifests import MOST_CHARACTERS
 from infersan.events.transfers import Match
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat
@@ -22,8 +27,11 @@ _LONGEST_PEER = 120
 _GROUPS_FOR_PREFIX = "get_loaded_kv_cache_group_ids_for_prefix"
 
 
-def attach(monitor: Monitor, scheduler: Any, replica: Replica, pool: PoolWatch, kv: Guard) -> None:
-    """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
+def attach(monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard) -> int:
+    """Call after the scheduler's own hooks, which these go around. `kv` guards those.
+
+    Returns the source of the connector's events.
+    """
     connector = scheduler.connector
     after_alloc = original(connector, "update_state_after_alloc")
     match = original(connector, "get_num_new_matched_tokens")
@@ -39,7 +47,7 @@ def attach(monitor: Monitor, scheduler: Any, replica: Replica, pool: PoolWatch, 
         return _NO_LOAD if kv(lambda: arrival_of(request).origin.recomputed) else matched
 
     def on_failure(*args: Any, **kwargs: Any) -> Any:
-        replica.ledger.load_failed()
+        kv(link.send, events.Rewinding())
         return rewind(*args, **kwargs)
 
     connector.update_state_after_alloc = on_load
@@ -47,21 +55,36 @@ def attach(monitor: Monitor, scheduler: Any, replica: Replica, pool: PoolWatch, 
     scheduler._update_requests_with_invalid_blocks = on_failure
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
     guard = Guard(monitor, "the hook on the scheduler's connector", rules)
-    guard(ConnectorWatch, monitor, scheduler, replica, pool, guard, kv)
+    watch = guard(ConnectorWatch, monitor, scheduler, link, pool, guard, kv)
+    return watch.source if watch else 0
+
+
+@dataclass
+class _Offer:
+    connector: str
+    start: int = 0
+    asynchronous: bool = False
+    groups: Any = ()  # that it loads
 
 
 class ConnectorWatch:
+    """The workers must know with a step what it loads and which checksums it takes, and a peer
+    needs a manifest. For these the scheduler waits, in every mode."""
+
     def __init__(
         self,
-        monitor: Monitor,
+        monitor: Recorder,
         scheduler: Any,
-        replica: Replica,
+        link: SchedulerLink,
         pool: PoolWatch,
         guard: Guard,
         kv: Guard,
     ) -> None:
         self._scheduler = weakref.proxy(scheduler)
-        self._replica = replica
+        self._link = link
+        self._followed: dict[RequestId, Any] = {}  # they load or are exported, until they decode
+        self._has_loads = False  # in the step that is being scheduled
+        self._restarts = link.channel.restarts
         self._pool = pool
         self._guard = guard
         self._kv = kv
@@ -69,14 +92,13 @@ class ConnectorWatch:
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
         self._stores = bool(monitor.settings.deep) and offload.is_followed(scheduler)
-        self._transfers = Transfers(monitor, replica, ranks, reporters, stores=self._stores)
+        self.source = monitor.declare(events.NewConnector(link.source, ranks, reporters, self._stores))
+        self._tell = partial(link.send_urgent, self.source)
         # Recovery from a worker's failure keeps the connector's reports and drops ours.
         parallel = scheduler.vllm_config.parallel_config
         self._lossy = bool(getattr(parallel, "enable_fault_tolerance", False))
         if self._lossy:
             monitor.not_covered(["transfer.order"], "each rank's report, under fault tolerance")
-        hear = replica.on_verdicts
-        replica.on_verdicts = lambda *args: self._observe(hear, *args)
 
         connector, block_pool = scheduler.connector, scheduler.kv_cache_manager.block_pool
         self._after(connector, "get_num_new_matched_tokens", self._matched)
@@ -92,7 +114,7 @@ class ConnectorWatch:
         self._hook_results(connector)
 
     def _observe(self, observer: Any, *args: Any) -> Any:
-        """The books of transfers rest on the ledger."""
+        """What is known of transfers rests on the ledger."""
         return self._guard(observer, *args) if self._kv.on else None
 
     def _after(self, owner: Any, name: str, observer: Any) -> None:
@@ -125,11 +147,11 @@ class ConnectorWatch:
         loader = connectors.loader(connector, request.request_id)
         label = connectors.label(loader)
         # A request that does not fit is matched again at every step.
-        load, _ = getattr(request, _OFFER, (None, ()))
-        if load is None or load.connector != label:
+        offer = getattr(request, _OFFER, None)
+        if offer is None or offer.connector != label:
             # The parameters are for the first load. After a preemption it comes from a store.
             params = _params(request) if not request.num_preemptions else {}
-            match = Match(
+            match = events.Match(
                 request.request_id,
                 inputs_of(request, self._scheduler.vllm_config),
                 start,
@@ -137,93 +159,118 @@ class ConnectorWatch:
                 asynchronous,
                 label,
                 _peer(params),
-                params.get(CARRIER),
+                _carrier(params.get(CARRIER)),
                 exact=label == connectors.NIXL,
                 awaits_peer=bool(params.get("do_remote_prefill"))
                 and not params.get("remote_block_ids"),
                 ordered=connectors.is_ordered(loader),
             )
-            if (load := self._transfers.matched(match)) is None:
+            if not (self._link.contains and match.carrier):
+                self._tell(match)
+            elif self._link.channel.ask(self.source, match) is True:
                 return _NO_LOAD
-        load.start, load.asynchronous = start, asynchronous
-        groups = len(self._replica.ledger.layout.groups)
-        setattr(request, _OFFER, (load, compat.loaded_groups(connector, request, groups)))
+        groups = compat.loaded_groups(connector, request, len(self._link.layout.groups))
+        setattr(request, _OFFER, _Offer(label, start, asynchronous, groups))
         return None
 
     def _narrowed(self, groups: Any, request: Any, *_: Any, **__: Any) -> None:
         """From 0.36 the groups depend on how much of the match the scheduler takes."""
         if offer := getattr(request, _OFFER, None):
-            setattr(request, _OFFER, (offer[0], tuple(groups)))
+            offer.groups = tuple(groups)
 
     def _allocated(self, _: Any, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        name, offer = request.request_id, vars(request).pop(_OFFER, None)
+        if not self._link.channel.is_up:  # it could not give the workers their orders
+            return
         if _params(request).get("do_remote_decode"):
-            self._transfers.offers.expect(request.request_id, exact=self._label == connectors.NIXL)
-        load, loaded = getattr(request, _OFFER, (None, ()))
-        if load is None:
+            self._followed[name] = request
+            self._tell(events.Exported(name, self._label == connectors.NIXL))
+        if not (offer and num_external_tokens):
             return
-        delattr(request, _OFFER)
-        if not num_external_tokens:
-            return
-        load.end = load.start + num_external_tokens
-        groups, tables, allowed = self._replica.ledger.layout.groups, [], []
-        for g, (group, table) in enumerate(zip(groups, blocks.blocks, strict=True)):
-            tables.append([block.block_id for block in table] if g in loaded else [])
-            first = 0 if group.kind == "unknown" else load.start // group.block_size
+        tables, allowed = [], []
+        for g, (group, table) in enumerate(zip(self._link.layout.groups, blocks.blocks, strict=True)):
+            tables.append([block.block_id for block in table] if g in offer.groups else [])
+            first = 0 if group.kind == "unknown" else offer.start // group.block_size
             new = (b for b in self._pool.ours(table[first:]) if not b.is_null)
             allowed += [b.block_id for b in new if group.kind != "unknown" or b.block_hash is None]
-        self._transfers.issued(load, tuple(tables), allowed)
+        self._followed[name], self._has_loads = request, True
+        extent = offer.start, offer.start + num_external_tokens, offer.asynchronous
+        self._tell(events.Allocated(name, *extent, tuple(tables), allowed))
 
     def _finished(self, result: Any, request: Any, block_ids: Any) -> Any:
-        transfers, holds = self._transfers, result[0]
-        params = result[1] or {}
-        request_id, computed = request.request_id, request.num_computed_tokens
-        sequence = self._replica.ledger.live.get(request_id)
-        loading = request_id in transfers.books.loads
-        if holds and not loading and request_id not in transfers.books.sends:
-            tables = self._scheduler.kv_cache_manager.get_blocks(request_id).blocks
+        holds, params = result[0], result[1] or {}
+        name, computed = request.request_id, request.num_computed_tokens
+        if holds:
+            tables = self._scheduler.kv_cache_manager.get_blocks(name).blocks
             nested = block_ids and isinstance(block_ids[0], list)
             offered = {b for table in (block_ids if nested else [block_ids]) for b in table}
             ours = {block.block_id for table in tables for block in self._pool.ours(table)}
             origin = arrival_of(request).origin
             awaits_peer = bool(params or _params(request).get("do_remote_decode"))
-            transfers.sending(request_id, origin, computed, offered & ours, awaits_peer)
+            self._tell(events.Sending(name, origin, computed, offered & ours, awaits_peer))
         # One of the two methods that end a request may call the other.
         is_offer = params and CARRIER not in params and (holds or params.get("do_remote_prefill"))
-        if is_offer and sequence and computed:
+        if is_offer and computed:
             inputs = inputs_of(request, self._scheduler.vllm_config)
-            lengths = request.num_prompt_tokens, computed
-            manifest = transfers.offers.manifest(sequence, inputs, *lengths, self._label)
-            result = holds, {**params, CARRIER: manifest}
-        transfers.finished(request_id)
+            offer = events.Offered(name, inputs, request.num_prompt_tokens, computed, self._label)
+            if isinstance(manifest := self._link.channel.ask(self.source, offer), str):
+                result = holds, {**params, CARRIER: manifest}
+        self._followed.pop(name, None)
+        self._link.channel.send(self.source, events.Finished(name))
         return result
 
     def _granted(self, blocks: Any, *_: Any, **__: Any) -> None:
-        self._transfers.pool_changed([block.block_id for block in blocks], granted=True)
+        changed = events.PoolChanged([block.block_id for block in blocks], granted=True)
+        self._link.channel.send(self.source, changed)
 
     def _freed(self, blocks: list[int]) -> None:
-        self._transfers.pool_changed(blocks, granted=False)
+        if blocks:  # a block that a transfer still touches must be taken back before the next step
+            self._link.channel.send(self.source, events.PoolChanged(blocks, granted=False))
+            self._link.due = self._link.channel.written
 
     def _scheduled(self, step: Any, *_: Any, **__: Any) -> None:
-        dispatched, zeroed = self._replica.last, step.new_block_ids_to_zero or ()
-        assert dispatched is not None
-        if self._stores and (copies := offload.copies(self._scheduler, step)):
-            self._transfers.copied(copies, dispatched)
-        if orders := self._transfers.scheduled(dispatched, step.num_scheduled_tokens, zeroed):
+        link, channel, followed = self._link, self._link.channel, self._followed
+        if self._restarts != channel.restarts or not channel.is_up:
+            self._restarts, self._has_loads = channel.restarts, False
+            followed.clear()
+        copies = offload.copies(self._scheduler, step) if self._stores else None
+        if copies:
+            self._tell(copies)
+        rows = [name for name in followed if name in step.num_scheduled_tokens]
+        scheduled = events.TransfersScheduled(rows, step.new_block_ids_to_zero or ())
+        if not (rows or self._has_loads or (copies and channel.is_up)):
+            channel.send(self.source, scheduled)
+            link.due = channel.written
+            return
+        self._has_loads = False
+        for name in rows:
+            if followed[name].num_computed_tokens >= followed[name].num_tokens:
+                del followed[name]
+        orders = link.gate(scheduled, self.source)
+        if orders is LATE:  # it would wait in vain for the workers' reports
+            channel.replace("it was too late with a step's transfers")
+        elif orders:
             setattr(step, ORDERS, orders)
 
     def _results(self, output: Any, from_ranks: tuple[set[str], set[str]]) -> None:
-        transfers = self._transfers
-        if output.expected_finished_count > 0:
-            transfers.books.reporters = output.expected_finished_count
         loads, sends = _finished_ids(output)
-        if loads or sends:
-            transfers.completed(loads & from_ranks[0], sends & from_ranks[1], self._lossy)
-            transfers.completed(loads - from_ranks[0], sends - from_ranks[1], vouched=True)
+        if loads or sends or output.expected_finished_count > 0:
+            heard, reporters = (loads & from_ranks[0], sends & from_ranks[1]), output.expected_finished_count
+            self._tell(events.TransfersEnded(*heard, self._lossy, max(0, reporters)))
+            self._tell(events.TransfersEnded(loads - heard[0], sends - heard[1], True))
         if invalid := output.invalid_block_ids:
             running = self._scheduler.running
             credits = {r.request_id: r.num_computed_tokens for r in running}
             stale = (r for r in running if r.num_stale_output_tokens >= r.num_in_flight_tokens)
-            transfers.failed(invalid, credits, {r.request_id for r in stale if r.drop_stale_output})
+            muted = {r.request_id for r in stale if r.drop_stale_output}
+            self._tell(events.LoadsFailed(invalid, credits, muted))
+
+
+def _carrier(value: object) -> str | None:
+    """A client can put anything there."""
+    if value is None:
+        return None
+    return value if isinstance(value, str) and len(value) <= MOST_CHARACTERS else ""
 
 
 def _finished_ids(output: Any) -> tuple[set[str], set[str]]:

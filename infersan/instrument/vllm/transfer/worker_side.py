@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events import RequestId
 from infersan.events.transfers import Completion, DigestOrder, LoadOrder, TransferReport
 from infersan.instrument.hooks import Guard, original
@@ -21,7 +21,7 @@ Pending = dict[int, Callable[[], list[Any] | None]]  # checksums, by the serial 
 
 class WorkerConnector:
     def __init__(
-        self, monitor: Monitor, rank: Rank, guard: Guard, runner: Any, connector: Any
+        self, monitor: Recorder, rank: WorkerLink, guard: Guard, runner: Any, connector: Any
     ) -> None:
         self._monitor = monitor
         self._rank = rank

@@ -19,7 +19,7 @@ def follow(reader: RunnerReader, guard: Guard) -> None:
 
     def check(batch: Prepared) -> None:
         if routing := routes.read(batch):
-            rank.check(routing)
+            rank.send(routing)
 
     reader.on_metadata(lambda _, batch: guard(check, batch))
 

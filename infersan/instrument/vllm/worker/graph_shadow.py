@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared
 from infersan.events.graphs import Shadowed
 from infersan.instrument.hooks import Guard
@@ -38,11 +38,11 @@ class Call(NamedTuple):
 
 
 class Shadow:
-    def __init__(self, monitor: Monitor, reader: RunnerReader, rank: Rank) -> None:
+    def __init__(self, monitor: Recorder, reader: RunnerReader, rank: WorkerLink) -> None:
         self.is_due = self.is_capturing = False
         self._monitor, self._reader, self._rank = monitor, reader, rank
         self._guard = Guard(monitor, "the run without a graph", [RULE])
-        self._guard.on_trip = lambda: rank.can_shadow(0)
+        self._guard.on_trip = lambda: setattr(reader, "shadows", 0)
         self._has_peers = reader.runner.vllm_config.parallel_config.world_size > 1
         self._model: Any = None
         self._call: Call | None = None
@@ -57,7 +57,7 @@ class Shadow:
             self._monitor.not_covered([RULE], reason)
         else:
             self._guard(self._hook)
-            self._rank.can_shadow(config.parallel_config.world_size * self._guard.on)
+            self._reader.shadows = config.parallel_config.world_size * self._guard.on
 
     def take_call(self) -> Call | None:
         call, self._call = self._call, None
@@ -184,7 +184,7 @@ class Shadow:
             by_token = distances.cpu().numpy()
         by_row = np.maximum.reduceat(by_token, np.cumsum([0, *batch.counts[:-1]])).tolist()
         tolerance = 0.0 if envs.VLLM_BATCH_INVARIANT else tolerance
-        self._rank.check(Shadowed(path, batch.requests, by_row, tolerance))
+        self._rank.send(Shadowed(path, batch.requests, by_row, tolerance))
 
 
 def _hidden(output: Any) -> Any:

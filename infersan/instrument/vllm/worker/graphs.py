@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared, StepHeader
 from infersan.events.graphs import GraphKey, Moved, Replay
 from infersan.instrument.hooks import Guard, original
@@ -63,7 +63,7 @@ class Captured:
 
 
 class GraphWatch:
-    def __init__(self, monitor: Monitor, worker: Any, reader: RunnerReader, rank: Rank) -> None:
+    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> None:
         self.replays = 0
         self.offers_shadows = True
         self.guard = Guard(monitor, "the hook on CUDA graphs", RULES)
@@ -82,7 +82,6 @@ class GraphWatch:
         writer = monitor.open("worker")
         self._counts, self._looks = writer.counts, writer.counter("checks/graph.addresses")
         self._follows_addresses = "graph.addresses" in rank.rules
-        rank.keep_history()
         graphs.observe(self)
         self._before(worker.model_runner, "capture_model", self._starting_captures)
         for name in _MAY_MOVE_WEIGHTS:
@@ -205,7 +204,7 @@ class GraphWatch:
                     stale.append(name)
         adapters = self._adapters(batch) if self._has_adapters else 0
         rows = batch.requests, batch.counts
-        self._rank.check(Replay(key, *rows, adapters, prefills, stale, self._reader.trimmed_to))
+        self._rank.send(Replay(key, *rows, adapters, prefills, stale, self._reader.trimmed_to))
 
     def _adapters(self, batch: Prepared) -> int:
         ids = compat.adapter_ids(self._runner)[batch.slots]
@@ -233,7 +232,7 @@ class GraphWatch:
             }
             if fates and self._told_in != self._step:
                 self._told_in = self._step
-                self._rank.check(Moved(batch.requests, fates), since)
+                self._rank.send(Moved(batch.requests, fates, since))
 
     def _look(self, residents: CapturedTensors) -> None:
         if self._read is not None:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import MemoryChange, WorkerSchedule
 from infersan.instrument.hooks import Guard, original
 
@@ -27,7 +27,7 @@ class _Look(NamedTuple):
 
 
 class MemoryWatch:
-    def __init__(self, monitor: Monitor, worker: Any, runner: Any) -> None:
+    def __init__(self, monitor: Recorder, worker: Any, runner: Any) -> None:
         """`runner` is a weak proxy."""
         self.guard = Guard(monitor, "the hook on weights and cache memory", RULES)
         self.is_due = True

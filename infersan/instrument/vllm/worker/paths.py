@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any
 
+from infersan.events import RanAside
 from infersan.instrument.hooks import original
 from infersan.instrument.vllm import compat
 
@@ -70,7 +71,8 @@ class SidePaths:
         before = self._graphs.replays
         result = call(*args, **kwargs)
         replays = self._graphs.replays - before
-        self._graphs.guard(self._rank.ran_aside, role, replays)
+        if self._rank.kind != "capture":
+            self._graphs.guard(self._rank.send, RanAside(role, replays))
         return result
 
 

@@ -7,7 +7,7 @@ they are copied out behind the step's own work, and read when its output has arr
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.events import Checkpoint, Kernel, Prepared, RequestId, StateCall, StateCalls
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm.worker import state_copies
@@ -121,7 +121,7 @@ _FAMILIES = {
 
 
 class StateReader:
-    def __init__(self, monitor: Monitor, runner: Any, guard: Guard) -> None:
+    def __init__(self, monitor: Recorder, runner: Any, guard: Guard) -> None:
         self._monitor = monitor
         layers = runner.compilation_config.static_forward_context
         # One layer stands for those that share its metadata.

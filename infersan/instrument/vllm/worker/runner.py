@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from infersan.checker.rank import Rank
-from infersan.events import Prepared
+from infersan.instrument.links import WorkerLink
+from infersan.events import Prepared, Ran, RequestId, Slot
 from infersan.events.graphs import Routed
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm.worker import paths
@@ -16,7 +16,7 @@ from infersan.instrument.vllm.worker import paths
 class RunnerReader(ABC):
     """Reads host values only: looking at a device tensor would stall the step."""
 
-    def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(self, runner: Any, rank: WorkerLink, guard: Guard) -> None:
         self.runner = weakref.proxy(runner)
         self.itself = weakref.ref(runner)
         self.rank = rank
@@ -30,6 +30,11 @@ class RunnerReader(ABC):
         self.trimmed_to = 0  # the live step's tokens, where its rows' counts are only bounds
         # While a dummy batch runs, it is given, by layer, the state slots that a graph reads.
         self.on_dummy_replay: Callable[[Any], None] | None = None
+        self.shadows: int | None = None  # for the next report; see `RankReport`
+        # By slot: the request that the checker was last shown in it, unless it has changed since.
+        self._shown: dict[int, RequestId] = {}
+        self._rows: tuple[list[RequestId], list[int]] | None = None  # if all of them were shown
+        self._readmitted: set[RequestId] = set()
         self._follows_metadata = self._keeps_metadata = False
         self._names: dict[Any, str] = {}  # of paths, by graph mode
         self._mode = self._padded = None  # of the last run
@@ -67,15 +72,37 @@ class RunnerReader(ABC):
         self._keeps_metadata = True
         self.attach_to_metadata()
 
+    def readmitted(self, request: RequestId) -> None:
+        self._readmitted.add(request)
+        self._rows = None
+
+    def contents(
+        self, requests: list[RequestId], slots: list[int], changed: list[int]
+    ) -> dict[int, Slot]:
+        """Of the slots that the checker has not seen as they are now."""
+        if not changed and (requests, slots) == self._rows:
+            return {}
+        shown, again, self._readmitted = self._shown, self._readmitted, set()
+        for slot in changed:
+            shown.pop(slot, None)
+        rows = zip(slots, requests, strict=True)
+        new = {slot: request for slot, request in rows if shown.get(slot) != request or request in again}
+        shown.update(new)
+        self._rows = [*requests], slots
+        return {slot: self.read(slot) for slot in new}
+
+    @abstractmethod
+    def read(self, slot: int) -> Slot: ...
+
     def prepared(self, batch: Prepared) -> None:
         if self._keeps_metadata:
             self.live = batch
         if self._is_invariant:
             rows = zip(batch.requests, batch.starts, batch.counts, strict=True)
             decoding = [request for request, start, count in rows if start and count <= self._width]
-            self.rank.check(Routed(self.path, decoding))
+            self.rank.send(Routed(self.path, decoding))
         self.batch = batch if self._listeners else None
-        self.rank.check(batch)
+        self.rank.send(batch)
 
     @abstractmethod
     def attach_to_metadata(self) -> None:
@@ -100,4 +127,5 @@ class RunnerReader(ABC):
         if path != "full" and self.rank.kind == "live":
             config = self.runner.vllm_config
             why = paths.reason(config, path, rows, tokens, ordered=self.is_ordered_eager)
-        self.rank.ran(path, rows, tokens, padded.num_reqs or rows, padded.num_tokens, key, why)
+        sizes = rows, tokens, padded.num_reqs or rows, padded.num_tokens
+        self.rank.send(Ran(self.rank.kind, path, *sizes, key, why))

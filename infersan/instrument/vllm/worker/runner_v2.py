@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from infersan.checker.rank import Rank
+from infersan.instrument.links import WorkerLink
 from infersan.events import Growth, Prepared, Slot
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat
@@ -53,7 +53,7 @@ def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 class V2Reader(RunnerReader):
-    def __init__(self, runner: Any, rank: Rank, guard: Guard) -> None:
+    def __init__(self, runner: Any, rank: WorkerLink, guard: Guard) -> None:
         global _running
         super().__init__(runner, rank, guard)
         self._reference = _running = weakref.ref(self)
@@ -168,12 +168,11 @@ class V2Reader(RunnerReader):
             changed += self._changed
             self._changed = set()
         self._grown = {}
-        self.prepared(
-            Prepared(batch.req_ids, starts, counts, lengths, slots, changed,
-                     self._read, self._kernel_blocks, False, grown)
-        )  # fmt: skip
+        extents = batch.req_ids, starts, counts, lengths, slots
+        contents = self.contents(batch.req_ids, slots, changed)
+        self.prepared(Prepared(*extents, contents, self._kernel_blocks, False, grown))
 
-    def _read(self, slot: int) -> Slot:
+    def read(self, slot: int) -> Slot:
         state = self._columns.at(slot)
         state["prompt"] = self._prompts[slot]
         if "seed" in state:

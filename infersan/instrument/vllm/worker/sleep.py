@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
 from infersan.events import WorkerSchedule
 from infersan.events.weights import Woken
 from infersan.instrument.hooks import Guard, original
@@ -17,7 +17,7 @@ class SleepWatch:
     """Reading memory that is asleep would kill the process. So this looks only where the model is
     known to be whole: ahead of a step with tokens, and at the first sleep after one."""
 
-    def __init__(self, monitor: Monitor, worker: Any, reader: RunnerReader, rank: Rank) -> None:
+    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> None:
         self.guard = Guard(monitor, "the hook on sleep", RULES)
         self.awaited: set[str] = set()  # tensors that must hold something when the model runs
         self._runner, self._rank = reader.runner, rank
@@ -46,7 +46,7 @@ class SleepWatch:
         awaited = ((name, tensor) for name, tensor in self._tensors() if name in self.awaited)
         blank = [name for name, tensor in awaited if not _holds_something(tensor)]
         self.awaited = set(blank)
-        self._rank.check(Woken([*orders.counts], examined, blank))
+        self._rank.send(Woken([*orders.counts], examined, blank))
 
     def _tensors(self) -> Iterator[tuple[str, Any]]:
         """Integer tensors may be counters, which are reset to zero."""

@@ -7,17 +7,18 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.links import WorkerLink
+from infersan.events.reports import RankReport
 from infersan.events import (
     MemoryChange,
     NewRequest,
     Prepared,
-    RankReport,
     StateCalls,
     StepHeader,
     WorkerSchedule,
 )
+from infersan.events.device import Sighting
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.vllm import compat, duties, options
 from infersan.instrument.vllm.compat import drafter, ray_graph
@@ -42,7 +43,7 @@ _READERS: dict[str, type[RunnerReader]] = {
 _watches: "weakref.WeakSet[WorkerWatch]" = weakref.WeakSet()
 
 
-def attach(monitor: Monitor, wrapper: Any) -> None:
+def attach(monitor: Recorder, wrapper: Any) -> None:
     worker = wrapper.worker
     if parallel.is_parallel(worker.vllm_config):
         Guard(monitor, "joining the run", [])(parallel.join_run, monitor, worker.vllm_config)
@@ -55,7 +56,7 @@ def attach(monitor: Monitor, wrapper: Any) -> None:
         monitor.missed(rules, f"the model runner {runner.__name__} is not known")
 
 
-def _follow_graphs(monitor: Monitor, worker: Any, reader: RunnerReader, rank: Rank) -> Any:
+def _follow_graphs(monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> Any:
     config = worker.vllm_config
     if config.model_config.enforce_eager or config.device_config.device_type == "cpu":
         return None
@@ -67,7 +68,7 @@ def _follow_graphs(monitor: Monitor, worker: Any, reader: RunnerReader, rank: Ra
     return GraphWatch(monitor, worker, reader, rank)
 
 
-def _follow_device(monitor: Monitor, worker: Any, reader: RunnerReader) -> Any:
+def _follow_device(monitor: Recorder, worker: Any, reader: RunnerReader) -> Any:
     from infersan.instrument.vllm.worker.device.launches import DeviceWatch  # it needs torch
 
     return DeviceWatch(monitor, worker, reader)
@@ -91,7 +92,7 @@ def on_connector(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
 class WorkerWatch:
     """Live steps are those that carry a scheduler's stamp: warm-up sends invented ones."""
 
-    def __init__(self, monitor: Monitor, worker: Any, reader: type[RunnerReader]) -> None:
+    def __init__(self, monitor: Recorder, worker: Any, reader: type[RunnerReader]) -> None:
         config, runner = worker.vllm_config, worker.model_runner
         self._monitor = monitor
         self._vocabulary = config.model_config.get_vocab_size()
@@ -107,7 +108,10 @@ class WorkerWatch:
         engine = config.parallel_config.data_parallel_index
         without = COLLECTIVE_RULES + ([] if config.kv_transfer_config else TRANSFER_RULES)
         off = options.review(monitor, config)
-        self._rank = Rank(monitor, worker.rank, engine, without + off)
+        self._rank = WorkerLink(monitor, worker.rank, engine, without + off)
+        # The first is sent even if empty: it tells the scheduler that we are here.
+        self._report: RankReport | None = RankReport(worker.rank)
+        self._is_apart = False  # from the scheduler's process, and with a way back to it
         self._reader = reader(runner, self._rank, self._guard)
         self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
@@ -133,7 +137,7 @@ class WorkerWatch:
         )
         self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
         self._memory = memory.MemoryWatch(monitor, worker, self._reader.runner)
-        self._stamp: StepHeader | None = None
+        self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             monitor.not_covered(RULES, "the scaled temperature at which drafts are sampled")
         if monitor.settings.mode is Mode.CONTAIN:
@@ -206,7 +210,10 @@ class WorkerWatch:
             self._monitor.missed(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
         self._unheard &= header.sender.relayed
-        if self._stamp is None:
+        if self._header is None:
+            sender = header.sender
+            self._monitor.run = sender.run
+            self._is_apart = sender.relayed and sender.replica not in self._monitor.schedulers
             transfer = reader.runner.vllm_config.kv_transfer_config
             if transfer and transfer.is_kv_transfer_instance and self._connector is None:
                 self._monitor.missed(TRANSFER_RULES, "no hook attached to the worker's connector")
@@ -237,8 +244,11 @@ class WorkerWatch:
             step.scheduled_spec_decode_tokens,
             step.finished_req_ids,
         )
-        self._rank.ordered(orders)
-        self._stamp = header
+        self._rank.send(orders)
+        self._rank.worked += bool(orders.counts)
+        for new_request in new_requests:
+            reader.readmitted(new_request.request)
+        self._header = header
         if self._sleep.awaited:
             self._sleep.guard(self._sleep.before_step, orders)
         if self._memory.is_due or header.touched:
@@ -252,7 +262,7 @@ class WorkerWatch:
             self._graphs.begin(header, step.total_num_scheduled_tokens)
             if self._graphs.offers_shadows and not (self._guard.on and self._graphs.guard.on):
                 self._graphs.offers_shadows = False
-                self._rank.can_shadow(0)
+                self._reader.shadows = 0
         if self._device and header.scrub:
             self._device.zero(header.scrub)
 
@@ -264,45 +274,55 @@ class WorkerWatch:
             captured, self._captured = self._captured, None
             if self._graphs:
                 self._graphs.end()
-            checked, header = self._device.end() if self._device else None, self._stamp
+            checked = self._device.end() if self._device else None
             transfers = self._connector.after_step() if self._connector else None
             sketches = self._parallel.sketches() if self._parallel else ()
             looked = self._memory.after_step() if self._memory.has_news else None
-            verdict = self._rank.take_verdict(even_empty=captured is not None or bool(sketches))
-            if verdict and sketches:
-                verdict.sketches = sketches
+            if sketches or captured is not None:
+                self._reporting().sketches = sketches
+            if self._reader.shadows is not None:
+                self._reporting().shadows, self._reader.shadows = self._reader.shadows, None
+            report, self._report = self._report, None
+            due = self._rank.channel.written if self._is_apart else 0
             if self._unheard:
                 waits = captured is not None or checked is not None or looked is not None
                 output = self._guard(relay.blank_output, output, waits) or output
         except Exception as error:
             self._relay_guard.trip(error)
             return output
-        if verdict is None and transfers is None and checked is None and looked is None:
+        if not (report or transfers or checked or looked or due):
             return output
-        complete = partial(self._complete, header, verdict, transfers, checked, captured, looked)
+        complete = partial(self._complete, report, transfers, checked, captured, looked, due)
         return self._relay_guard(relay.attach, output, complete) or output
+
+    def _reporting(self) -> RankReport:
+        self._report = self._report or RankReport(self._rank.number)
+        return self._report
 
     def _complete(
         self,
-        header: StepHeader | None,
-        verdict: RankReport | None,
+        report: RankReport | None,
         transfers: Callable[[], Any] | None,
-        checked: Callable[[], Sequence[object]] | None,
+        checked: Callable[[], Sequence[Sighting]] | None,
         captured: Callable[[], StateCalls | None] | None,
         looked: Callable[[], list[MemoryChange]] | None,
+        due: int,
     ) -> list[RankReport]:
         """This may run later, on another thread, and so outside any guard."""
         try:
-            news = transfers() if transfers else []
-            events = checked() if checked else ()
-            found = self._rank.judge(events, header) if events and header else []
+            moved = transfers() if transfers else []
+            seen = checked() if checked else ()
             changes = looked() if looked else []
-            if not (verdict or news or found or changes):
+            found = self._rank.findings(due) if due else []
+            if seen and self._header and not self._header.sender.relayed:
+                for sighting in seen:
+                    self._rank.send(sighting)
+                seen = ()
+            if not (report or moved or seen or found or changes):
                 return []
-            whole = verdict or RankReport(self._rank.number)
-            whole.findings += found
-            whole.memory = changes
-            whole.states, whole.transfers = captured and self._state_guard(captured), news
+            whole = report or RankReport(self._rank.number)
+            whole.findings, whole.seen, whole.memory = found, seen, changes
+            whole.states, whole.transfers = captured and self._state_guard(captured), moved
             return [whole]
         except Exception as error:
             self._relay_guard.trip(error)
@@ -335,7 +355,7 @@ class WorkerWatch:
 
     def loaded(self, manager: Any, adapter: Any) -> None:
         if getattr(self._reader.runner, "lora_manager", None) is manager:
-            self._rank.loaded_adapter(adapter.id, _digest(adapter))
+            self._reporting().adapters[adapter.id] = _digest(adapter)
 
 
 def _digest(adapter: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from infersan.checker.monitor import Monitor
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.kernels.step_check_layout import Selection, Shape
 
 SLOTS, FINITE, INDICES = RULES = ["device.slots", "device.finite", "device.indices"]
@@ -30,7 +30,7 @@ def kind_of(group: Any) -> tuple[str, Any]:
     return type(spec).__name__.removesuffix("Spec"), spec
 
 
-def shape(runner: Any, monitor: Monitor, rules: Collection[str]) -> Shape:
+def shape(runner: Any, monitor: Recorder, rules: Collection[str]) -> Shape:
     config, groups = runner.vllm_config, []
     kinds = [(group, *kind_of(group)) for group in runner.kv_cache_config.kv_cache_groups]
     replays = any(getattr(spec, "prefix_replay_tokens", 0) for _, _, spec in kinds)
@@ -57,7 +57,7 @@ def shape(runner: Any, monitor: Monitor, rules: Collection[str]) -> Shape:
 
 
 def selection(
-    runner: Any, monitor: Monitor, rules: Collection[str]
+    runner: Any, monitor: Recorder, rules: Collection[str]
 ) -> tuple[Selection | None, bool]:
     """The buffer that the model's indexers share, and whether a step of prefills may skip them."""
     modules = list(runner.get_model().modules())

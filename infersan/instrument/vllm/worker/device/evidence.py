@@ -3,22 +3,22 @@
 from bisect import bisect_right
 from typing import Any
 
-from infersan.events.device import Addressing, Dangling, Look, NonFinite, Write
+from infersan.events.device import Addressing, Dangling, Look, NonFinite, Sighting, Write
 from infersan.instrument.kernels import step_check_layout as at
 
 _NULL_BLOCK = 0
 
 
-def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[object]:
+def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[Sighting]:
     look = Look(step, [], False)
     return [Addressing(look, {}, {}, {}, writes, shape.longest, _NULL_BLOCK)] if writes else []
 
 
 def events(
     found: list[dict[int, int]], look: Look, shape: at.Shape, logit_edges: Any, ratio: int
-) -> list[object]:
+) -> list[Sighting]:
     """`logit_edges` is None for one row of logits a request, and empty if the host cannot tell."""
-    wanted, made = found[at.WANTED], list[object]()
+    wanted, made = found[at.WANTED], list[Sighting]()
     positions = {token: (wanted[token], seen) for token, seen in found[at.POSITION].items()}
     writes = [
         Write(group, size, token, wanted.get(token), slot)

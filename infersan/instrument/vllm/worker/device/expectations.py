@@ -20,7 +20,6 @@ class _RunningRequest(NamedTuple):
     name: str
     serial: int
     tables: list["array[BlockId]"]
-    reported: set[object]
 
 
 class Expected(Struct, gc=False):
@@ -41,7 +40,7 @@ class Expected(Struct, gc=False):
                 starts[i],
                 slacks[i],
                 s.tables,
-                s.reported,
+                s.serial,
             )
             for i, s in enumerate(self.stays)
         ]
@@ -91,7 +90,7 @@ class Books:
         self._slack.pop(request, None)
         tables = [array("i", table) for table in new_request.tables]
         name = (orders.header.names or {}).get(request, request)
-        self._stays[request] = _RunningRequest(request, name, self._serial, tables, set())
+        self._stays[request] = _RunningRequest(request, name, self._serial, tables)
         for lane, (group, size) in zip(self._lanes, self._groups, strict=False):
             first, table = new_request.start // size, tables[group]
             lane[table[first:]] = self._serial * SERIAL + np.arange(first, len(table))

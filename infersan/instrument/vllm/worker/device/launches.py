@@ -14,9 +14,9 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from infersan.checker.monitor import Monitor
-from infersan.events import WorkerSchedule
-from infersan.events.device import Look
+from infersan.instrument.recorder import Recorder
+from infersan.events import StepHeader, WorkerSchedule
+from infersan.events.device import Look, Sighting
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.kernels import step_check
 from infersan.instrument.kernels.step_check_layout import EXPONENTS, UNSEEN, Page, Selection
@@ -35,7 +35,7 @@ _SPARE_PAGES = 6
 class _Launch(Struct, gc=False):
     page: Page
     ticket: int
-    step: int
+    header: StepHeader
     expected: Expected
     logit_edges: Any  # where each row's logits begin
     # What it is to examine.
@@ -46,14 +46,13 @@ class _Launch(Struct, gc=False):
 
 
 class DeviceWatch:
-    def __init__(self, monitor: Monitor, worker: Any, reader: RunnerReader) -> None:
+    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader) -> None:
         self._monitor = monitor
         self._reader = reader
         self._guard = Guard(monitor, "the hook on device tensors", RULES)
         self._zeroing_guard = Guard(monitor, "the zeroing of blocks", [FINITE])
         self._ready = False
         self._books: Books | None = None
-        self._step = 0
         self._due = False  # a live step has begun and has not been screened
         self._launch: _Launch | None = None
         self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
@@ -140,7 +139,7 @@ class DeviceWatch:
             return
         try:
             (self._books or self._open()).follow(orders)
-            self._step, self._due = orders.header.step, bool(orders.counts)
+            self._header, self._due = orders.header, bool(orders.counts)
             self._batches.seen = None
         except Exception as error:
             self._guard.trip(error)
@@ -185,7 +184,7 @@ class DeviceWatch:
         lines = 0 if logits is None else logits.shape[0]
         tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
         self._launch = _Launch(
-            page, ticket, self._step, expected, logit_edges, inputs.rows, lines, tokens, dummies
+            page, ticket, self._header, expected, logit_edges, inputs.rows, lines, tokens, dummies
         )
 
     def _can_read(self, logits: Any, rows: int, edges: Any) -> bool:
@@ -198,7 +197,7 @@ class DeviceWatch:
         self._monitor.not_covered([FINITE], "logits of an unknown type or layout")
         return False
 
-    def end(self) -> Callable[[], Sequence[object]] | None:
+    def end(self) -> Callable[[], Sequence[Sighting]] | None:
         if self._due:
             self._guard(self._look_without_logits)
         launch, self._launch = self._launch, None
@@ -223,20 +222,20 @@ class DeviceWatch:
             done.record()
         self._unanswered.append((done, launch))
 
-    def _with_earlier(self, launch: _Launch | None) -> Callable[[], Sequence[object]]:
+    def _with_earlier(self, launch: _Launch | None) -> Callable[[], Sequence[Sighting]]:
         while self._unproven:
             self._await(self._unproven.popleft())
-        earlier: list[object] = []
+        earlier: list[Sighting] = []
         while self._unanswered and ((done := self._unanswered[0][0]) is None or done.query()):
             _, past = self._unanswered.popleft()
             if not past.page.proves(past.ticket, past.rows, past.lines, past.tokens):
                 raise RuntimeError("the device has passed a step's screen, which left no receipt")
             earlier += self._answer(past)
         for event in earlier:
-            event.look.late = event.look.step != self._step  # type: ignore[attr-defined]
+            event.look.late = event.look.step != self._header.step
         return lambda: [*earlier, *(self._answer(launch) if launch else ())]
 
-    def _answer(self, launch: _Launch) -> Sequence[object]:
+    def _answer(self, launch: _Launch) -> Sequence[Sighting]:
         """This may run on another thread."""
         page = launch.page
         if not page.proves(launch.ticket, launch.rows, launch.lines, launch.tokens):
@@ -253,13 +252,13 @@ class DeviceWatch:
             return ()
         return self._guard(self._events, launch) or ()
 
-    def _events(self, launch: _Launch) -> list[object]:
+    def _events(self, launch: _Launch) -> list[Sighting]:
         page, shape, events = launch.page, self._shape, []
         if dummies := launch.dummies:
             self._counts[self._counters[0]] += dummies.runs
-            events += evidence.of_dummies(dummies.writes(), launch.step, shape)
+            events += evidence.of_dummies(dummies.writes(), launch.header.step, shape)
         if page.flag[0] != UNSEEN:
-            look = Look(launch.step, launch.expected.rows(), False)
+            look = Look(launch.header.step, launch.expected.rows(), False, launch.header.excused or ())
             ratio = self._selection.ratio if self._selection else 1
             events += evidence.events(page.take(), look, shape, launch.logit_edges, ratio)
         return events

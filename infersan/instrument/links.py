@@ -1,0 +1,83 @@
+"""A scheduler's and a worker's lines to the checker, as any engine's hooks use them."""
+
+import os
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from infersan.catalog import RULES
+from infersan.events import CacheLayout, Finding, Gate, Identity, Relayed
+from infersan.events.channel import CHECKED, HAS_FINDINGS, MAIL, URGENCY
+from infersan.events.process import PROCESS, NewScheduler, NewWorker
+from infersan.instrument.recorder import Recorder
+from infersan.records import RunKind
+from infersan.settings import Mode
+
+
+class _Link:
+    def __init__(self, recorder: Recorder, event: object, without: Collection[str]) -> None:
+        settings = recorder.settings
+        self.source, self.channel = recorder.declare(event), recorder.channel
+        self.send = partial(self.channel.send, self.source)
+        self.rules = [name for name in RULES if name not in settings.skip and name not in without]
+        self.waits = settings.mode is not Mode.REPORT  # for a verdict, before an output leaves
+        self.contains = settings.mode is Mode.CONTAIN
+
+
+class SchedulerLink(_Link):
+    def __init__(
+        self,
+        recorder: Recorder,
+        engine: int,
+        layout: CacheLayout,
+        actions: object,
+        without: list[str],
+        *,
+        relayed: bool,
+        leads: bool = True,
+        worker: int = PROCESS,
+    ) -> None:
+        """`actions` implements `events.actions.Actions`."""
+        self.identity = Identity(recorder.run, os.urandom(4).hex(), engine, relayed)
+        self.layout, self._actions = layout, actions
+        super().__init__(
+            recorder, NewScheduler(self.identity, layout, without, leads, worker), without
+        )
+        recorder.schedulers.add(self.identity.replica)
+        # How far the checker must have come before the next step is scheduled, and before any
+        # output leaves. These are positions in the channel.
+        self.due = self.urgent = 0
+
+    def send_urgent(self, source: int, event: object) -> None:
+        self.channel.send(source, event)
+        self.due = self.urgent = self.channel.written
+
+    def is_clear(self) -> bool:
+        """Whether the scheduler may pass a gate without asking."""
+        words = self.channel.words
+        return words[CHECKED] >= self.due and words[URGENCY] != HAS_FINDINGS
+
+    def gate(self, event: object = None, source: int = 0) -> Any:
+        """Waits for the event to be checked, and does meanwhile what the checker orders."""
+        self.due = self.urgent = 0
+        return self.channel.ask(source or self.source, event or Gate(), self._actions)
+
+
+class WorkerLink(_Link):
+    def __init__(self, recorder: Recorder, rank: int, engine: int, without: list[str]) -> None:
+        super().__init__(recorder, NewWorker(rank, engine, without), without)
+        self.number = rank
+        self.worked = 0  # live steps that had tokens
+        self.kind: RunKind = "warmup"  # of what the model is being run for; the hooks set it
+
+    def findings(self, due: int) -> list[Finding]:
+        """For a scheduler in another process: those of the events up to position `due`, or in
+        report mode, as many as are there."""
+        channel = self.channel
+        if self.waits and channel.words[CHECKED] < due:
+            channel.ask(self.source, Gate())
+        if channel.words[MAIL] != channel.mail:
+            channel.collect()
+        if found := channel.findings and channel.findings.pop(self.source, None):
+            self.send(Relayed())
+        return found or []
