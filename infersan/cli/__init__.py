@@ -11,6 +11,7 @@ from infersan.cli import alert, assets, doctor, export, listing, probe, report, 
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
 from infersan.instrument.topology import TopologyError
+from infersan.settings import SettingsError
 from infersan.trace.reader import TraceError
 
 _COMMANDS = {
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A command returns its text, so that its exit code stands even if nobody reads to the end.
     try:
         output, code = _COMMANDS[args.command].run(args)
-    except (TraceError, TopologyError, UsageError) as error:
+    except (TraceError, TopologyError, UsageError, SettingsError) as error:
         print(f"infersan: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

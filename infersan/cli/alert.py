@@ -41,7 +41,18 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     from infersan.dashboards.alerts import receivers, webhook
     from infersan.dashboards.alerts.notice import TEST_RULE, Notice, Origin
 
-    url, name, runbook_url = _settings(args)
+    if len(args.url) > 1:
+        raise UsageError("give one URL, in quotes if it holds spaces or &")
+    url = (
+        settings.alert_url({"the URL": args.url[0]}, "the URL")
+        if args.url
+        else settings.alert_url()
+    )
+    given = () if args.format is None else ({"--format": args.format}, "--format")
+    name = settings.alert_format(*given)
+    origin = Origin(settings.directory(), settings.runbook_url())
+    if not url:
+        raise UsageError("no receiver: give a URL, or set INFERSAN_ALERT_URL")
     url, form = receivers.choose(url, name)
     # An id of its own, or Alertmanager would take a second test for the first.
     identifier = f"test-{os.urandom(3).hex()}"
@@ -60,29 +71,8 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         expected="",
         actual="",
     )
-    body = form.body(Notice(violation, Origin(settings.directory(), runbook_url)))
-    failure = webhook.post(url, body, spacing=form.spacing_seconds)
+    failure = webhook.post(url, form.body(Notice(violation, origin)))
     if failure is None:
         return f"The test alert {identifier} arrived: the receiver accepted it as {form.name}.", 0
     hint = next((f" {hint}" for start, hint in _HINTS.items() if failure.startswith(start)), "")
     return f"The test alert, as {form.name}, did not arrive: {failure}.{hint}", 1
-
-
-def _settings(args: argparse.Namespace) -> tuple[str, str | None, str | None]:
-    if len(args.url) > 1:
-        raise UsageError("give one URL, in quotes if it holds spaces or &")
-    try:
-        if args.url:
-            url = settings.alert_url({"the URL": args.url[0]}, "the URL")
-        else:
-            url = settings.alert_url()
-        if args.format is not None:
-            name = settings.alert_format({"--format": args.format}, "--format")
-        else:
-            name = settings.alert_format()
-        runbook_url = settings.runbook_url()
-    except settings.SettingsError as error:
-        raise UsageError(str(error)) from None
-    if not url:
-        raise UsageError("no receiver: give a URL, or set INFERSAN_ALERT_URL")
-    return url, name, runbook_url

@@ -77,10 +77,7 @@ class _Printer:
         log = logging.getLogger("infersan.watch")
         # Violations are printed. Only the announcer's own warnings go to the log.
         log.addFilter(lambda record: record.levelno == logging.WARNING)
-        try:
-            self.announcer = Announcer.from_environment(log, root)
-        except settings.SettingsError as error:
-            raise UsageError(str(error)) from None
+        self.announcer = Announcer.from_environment(log, root)
         self._as_lines = as_lines
         self._shown: dict[str, dict[str, bool]] = {}  # by run and id: whether it had its count
         self._status = ""

@@ -73,7 +73,7 @@ class Log(logging.Logger):
 
 @pytest.fixture(autouse=True)
 def only_events_pass_time(monkeypatch):
-    monkeypatch.setattr(webhook, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(webhook, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 1e4)
     monkeypatch.setattr(alerts, "REFILL_SECONDS", 1e9)
     monkeypatch.setattr(alerts, "SUMMARY_SECONDS", 1e4)

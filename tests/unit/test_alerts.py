@@ -1,12 +1,17 @@
 import base64
 import dataclasses
 import email.utils
+import logging
 import socket
+import subprocess
+import sys
 import threading
 import time
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
+import urllib3
 
 from infersan.cli import main
 from infersan.dashboards import runbook
@@ -19,14 +24,19 @@ from tests.unit import receivers as local
 from tests.unit.receivers import PATIENCE, Log, announce, distinct
 from tests.unit.traces import violation
 
+ADDED = "host", "held_back", "test", "view_command", "runbook", "runbook_url", "runbook_command"
 receiver, only_events_pass_time = local.receiver, local.only_events_pass_time
+
+
+def posted(found):
+    return as_json(found) | dict.fromkeys(ADDED, ANY)
 
 
 def test_a_violation_is_logged_once_and_posted_once(receiver):
     found = violation(message="100%s wrong")
     assert announce(receiver.url, found) == [describe(found)]
     ((path, headers, body),) = receiver.requests
-    assert (path, headers["Content-Type"], body) == ("/hook", "application/json", as_json(found))
+    assert (path, headers["Content-Type"], body) == ("/hook", "application/json", posted(found))
 
 
 def test_no_thread_starts_until_there_is_something_to_say():
@@ -55,14 +65,16 @@ def test_only_passing_failures_are_retried(receiver, statuses, attempts, failure
 @pytest.fixture
 def pauses(monkeypatch):
     slept = []
-    monkeypatch.setattr(webhook, "time", SimpleNamespace(sleep=slept.append, time=time.time))
+    clock = SimpleNamespace(sleep=slept.append, time=time.time)
+    monkeypatch.setattr(urllib3.util.retry, "time", clock)
+    monkeypatch.setattr(webhook, "PAUSE_SECONDS", 1)
     return slept
 
 
 @pytest.mark.parametrize(("header", "pause"), [("7", 7), ("0", 1), ("soon", 1), ("-3", 1)])
 def test_a_retry_waits_as_long_as_the_receiver_asks(receiver, pauses, header, pause):
     receiver.statuses, receiver.retry_after = [429], header
-    assert webhook.post(receiver.url, {}, spacing=1) is None
+    assert webhook.post(receiver.url, {}) is None
     assert pauses == [pause]
 
 
@@ -85,7 +97,7 @@ def test_an_alert_outlasts_an_outage(receiver, monkeypatch):
     receiver.statuses += [503] * 7
     announcer = Announcer(receiver.url, Log())
     announcer.announce(violation())
-    assert [receiver.bodies.get(timeout=PATIENCE) for _ in range(8)][-1] == as_json(violation())
+    assert [receiver.bodies.get(timeout=PATIENCE) for _ in range(8)][-1] == posted(violation())
     announcer.flush(PATIENCE)
     assert len(receiver.requests) == 8
 
@@ -99,6 +111,45 @@ def test_a_dead_receiver_is_reported_briefly_and_without_secrets():
     assert "ConnectionRefusedError" in first
     assert "9 more alerts" in rest
     assert "s3cret" not in "".join(lines)
+
+
+def test_the_http_librarys_own_log_lines_go_nowhere(receiver, monkeypatch):
+    root, handler = logging.getLogger(), logging.Handler()
+    handler.emit = (records := []).append
+    monkeypatch.setattr(root, "handlers", [handler])
+    logging.getLogger("urllib3").setLevel(logging.DEBUG)
+    receiver.statuses += [503]
+    try:
+        assert webhook.post(f"{receiver.url}/s3cret", {}) is None
+    finally:
+        logging.getLogger("urllib3").setLevel(logging.NOTSET)
+    assert records == []
+
+
+def test_the_http_library_is_not_imported_without_a_url():
+    program = "import sys, infersan.checker.monitor, infersan.cli; print('urllib3' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("loopback", "no_proxy", "is_proxied"),
+    [((), "", True), ((), "127.0.0.1", False), (webhook._LOOPBACK, "", False)],
+)
+def test_a_proxy_is_used_except_for_loopback_and_no_proxy(
+    receiver, monkeypatch, loopback, no_proxy, is_proxied
+):
+    monkeypatch.setattr(webhook, "_LOOPBACK", loopback)  # the receiver is also the proxy
+    monkeypatch.setenv("http_proxy", f"bob:pw@{receiver.host}")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    assert webhook.post(f"http://ada:pw@{receiver.host}/hook", {}) is None
+    ((path, headers, _),) = receiver.requests
+    assert path == (receiver.url if is_proxied else "/hook")
+    assert headers["Proxy-Authorization"] == ("Basic Ym9iOnB3" if is_proxied else None)
+    assert headers["Authorization"] == "Basic YWRhOnB3"
+
+
+def test_a_failed_handshake_is_named(receiver):
+    assert webhook.post(f"https://{receiver.host}/hook", {}).startswith("SSL")
 
 
 def test_a_silent_receiver_times_out(receiver, monkeypatch):
@@ -130,8 +181,8 @@ def test_a_flood_is_held_back_and_counted_and_hides_no_other_rule(receiver):
     assert len(logged) == len(receiver.requests) - 1 == alerts.BURST + 1
     assert logged[-1] == describe(other)
     assert "held back 900 more violations" in summary
-    *_, posted, summed = (body for *_, body in receiver.requests)
-    assert posted == as_json(other)
+    *_, last, summed = (body for *_, body in receiver.requests)
+    assert last == posted(other)
     assert (summed["step"], summed["held_back"]) == (alerts.BURST + 899, 899)
 
 
@@ -165,9 +216,8 @@ def test_the_environment_adds_the_place_and_the_runbook(receiver, monkeypatch, t
     folder = tmp_path / "my traces"
     (folder / "run").mkdir(parents=True)
     monkeypatch.setenv("INFERSAN_ALERT_URL", receiver.url)
-    monkeypatch.setenv("INFERSAN_DIR", str(folder))
     monkeypatch.setenv("INFERSAN_RUNBOOK_URL", "https://wiki.example/runbook#top")
-    Announcer.from_environment(Log()).announce(violation(), host="gpu-7")
+    Announcer.from_environment(Log(), folder).announce(violation(), host="gpu-7")
     assert runbook.entry("kv.written")
     assert receiver.bodies.get(timeout=PATIENCE) == as_json(violation()) | {
         "host": "gpu-7",
@@ -180,10 +230,10 @@ def test_the_environment_adds_the_place_and_the_runbook(receiver, monkeypatch, t
     }
 
 
-def test_a_wrong_variable_is_refused_though_infersan_is_off(monkeypatch):
+def test_a_wrong_variable_is_refused_though_infersan_is_off(monkeypatch, tmp_path):
     monkeypatch.setenv("INFERSAN_ALERT_FORMAT", "slak")
     with pytest.raises(SettingsError, match="did you mean slack"):
-        Announcer.from_environment(Log())
+        Announcer.from_environment(Log(), tmp_path)
 
 
 def command(capsys, *words):

@@ -1,12 +1,13 @@
-"""Tells people about violations, off the engine's thread."""
+"""Tells people about violations, without making the finder wait."""
 
 import contextlib
 import logging
 import os
+import queue
 import threading
 import time
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from infersan import settings
 from infersan.dashboards.alerts import receivers
 from infersan.dashboards.alerts.notice import Notice, Origin
 from infersan.dashboards.alerts.poster import Poster, kind_of, remember
-from infersan.dashboards.text import as_json, conclusion, counted, describe, printable
+from infersan.dashboards.text import conclusion, counted, describe, printable
 from infersan.records import Violation
 
 # The allowance is per rule, so that a flood from one cannot hide the first of another.
@@ -27,8 +28,7 @@ SUMMARY_SECONDS = 30.0
 class Announcer:
     """Logs each violation and posts it to `url`, if there is one.
 
-    `format` is one of `settings.ALERT_FORMATS`; without it, the URL tells. Without an `origin`,
-    plain JSON holds only the violation's own fields, and a count if others were held back.
+    `format` is one of `settings.ALERT_FORMATS`; without it, the URL tells.
     """
 
     def __init__(
@@ -40,11 +40,10 @@ class Announcer:
         origin: Origin | None = None,
     ) -> None:
         self._url, self._form = receivers.choose(url or "", format)
-        if origin is None and self._form is receivers.JSON:
-            self._form = replace(self._form, body=_bare)
         self._origin = origin or Origin()
         self._logger = logger
         self._reset()
+        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
 
     @classmethod
     def from_settings(cls, given: settings.Settings, logger: logging.Logger) -> "Announcer":
@@ -52,13 +51,9 @@ class Announcer:
         return cls(given.alert_url, logger, format=given.alert_format, origin=origin)
 
     @classmethod
-    def from_environment(cls, logger: logging.Logger, directory: Path | None = None) -> "Announcer":
-        """Works with INFERSAN unset. Raises SettingsError for a wrong value.
-
-        `directory` is the trace folder that alerts name, if that is not INFERSAN_DIR.
-        """
-        folder = directory.absolute() if directory else settings.directory()
-        origin = Origin(folder, settings.runbook_url())
+    def from_environment(cls, logger: logging.Logger, directory: Path) -> "Announcer":
+        """Works with INFERSAN unset. Raises SettingsError for a wrong value."""
+        origin = Origin(directory.absolute(), settings.runbook_url())
         return cls(settings.alert_url(), logger, format=settings.alert_format(), origin=origin)
 
     def announce(self, violation: Violation, host: str | None = None) -> None:
@@ -66,90 +61,51 @@ class Announcer:
 
         `host` is where the violation happened, if not here.
         """
-        if self._pid != os.getpid():
-            self._reset()
         if violation.escaped is not None:
             remember(self._concluded, (violation.run, violation.id), 0)
-        if self._log_allowance.take(kind_of(violation)):
-            self._logs.put(violation)
+        level = logging.WARNING if violation.severity == "hazard" else logging.ERROR
+        if self._log.has_room and self._allowance.take(kind_of(violation)):
+            self._log.put((level, describe(violation)))
         else:
-            self._logs.hold(violation.invariant)
+            self._log.hold(violation.invariant)
         if self._url:
             origin = replace(self._origin, host=host) if host else self._origin
             self._poster.offer(Notice(violation, origin))
 
     def conclude(self, violation: Violation) -> None:
         """Gives the final count of suspect tokens, unless the alert itself had it."""
-        if self._pid != os.getpid():
-            self._reset()
         key = violation.run, violation.id
         if violation.severity == "corruption" and key not in self._concluded:
             remember(self._concluded, key, 0)
-            if self._count_allowance.take(violation.invariant):
-                self._counts.put(violation)
+            if self._log.has_room and self._allowance.take(f"{violation.invariant} count"):
+                self._log.put((logging.WARNING, conclusion(violation)))
             if self._url:
                 self._poster.update(Notice(violation, self._origin))
 
     def flush(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for what was announced to be logged and posted."""
-        if self._pid != os.getpid():
-            return
         deadline = time.monotonic() + timeout
-        self._logs.drain(deadline)
-        self._counts.drain(deadline)
+        self._log.drain(deadline)
         waiting = self._poster.drain(deadline)
-        self._failures.drain(deadline)
+        self._log.drain(deadline)
         if waiting:
             self._logger.warning(
                 "%s not yet posted to INFERSAN_ALERT_URL", counted(waiting, "alert")
             )
 
     def _reset(self) -> None:
-        """A forked child has its parent's queues and locks, and none of its threads."""
-        self._pid = os.getpid()
         self._failure: str | None = None
-        self._reason = ""
-        self._log_allowance, self._count_allowance = _Allowance(), _Allowance()
+        self._allowance = _Allowance()
         self._concluded: OrderedDict[Hashable, float] = OrderedDict()
-        # Threads of their own, so that a slow receiver does not delay the next log line.
-        self._logs = _Lane("infersan-log", self._log, self._log_held)
-        self._counts = _Lane("infersan-counts", self._log_count, lambda _: None)
-        self._failures = _Lane("infersan-unposted", self._log, self._log_unposted)
+        self._log = _Log(self._logger)
         self._poster = Poster(self._url, self._form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
-    def _log(self, violation: Violation) -> None:
-        level = logging.WARNING if violation.severity == "hazard" else logging.ERROR
-        self._logger.log(level, "%s", describe(violation))
-
-    def _log_count(self, violation: Violation) -> None:
-        self._logger.warning("%s", conclusion(violation))
-
-    def _posted(self, notice: Notice, failure: str | None) -> None:
-        previous, self._failure, self._reason = self._failure, failure, failure or self._reason
+    def _posted(self, failure: str | None) -> None:
+        previous, self._failure = self._failure, failure
         if failure and failure == previous:
-            self._failures.hold(notice.violation.invariant)
+            self._log.hold(failure, is_unposted=True)
         elif failure:
             self._logger.warning("could not post an alert to INFERSAN_ALERT_URL: %s", failure)
-
-    def _log_held(self, held: Counter[str]) -> None:
-        rules = ", ".join(f"{rule}: {number:,}" for rule, number in held.items())
-        self._logger.warning(
-            "held back %s from the log (%s); see `infersan report`",
-            counted(held.total(), "more violation"),
-            printable(rules),
-        )
-
-    def _log_unposted(self, held: Counter[str]) -> None:
-        self._logger.warning(
-            "could not post %s to INFERSAN_ALERT_URL: %s",
-            counted(held.total(), "more alert"),
-            self._reason,
-        )
-
-
-def _bare(notice: Notice) -> dict[str, object]:
-    ours = {"held_back": notice.held_back, "update": notice.is_update}
-    return as_json(notice.violation) | {name: value for name, value in ours.items() if value}
 
 
 class _Allowance:
@@ -167,76 +123,67 @@ class _Allowance:
             return allowed
 
 
-class _Lane:
-    """A bounded queue with its own thread, which also sums up what did not get through."""
+class _Log:
+    """Writes lines from a thread of its own, and sums up those that were held back."""
 
-    def __init__(
-        self,
-        name: str,
-        deliver: Callable[[Violation], None],
-        summarize: Callable[[Counter[str]], None],
-    ) -> None:
-        self._name = name
-        self._deliver = deliver
-        self._summarize = summarize
-        self._changed = threading.Condition()
-        self._queue: deque[Violation] = deque()
-        self._held: Counter[str] = Counter()
-        self._summary_due = 0.0
-        self._busy = False
+    def __init__(self, logger: logging.Logger) -> None:
+        self._logger = logger
+        # A level and a line; an event to set after a summary; or None, which starts the wait.
+        self._queue: queue.SimpleQueue[tuple[int, str] | threading.Event | None]
+        self._queue = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._rules, self._failures = Counter[str](), Counter[str]()
+        self._due: float | None = None
         self._started = False
 
-    def put(self, violation: Violation) -> None:
-        with self._changed:
-            if len(self._queue) >= QUEUE_LENGTH:
-                self.hold(violation.invariant)
-                return
-            self._queue.append(violation)
-            self._wake()
+    @property
+    def has_room(self) -> bool:
+        return self._queue.qsize() < QUEUE_LENGTH
 
-    def hold(self, rule: str) -> None:
-        with self._changed:
-            if not self._held:
-                self._summary_due = time.monotonic() + SUMMARY_SECONDS
-                self._wake()
-            self._held[rule] += 1
+    def put(self, item: tuple[int, str] | None) -> None:
+        self._queue.put(item)
+        # Out of threads, or the interpreter is exiting. The trace has the violation anyway.
+        with self._lock, contextlib.suppress(RuntimeError):
+            if not self._started:
+                threading.Thread(target=self._run, name="infersan-log", daemon=True).start()
+                self._started = True
+
+    def hold(self, key: str, *, is_unposted: bool = False) -> None:
+        with self._lock:
+            (self._failures if is_unposted else self._rules)[key] += 1
+            if self._due is None:
+                self._due = time.monotonic() + SUMMARY_SECONDS
+                self.put(None)
 
     def drain(self, deadline: float) -> None:
-        with self._changed:
-            while (self._queue or self._held or self._busy) and time.monotonic() < deadline:
-                if self._held and self._summary_due and not self._queue:
-                    self._summary_due = 0.0
-                    self._wake()
-                self._changed.wait(deadline - time.monotonic())
-
-    def _wake(self) -> None:
-        if not self._started:
-            # Out of threads, or the interpreter is exiting. The trace has the violation anyway.
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._run, name=self._name, daemon=True).start()
-                self._started = True
-        self._changed.notify_all()
+        if self._started:
+            self._queue.put(done := threading.Event())
+            done.wait(deadline - time.monotonic())
 
     def _run(self) -> None:
         while True:
-            work = self._next()
-            with contextlib.suppress(Exception):  # a broken log handler must not end the lane
-                if isinstance(work, Violation):
-                    self._deliver(work)
-                else:
-                    self._summarize(work)
+            try:
+                item = self._queue.get(timeout=self._due and max(self._due - time.monotonic(), 0))
+            except queue.Empty:
+                item = threading.Event()
+            with contextlib.suppress(Exception):  # a broken log handler must not end the thread
+                if isinstance(item, tuple):
+                    self._logger.log(item[0], "%s", item[1])
+                elif item:
+                    self._summarize()
+            if isinstance(item, threading.Event):
+                item.set()
 
-    def _next(self) -> Violation | Counter[str]:
-        with self._changed:
-            self._busy = False
-            self._changed.notify_all()
-            while True:
-                wait = self._summary_due - time.monotonic() if self._held else None
-                if wait is not None and wait <= 0:
-                    self._busy = True
-                    held, self._held = self._held, Counter()
-                    return held
-                if self._queue:
-                    self._busy = True
-                    return self._queue.popleft()
-                self._changed.wait(wait)
+    def _summarize(self) -> None:
+        with self._lock:
+            rules, failures = self._rules, self._failures
+            self._rules, self._failures, self._due = Counter(), Counter(), None
+        if rules:
+            self._logger.warning(
+                "held back %s from the log (%s); see `infersan report`",
+                counted(rules.total(), "more violation"),
+                printable(", ".join(f"{rule}: {number:,}" for rule, number in rules.items())),
+            )
+        for reason, number in failures.items():
+            more = counted(number, "more alert")
+            self._logger.warning("could not post %s to INFERSAN_ALERT_URL: %s", more, reason)

@@ -46,7 +46,7 @@ class Notice:
 
     @property
     def cause(self) -> tuple[object, ...]:
-        """Within a topic, another culprit or another defect is still news."""
+        """Within a topic, another culprit or another defect still gets its own alert."""
         v = self.violation
         return *self.topic, tuple(v.ranks), v.fix
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
-from infersan.dashboards.alerts import webhook
 from infersan.dashboards.alerts.notice import Notice
 from infersan.dashboards.alerts.receivers import Format
 from infersan.records import Action, Violation
@@ -39,7 +38,7 @@ class Poster:
         url: str,
         form: Format,
         allow: Callable[[str], bool],
-        tell: Callable[[Notice, str | None], None],
+        tell: Callable[[str | None], None],
         backlog: int,
     ) -> None:
         self._url, self._form = url, form
@@ -56,14 +55,14 @@ class Poster:
 
     def offer(self, notice: Notice) -> None:
         violation, now = notice.violation, time.monotonic()
-        # A revision is news only if something else was done about the violation.
+        # A revision is posted only if something else was done about the violation.
         identity, cause = (violation.run, violation.id, violation.action), self._cause(notice)
         with self._changed:
             if identity in self._seen:
                 return
             remember(self._seen, identity, now)
-            is_news = now >= self._quiet.get(cause, 0.0)
-            if is_news and len(self._queue) < self._backlog and self._allow(kind_of(violation)):
+            is_due = now >= self._quiet.get(cause, 0.0)
+            if is_due and len(self._queue) < self._backlog and self._allow(kind_of(violation)):
                 remember(self._quiet, cause, now + self._form.quiet_seconds)
                 self._queue.append(_Waiting(notice, now))
                 self._wake()
@@ -71,8 +70,8 @@ class Poster:
                 self._hold(_Waiting(notice, now, now + self._form.quiet_seconds))
 
     def update(self, notice: Notice) -> None:
-        """An alert that has not left yet gets the news itself. One that was folded into another
-        gets none, since its receiver has never heard of it."""
+        """An alert that has not left yet is itself updated. One that was folded into another
+        gets no update, since its receiver has never heard of it."""
         violation = notice.violation
         key = violation.run, violation.id
         with self._changed:
@@ -172,7 +171,7 @@ class Poster:
                 labels = tuple(body[0]["labels"].values())
                 self._firing[labels] = body, now + self._form.resend_for_seconds
         if not (failure and waiting.has_failed):
-            self._tell(notice, failure)
+            self._tell(failure)
 
     def _resend(self) -> None:
         now = time.monotonic()
@@ -180,9 +179,11 @@ class Poster:
         if self._firing:
             self._post([alert for body, _ in self._firing.values() for alert in body])
 
-    def _post(self, body: Any) -> webhook.Failure | None:
-        spacing = self._form.spacing_seconds
-        failure = webhook.post(self._url, body, spacing=spacing)
+    def _post(self, body: Any) -> Any:
+        """The failure, or None."""
+        from infersan.dashboards.alerts import webhook  # only a URL is worth importing urllib3
+
+        failure, spacing = webhook.post(self._url, body), self._form.spacing_seconds
         self._not_before = time.monotonic() + max(spacing, failure.retry_after if failure else 0)
         return failure
 
