@@ -48,7 +48,10 @@ def run(folder, env, program=PROGRAM):
 def where(env):
     found, warnings = config.read(env)
     assert warnings == []
-    return [[(t.protocol, t.endpoint) for t in each] for each in (found.traces, found.metrics)]
+    return [
+        [(each, found.variables.get(f"{OTLP}{signal}_ENDPOINT")) for each in protocols]
+        for signal, protocols in (("TRACES", found.traces), ("METRICS", found.metrics))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -61,6 +64,7 @@ def where(env):
     ],
 )
 def test_it_is_off_unless_asked_for(env):
+    assert not config.is_wanted(env)
     assert config.read(env) == (None, [])
 
 
@@ -75,7 +79,7 @@ def test_a_signals_own_variables_come_before_the_general_ones():
         [(http, "http://c:4317/v1/metrics")],
     ]
     assert where({"OTEL_TRACES_EXPORTER": "otlp, console"}) == [
-        [(http, "http://localhost:4318/v1/traces"), ("console", "")],
+        [(http, None), ("console", None)],
         [],
     ]
 
@@ -87,6 +91,8 @@ def test_a_signals_own_variables_come_before_the_general_ones():
         ("always_off", "0.5", 0),
         ("parentbased_always_on", "", 1),
         ("traceidratio", "", 1),
+        ("traceidratio", "10", 0.01),
+        ("", "1e-3", 0.001),
         ("ParentBased_TraceIdRatio", " 0.25", 0.25),
     ],
 )
@@ -114,6 +120,12 @@ def test_a_wrong_value_gets_one_warning_that_does_not_quote_it(name):
     assert warning.startswith(name) and "s3cret" not in warning
 
 
+@pytest.mark.parametrize(("given", "seconds"), [("99", "99"), ("2500", "2.5"), (" ", "")])
+def test_a_timeout_from_100_up_is_in_milliseconds(given, seconds):
+    variables = config.read(ON | {f"{OTLP}TIMEOUT": given})[0].variables
+    assert config.option(variables, "METRICS", "TIMEOUT") == seconds
+
+
 def test_a_missing_sdk_gets_one_warning(tmp_path):
     done = run(tmp_path, ON, f"import sys; sys.modules['opentelemetry'] = None{PROGRAM}")
     assert (done.returncode, done.stderr.count("otel extra")) == (0, 1)
@@ -139,6 +151,9 @@ def test_strict_sends_the_violation_before_it_exits_whatever_the_sampler(otlp, t
         f"{OTLP}HEADERS": "x-key=a%20b,s3cret",
         f"{OTLP}COMPRESSION": "gzip" if protocol == "grpc" else "",
         f"{OTLP}TRACES_COMPRESSION": "none",
+        # The SDK raises on each of these.
+        "OTEL_BSP_MAX_QUEUE_SIZE": "10",
+        "OTEL_METRIC_EXPORT_INTERVAL": "0",
     }
     env[f"{OTLP}ENDPOINT"] = env[f"{OTLP}ENDPOINT"].replace("//", "//ada:s3cret@")
     done = run(tmp_path, env)
@@ -185,11 +200,9 @@ def start(folder, env):
 
 def test_one_process_exports_a_runs_metrics_and_another_takes_over(tmp_path):
     first, second = start(tmp_path, {})[1], start(tmp_path, {})[1]
-    first._stand_for_election()
-    second._stand_for_election()
+    first._offers_metrics = second._offers_metrics = True
     assert first._sample() and not second._sample()
     first._resign()
-    second._stand_for_election()
     assert second._sample()
 
 

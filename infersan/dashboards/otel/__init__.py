@@ -1,1 +1,1 @@
-"""OpenTelemetry export. `config` imports none of the SDK; the others load on an export thread."""
+"""OpenTelemetry export. `config` and `warnings` import none of the SDK."""

@@ -12,8 +12,6 @@ from opentelemetry.sdk.resources import Resource
 import infersan
 from infersan.dashboards.metrics.series import METRICS, Sample
 from infersan.dashboards.otel import exporters
-from infersan.dashboards.otel.config import Config
-from infersan.dashboards.otel.quiet import Complaints
 
 # A collector's Prometheus exporter turns these back into the names that /metrics has.
 _NAMES = {
@@ -26,20 +24,14 @@ _NAMES = {
 class Meters:
     def __init__(
         self,
-        config: Config,
+        protocols: list[str],
         resource: Resource,
-        complaints: Complaints,
         sample: Callable[[], Mapping[str, list[Sample]]],
     ) -> None:
         self._sample = sample
         self._latest: Mapping[str, list[Sample]] = {}
         self._readers = [
-            PeriodicExportingMetricReader(
-                exporters.create("metrics", target, complaints),
-                config.interval_ms,
-                config.timeout_ms,
-            )
-            for target in config.metrics
+            PeriodicExportingMetricReader(exporters.create("METRICS", each)) for each in protocols
         ]
         self._provider = MeterProvider(self._readers, resource, shutdown_on_exit=False)
         meter = self._provider.get_meter("infersan", infersan.__version__)

@@ -13,32 +13,27 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 import infersan
 from infersan.dashboards.otel import exporters
-from infersan.dashboards.otel.config import Config
-from infersan.dashboards.otel.quiet import Complaints
 from infersan.records import Violation
 
 MOST_REQUESTS = 128
 LONGEST_ID = 256
 LONGEST_TEXT = 4096
-_VIOLATION_DELAY_MS = 200
+_VIOLATION_BATCHING = 4096, 200, 512  # the queue, the delay in milliseconds, and the batch
 
 
 class Spans:
     """Violations have a queue of their own, so that steps cannot crowd them out."""
 
-    def __init__(self, config: Config, resource: Resource, complaints: Complaints) -> None:
-        def provider(queue: int, delay_ms: int) -> TracerProvider:
-            # Steps are sampled where they run, so that the others cost nothing.
+    def __init__(self, protocols: list[str], resource: Resource) -> None:
+        def provider(*batching: Any) -> TracerProvider:
+            # Steps are sampled before they come here, so that the others cost nothing.
             made = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False)
-            for target in config.traces:
-                exporter = exporters.create("spans", target, complaints)
-                made.add_span_processor(BatchSpanProcessor(exporter, queue, delay_ms, config.batch))
+            for protocol in protocols:
+                exporter = exporters.create("TRACES", protocol)
+                made.add_span_processor(BatchSpanProcessor(exporter, *batching))
             return made
 
-        self._providers = (
-            provider(max(config.queue, 2048), min(config.delay_ms, _VIOLATION_DELAY_MS)),
-            provider(config.queue, config.delay_ms),
-        )
+        self._providers = provider(*_VIOLATION_BATCHING), provider()
         self._violations, self._steps = (
             each.get_tracer("infersan", infersan.__version__) for each in self._providers
         )
