@@ -1,44 +1,18 @@
 """Reads the addresses that a CUDA graph holds, from its kernels' arguments in the driver."""
 
-import ctypes
 import functools
-from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+import itertools
+from ctypes import POINTER, c_size_t, c_void_p, cast, string_at
 from typing import Any
 
 import numpy as np
 
-_KERNEL_NODE, _CAPTURING = 0, 1
 _BUFFER, _BUFFER_SIZE = 1, 2  # keys in a launch's `extra`
-_MOST_ARGUMENTS = 4096
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
 
 
 class DriverError(Exception):
-    """The driver is not NVIDIA's, or is older than 12.4."""
-
-
-class _Launch(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v2."""
-
-    _fields_ = (
-        ("function", c_void_p),
-        ("dimensions", c_uint * 7),
-        ("arguments", POINTER(c_void_p)),
-        ("extra", POINTER(c_void_p)),
-        ("kernel", c_void_p),
-        ("context", c_void_p),
-    )
-
-
-@functools.cache
-def _driver() -> Any:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-        for name in ("cuStreamGetCaptureInfo_v2", "cuFuncGetParamInfo", "cuKernelGetParamInfo"):
-            getattr(driver, name)
-    except (OSError, AttributeError) as error:
-        raise DriverError from error
-    return driver
+    """cuda-bindings is missing, or the driver is not NVIDIA's, or is older than 12.4."""
 
 
 def captured_by(stream: int) -> Any:
@@ -46,55 +20,49 @@ def captured_by(stream: int) -> Any:
 
     Padding in an argument may hold a stale address, so some are not really read.
     """
-    driver, status, graph = _driver(), c_int(), c_void_p()
-    information = byref(status), byref(c_ulonglong()), byref(graph), None, None
-    _check(driver.cuStreamGetCaptureInfo_v2(c_void_p(stream), *information))
-    if status.value != _CAPTURING:
-        raise DriverError
-    count = c_size_t()
-    _check(driver.cuGraphGetNodes(graph, None, byref(count)))
-    nodes = (c_void_p * count.value)()
-    if count.value:
-        _check(driver.cuGraphGetNodes(graph, nodes, byref(count)))
-    kind, launch, data = c_int(), _Launch(), []
-    for node in map(c_void_p, nodes):
-        _check(driver.cuGraphNodeGetType(node, byref(kind)))
-        if kind.value == _KERNEL_NODE and not driver.cuGraphKernelNodeGetParams_v2(
-            node, byref(launch)
-        ):
-            data += _arguments(launch)
+    try:
+        from cuda.bindings import driver
+
+        status, _, graph, *_ = _checked(driver.cuStreamGetCaptureInfo(stream))
+        if status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+            raise DriverError
+        _, count = _checked(driver.cuGraphGetNodes(graph))
+        data = []
+        for node in _checked(driver.cuGraphGetNodes(graph, count))[0]:
+            (kind,) = _checked(driver.cuGraphNodeGetType(node))
+            if kind == driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL:
+                error, launch = driver.cuGraphKernelNodeGetParams(node)
+                data += [] if error else _arguments(driver, launch)
+    except (ImportError, RuntimeError) as error:  # the latter if the driver lacks a function
+        raise DriverError from error
     words = np.frombuffer(b"".join(data), np.uint64)
     return np.unique(words[(words >= _LOWEST) & (words < _HIGHEST)]).astype(np.int64)
 
 
-def _arguments(launch: _Launch) -> list[bytes]:
-    if launch.arguments:
-        arguments = launch.arguments
-        sizes = _wide_arguments(launch.function, launch.kernel)
-        return [ctypes.string_at(arguments[i], size) for i, size in sizes if arguments[i]]
-    extra, at = {}, 0
-    while launch.extra and launch.extra[at]:
-        extra[launch.extra[at]] = launch.extra[at + 1]
+def _arguments(driver: Any, launch: Any) -> list[bytes]:
+    """The bindings give `kernelParams` and `extra` as the bare addresses of pointer arrays."""
+    if arguments := cast(launch.kernelParams, POINTER(c_void_p)):
+        function = int(launch.func)
+        ask = driver.cuFuncGetParamInfo if function else driver.cuKernelGetParamInfo
+        sizes = enumerate(_sizes(ask, function or int(launch.kern)))
+        return [string_at(arguments[i], size) for i, size in sizes if size and arguments[i]]
+    pairs, extra, at = cast(launch.extra, POINTER(c_void_p)), {}, 0
+    while pairs and pairs[at]:
+        extra[pairs[at]] = pairs[at + 1]
         at += 2
     if not (extra.get(_BUFFER) and extra.get(_BUFFER_SIZE)):
         return []
-    size = c_size_t.from_address(extra[_BUFFER_SIZE]).value
-    return [ctypes.string_at(extra[_BUFFER], size // 8 * 8)]
+    return [string_at(extra[_BUFFER], c_size_t.from_address(extra[_BUFFER_SIZE]).value // 8 * 8)]
 
 
 @functools.cache
-def _wide_arguments(function: int | None, kernel: int | None) -> list[tuple[int, int]]:
-    """The index and size of each argument that is large enough to hold an address."""
-    ask = _driver().cuFuncGetParamInfo if function else _driver().cuKernelGetParamInfo
-    handle, offset, size, found = c_void_p(function or kernel), c_size_t(), c_size_t(), []
-    for index in range(_MOST_ARGUMENTS):
-        if ask(handle, c_size_t(index), byref(offset), byref(size)):  # past the last
-            break
-        if size.value >= 8:
-            found.append((index, size.value // 8 * 8))
-    return found
+def _sizes(ask: Any, handle: int) -> list[int]:
+    """Of each argument, rounded down to whole words. The driver refuses an index past the last."""
+    answers = (ask(handle, index) for index in range(4096))
+    return [size // 8 * 8 for _, _, size in itertools.takewhile(lambda a: not a[0], answers)]
 
 
-def _check(code: int) -> None:
-    if code:
-        raise DriverError(code)
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise DriverError(result[0])
+    return result[1:]
