@@ -29,7 +29,7 @@ class Sidecar(ThreadingHTTPServer):
         TCPServer.server_bind(self)  # HTTPServer's would wait for a DNS lookup of its own name
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that hangs up is no news."""
+        """A client that hangs up is not worth a traceback."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -18,13 +18,10 @@ def on_render(monitor: Monitor) -> Wrapper:
     def registry() -> Any:
         from prometheus_client import CollectorRegistry
 
-        from infersan.dashboards.metrics.prometheus import TraceCollector
-        from infersan.dashboards.metrics.series import sample
-        from infersan.trace.follower import Follower
+        from infersan.dashboards.metrics.scrape import RunCollector
 
-        follower = Follower(monitor.settings.directory / monitor.run, past=True)
         ours = CollectorRegistry()
-        ours.register(TraceCollector(lambda: sample(follower)))
+        ours.register(RunCollector(monitor.settings.directory / monitor.run, guard, monitor.log))
         return ours
 
     def joined(page: Any, accept: str, accept_encoding: str, params: Any) -> Any:

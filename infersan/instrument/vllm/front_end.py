@@ -34,13 +34,11 @@ class Metrics:
         return result
 
     def _join(self, registry: Any) -> None:
-        from infersan.dashboards.metrics.prometheus import TraceCollector
-        from infersan.dashboards.metrics.series import sample
-        from infersan.trace.follower import Follower
+        from infersan.dashboards.metrics.scrape import RunCollector
 
         if self._collector is None:
-            follower = Follower(self._monitor.settings.directory / self._monitor.run, past=True)
-            self._collector = TraceCollector(lambda: self._guard(sample, follower))
+            folder = self._monitor.settings.directory / self._monitor.run
+            self._collector = RunCollector(folder, self._guard, self._monitor.log)
         if registry not in self._joined:
             registry.register(self._collector)
             self._joined.add(registry)
