@@ -7,6 +7,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
+from infersan.cli.output import replacing
 from infersan.dashboards import runbook
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
@@ -53,7 +54,9 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
             )
         folder.mkdir(parents=True, exist_ok=True)
         for path in stale:
-            _replace(path, contents[path])
+            # Prometheus and Grafana run as other users.
+            with replacing(Path(os.path.realpath(path)), 0o666) as file:
+                file.write(contents[path])
     except OSError as error:
         raise UsageError(f"cannot write into {folder}: {error.strerror or error}") from None
     lines = (f"{'wrote' if path in stale else 'up to date:'} {path}" for path in contents)
@@ -76,14 +79,3 @@ def _holds(path: Path, content: bytes) -> bool:
     if not path.is_file():
         raise UsageError(f"nothing was written: {path} exists and is not a file")
     return path.stat().st_size == len(content) and path.read_bytes() == content
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Whole or not at all, and under the umask: Prometheus and Grafana run as other users."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

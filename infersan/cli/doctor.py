@@ -7,6 +7,7 @@ import os
 import textwrap
 from collections.abc import Iterable
 
+from infersan.cli.numbers import whole
 from infersan.dashboards.text import counted, printable
 from infersan.doctor import SECTIONS, child
 from infersan.doctor.section import Case, Section
@@ -25,10 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for flag, kind in (("--tp", "tensor"), ("--pp", "pipeline"), ("--dp", "data")):
         text = f"{kind}-parallel size on this host, for a rank order"
-        parser.add_argument(flag, type=_positive, metavar="N", help=text)
+        parser.add_argument(flag, type=whole(1, 999_999), metavar="N", help=text)
     parser.add_argument(
         "--timeout",
-        type=_positive,
+        type=whole(1, 999_999),
         default=180,
         metavar="SECONDS",
         help="how long the engine may take to be examined (default: %(default)s)",
@@ -50,12 +51,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "Exit codes: 0 no problem, though there may be warnings; 1 problems; "
         "2 bad usage or unreadable; 3 something could not be checked, or nothing was."
     )
-
-
-def _positive(text: str) -> int:
-    if not (text.strip().isdecimal() and 0 < int(text) < 10**6):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999")
-    return int(text)
 
 
 def run(args: argparse.Namespace) -> tuple[str, int]:

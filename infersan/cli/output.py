@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -63,7 +62,7 @@ def _opened(path: str) -> contextlib.AbstractContextManager[BinaryIO]:
                 raise UsageError(f"will not overwrite {path}: it is a trace")
     if not target.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {target.parent}")
-    return _replacing(target)
+    return replacing(target)
 
 
 @contextlib.contextmanager
@@ -73,13 +72,12 @@ def _standard_output() -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[BinaryIO]:
-    descriptor, partial = tempfile.mkstemp(".partial", ".infersan-", target.parent)
+def replacing(target: Path, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all. The umask applies to `mode`."""
+    partial = target.with_name(f".infersan-{os.urandom(8).hex()}.partial")
     try:
-        with open(descriptor, "wb") as file:
+        with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             yield file
-        os.replace(partial, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -6,15 +6,19 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Callable
+from typing import Any
 
 from infersan import catalog
+from infersan.cli.numbers import real, whole
 from infersan.errors import UsageError
 from infersan.probe import address, prompts, workloads
 from infersan.probe.model import Options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    def number(flag: str, kind: Any, unit: str, text: str, default: int | None = None) -> None:
+        add(flag, type=kind, metavar=unit, help=text, default=default)
+
     add = parser.add_argument
     add("urls", nargs="*", metavar="URL", help="the server, such as localhost:8000; two to compare")
     add("--model", help="default: the first that the server lists")
@@ -32,67 +36,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("workload").add_argument
     add("--workloads", metavar="A,B", help=f"default: {', '.join(workloads.NAMES)}")
     add("--prompts", metavar="FILE", help="your own instead, as text or JSON Lines; - for stdin")
-    add(
-        "--soak",
-        type=_whole(1, 10_000),
-        metavar="N",
-        help="instead, N rounds that must be bitwise equal",
-    )
-    add("--concurrency", type=_whole(1, 512), default=8, metavar="N", help="default: 8")
-    add("--rounds", type=_whole(1, 1000), metavar="N", help="crowds to send (default: 3)")
-    add(
-        "--max-tokens",
-        type=_whole(2, 4096),
-        metavar="N",
-        help="of an answer (default: 24)",
-    )
-    add(
-        "--prompt-tokens",
-        type=_whole(32, 200_000),
-        metavar="N",
-        help="of the longest prompt (default: 1024, or what fits)",
-    )
-    add(
-        "--time-budget",
-        type=_real(1, 86_400, "s"),
-        default=120,
-        metavar="SECONDS",
-        help="on a slow server, lower those three defaults to take about this long (default: 120)",
-    )
+    number("--soak", whole(1, 10_000), "N", "instead, N rounds that must be bitwise equal")
+    number("--concurrency", whole(1, 512), "N", "default: 8", 8)
+    number("--rounds", whole(1, 1000), "N", "crowds to send (default: 3)")
+    number("--max-tokens", whole(2, 4096), "N", "of an answer (default: 24)")
+    text = "of the longest prompt (default: 1024, or what fits)"
+    number("--prompt-tokens", whole(32, 200_000), "N", text)
+    text = "on a slow server, lower those three defaults to take about this long (default: 120)"
+    number("--time-budget", real(1, 86_400, "s"), "SECONDS", text, 120)
     add("--priorities", action="store_true", help="give requests in a crowd random priorities")
     add("--seed", type=int, metavar="N", help="repeat the workload of an earlier run")
 
     add = parser.add_argument_group("judging").add_argument
-    add(
-        "--tolerance",
-        type=_real(0, 100),
-        metavar="NATS",
-        help="the drift of a logprob that counts as rounding (default: measured)",
-    )
-    add(
-        "--min-concurrency",
-        type=_whole(1, 512),
-        metavar="N",
-        help="that must be reached (default: three quarters of --concurrency)",
-    )
-    add(
-        "--max-errors",
-        type=_real(0, 100, "%"),
-        default=0,
-        metavar="PERCENT",
-        help="of requests that may fail (default: 0)",
-    )
+    text = "the drift of a logprob that counts as rounding (default: measured)"
+    number("--tolerance", real(0, 100), "NATS", text)
+    text = "that must be reached (default: three quarters of --concurrency)"
+    number("--min-concurrency", whole(1, 512), "N", text)
+    text = "of requests that may fail (default: 0)"
+    number("--max-errors", real(0, 100, "%"), "PERCENT", text, 0)
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY; only for the first server")
     add("--api-key-env", metavar="NAME", help="the variable that holds the key")
-    add(
-        "--timeout",
-        type=_real(0.001, 86_400, "s"),
-        default=120,
-        metavar="SECONDS",
-        help="for each request (default: 120)",
-    )
+    number("--timeout", real(0.001, 86_400, "s"), "SECONDS", "for each request (default: 120)", 120)
 
     add = parser.add_argument_group("comparison").add_argument
     add("--compare", metavar="URL", help="the second server")
@@ -182,26 +148,3 @@ def _options(args: argparse.Namespace, required: tuple[str, ...]) -> Options:
         time_budget=args.time_budget,
         adjustable=tuple(name for name in sizes if getattr(args, name) is None),
     )
-
-
-def _whole(low: int, high: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        digits = re.sub(r"[,_](?=\d{3})", "", text.strip())
-        if not (digits.isdecimal() and low <= int(digits) <= high):
-            raise argparse.ArgumentTypeError(f"expected a whole number from {low} to {high:,}")
-        return int(digits)
-
-    return read
-
-
-def _real(low: float, high: float, unit: str = "") -> Callable[[str], float]:
-    def read(text: str) -> float:
-        try:
-            number = float(text.strip().removesuffix(unit))
-        except ValueError:
-            number = math.nan
-        if not low <= number <= high:
-            raise argparse.ArgumentTypeError(f"expected a number from {low:g} to {high:,g}")
-        return number
-
-    return read
