@@ -19,7 +19,7 @@ from tests.unit.traces import record_run, start, step, violation
 
 # Runs, steps, checks, Perfetto's events, violations, and the records of each kind.
 WHOLE = {
-    # As the release that wrote these two reads them.
+    # As the release that wrote each of these five reads it.
     "77ce135-preemption": (
         *(1, 20, 150, 97, ["kv.written"]),
         {"admitted": 7, "step": 23, "forward": 20},
@@ -27,6 +27,18 @@ WHOLE = {
     "77ce135-skipped": (
         *(1, 10, 339, 201, ["collective.sequence", "step.progress", "collective.stall"]),
         {"admitted": 5, "step": 11, "forward": 18, "collective": 106},
+    ),
+    "a3a553a-preemption": (
+        *(1, 24, 168, 107, ["kv.written"]),
+        {"admitted": 7, "step": 27, "forward": 24},
+    ),
+    "a3a553a-skipped": (
+        *(1, 10, 327, 198, ["collective.sequence", "collective.stall", "step.progress"]),
+        {"forward": 18, "collective": 106, "admitted": 5, "step": 11},
+    ),
+    "a3a553a-nixl": (
+        *(2, 36, 878, 659, ["transfer.order"]),
+        {"gap": 4, "admitted": 8, "step": 92, "forward": 68, "transfer": 27, "collective": 384},
     ),
     "experts": (1, 12, 558, 511, [], {"admitted": 4, "step": 16, "forward": 18, "collective": 423}),
     "nixl": (
