@@ -1,11 +1,9 @@
-"""The rules and fixes that exist. An entry here is a rule's or a fix's one registration."""
+"""The rules and fixes that exist."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-
-class RuleEntry(NamedTuple):
-    module: str
-    holds_when: str
+if TYPE_CHECKING:
+    from infersan.invariants.rule import Rule
 
 
 class FixEntry(NamedTuple):
@@ -23,111 +21,29 @@ class FixEntry(NamedTuple):
         return next((entry for entry in (self, *self.elsewhere) if engine in entry.engines), None)
 
 
-RULES = {
-    "kv.written": RuleEntry(
-        "infersan.invariants.kv.written",
-        "Every position a step reads was written for that request's own tokens",
-    ),
-    "kv.identity": RuleEntry(
-        "infersan.invariants.kv.identity",
-        "A cache hit was produced from the same tokens, embeddings, media, salt and weights",
-    ),
-    "kv.ownership": RuleEntry(
-        "infersan.invariants.kv.ownership",
-        "No block is writable by two requests, or free while in use",
-    ),
-    "step.inputs": RuleEntry(
-        "infersan.invariants.step.inputs",
-        "The worker's rows, lengths, block tables and sampling state match the schedule",
-    ),
-    "step.progress": RuleEntry(
-        "infersan.invariants.step.progress",
-        "Queued work gets scheduled, and dispatched steps and started transfers end",
-    ),
-    "state.continuity": RuleEntry(
-        "infersan.invariants.state.continuity",
-        "A recurrent row starts from zero or its own state, and keeps only committed tokens",
-    ),
-    "spec.rollback": RuleEntry(
-        "infersan.invariants.spec.rollback",
-        "After verification, counts and caches reflect accepted tokens only",
-    ),
-    "transfer.order": RuleEntry(
-        "infersan.invariants.transfer.order",
-        "No buffer is read before its transfer completed, on every rank",
-    ),
-    "transfer.lease": RuleEntry(
-        "infersan.invariants.transfer.lease",
-        "No block is reused while a transfer touches it",
-    ),
-    "transfer.outcome": RuleEntry(
-        "infersan.invariants.transfer.outcome",
-        "Only tokens whose every buffer arrived are credited",
-    ),
-    "transfer.geometry": RuleEntry(
-        "infersan.invariants.transfer.geometry",
-        "Both ends of a transfer agree on bytes, dtype, layout and token range",
-    ),
-    "transfer.identity": RuleEntry(
-        "infersan.invariants.transfer.identity",
-        "What arrived was computed for this request's tokens, model, adapter and salt",
-    ),
-    "transfer.content": RuleEntry(
-        "infersan.invariants.transfer.content",
-        "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)",
-    ),
-    "stage.sizes": RuleEntry(
-        "infersan.invariants.stage.sizes",
-        "For each stage and peer, rows sent = rows declared = rows the receiver slices",
-    ),
-    "collective.sequence": RuleEntry(
-        "infersan.invariants.collective.sequence",
-        "All ranks of a group issue the same operations, sizes and dtypes in the same order",
-    ),
-    "collective.stall": RuleEntry(
-        "infersan.invariants.collective.stall",
-        "No rank waits in a collective beyond the limit",
-    ),
-    "collective.agreement": RuleEntry(
-        "infersan.invariants.collective.agreement",
-        "After an all-reduce or all-gather, every rank holds the same (under INFERSAN_DEEP)",
-    ),
-    "graph.batch": RuleEntry(
-        "infersan.invariants.graph.batch",
-        "A replayed graph was captured for this class of batch, with its buffers refreshed",
-    ),
-    "graph.addresses": RuleEntry(
-        "infersan.invariants.graph.addresses",
-        "Tensors that a graph captured have not moved or been freed",
-    ),
-    "graph.shadow": RuleEntry(
-        "infersan.invariants.graph.shadow",
-        "A graph replay agrees with a run without the graph (under INFERSAN_DEEP)",
-    ),
-    "graph.invariance": RuleEntry(
-        "infersan.invariants.graph.invariance",
-        "Under batch invariance, neighbours do not choose a request's numeric path",
-    ),
-    "device.slots": RuleEntry(
-        "infersan.invariants.device.slots",
-        "Real tokens write their owner's slots, padding writes nowhere, and lengths are in range",
-    ),
-    "device.finite": RuleEntry(
-        "infersan.invariants.device.finite",
-        "Real rows of the logits hold no NaN or +inf",
-    ),
-    "device.indices": RuleEntry(
-        "infersan.invariants.device.indices",
-        "Each sparse top-k index is -1 or within its token's causal range",
-    ),
-    "weights.restored": RuleEntry(
-        "infersan.invariants.weights.restored",
-        "What a sleep discarded is written again before a step uses it",
-    ),
+# These are discovered on first use: with INFERSAN off, no rule may be imported.
+RULES: "dict[str, type[Rule]]"
+UNLOADED_RULES: dict[str, str]  # by name, the reason
+COLLECTIVE_RULES: list[str]
+TRANSFER_RULES: list[str]
+DEVICE_RULES: list[str]
+_FAMILIES = {
+    "COLLECTIVE_RULES": ("collective.", "stage."),
+    "TRANSFER_RULES": ("transfer.",),
+    "DEVICE_RULES": ("device.",),
 }
-COLLECTIVE_RULES = [name for name in RULES if name.startswith(("collective.", "stage."))]
-TRANSFER_RULES = [name for name in RULES if name.startswith("transfer.")]
-DEVICE_RULES = [name for name in RULES if name.startswith("device.")]
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("RULES", "UNLOADED_RULES", *_FAMILIES):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from infersan.invariants.discovery import discover
+
+    rules, unloaded = discover()
+    if name in _FAMILIES:
+        return [rule for rule in rules if rule.startswith(_FAMILIES[name])]
+    return rules if name == "RULES" else unloaded
+
 
 # What `paths/` counts, and so what `--require` can name.
 PATHS = (

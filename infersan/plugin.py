@@ -6,9 +6,8 @@ import sys
 import time
 from typing import Any
 
-from infersan import errors
+from infersan import catalog, errors
 from infersan import settings as settings_module
-from infersan.catalog import RULES
 from infersan.settings import Mode, Settings
 
 _attached: dict[str, Any] = {}  # the monitor, by who asked for it
@@ -67,7 +66,7 @@ def _once(log: logging.Logger, engine: str) -> None:
         _start(settings, log, is_first, engine)
     except Exception as error:  # it would stop the engine's start-up
         if monitor := _attached.get(engine):
-            monitor.broke("the installation of hooks", error, RULES)
+            monitor.broke("the installation of hooks", error, catalog.RULES)
         else:
             log.error("infersan: nothing is checked after an internal %s", errors.describe(error))
             if settings.mode is Mode.STRICT:

@@ -200,7 +200,7 @@ def _fixes(environ: Mapping[str, str]) -> tuple[tuple[str, ...], bool]:
 
 
 def _skip(environ: Mapping[str, str]) -> frozenset[str]:
-    rules = list(catalog.RULES)
+    rules = [*catalog.RULES, *catalog.UNLOADED_RULES]
     skipped: set[str] = set()
     for word in _words(environ, "INFERSAN_SKIP"):
         name = re.sub("[_-]", ".", word).rstrip(".*")

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from infersan.checker.retries import Retries, Retry
+from infersan.checker.rules import rule_of
 from infersan.events import BlockId, Finding, RequestId
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow.ledger import Ledger
@@ -70,15 +71,14 @@ class Containment:
         parts, reasons = [], []
         action: Action = "reported"
         struck = [s for s in affected if not s.action and self._is_current(s)]
-        if finding.invariant == "kv.ownership":
+        if rule_of(finding).mends_pool:
             if self._mended != self._ledger.step or not finding.taints:
                 self.actions.mend_pool()
                 self._mended = self._ledger.step
             if not finding.taints and len(left := self._unrepaired(struck)) < len(struck):
                 parts.append("took what was freed back before anything overwrote it")
                 struck, action = left, "repaired"
-        # A kernel that masks by multiplying passes a NaN on to a block's next user.
-        scrubs = finding.invariant == "device.finite" and blocks and self.actions.scrub(blocks)
+        scrubs = rule_of(finding).zeroes_blocks and blocks and self.actions.scrub(blocks)
         if finding.remedy != "fail":
             reasons = self._recompute_or_fail(struck, finding, affected)
         for sequence in affected if finding.remedy == "fail" else ():

@@ -3,9 +3,8 @@ without. A rank that decided alone would leave the others' collectives unmatched
 
 import random
 
+from infersan.checker.rules import rule_of
 from infersan.events import Finding, RankReport, RequestId, StepHeader
-
-_LASTING = ("graph.addresses", "graph.shadow")
 
 
 class GraphPolicy:
@@ -40,8 +39,8 @@ class GraphPolicy:
 
     def _fall_back(self, finding: Finding) -> None:
         """Or the recomputation would meet the same graph."""
-        if finding.invariant in _LASTING:
+        if rule_of(finding).graphs_off == "until restart":
             self._is_off = True
             finding.details.append("fallback: this replica runs without graphs until it restarts")
-        elif finding.invariant == "graph.batch":
+        elif rule_of(finding).graphs_off == "for the retry":
             self._retrying = set(finding.requests)

@@ -18,6 +18,7 @@ from infersan import errors, ids
 from infersan.checker.duties import Duties
 from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
+from infersan.fixes.cures import CURES
 from infersan.records import Duty, FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, reader, remains
@@ -209,6 +210,7 @@ class Monitor:
         def brief(text: str) -> str:  # where a rule knew only the engine's id
             return ids.shorten_in(text, [*names, *finding.requests])
 
+        fix = CURES.get((finding.invariant, finding.symptom), "")
         return Violation(
             id=identifier,
             revision=0,
@@ -224,7 +226,7 @@ class Monitor:
             expected=brief(finding.expected),
             actual=brief(finding.actual),
             details=[*map(brief, finding.details)],
-            fix="" if self.is_fixed(finding.fix) else finding.fix,  # then it is another defect
+            fix="" if self.is_fixed(fix) else fix,  # then it is another defect
             counting=finding.severity == "corruption",
         )
 

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Collection, Iterable
 
-from infersan.catalog import DEVICE_RULES
 from infersan.checker.containment import Actions
 from infersan.checker.graphs import GraphPolicy
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import Response
-from infersan.checker.rules import Rules
+from infersan.checker.rules import Rules, rule_of
 from infersan.checker.steps import StepRecorder
 from infersan.events import (
     Batch,
@@ -60,6 +59,7 @@ class Replica:
         self._monitor = monitor
         self._counts = writer.counts
         self._steps = writer.counter("steps" if leads else "steps/followed")
+        self._shows_steps = self.rules.wants(Schedule, Dispatched)
         self._per_row = self.rules.routine["row"]
         self._after_delivery: list[Finding] = []
         settings = monitor.settings
@@ -88,6 +88,8 @@ class Replica:
                 self._reshuffled(notes, schedule.batch_update.finished, header)
             if notes.facts:
                 self._judge(notes.facts, step)
+        if self._shows_steps:
+            self._judge([schedule, step], step)
         if self.touched:
             header.touched, self.touched = self.touched, ""
         if self._marks_steps:
@@ -154,8 +156,7 @@ class Replica:
     def _judge(self, facts: list[object], step: Dispatched, heard: Iterable[Finding] = ()) -> None:
         # All are judged before any is acted on, so that one fault is not told as several.
         findings = [*heard, *(found for fact in facts for found in self.rules.check(fact))]
-        # What the device shows may be the effect of a fault that another rule names by its cause.
-        for finding in sorted(findings, key=lambda found: found.invariant in DEVICE_RULES):
+        for finding in sorted(findings, key=lambda found: rule_of(found).sees_effects):
             self.recorder.flush()
             if finding.spares_output:
                 self._after_delivery.append(finding)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from infersan import ids
 from infersan.checker.containment import Actions, Containment, Outcome
 from infersan.checker.monitor import Monitor
+from infersan.checker.rules import rule_of
 from infersan.events import Finding, Identity, RequestId
 from infersan.invariants.device import taint
 from infersan.invariants.rule import quoted
@@ -49,7 +50,7 @@ class Response:
         if finding.severity != "corruption":
             self.announce(finding, step.step, [victim.name for victim in victims])
             return
-        if self.containment and finding.invariant == "device.finite":
+        if self.containment and rule_of(finding).zeroes_blocks:
             finding.spoiled = taint.suspects(self._ledger, victims, step)
         affected, news, outcome = self._condemn(finding, victims)
         if victims and not news and not finding.recorded:

@@ -1,14 +1,20 @@
 """Runs the rules, each behind its own guard."""
 
-import importlib
 from collections.abc import Callable, Collection, Iterable
-from typing import get_args
+from typing import Any, get_args
 
-from infersan.catalog import RULES
+from infersan.catalog import RULES, UNLOADED_RULES
 from infersan.checker.monitor import Monitor
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Routine, Rule
+from infersan.invariants.rule import Routine, Rule
 from infersan.trace.writer import BaseWriter
+
+Handler = Callable[[Any], list[Finding]]
+
+
+def rule_of(finding: Finding) -> type[Rule]:
+    """A worker's host may have a rule that this one lacks. The defaults then apply."""
+    return RULES.get(finding.invariant, Rule)
 
 
 class Rules:
@@ -19,16 +25,26 @@ class Rules:
         self._handlers: dict[type, list[tuple[str, Handler]]] = {}
         skipped = monitor.settings.skip
         monitor.not_covered([name for name in RULES if name in skipped], "INFERSAN_SKIP")
+        for name, reason in UNLOADED_RULES.items():
+            monitor.missed([name], reason)
         self.names = [name for name in RULES if name not in skipped and name not in without]
         # The counters of the rules that each routine comparison stands for.
         self.routine: dict[Routine, list[int]] = {kind: [] for kind in get_args(Routine)}
         self._writer = writer
         for name in self.names:
-            rule: Rule = importlib.import_module(RULES[name].module).RULE(_counter(writer, name))
-            if rule.routine:
-                self.routine[rule.routine].append(writer.counter(f"checks/{name}"))
-            for kind, handler in rule.handlers().items():
-                self._handlers.setdefault(kind, []).append((name, handler))
+            try:
+                self._add(RULES[name](_counter(writer, name)))
+            except Exception as error:
+                self._switch_off(name, error)
+
+    def _add(self, rule: Rule) -> None:
+        if rule.routine:
+            self.routine[rule.routine].append(self._writer.counter(f"checks/{rule.name}"))
+        for kind, method in rule.handlers.items():
+            self._handlers.setdefault(kind, []).append((rule.name, getattr(rule, method)))
+
+    def wants(self, *kinds: type) -> bool:
+        return any(self._handlers.get(kind) for kind in kinds)
 
     def check(self, event: object) -> list[Finding]:
         findings: list[Finding] = []

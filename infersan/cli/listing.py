@@ -24,7 +24,8 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     # The default folder does not exist before the first run, and the catalog is still of use.
     found = read(path) if args.path or os.path.exists(path) else []
     runs = [summarize_run(each) for each in found]
-    problems = [problem for each in found for problem in each.problems]
+    problems = [f"rule {name}: {reason}" for name, reason in catalog.UNLOADED_RULES.items()]
+    problems += [problem for each in found for problem in each.problems]
     rules = [{"name": name, "holds_when": rule.holds_when} for name, rule in catalog.RULES.items()]
     fixes = [
         {"name": name, "defect": fix.defect, "cost": fix.cost}

@@ -1,7 +1,8 @@
 """What to do about each rule's violations and each alert, as text and as a page.
 
-The source is `assets/runbook.md`: a `## name` heading for each entry, then paragraphs, which may
-open with a `**label**` and hold `code`. No other Markdown is rendered.
+Each rule declares its own entry. The alerts' are in `assets/runbook.md`: a `## name` heading for
+each, then paragraphs, which may open with a `**label**` and hold `code`. No other Markdown is
+rendered.
 """
 
 import functools
@@ -9,6 +10,9 @@ import html
 import re
 from importlib.resources import files
 from urllib.parse import quote
+
+from infersan import catalog
+from infersan.fixes.cures import CURES
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --mark: #d97706; }
@@ -64,7 +68,20 @@ def _read() -> tuple[list[str], dict[str, list[str]]]:
     """The paragraphs before the first entry, and those of each entry."""
     source = (files("infersan.dashboards") / "assets" / "runbook.md").read_text("utf-8")
     opening, *parts = re.split(r"^## (.+)$", source.partition("\n")[2], flags=re.MULTILINE)
-    return _paragraphs(opening), dict(zip(parts[::2], map(_paragraphs, parts[1::2]), strict=True))
+    alerts = dict(zip(parts[::2], map(_paragraphs, parts[1::2]), strict=True))
+    return _paragraphs(opening), {name: _of_rule(name) for name in catalog.RULES} | alerts
+
+
+def _of_rule(name: str) -> list[str]:
+    own = catalog.RULES[name].runbook
+    cures = [
+        f"For {symptom}, `INFERSAN_FIXES={fix}`."
+        for (rule, symptom), fix in CURES.items()
+        if rule == name
+    ]
+    fix = " ".join([*cures, own.fix]).strip() or "None is known. Report it with the viewer's file."
+    paragraphs = own._replace(fix=fix)._asdict()
+    return [f"**{label.title()}:** {' '.join(text.split())}" for label, text in paragraphs.items()]
 
 
 def _paragraphs(text: str) -> list[str]:

@@ -236,7 +236,7 @@ class Finding(Struct):
     actual: str
     details: list[str] = []
     severity: Severity = "corruption"
-    fix: str = ""
+    symptom: str = ""  # a few fixed words for this kind of finding, by which a fix may claim it
     taints: bool = True  # what these requests compute from now on is wrong
     spoiled: list[BlockId] = []  # blocks that are overwritten: their other readers suffer too
     evict: list[BlockId] = []  # cache entries that do not hold what they promise

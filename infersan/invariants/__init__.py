@@ -1,1 +1,1 @@
-"""The rules and the books they keep. Events in, findings out: no engine, no I/O."""
+"""The rules and their shadow state. Events in, findings out: no engine, no I/O."""

@@ -1,34 +1,69 @@
-"""The shape of a rule, and the wording that findings share."""
+"""How a rule declares itself, and the wording that findings share."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple, get_type_hints
 
 from infersan.events import Finding
 
-Handler = Callable[[Any], list[Finding]]
 Routine = Literal["row", "table change", "request served"]
 _MOST_NAMED = 4
 
 
-class Rule(ABC):
-    """Each module named in the catalog has one subclass, bound to `RULE`.
+class Runbook(NamedTuple):
+    """One paragraph each, which may hold `code`. Alerts carry it, so it must stand alone."""
 
-    One instance serves one scheduler or one worker. It calls `count` with the number of checks
-    that it made, so that silence can be told from absence.
+    means: str
+    now: str
+    cause: str
+    fix: str = ""  # what the operator can change; the fixes that cure the rule add themselves
+
+
+class Rule:
+    """A subclass in `invariants/FAMILY/NAME.py`, or named by an entry point in the group
+    `infersan.rules`, is a rule.
+
+    Each of its methods `on_*` takes one event or fact, of the type that it is annotated with, and
+    returns a list of findings. One instance serves one scheduler or one worker. It calls `count`
+    with the number of checks that it made, so that silence can be told from absence.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # FAMILY.NAME
+    holds_when: ClassVar[str]
+    runbook: ClassVar[Runbook]
+    # Rules are listed in this order, and judge an event in it. The first to fire names the fault.
+    order: ClassVar[int] = 1000
     # The ledger makes this rule's routine comparison itself, once for each of these, and hands
     # over a fact only when it fails. A plain decode step thus calls no rule.
     routine: ClassVar[Routine | None] = None
 
+    # What containment needs to know.
+    sees_effects: ClassVar[bool] = False  # another rule may name the same fault by its cause
+    mends_pool: ClassVar[bool] = False  # the block pool's reference counts may be wrong
+    zeroes_blocks: ClassVar[bool] = False  # what its requests touched harms a block's next user
+    graphs_off: ClassVar[Literal["", "for the retry", "until restart"]] = ""
+
+    handlers: ClassVar[Mapping[type, str]] = {}  # derived: the method for each type that it needs
+
+    def __init_subclass__(cls) -> None:
+        handlers = {}
+        for method in (name for name in dir(cls) if name.startswith("on_")):
+            hints = get_type_hints(getattr(cls, method))
+            kinds = [kind for parameter, kind in hints.items() if parameter != "return"]
+            if len(kinds) != 1 or not isinstance(kinds[0], type) or kinds[0] in handlers:
+                raise TypeError(
+                    f"{cls.__name__}.{method} must take one event, "
+                    "annotated with a class that no other method takes"
+                )
+            handlers[kinds[0]] = method
+        cls.handlers = handlers
+
     def __init__(self, count: Callable[[int], None]) -> None:
         self.count = count
 
-    @abstractmethod
-    def handlers(self) -> Mapping[type, Handler]:
-        """The events and facts that this rule judges, by type."""
+    def check(self, event: object) -> list[Finding]:
+        """Raises KeyError for an event that the rule does not take."""
+        findings: list[Finding] = getattr(self, self.handlers[type(event)])(event)
+        return findings
 
 
 def quoted(names: Iterable[str]) -> str:

@@ -46,7 +46,7 @@ def views(*ranks):
 
 
 def survey(rule, *ranks, groups=(TP,)):
-    return rule.handlers()[Survey](Survey("w", views(*ranks), groups))
+    return rule.check(Survey("w", views(*ranks), groups))
 
 
 def standstill(*ranks, waited=10.0):

@@ -11,8 +11,9 @@ import pytest
 from infersan import LayerGate
 from infersan.events.layers import BufferRead, LayerStep, LayerWait
 from infersan.events.transfers import LoadOrder
+from infersan.fixes.cures import CURES
 from infersan.fixes.gating import vllm_layers, vllm_loaders
-from infersan.invariants.transfer import layer_order
+from infersan.invariants.transfer.order import TransferOrder
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ def judge(script, full_graph=False):
     ]
     loads = [LoadOrder("a", False, ([3, 4], [7])), LoadOrder("b", False, ([5], []))]
     counts = []
-    handler = layer_order.handlers(counts.append)[LayerStep]
+    handler = TransferOrder(counts.append).check
     findings = handler(LayerStep(loads, "Loader", GATES, accesses, full_graph))
     assert counts == [len(GATES)]
     return findings
@@ -156,7 +157,7 @@ def test_an_early_read_or_a_missing_wait_spoils_every_load_of_the_step(script, b
     (finding,) = judge(script)
     assert (finding.invariant, finding.severity) == ("transfer.order", "corruption")
     assert (finding.requests, finding.spoiled) == (["a", "b"], [3, 4, 5, 7])
-    assert finding.fix == "layer-gate"
+    assert CURES[finding.invariant, finding.symptom] == "layer-gate"
     assert finding.message.startswith(f'"{buffer}"') and detail in finding.details[-1]
 
 

@@ -135,7 +135,8 @@ def engine(tmp_path):
 def test_a_fix_that_is_already_on_is_not_advised(engine, applied, advice):
     engine.monitor.fix_state(FixState("id-reuse", applied, "asked for"))
     engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
-    finding = Finding("step.inputs", ["a"], "wrong", "", "", fix="id-reuse")
+    symptom = "tokens sent to a request that sampled none"
+    finding = Finding("step.inputs", ["a"], "wrong", "", "", symptom=symptom)
     engine.back(RankReport(0, [finding]), a=[10])
     [run] = read(engine.folder)
     assert [violation.fix for violation in run.violations] == [advice]

@@ -1,13 +1,11 @@
-"""collective.sequence: all ranks of a group make the same calls, in the same order."""
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from infersan.events import Finding
 from infersan.events.calls import Call
 from infersan.events.collectives import Group, Survey
 from infersan.invariants.collective import divergence
 from infersan.invariants.collective.divergence import Agreement, Divergence
-from infersan.invariants.rule import Handler, Rule, ranks
+from infersan.invariants.rule import Rule, Runbook, ranks
 
 UNEVEN = ("all_gatherv", "reduce_scatterv")
 
@@ -43,9 +41,20 @@ class Comparing(Rule):
 
 class CollectiveSequence(Comparing):
     name = "collective.sequence"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Survey: self.on_survey}
+    holds_when = (
+        "All ranks of a group issue the same operations, sizes and dtypes in the same order"
+    )
+    order = 150
+    runbook = Runbook(
+        means="Ranks made different collective calls. They will hang, or have mixed unrelated "
+        "tensors, in which case every answer since is suspect. In a plain program under "
+        "torch.compile it is only a `hazard`, since the call may have been made in "
+        "compiled code.",
+        now="Restart all ranks of the server together.",
+        cause="The violation gives the first call that differs, and blames the minority. Look "
+        "for a branch that only that rank takes, or for other code or variables on its "
+        "host.",
+    )
 
     def on_survey(self, survey: Survey) -> list[Finding]:
         return [
@@ -100,6 +109,3 @@ def placed(call: Call) -> str:
     notes += [f"stage {call.stage}"] * bool(call.stage)
     notes += [f"root {call.extra}"] * (call.op in ("broadcast", "reduce", "gather", "scatter"))
     return call.describe() + (f" ({', '.join(notes)})" if notes else "")
-
-
-RULE = CollectiveSequence

@@ -1,5 +1,3 @@
-"""collective.stall: no rank waits in a collective beyond the limit."""
-
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,7 +6,7 @@ from infersan.events.calls import Call
 from infersan.events.collectives import Group, RankView, Standstill
 from infersan.invariants.collective import divergence
 from infersan.invariants.collective.sequence import is_lockstep, placed
-from infersan.invariants.rule import Handler, Rule, ranks
+from infersan.invariants.rule import Rule, Runbook, ranks
 
 # A compiler that waits for a lock that nobody will release is a hang after all.
 LONGEST_EXCUSE = 1800.0
@@ -29,9 +27,18 @@ class CollectiveStall(Rule):
     call that it has, wherever its thread is."""
 
     name = "collective.stall"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Standstill: self.on_standstill}
+    holds_when = "No rank waits in a collective beyond the limit"
+    order = 160
+    runbook = Runbook(
+        means="Ranks wait in a collective for one that has not come. Every request on this "
+        "engine hangs.",
+        now="Restart all ranks of the server together. If the same host is named again, drain it.",
+        cause="The violation names the missing rank, its stack and its link. `dead`: look for an "
+        "out-of-memory kill or a driver error on its host. `frozen`: it is stopped, or "
+        "stuck with Python's lock held. `slow`: its stack says in what. `skipped`: it took "
+        "another branch. `infersan doctor` shows the links between GPUs.",
+        fix="If a rank may rightly be this late, raise `INFERSAN_STALL_SECONDS`.",
+    )
 
     def on_standstill(self, look: Standstill) -> list[Finding]:
         views = look.views
@@ -252,5 +259,3 @@ _FATES = {
     "stopping": "stopping",
     "retired": "not known",
 }
-
-RULE = CollectiveStall

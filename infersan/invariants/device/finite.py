@@ -1,26 +1,36 @@
-"""device.finite: real rows of the logits hold no NaN or +inf. Masked tokens are -inf on purpose."""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from infersan.events import Finding, RequestId, WorkerSchedule
 from infersan.events.device import NonFinite
 from infersan.invariants.device.findings import if_news
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Rule, Runbook, quoted
 
 _STEPS_KEPT = 64
 
 
 class DeviceFinite(Rule):
-    """A request whose client sent embeddings that are not finite is excused."""
+    """Masked tokens are -inf on purpose. A request whose client sent embeddings that are not
+    finite is exempt."""
 
     name = "device.finite"
+    holds_when = "Real rows of the logits hold no NaN or +inf"
+    order = 230
+    sees_effects = True
+    zeroes_blocks = True  # a kernel that masks by multiplying passes a NaN on
+    runbook = Runbook(
+        means="A request's logits held NaN or +inf, so its tokens are garbage. A NaN in the "
+        "cache can pass to the block's next user.",
+        now="Unless it was contained, restart with `INFERSAN=contain`. No other mode zeroes the "
+        "blocks.",
+        cause="If the same request fails after two recomputations, suspect its input, its "
+        "adapter, or an overflow in float16 or a quantized type. If unrelated requests are "
+        "hit on one rank, check that GPU.",
+        fix="For an overflow in float16, try `--dtype bfloat16`.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
         self._excused: dict[int, list[RequestId]] = {}  # by step
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {WorkerSchedule: self.on_orders, NonFinite: self.on_logits}
 
     def on_orders(self, orders: WorkerSchedule) -> list[Finding]:
         if orders.header.excused:
@@ -42,6 +52,3 @@ class DeviceFinite(Rule):
             actual=f"NaN or +inf for {len(rows)} of the step's {len(seen.look.rows)} requests",
         )
         return if_news(finding, seen.look)
-
-
-RULE = DeviceFinite

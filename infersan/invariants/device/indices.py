@@ -1,18 +1,22 @@
-"""device.indices: each sparse top-k index is -1 or within its token's causal range."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
 from infersan.events.device import Dangling
 from infersan.invariants.device.findings import if_news, row_of
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Rule, Runbook, quoted
 
 
 class DeviceIndices(Rule):
     name = "device.indices"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Dangling: self.on_indices}
+    holds_when = "Each sparse top-k index is -1 or within its token's causal range"
+    order = 240
+    sees_effects = True
+    runbook = Runbook(
+        means="A sparse-attention index pointed past its own token, so attention may have read a "
+        "rejected draft's KV or a block's old contents.",
+        now="Run with `INFERSAN=contain` and the fix.",
+        cause="Search for the request in `infersan view`, and look for a rollback of drafts in "
+        "the step before. If `device.slots` fired too, start there.",
+        fix="Masking such indices cannot help if the indexer's own length is wrong.",
+    )
 
     def on_indices(self, seen: Dangling) -> list[Finding]:
         rows = [row_of(seen.look, token) for token in seen.indices]
@@ -26,6 +30,3 @@ class DeviceIndices(Rule):
             actual=f"index {index}",
         )
         return if_news(finding, seen.look)
-
-
-RULE = DeviceIndices

@@ -1,12 +1,10 @@
-"""device.slots: real tokens write their own slots, padding writes nowhere, lengths are right."""
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
 from infersan.events.device import Addressing, Row, Unsaved, Write
 from infersan.invariants.device.findings import MOST_DETAILS, if_news, row_of
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 
 _STEPS_BETWEEN_HAZARDS = 10_000
 
@@ -21,13 +19,27 @@ class _Fault(NamedTuple):
 
 class DeviceSlots(Rule):
     name = "device.slots"
+    holds_when = (
+        "Real tokens write their owner's slots, padding writes nowhere, and lengths are in range"
+    )
+    order = 220
+    sees_effects = True
+    runbook = Runbook(
+        means="On the device, a token had the wrong position or cache slot, or padding had a "
+        "live one. A write into another block spoils the requests that hold it. Padding "
+        "that writes the null block, or has a length out of range, is only a `hazard`. On "
+        "SGLang it may also be a recurrent state that was not saved where the prefix cache "
+        "will look for it.",
+        now="After a corruption that was not contained, restart with `INFERSAN=contain`: the "
+        "overwritten block may be in the prefix cache.",
+        cause="The violation names the rank and what was wrong. If `step.inputs` is silent, the "
+        "host's values were right: suspect the kernels that prepare inputs, a padded "
+        "batch, or the dummy batch of an idle data-parallel rank.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
         self._quiet_until = 0
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Addressing: self.on_addressing, Unsaved: self.on_unsaved}
 
     def on_unsaved(self, seen: Unsaved) -> list[Finding]:
         rows = [seen.look.rows[index] for index in seen.rows]
@@ -126,6 +138,3 @@ def _misdirected(seen: Addressing, write: Write) -> _Fault | None:
         f"for position {write.position}"
     )
     return _Fault(row, "cache slot", expected, actual, overwrites)
-
-
-RULE = DeviceSlots

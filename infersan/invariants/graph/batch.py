@@ -1,23 +1,27 @@
-"""graph.batch: a replayed graph was captured for this class of batch, and reads its buffers."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
 from infersan.events.graphs import Replay
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Rule, Runbook, quoted
 
 
 class GraphBatch(Rule):
     """A fresh row of the right length is sound where no layer tells a prefill from a decode."""
 
     name = "graph.batch"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Replay: self.on_replay}
+    holds_when = "A replayed graph was captured for this class of batch, with its buffers refreshed"
+    order = 180
+    graphs_off = "for the retry"
+    runbook = Runbook(
+        means="A CUDA graph was replayed for a batch that it was not captured for, or read "
+        "buffers that the step did not fill. That step's tokens are suspect.",
+        now="Run with `INFERSAN=contain`, which recomputes without the graph. `--enforce-eager` "
+        "avoids all graphs, and is slower.",
+        cause="Expected and actual give the captured batch and the real one. Under speculation "
+        "with k drafts, look for a prompt or a chunk of exactly 1 + k tokens.",
+    )
 
     def on_replay(self, replay: Replay) -> list[Finding]:
         self.count(1)
-        key, counts, fix = replay.key, replay.counts, ""
+        key, counts, symptom = replay.key, replay.counts, ""
         if counts.count(key.longest) != len(counts) if key.uniform else max(counts) > key.longest:
             actual = f"rows of {min(counts)} to {max(counts)} tokens"
         elif len(counts) > key.rows or (
@@ -27,7 +31,8 @@ class GraphBatch(Rule):
         elif replay.adapters > key.adapters:
             actual = f"{replay.adapters} adapters"
         elif replay.prefills:
-            actual, fix = f"{replay.prefills} rows that are prefills", "phase-dispatch"
+            actual = f"{replay.prefills} rows that are prefills"
+            symptom = "a prefill in a decode graph"
         elif replay.stale:
             actual = f"metadata in other buffers than the graph reads: {quoted(replay.stale)}"
         else:
@@ -38,9 +43,6 @@ class GraphBatch(Rule):
             f"a graph captured for {key.describe()} is replayed on {actual}",
             expected=f"a batch of at most {key.describe()}, prepared in the graph's buffers",
             actual=actual,
-            fix=fix,
+            symptom=symptom,
         )
         return [finding]
-
-
-RULE = GraphBatch

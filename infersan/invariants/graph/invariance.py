@@ -1,24 +1,30 @@
-"""graph.invariance: under batch invariance, neighbours do not choose a request's numeric path."""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from infersan.events import Finding
 from infersan.events.graphs import Routed
-from infersan.invariants.rule import Handler, Rule
+from infersan.invariants.rule import Rule, Runbook
 
 
 class GraphInvariance(Rule):
     """Harmless while all paths give the same bits, so each pair of paths is told once."""
 
     name = "graph.invariance"
+    holds_when = "Under batch invariance, neighbours do not choose a request's numeric path"
+    order = 210
+    runbook = Runbook(
+        means="Under `VLLM_BATCH_INVARIANT`, a request changed execution path because of its "
+        "neighbours. If the two paths differ in any bit, its output is not reproducible.",
+        now="Nothing, unless you rely on identical outputs. If so, compare one request alone and "
+        "under load.",
+        cause="The violation names both paths. `infersan doctor` and the start-up log list the "
+        "settings that let neighbours choose.",
+        fix="Only `--enforce-eager` keeps neighbours from choosing the model's own graph mode.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
         self._last: Routed | None = None
         self._told: set[frozenset[str]] = set()
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Routed: self.on_routed}
 
     def on_routed(self, step: Routed) -> list[Finding]:
         if not step.decoding:
@@ -42,6 +48,3 @@ class GraphInvariance(Rule):
             severity="hazard",
         )
         return [finding]
-
-
-RULE = GraphInvariance

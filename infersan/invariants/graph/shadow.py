@@ -1,17 +1,22 @@
-"""graph.shadow: a graph replay agrees with a run of the same code from the same state."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
 from infersan.events.graphs import Shadowed
-from infersan.invariants.rule import Handler, Rule
+from infersan.invariants.rule import Rule, Runbook
 
 
 class GraphShadow(Rule):
     name = "graph.shadow"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Shadowed: self.on_shadowed}
+    holds_when = "A graph replay agrees with a run without the graph (under INFERSAN_DEEP)"
+    order = 200
+    graphs_off = "until restart"
+    runbook = Runbook(
+        means="A CUDA graph gave another result than its own code. Only the share of steps that "
+        "`INFERSAN_DEEP` gives is checked, so earlier replays may have been wrong too.",
+        now="Restart with `--enforce-eager`. Under `INFERSAN=contain` the server already runs "
+        "without graphs, and is slower.",
+        cause="Look for a value or a branch on the host that was frozen at the capture, in a "
+        "custom model, operator or attention backend.",
+        fix="Keep such a value in a device buffer that each step refreshes.",
+    )
 
     def on_shadowed(self, run: Shadowed) -> list[Finding]:
         self.count(1)
@@ -31,6 +36,3 @@ class GraphShadow(Rule):
             details=["the usual cause: a value or a branch on the host, frozen at the capture"],
         )
         return [finding]
-
-
-RULE = GraphShadow

@@ -1,15 +1,14 @@
-"""kv.identity: a cache hit was produced from the same inputs."""
-
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import permutations
 
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, blocks, span
+from infersan.invariants.rule import Rule, Runbook, blocks, span
 from infersan.invariants.shadow.facts import AdapterHit, Hit, Stretch, UpdatedHit
 from infersan.invariants.shadow.sequence import Sequence
 
-# What differs between a reader and the writer of a stretch, and the fix that it suggests.
+# What differs between a reader and the writer of a stretch, and the symptom, if any.
 Difference = tuple[str, str]
+_SALT_OR_ADAPTER = "a salt that names an adapter"
 
 
 class KvIdentity(Rule):
@@ -20,13 +19,24 @@ class KvIdentity(Rule):
     """
 
     name = "kv.identity"
+    holds_when = (
+        "A cache hit was produced from the same tokens, embeddings, media, salt and weights"
+    )
+    order = 20
+    runbook = Runbook(
+        means="A cache hit was computed from other tokens, embeddings, media, salt or weights. "
+        "The answer may be wrong. With another salt it is right, but tenants share a cache "
+        "that should be separate.",
+        now="Unless it was contained, restart with `INFERSAN=contain`. One `hazard` after a "
+        "weight update says that vLLM kept the old weights' cache: reset the prefix cache if "
+        "you did not mean it to.",
+        cause="The violation names the input that differs. For an adapter, look for a reload "
+        "under the same name.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
         self._epoch_reported = 0
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Hit: self.on_hit, AdapterHit: self.on_adapter_hit, UpdatedHit: self.on_updated_hit}
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         self.count(any(_sources(hit)))
@@ -51,7 +61,7 @@ class KvIdentity(Rule):
         ]
         if not foreign:
             return None
-        stretch, writer, (what, fix) = foreign[0]
+        stretch, writer, (what, symptom) = foreign[0]
         positions = span("position", stretch.start, stretch.end)
         return Finding(
             self.name,
@@ -62,7 +72,7 @@ class KvIdentity(Rule):
             details=[
                 f'"{writer.name}" wrote {blocks(stretch.blocks)} from step {writer.admitted} on'
             ],
-            fix=fix,
+            symptom=symptom,
             evict=[block for stretch, _, _ in foreign for block in stretch.blocks],
             remedy="recompute-uncached",  # the hashes that collided would collide again
         )
@@ -102,16 +112,19 @@ def _inputs_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference |
         confused = any(
             a.adapter and a.adapter.name == b.salt for a, b in permutations((ours, theirs))
         )
-        return "another cache salt", "salt-tag" if confused else ""
+        return "another cache salt", _SALT_OR_ADAPTER if confused else ""
     if (ours.adapter is None) != (theirs.adapter is None):
         confused = any(a.adapter and a.adapter.name in (a.salt or "") for a in (ours, theirs))
-        return ("an adapter" if theirs.adapter else "no adapter"), "salt-tag" if confused else ""
+        return (
+            "an adapter" if theirs.adapter else "no adapter"
+        ), _SALT_OR_ADAPTER if confused else ""
     end = min(stretch.end, stretch.written)
     if end <= stretch.start or hit.reader.agrees_with(writer, end):
         return None
     if ours.mixes_embeddings or theirs.mixes_embeddings:
-        return "other tokens or embeddings", "embedding-mask"
-    return "other tokens, embeddings or media", "session-turns" if theirs.continues else ""
+        return "other tokens or embeddings", "a prompt that mixes tokens and embeddings"
+    symptom = "a hit on the blocks of streaming input" if theirs.continues else ""
+    return "other tokens, embeddings or media", symptom
 
 
 def _adapters_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference | None:
@@ -124,8 +137,5 @@ def _adapters_differ(hit: Hit, stretch: Stretch, writer: Sequence) -> Difference
     if hit.reader.adapter_digest == writer.adapter_digest:
         return None
     if same_name:
-        return f'other weights under the adapter name "{ours.name}"', "lora-reload"
+        return f'other weights under the adapter name "{ours.name}"', "a reloaded adapter"
     return "another adapter", ""
-
-
-RULE = KvIdentity

@@ -1,9 +1,5 @@
-"""kv.ownership: no block is writable by two requests, or free while in use."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.facts import Conflict
 
 
@@ -14,10 +10,22 @@ class KvOwnership(Rule):
     """
 
     name = "kv.ownership"
+    holds_when = "No block is writable by two requests, or free while in use"
+    order = 30
+    mends_pool = True
     routine = "table change"
+    runbook = Runbook(
+        means="A block was freed, zeroed or given to a second writer while a request still used "
+        "it. Either request may read the other's data.",
+        now="Restart with `INFERSAN=contain`, even if it was contained: the block pool's own "
+        "counts may stay wrong. If suspect tokens were sent, treat it as a possible leak.",
+        cause="Search for the block in `infersan view` to see who held it and which step took "
+        "it. Suspect what frees blocks: a custom scheduler, a KV connector, or a sliding "
+        "window.",
+    )
 
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Conflict: lambda conflict: [self._describe(conflict)]}
+    def on_conflict(self, conflict: Conflict) -> list[Finding]:
+        return [self._describe(conflict)]
 
     def _describe(self, conflict: Conflict) -> Finding:
         where = blocks(conflict.blocks)
@@ -47,6 +55,3 @@ class KvOwnership(Rule):
             actual="it has several",
             spoiled=conflict.blocks,
         )
-
-
-RULE = KvOwnership

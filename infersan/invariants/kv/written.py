@@ -1,17 +1,14 @@
-"""kv.written: every position a step reads was written for that request's own tokens."""
-
-from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding
-from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted, span
 from infersan.invariants.shadow.facts import Hit, Jump, Lost, Stretch, Unbacked
 
 _UNWRITTEN = "which no step wrote"
 _DISCARDED = "which a worker has discarded"
 _RESET = "reset the prefix cache, with its running requests, before its memory is given up"
-_PREEMPTION = "preemption-cache"
+_PREEMPTION = "a block that a preempted request never wrote"
 
 
 class _Flaw(NamedTuple):
@@ -20,7 +17,7 @@ class _Flaw(NamedTuple):
     blocks: list[BlockId]
     what: str
     history: list[str]
-    fix: str = ""
+    symptom: str = ""
 
 
 class KvWritten(Rule):
@@ -28,15 +25,21 @@ class KvWritten(Rule):
     `kv.ownership` sees to it that nobody takes what it has written."""
 
     name = "kv.written"
+    holds_when = "Every position a step reads was written for that request's own tokens"
+    order = 10
     routine = "row"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            Hit: self.on_hit,
-            Jump: self.on_jump,
-            Unbacked: self.on_unbacked,
-            Lost: self.on_lost,
-        }
+    runbook = Runbook(
+        means="A request read cache positions that no step wrote for it. Its answer may be "
+        "garbage, or come from another customer's data. Later requests with that prefix "
+        "read the same blocks.",
+        now="Unless it was contained, restart, which empties the prefix cache, with "
+        "`INFERSAN=contain`. If suspect tokens were sent, treat it as a possible leak "
+        "between the named requests.",
+        cause="The violation says when the block entered the cache and who last wrote it. Search "
+        "for that block in `infersan view`, and look for a preemption in the step that "
+        "allocated it (`--scheduling-policy priority`), or a hit that ends inside a block "
+        "(`--prefix-match-unit`).",
+    )
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         flaws = [
@@ -44,7 +47,7 @@ class KvWritten(Rule):
         ]
         if not flaws:
             return []
-        hints = [*(flaw.fix for flaw in flaws), _window_fell_short(hit)]
+        hints = [*(flaw.symptom for flaw in flaws), _window_fell_short(hit)]
         first = min(flaws, key=lambda flaw: flaw.start)
         positions = span("position", first.start, max(f.end for f in flaws if f.what == first.what))
         finding = Finding(
@@ -54,7 +57,7 @@ class KvWritten(Rule):
             expected=f"{hit.reader.cached} cached positions, each written by a step that ran",
             actual=f"sound up to position {first.start}",
             details=list(dict.fromkeys(line for flaw in flaws for line in flaw.history))[:6],
-            fix=next(filter(None, hints), ""),
+            symptom=next(filter(None, hints), ""),
             evict=[block for flaw in flaws for block in flaw.blocks],
         )
         return [finding]
@@ -104,7 +107,8 @@ def _window_fell_short(hit: Hit) -> str:
         for gap, rest in pairwise(hit.stretches)
         if gap.end == rest.start
     )
-    return "remote-window" if lacks_one and hit.reader.cached == hit.reader.known - 1 else ""
+    is_whole = hit.reader.cached == hit.reader.known - 1
+    return "a loaded window that is one block short" if lacks_one and is_whole else ""
 
 
 def _flaw(stretch: Stretch) -> _Flaw | None:
@@ -144,15 +148,15 @@ def _flaw(stretch: Stretch) -> _Flaw | None:
 
 
 def _blank(stretch: Stretch) -> _Flaw:
-    where, history, fix = blocks(stretch.blocks), [], ""
+    where, history, symptom = blocks(stretch.blocks), [], ""
     if withdrawal := stretch.withdrawal:
-        fix = _PREEMPTION
+        symptom = _PREEMPTION
         history = [
             f"{where} entered the prefix cache on allocation, at step {withdrawal.step}",
             f"that step then preempted {quoted(withdrawal.names)} instead of running it",
         ]
     if stretch.frozen_at is not None:
-        fix = fix or "partial-hit"
+        symptom = symptom or "a block copied before it is filled"
         history.append(f"{where} is copied at the start of the step, before anything fills it")
     if writer := stretch.writer:
         history.append(
@@ -160,7 +164,4 @@ def _blank(stretch: Stretch) -> _Flaw:
         )
     else:
         history.append(f"no request has ever written {where}")
-    return _Flaw(stretch.start, stretch.end, stretch.blocks, _UNWRITTEN, history, fix)
-
-
-RULE = KvWritten
+    return _Flaw(stretch.start, stretch.end, stretch.blocks, _UNWRITTEN, history, symptom)

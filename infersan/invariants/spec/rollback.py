@@ -1,9 +1,5 @@
-"""spec.rollback: after verification, counts and caches reflect accepted tokens only."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, span
+from infersan.invariants.rule import Rule, Runbook, span
 from infersan.invariants.shadow.facts import Altered, Jump, Misplaced, Verified
 from infersan.invariants.step import delivery
 
@@ -15,14 +11,16 @@ class SpecRollback(Rule):
     """
 
     name = "spec.rollback"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            Verified: self.on_verified,
-            Jump: lambda jump: [self._miscounted(jump)] if jump.sequence.speculated else [],
-            Misplaced: lambda f: delivery.misplaced(self.name, f) if f.sequence.speculated else [],
-            Altered: lambda f: delivery.misdelivered(self.name, f) if f.had_drafts else [],
-        }
+    holds_when = "After verification, counts and caches reflect accepted tokens only"
+    order = 70
+    runbook = Runbook(
+        means="After speculation, a request kept a rejected draft or went on from the wrong "
+        "position. Its answer is not the model's.",
+        now="Run with `INFERSAN=contain`, or without `--speculative-config`.",
+        cause="Compare the expected and actual counts, and search for the request in `infersan "
+        "view`. Try `--no-async-scheduling`, under which the scheduler takes rejected "
+        "drafts back in another way.",
+    )
 
     def on_verified(self, step: Verified) -> list[Finding]:
         self.count(len(step.rows))
@@ -37,6 +35,15 @@ class SpecRollback(Rule):
             for sequence, drafts, tokens in step.rows
             if len(tokens) > 1 and not _accepts(drafts, tokens[:-1])
         ]
+
+    def on_jump(self, jump: Jump) -> list[Finding]:
+        return [self._miscounted(jump)] if jump.sequence.speculated else []
+
+    def on_misplaced(self, fact: Misplaced) -> list[Finding]:
+        return delivery.misplaced(self.name, fact) if fact.sequence.speculated else []
+
+    def on_altered(self, fact: Altered) -> list[Finding]:
+        return delivery.misdelivered(self.name, fact) if fact.had_drafts else []
 
     def _miscounted(self, jump: Jump) -> Finding:
         name = jump.sequence.name
@@ -59,6 +66,3 @@ def _accepts(drafts: list[int], accepted: list[int]) -> bool:
     if len(accepted) > len(drafts):
         return False
     return drafts[0] < 0 or all(d in (t, -1) for d, t in zip(drafts, accepted, strict=False))
-
-
-RULE = SpecRollback

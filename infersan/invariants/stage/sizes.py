@@ -1,22 +1,29 @@
-"""stage.sizes: for each stage and peer, rows sent = rows declared = rows the receiver slices."""
-
 from collections import defaultdict
-from collections.abc import Mapping
 
 from infersan.events import Finding
 from infersan.events.collectives import Declared, Group, Survey
 from infersan.invariants.collective.divergence import Divergence
 from infersan.invariants.collective.sequence import Comparing, only_sizes_differ, step_of
-from infersan.invariants.rule import Handler, ranks
+from infersan.invariants.rule import Runbook, ranks
 
 _EXPECTED = "rows sent = rows declared = rows sliced, for each stage and peer"
 
 
 class StageSizes(Comparing):
     name = "stage.sizes"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Survey: self.on_survey, Declared: self.on_declared}
+    holds_when = "For each stage and peer, rows sent = rows declared = rows the receiver slices"
+    order = 140
+    runbook = Runbook(
+        means="A receiver cut a micro-batch stage at other rows than were sent. Most answers in "
+        "such a batch are garbage. It is found after the transfer, so tokens may have "
+        "left.",
+        now="Apply the fix, or turn dual-batch overlap off.",
+        cause="The violation gives each sender's rows as sent, declared and sliced. It takes "
+        "concurrent requests of unequal length: one request at a time will not reproduce "
+        "it.",
+        fix="afd-plugin's CAMP2p connector must be corrected on every attention rank. "
+        "For your own transport, use `StageWire` with `pad=True`.",
+    )
 
     def compared(self, group: Group, calls: int) -> None:
         self.count(calls if group.kind == "stage" else 0)
@@ -65,7 +72,7 @@ class StageSizes(Comparing):
             expected=_EXPECTED,
             actual="; ".join(lines),
             details=[f"transfer {number} from {ranks(senders)}"],
-            fix="stage-padding" if cut.op != "graph" else "",
+            symptom="a stage sliced at other rows than were sent" if cut.op != "graph" else "",
             ranks=senders,
             step=first[0][1][senders[0]].step,
             identifier=f"{survey.world}-stage-{receiver}-{number}",
@@ -89,6 +96,3 @@ class StageSizes(Comparing):
             identifier=f"{survey.world}-{group.name}-{group.members[0]}-{found.sequence}",
             repeats=repeats,
         )
-
-
-RULE = StageSizes

@@ -1,31 +1,42 @@
-"""state.continuity: a recurrent row starts from zero or from its own state at exactly its length,
-and keeps only committed tokens."""
-
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls, StateCopy
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.facts import Hit, StateRow, StateStep, Stretch
+
+_FRESH = "a new request that is run as a decode"
+_FRESH_WITH_DRAFTS = "a new request that is run to verify drafts"
+_PADDED = "drafts folded into a new request's state"
+_CONFUSED = "drafts and a request's own tokens taken for each other"
 
 
 class _Flaw(NamedTuple):
     what: str
     expected: str
     actual: str
-    fix: str = ""
+    symptom: str = ""
     spoiled: tuple[BlockId, ...] = ()
     spares_output: bool = False
 
 
 class StateContinuity(Rule):
     """Judges what each rank's kernels were told, not the order of the batch, against where the
-    books put each row's state. A state taken from the prefix cache is judged at the hit."""
+    ledger puts each row's state. A state taken from the prefix cache is judged at the hit."""
 
     name = "state.continuity"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {StateStep: self.on_step, Hit: self.on_hit}
+    holds_when = (
+        "A recurrent row starts from zero or its own state, and keeps only committed tokens"
+    )
+    order = 60
+    runbook = Runbook(
+        means="A request on a recurrent model started from a state that is not its own, or kept "
+        "rejected drafts in it. The rest of its answer is wrong, and may follow from an "
+        "earlier request's text.",
+        now="Restart with `INFERSAN=contain` and `INFERSAN_FIXES=auto`. Containment alone may "
+        "only fail the request, since a recomputation can meet the same defect.",
+        cause="The violation says what the kernel was told. The usual victim is a new request "
+        "that was given one token, with or without speculation.",
+    )
 
     def on_step(self, step: StateStep) -> list[Finding]:
         flawed: dict[tuple[RequestId, _Flaw], list[int]] = {}
@@ -45,8 +56,8 @@ class StateContinuity(Rule):
         for (request, flaw), ranks in flawed.items():
             message = f'request "{step.rows[request].sequence.name}" {flaw.what}'
             finding = Finding(self.name, [request], message, flaw.expected, flaw.actual)
-            finding.fix, finding.spoiled, finding.ranks = flaw.fix, [*flaw.spoiled], sorted(ranks)
-            finding.spares_output = flaw.spares_output
+            finding.spoiled, finding.ranks = [*flaw.spoiled], sorted(ranks)
+            finding.symptom, finding.spares_output = flaw.symptom, flaw.spares_output
             findings.append(finding)
         return findings + [finding for hit in step.hits for finding in self.on_hit(hit)]
 
@@ -67,7 +78,7 @@ class StateContinuity(Rule):
             evict=[state.blocks[0] for state, _ in wrong],
             remedy="recompute-uncached",  # whatever published it wrongly may have done so again
         )
-        finding.fix = _known_cause(hit, state)
+        finding.symptom = _symptom(hit, state)
         return [finding]
 
     def _replayed(self, step: StateStep, stale: dict[int, list[RequestId]]) -> Finding:
@@ -81,7 +92,7 @@ class StateContinuity(Rule):
             f"a graph captured for decodes ran the prefill of request {quoted(prefills)}",
             expected="the prefill kernel, and this step's state slots for every row",
             actual="the decode kernel, and the slots of an earlier step",
-            fix="fresh-request-prefill",
+            symptom=_FRESH,
             ranks=sorted(stale),
         )
 
@@ -139,14 +150,14 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             "starts from the state that its slot's last holder left",
             "the prefill kernel, which starts a new request from zero",
             f"the {kernel} kernel, which always reads the slot",
-            "draft-padding,fresh-request-prefill" if row.drafts else "fresh-request-prefill",
+            _FRESH_WITH_DRAFTS if row.drafts else _FRESH,
         )
     if row.drafts and kernel != "verify":
         return _Flaw(
             f"has {row.drafts} unverified drafts folded into its state",
             "a state for each draft, so that rejected ones can be dropped",
             f"the {kernel} kernel, which keeps only the state after all {row.count} tokens",
-            "draft-padding" if row.start == 0 else "linear-drafts",
+            _PADDED if row.start == 0 else _CONFUSED,
             spares_output=kernel == "prefill",
         )
     if kernel != "prefill" and row.count - row.drafts > 1:
@@ -154,7 +165,7 @@ def _wrong_kernel(row: StateRow, kernel: str) -> _Flaw | None:
             f"runs {row.count - row.drafts} tokens of its own as if they were drafts",
             "the prefill kernel, which keeps the state after the last",
             f"the {kernel} kernel, whose first slot keeps the state after the first",
-            "linear-drafts",
+            _CONFUSED,
         )
     return None
 
@@ -167,7 +178,9 @@ def _wrong_start(row: StateRow, call: StateCall, i: int) -> _Flaw | None:
             "goes on from the wrong one of the states that verification left",
             f"the state after {row.accepted} accepted tokens",
             f"the state after {call.accepted[i]}, in the {call.kernels[i]} kernel",
-            "state-column" if call.accepted[i] == 1 and not row.drafts else "",
+            "a row that forgets its accepted drafts"
+            if call.accepted[i] == 1 and not row.drafts
+            else "",
         )
     if call.resumes[i] is not None and call.resumes[i] != (row.start > 0):
         zero, held = "a zero state", "the state in its slot"
@@ -225,14 +238,15 @@ def _wrong_checkpoint(step: StateStep, row: StateRow, call: StateCall) -> _Flaw 
     )
 
 
-def _known_cause(hit: Hit, state: Stretch) -> str:
+def _symptom(hit: Hit, state: Stretch) -> str:
     writer = state.writer
     if writer and (state.frozen_at or 0) > state.end:
         if writer.origin.continues and writer.origin is hit.reader.origin:
-            return "session-turns"
+            return "a state that streaming input has gone past"
         if state.end == writer.known:
-            return "prompt-state"
-    return "preemption-cache" if state.withdrawal or (writer and writer.preempted) else ""
+            return "a prompt's state that a decode has changed"
+    is_preempted = state.withdrawal or (writer and writer.preempted)
+    return "a state that a preempted request never saved" if is_preempted else ""
 
 
 def _restored(state: Stretch) -> str | None:
@@ -255,6 +269,3 @@ def _restored(state: Stretch) -> str | None:
     if state.frozen_at not in (None, state.end):
         return f'it holds the state of "{writer.name}" after {state.frozen_at} tokens'
     return None
-
-
-RULE = StateContinuity

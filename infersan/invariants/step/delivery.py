@@ -29,7 +29,7 @@ def misdelivered(invariant: str, fact: Altered) -> list[Finding]:
         f'request "{fact.name}" is not sent the tokens that were sampled for it',
         expected=f"the {len(fact.sampled)} sampled in its row",
         actual=f"{len(fact.sent)} that differ",
-        fix="" if fact.sampled else "id-reuse",
+        symptom="" if fact.sampled else "tokens sent to a request that sampled none",
         taints=False,
         already_sent=len(fact.sent),
         remedy="fail",  # the engine has already appended them to the request

@@ -1,7 +1,5 @@
-"""step.inputs: the worker's rows, lengths, block tables and sampling state match the schedule."""
-
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from operator import add
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ import numpy as np
 from infersan.events import BlockId, Finding, Prepared, RequestId, Slot, Tokens, WorkerSchedule
 from infersan.events.adapters import Routing
 from infersan.events.drafters import Drafting
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.facts import Altered, Misplaced, Rewritten
 from infersan.invariants.shadow.worker_state import ScheduledRequest, WorkerState
 from infersan.invariants.step import delivery
@@ -30,6 +28,21 @@ class StepInputs(Rule):
     comparison has changed. In the scheduler: each row's tokens go to its own request."""
 
     name = "step.inputs"
+    holds_when = "The worker's rows, lengths, block tables and sampling state match the schedule"
+    order = 40
+    runbook = Runbook(
+        means="A worker ran other rows, positions, blocks, adapters or sampling settings than "
+        "were scheduled, or a client was sent a token that was sampled for another.",
+        now="Run with `INFERSAN=contain`. If requests then fail, roll back the last change of "
+        "vLLM or of its plugins.",
+        cause="Expected and actual give the field. One named rank among several points at that "
+        "worker. See which request left the batch just before, since its row may have "
+        'been reused. "Adapter weights" means that the LoRA slots changed and the '
+        "kernels' routing did not.",
+        fix='If the field is "adapter weights", raise `--max-loras` until every adapter has a '
+        "slot of its own. The V2 runner of vLLM 0.31 or later gives a draft model its own "
+        "table.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
@@ -40,17 +53,6 @@ class StepInputs(Rule):
             [],
         )  # of the last batch, with their slots
         self._occupants: dict[int, ScheduledRequest] = {}
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            WorkerSchedule: self.on_orders,
-            Prepared: self.on_batch,
-            Routing: self.on_routing,
-            Drafting: self.on_drafting,
-            Rewritten: self.on_rewritten,
-            Misplaced: lambda f: [] if f.sequence.speculated else delivery.misplaced(self.name, f),
-            Altered: lambda f: [] if f.had_drafts else delivery.misdelivered(self.name, f),
-        }
 
     def on_orders(self, orders: WorkerSchedule) -> list[Finding]:
         self._orders = orders
@@ -144,7 +146,7 @@ class StepInputs(Rule):
             actual=f"the table of group {drafting.given}",
             details=[f"its KV overwrites the cache of {harm}"] if harm else [],
             severity="corruption" if harm else "hazard",
-            fix="drafter-table",
+            symptom="a drafter with another cache group's table",
             remedy="fail",  # every step does the same
         )
         return [finding]
@@ -159,6 +161,12 @@ class StepInputs(Rule):
             remedy="fail",  # the engine's own copy of the request is wrong
         )
         return [finding]
+
+    def on_misplaced(self, fact: Misplaced) -> list[Finding]:
+        return [] if fact.sequence.speculated else delivery.misplaced(self.name, fact)
+
+    def on_altered(self, fact: Altered) -> list[Finding]:
+        return [] if fact.had_drafts else delivery.misdelivered(self.name, fact)
 
     def _seat(self, planned: ScheduledRequest, slot: int) -> None:
         if (occupant := self._occupants.get(slot)) and occupant.slot == slot:
@@ -199,7 +207,7 @@ class StepInputs(Rule):
             first.expected,
             first.actual,
             details,
-            fix="allowed-mask" if first.what == "allowed tokens" else "",
+            symptom="the wrong allowed tokens" if first.what == "allowed tokens" else "",
             taints=any(m.taints for mismatches in wrong.values() for m in mismatches),
             spoiled=spoiled,
         )
@@ -261,6 +269,3 @@ def _stray_writes(
         for kernel_block in found[max(0, start) // size : -(-(start + count) // size)]:
             if kernel_block // split not in own:
                 yield kernel_block // split
-
-
-RULE = StepInputs

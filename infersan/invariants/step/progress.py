@@ -1,10 +1,8 @@
-"""step.progress: queued work gets scheduled, and dispatched steps and started transfers end."""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from infersan.events import Finding, Pending, Poll, RequestId
 from infersan.invariants.collective.stall import LONGEST_EXCUSE
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Rule, Runbook, quoted
 from infersan.invariants.shadow.transit import Overdue
 
 _CENSUSES_PER_LIMIT = 8
@@ -19,7 +17,20 @@ class StepProgress(Rule):
     """
 
     name = "step.progress"
+    holds_when = "Queued work gets scheduled, and dispatched steps and started transfers end"
+    order = 50
     routine = "request served"
+    runbook = Runbook(
+        means="For `INFERSAN_STALL_SECONDS`, a step or a transfer did not end, or a request was "
+        "not scheduled. Those clients hang, while vLLM's own health route may still answer "
+        "200.",
+        now="If `infersan_stalled` is 1, restart the server. If other requests are being served, "
+        "abort and retry the named ones; for a transfer, check its peer.",
+        cause="For a stuck step, the violation holds each worker's last collective and Python "
+        "stack: look for the one that differs. If all are alike, suspect the device. For a "
+        "transfer, it names the peer and the ranks that have not reported.",
+        fix="If healthy steps really take this long, raise `INFERSAN_STALL_SECONDS`.",
+    )
 
     def __init__(self, count: Callable[[int], None]) -> None:
         super().__init__(count)
@@ -29,9 +40,6 @@ class StepProgress(Rule):
         self._since_census = 0.0
         self._worked_at_census = 0
         self._stuck_for: dict[RequestId, tuple[int, float]] = {}  # its position, and how long
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Poll: self.on_poll, Overdue: self.on_overdue}
 
     def on_poll(self, poll: Poll) -> list[Finding]:
         last, self._last = self._last, poll
@@ -134,5 +142,3 @@ _WHY = {
     "running": "is running but is left out of steps that have room for it",
     "waiting": "is queued, and the scheduler keeps producing empty steps",
 }
-
-RULE = StepProgress

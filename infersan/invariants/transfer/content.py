@@ -1,17 +1,24 @@
-"""transfer.content: what arrived equals what was sent."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Compared, Landed, Restored
 
 
 class TransferContent(Rule):
     name = "transfer.content"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Compared: self.on_compared, Landed: self.on_landed, Restored: self.on_restored}
+    holds_when = "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)"
+    order = 130
+    runbook = Runbook(
+        means="The KV that arrived differs from what was sent. Except with NIXL on CUDA, only "
+        "the share of requests that `INFERSAN_DEEP` gives is checked, so others may be "
+        "wrong too, even under `INFERSAN=contain`.",
+        now="Take the pair out of service, or check every request with `INFERSAN_DEEP=1` and "
+        "`INFERSAN=contain` on both servers.",
+        cause="The violation names the layers, and often the rank. The same rank each time "
+        "points at its device or link; the same layers, at the connector. For offloaded "
+        "blocks, look for a copy that does not wait for compute, and restart the server to "
+        "empty its store.",
+        fix="For a connector that compresses with loss, set `INFERSAN_SKIP=transfer.content`.",
+    )
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.completion.wire
@@ -26,7 +33,7 @@ class TransferContent(Rule):
             actual=f"other bytes in {blocks([b for its in wire.lost.values() for b in its])}",
             details=[f"seen in {quoted(wire.lost)}; other layers were not looked at"],
             ranks=[fact.rank],
-            fix="block-join",
+            symptom="smaller blocks that were joined wrongly",
         )
         return [finding]
 
@@ -69,6 +76,3 @@ class TransferContent(Rule):
             ranks=sorted(set(fact.ranks)),
         )
         return [finding]
-
-
-RULE = TransferContent

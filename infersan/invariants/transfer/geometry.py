@@ -1,9 +1,5 @@
-"""transfer.geometry: both ends agree on bytes, dtype, layout and token range."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, quoted, span
+from infersan.invariants.rule import Rule, Runbook, quoted, span
 from infersan.invariants.shadow.transit import Advertised, Landed, Misplaced, Paired, Transit
 
 _COMPARED = {"entries": "KV entries", "states": "recurrent states", "order": "block layout"}
@@ -13,14 +9,19 @@ class TransferGeometry(Rule):
     """Block sizes and parallel layouts may differ: connectors convert between those."""
 
     name = "transfer.geometry"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            Advertised: self.on_advertised,
-            Paired: self.on_paired,
-            Landed: self.on_landed,
-            Misplaced: self.on_misplaced,
-        }
+    holds_when = "Both ends of a transfer agree on bytes, dtype, layout and token range"
+    order = 110
+    runbook = Runbook(
+        means="The two ends disagree on the type, size or layout of the cache, or on which "
+        "tokens move. If their settings differ, every request between this pair is wrong.",
+        now="Stop routing between the two servers. `INFERSAN=contain` computes such requests "
+        "locally, at the cost of a prefill each.",
+        cause="Expected and actual name the property. Compare the servers' vLLM releases, "
+        "`--dtype`, `--kv-cache-dtype` and attention backends; a rollout may be half done. "
+        "Blocks or layers that are read from the wrong ones point at the connector, or at "
+        "a proxy that edits `remote_block_ids`.",
+        fix="Give both servers the same settings. Block sizes and parallel sizes may differ.",
+    )
 
     def on_advertised(self, fact: Advertised) -> list[Finding]:
         transit, offered = fact.transit, fact.manifest.tokens
@@ -78,6 +79,3 @@ class TransferGeometry(Rule):
         message = f'request "{transit.name}" loads {what}'
         details = [f"the producer is {transit.peer}"] if transit.peer else []
         return Finding(self.name, [transit.request], message, expected, actual, details)
-
-
-RULE = TransferGeometry

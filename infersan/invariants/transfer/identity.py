@@ -1,19 +1,25 @@
-"""transfer.identity: what arrived was computed from this request's own inputs, by this model."""
-
-from collections.abc import Mapping
-
-from infersan.catalog import RULES
+from infersan import catalog
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule
+from infersan.invariants.rule import Rule, Runbook
 from infersan.invariants.shadow.transit import Adapted, Advertised, Paired, Transit
 from infersan.invariants.transfer import manifests
 
 
 class TransferIdentity(Rule):
     name = "transfer.identity"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Advertised: self.on_advertised, Paired: self.on_paired, Adapted: self.on_adapted}
+    holds_when = "What arrived was computed for this request's tokens, model, adapter and salt"
+    order = 120
+    runbook = Runbook(
+        means="The KV that arrived was computed for another prompt, model, adapter or salt, or "
+        "by a request that broke a rule on the producer. The answer may follow from "
+        "another customer's prompt.",
+        now="Run the decode servers with `INFERSAN=contain`, which never starts such a load. If "
+        "suspect tokens were sent, treat it as a possible leak.",
+        cause="The violation names the input. Other tokens point at a proxy that pairs "
+        "`kv_transfer_params` with the wrong request; other weights, at a half-done "
+        "rollout. If the producer broke a rule, start from its report.",
+        fix="Correct the proxy, or load the same weights on both servers.",
+    )
 
     def on_advertised(self, fact: Advertised) -> list[Finding]:
         self.count(1)
@@ -56,7 +62,5 @@ def _difference(fact: Advertised) -> str:
         return "under another cache salt"
     if manifest.adapter != manifests.adapter(manifest.nonce, inputs.origin):
         return "with another adapter"
-    return f"after the producer broke {manifest.suspect}" if manifest.suspect in RULES else ""
-
-
-RULE = TransferIdentity
+    is_rule = manifest.suspect in catalog.RULES
+    return f"after the producer broke {manifest.suspect}" if is_rule else ""

@@ -3,29 +3,25 @@
 This is about order alone, so it holds or fails whether or not the load won the race.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from infersan.events import Finding
 from infersan.events.layers import LayerStep, LayerWait
-from infersan.invariants.rule import Handler, quoted
+from infersan.invariants.rule import quoted
 
 
-def handlers(count: Callable[[int], None]) -> Mapping[type, Handler]:
-    def judge(step: LayerStep) -> list[Finding]:
-        count(len(step.gates))
-        waited: set[str] = set()
-        early: dict[str, str] = {}
-        for access in step.accesses:
-            if isinstance(access, LayerWait):
-                waited.add(access.layer)
-            elif access.buffer in step.gates and waited.isdisjoint(step.gates[access.buffer]):
-                early.setdefault(access.buffer, access.by)
-        # Where the model ran every layer, this needs no sight of the read.
-        read = step.gates if step.reads_all else early
-        never = [buffer for buffer in read if waited.isdisjoint(step.gates[buffer])]
-        return [_finding(step, early, never)] if early or never else []
-
-    return {LayerStep: judge}
+def judge(step: LayerStep) -> list[Finding]:
+    waited: set[str] = set()
+    early: dict[str, str] = {}
+    for access in step.accesses:
+        if isinstance(access, LayerWait):
+            waited.add(access.layer)
+        elif access.buffer in step.gates and waited.isdisjoint(step.gates[access.buffer]):
+            early.setdefault(access.buffer, access.by)
+    # Where the model ran every layer, this needs no sight of the read.
+    read = step.gates if step.reads_all else early
+    never = [buffer for buffer in read if waited.isdisjoint(step.gates[buffer])]
+    return [_finding(step, early, never)] if early or never else []
 
 
 def _finding(step: LayerStep, early: Mapping[str, str], never: list[str]) -> Finding:
@@ -45,6 +41,6 @@ def _finding(step: LayerStep, early: Mapping[str, str], never: list[str]) -> Fin
         expected=f"a wait before the first read of each of {len(step.gates)} loaded buffers",
         actual=f"no such wait for {len(buffers)} of them",
         details=details,
-        fix="layer-gate",
+        symptom="a layer read before its layer-wise load",
         spoiled=sorted({block for load in step.loads for table in load.blocks for block in table}),
     )

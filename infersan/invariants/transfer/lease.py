@@ -1,9 +1,5 @@
-"""transfer.lease: no block is reused while a transfer touches it."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Compared, Credited, Landed, Reused
 
 
@@ -12,17 +8,23 @@ class TransferLease(Rule):
     they were read shows only in their checksums, on the receiving side."""
 
     name = "transfer.lease"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            Reused: self.on_reused,
-            Landed: self.on_landed,
-            Compared: self.on_compared,
-            Credited: self.on_credited,
-        }
+    holds_when = "No block is reused while a transfer touches it"
+    order = 90
+    runbook = Runbook(
+        means="A block was reused while a transfer read or wrote it. A request may have "
+        "received, or been overwritten by, another request's KV.",
+        now="Run with `INFERSAN=contain`, and restart if it was not contained. If suspect tokens "
+        "were sent, treat it as a possible leak.",
+        cause="Give `infersan view` the folders of both servers. Look for an abort during the "
+        "transfer, a producer that gave up waiting for its consumer, or a proxy that "
+        "retried with old `kv_transfer_params`.",
+        fix="A proxy that retries must run the prefill again. On SGLang, a `hazard` means that "
+        "an aborted load's slots are freed at once: leave "
+        "`SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE` on.",
+    )
 
     def on_credited(self, _: Credited) -> list[Finding]:
-        self.count(1)  # the books have watched its blocks until now
+        self.count(1)  # the shadow state has watched its blocks until now
         return []
 
     def on_reused(self, fact: Reused) -> list[Finding]:
@@ -89,6 +91,3 @@ class TransferLease(Rule):
             ],
         )
         return [finding]
-
-
-RULE = TransferLease

@@ -1,10 +1,7 @@
-"""transfer.order: no buffer is read before its transfer completed, on every rank."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
+from infersan.events.layers import LayerStep
 from infersan.events.transfers import LeftBehind
-from infersan.invariants.rule import Handler, Rule, blocks, quoted
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Credited, Landed, Zeroed
 from infersan.invariants.transfer import layer_order
 
@@ -13,15 +10,19 @@ class TransferOrder(Rule):
     """The gate for a whole request is here; the one for each layer is in `layer_order`."""
 
     name = "transfer.order"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {
-            Landed: self.on_landed,
-            Credited: self.on_credited,
-            Zeroed: self.on_zeroed,
-            LeftBehind: self.on_left_behind,
-            **layer_order.handlers(self.count),
-        }
+    holds_when = "No buffer is read before its transfer completed, on every rank"
+    order = 80
+    runbook = Runbook(
+        means="KV was read before its transfer had completed on every rank, so the request may "
+        "have used the block's previous contents. A `hazard` means that the data happened "
+        "to arrive in time.",
+        now="Run with `INFERSAN=contain`. If it goes on, serve without the connector, or turn "
+        "off its layer-wise mode.",
+        cause="The violation names the rank, or the buffer that nobody waited for. `infersan "
+        "view` shows the transfer's completion and first read.",
+        fix="For a recurrent state that is copied before its load, load asynchronously or turn "
+        "prefix caching off.",
+    )
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.completion.wire
@@ -66,6 +67,10 @@ class TransferOrder(Rule):
         )
         return [finding]
 
+    def on_layer_step(self, step: LayerStep) -> list[Finding]:
+        self.count(len(step.gates))
+        return layer_order.judge(step)
+
     def on_zeroed(self, fact: Zeroed) -> list[Finding]:
         transit = fact.transit
         finding = Finding(
@@ -88,6 +93,3 @@ class TransferOrder(Rule):
             spoiled=[running for load in event.loads for _, _, running in load.moves],
         )
         return [finding]
-
-
-RULE = TransferOrder

@@ -1,10 +1,6 @@
-"""transfer.outcome: only tokens whose every buffer arrived are credited."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
 from infersan.events.layers import Restoration
-from infersan.invariants.rule import Handler, Rule, blocks, quoted, span
+from infersan.invariants.rule import Rule, Runbook, blocks, quoted, span
 from infersan.invariants.shadow.transit import Landed, Transit, Trusted
 
 
@@ -12,9 +8,18 @@ class TransferOutcome(Rule):
     """A load that fails and says so breaks no rule, as long as the engine acts on it."""
 
     name = "transfer.outcome"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Landed: self.on_landed, Trusted: self.on_trusted, Restoration: self.on_restoration}
+    holds_when = "Only tokens whose every buffer arrived are credited"
+    order = 100
+    runbook = Runbook(
+        means="A load failed or left out part of a layer, and its tokens were counted as "
+        "computed. The request decodes from blocks that never arrived.",
+        now="Run with `INFERSAN=contain`, which computes such requests locally. Check the "
+        "producer and the network.",
+        cause="The violation says whether the connector hid the failure or the engine ignored "
+        "it. The named rank's log may have the transport's error.",
+        fix="If the violation names a buffer that HiCache has no copy of, serve that model "
+        "without HiCache. Report a hidden failure to the connector's makers.",
+    )
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.completion.wire
@@ -43,7 +48,7 @@ class TransferOutcome(Rule):
         if failed := transit.failed & fact.blocks:
             actual = f"the connector reported {blocks(sorted(failed))} as not loaded"
             finding = self._finding(transit, "failed, and is counted as computed", actual)
-            finding.fix = "rejected-load" if fact.rewound else ""
+            finding.symptom = "a step kept after its load failed" if fact.rewound else ""
             return [finding]
         if fact.length > transit.end and transit.blocks & fact.blocks:
             actual = f"{span('position', transit.end, fact.length)} counted too"
@@ -73,6 +78,3 @@ class TransferOutcome(Rule):
             expected=f"every buffer of {span('position', transit.start, transit.end)}",
             actual=actual,
         )
-
-
-RULE = TransferOutcome

@@ -1,19 +1,24 @@
-"""weights.restored: what a sleep discarded is written again before a step uses it."""
-
-from collections.abc import Mapping
-
 from infersan.events import Finding
 from infersan.events.weights import Woken
-from infersan.invariants.rule import Handler, Rule, quoted
+from infersan.invariants.rule import Rule, Runbook, quoted
 
 
 class WeightsRestored(Rule):
     """A tensor may come back with other values, since a sleep is the time for a weight update."""
 
     name = "weights.restored"
-
-    def handlers(self) -> Mapping[type, Handler]:
-        return {Woken: self.on_woken}
+    holds_when = "What a sleep discarded is written again before a step uses it"
+    order = 250
+    runbook = Runbook(
+        means="The model runs after a sleep with a weight or buffer that holds only zeros. Every "
+        "answer is suspect until it is restored.",
+        now="Take the replica out of service, and reload all its weights or restart it. "
+        "`contain` fails each request meanwhile.",
+        cause="The violation names the tensors. If it names most of them, no reload followed a "
+        "level-2 sleep. If it names a few, the checkpoint or the update does not hold "
+        "them.",
+        fix="Sleep at level 1, or have the engine keep those tensors over a sleep.",
+    )
 
     def on_woken(self, woken: Woken) -> list[Finding]:
         self.count(woken.examined)
@@ -28,6 +33,3 @@ class WeightsRestored(Rule):
             remedy="fail",
         )
         return [finding]
-
-
-RULE = WeightsRestored
