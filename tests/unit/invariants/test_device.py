@@ -1,0 +1,127 @@
+"""The device rules on short event sequences, in passing and failing pairs."""
+
+import pytest
+
+from infersan.events import Identity, StepHeader, WorkerSchedule
+from infersan.events.device import Addressing, Dangling, Look, NonFinite, Row, Unsaved, Write
+from infersan.invariants.device.finite import DeviceFinite
+from infersan.invariants.device.indices import DeviceIndices
+from infersan.invariants.device.slots import DeviceSlots
+
+SIZE, NULL = 4, 0
+
+
+class Worker:
+    """Builds every event. Its batch: "a" computes positions 5-6 in blocks 1 and 2, and "b"
+    position 3 in block 7. Tokens from the fourth on are padding."""
+
+    def __init__(self, rule):
+        self.rule = rule(lambda _: None)
+        self.rows = [
+            Row("a", "a", 0, 2, 5, 0, [[1, 2]], set()),
+            Row("b", "b", 2, 1, 3, 0, [[7]], set()),
+        ]
+
+    def sees(self, kind, *fields, step=1, late=False):
+        return self.rule.check(kind(Look(step, self.rows, late), *fields))
+
+    def addresses(self, *writes, positions=None, lengths=None, ends=None, **when):
+        fields = positions or {}, lengths or {}, ends or {}, [*writes], 64, NULL
+        return self.sees(Addressing, *fields, **when)
+
+    def exempts(self, step, *requests):
+        header = StepHeader(Identity("run", "replica", 0, True), step, excused=[*requests])
+        assert self.rule.check(WorkerSchedule(header, [], [], [], [], {}, {}, [])) == []
+
+
+def write(token, position, block, offset, kind="cache"):
+    return Write(0, SIZE, token, position, block * SIZE + offset, kind)
+
+
+def told(findings):
+    return [(finding.severity, finding.requests, finding.spoiled) for finding in findings]
+
+
+@pytest.mark.parametrize(
+    ("made", "found"),
+    [
+        (write(1, 6, 2, 2), []),
+        (write(1, 6, 2, 3), [("corruption", ["a"], [])]),
+        (write(1, 6, 7, 2), [("corruption", ["a"], [7])]),
+        (write(1, 6, 1, 2), [("corruption", ["a"], [1])]),  # others may share its prefix
+        (write(1, 6, 0, -1), [("corruption", ["a"], [])]),
+        (write(2, 4, 9, 0), []),  # past its table, which is for the kv rules to say
+    ],
+)
+def test_a_token_writes_the_slot_of_its_own_position(made, found):
+    assert told(Worker(DeviceSlots).addresses(made)) == found
+
+
+@pytest.mark.parametrize(
+    ("made", "found"),
+    [
+        (write(3, None, NULL, 1), ("hazard", ["a", "b"], [])),
+        (write(3, None, 7, 1), ("corruption", [], [7])),
+        (write(3, None, 7, 1, "draft"), ("hazard", ["a", "b"], [])),
+        (write(3, None, 7, 0, "state"), ("corruption", [], [7])),
+    ],
+)
+def test_padding_corrupts_only_where_it_writes_a_block_that_counts(made, found):
+    assert told(Worker(DeviceSlots).addresses(made)) == [found]
+
+
+@pytest.mark.parametrize(
+    ("seen", "found"),
+    [
+        ({}, []),
+        ({"positions": {2: (3, 9)}}, [("corruption", ["b"], [])]),
+        ({"lengths": {0: 6}}, [("corruption", ["a"], [])]),
+        ({"lengths": {2: 99}}, [("hazard", ["a", "b"], [])]),
+        ({"ends": {0: 1}}, [("corruption", ["a", "b"], [])]),
+    ],
+)
+def test_a_wrong_extent_names_the_rows_that_it_touches(seen, found):
+    assert told(Worker(DeviceSlots).addresses(**seen)) == found
+
+
+def test_a_hazard_of_padding_is_not_repeated_at_every_step():
+    worker = Worker(DeviceSlots)
+    found = [worker.addresses(write(3, None, NULL, 1), step=step) for step in (1, 2, 20_000)]
+    assert [*map(len, found)] == [1, 0, 1]
+
+
+def test_a_request_is_named_again_only_when_it_overwrites_another_block():
+    worker = Worker(DeviceSlots)
+    found = [worker.addresses(write(1, 6, block, 2)) for block in (7, 7, 8)]
+    assert [*map(len, found)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("late", "step", "starts"), [(False, 0, None), (True, 5, {"b": 3})])
+def test_a_late_finding_says_where_its_requests_were(late, step, starts):
+    (finding,) = Worker(DeviceSlots).sees(Unsaved, [1], step=5, late=late)
+    assert (finding.requests, finding.step, finding.starts) == (["b"], step, starts)
+
+
+@pytest.mark.parametrize(
+    ("step", "rows", "by_row", "named"),
+    [
+        (1, [0], True, []),
+        (1, [0, 1], True, [["b"]]),
+        (2, [0], True, [["a"]]),
+        (1, [0, 1], False, []),
+        (2, [0, 1], False, [["a", "b"]]),
+    ],
+)
+def test_logits_may_be_nan_only_in_a_step_whose_own_input_was(step, rows, by_row, named):
+    worker = Worker(DeviceFinite)
+    worker.exempts(1, "a")
+    assert [f.requests for f in worker.sees(NonFinite, rows, by_row, step=step)] == named
+
+
+def test_an_index_out_of_range_names_its_tokens_request_once():
+    worker = Worker(DeviceIndices)
+    (finding,) = worker.sees(Dangling, {1: (6, 3)}, 2)
+    assert (finding.requests, finding.actual) == (["a"], "index 3")
+    assert finding.expected == "-1 or an index below 3 at position 6"
+    assert worker.sees(Dangling, {0: (5, 9)}, 2) == []
+    assert [f.requests for f in worker.sees(Dangling, {2: (3, 9)}, 2)] == [["b"]]
