@@ -6,9 +6,8 @@ import sys
 import time
 from typing import Any
 
-from infersan import errors
+from infersan import catalog, errors
 from infersan import settings as settings_module
-from infersan.catalog import RULES
 from infersan.settings import Mode, Settings
 
 _attached: dict[str, Any] = {}  # the monitor, by who asked for it
@@ -66,7 +65,7 @@ def _once(log: logging.Logger, engine: str) -> None:
         _start(settings, log, is_first, engine)
     except Exception as error:  # it would stop the engine's start-up
         if monitor := _attached.get(engine):
-            monitor.broke("the installation of hooks", error, RULES)
+            monitor.broke("the installation of hooks", error, catalog.RULES)
         else:
             log.error("infersan: nothing is checked after an internal %s", errors.describe(error))
             if settings.mode is Mode.STRICT:
@@ -74,11 +73,11 @@ def _once(log: logging.Logger, engine: str) -> None:
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
-    from infersan.instrument.recorder import Recorder
     from infersan.fixes import installation
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
-    from infersan.instrument.vllm import front_end
+    from infersan.instrument.recorder import Recorder
+    from infersan.instrument.vllm import front_end, tracing
 
     if is_first:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
@@ -91,6 +90,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         monitor = Recorder(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
         monitor.outlive_children(is_first=is_first)
     _attached[engine] = monitor
+    Guard(monitor, "the OpenTelemetry export", [])(_export, monitor)
     if settings.stall_seconds >= settings_module.NEVER:
         monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
     installation.install(settings.fixes, monitor.fix_state, engine)
@@ -101,36 +101,18 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
         hooks.install(monitor)
         if engine == "vllm":
             front_end.note_if_rust(monitor)
+            if monitor.otel:
+                tracing.install(monitor, ["OTEL_", _USERS_ENDPOINT])
         if len(_attached) == 1:
             afd.install(monitor)
-    Guard(monitor, "the OpenTelemetry export", [])(_export, monitor, engine)
 
 
-def _export(monitor: Any, engine: str) -> None:
-    """Turns OpenTelemetry on, if the user's OTEL_* variables ask for it."""
+def _export(monitor: Any) -> None:
+    """Has the checker export to OpenTelemetry, if the user's OTEL_* variables ask for it."""
     from infersan.dashboards.otel import config as otel
 
     is_first = _USERS_ENDPOINT not in os.environ
     endpoint = os.environ.setdefault(_USERS_ENDPOINT, os.environ.get(otel.TRACES_ENDPOINT, ""))
-    config, warnings = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
+    monitor.otel, warnings = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
     for warning in warnings if is_first else ():
         monitor.log.warning("infersan: %s", warning)
-    if config is None:
-        return
-    from infersan.checker.telemetry import Telemetry
-    from infersan.instrument.torch import around
-    from infersan.instrument.vllm import tracing
-
-    if not _telemetry:
-        _telemetry.append(Telemetry(monitor, config, "infersan" if engine == "torch" else engine))
-    telemetry = _telemetry[0]
-
-    def in_rank(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        telemetry.start(offers_metrics=True)  # a program may attach, and then fork its ranks
-        return wrapped(*args, **kwargs)
-
-    if engine == "vllm":
-        tracing.install(monitor, telemetry, ["OTEL_", _USERS_ENDPOINT])
-    elif engine == "torch":
-        telemetry.start(offers_metrics=True)
-        around("init_process_group", in_rank)

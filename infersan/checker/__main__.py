@@ -1,4 +1,4 @@
-"""python -m infersan.checker ENGINE_PID MEMORY CONTROL ANSWERS, as an engine's process starts it."""
+"""python -m infersan.checker ENGINE_PID MEMORY CONTROL ANSWERS, as an engine starts it."""
 
 import os
 import signal

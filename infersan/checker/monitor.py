@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +12,7 @@ from infersan import errors, ids
 from infersan.checker.duties import Duties
 from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
+from infersan.fixes.cures import CURES
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health
@@ -44,7 +44,7 @@ class Monitor:
         self.listeners: list[Callable[[Violation], None]] = []
         self.flushers: list[Callable[[float], None]] = []  # each is given the seconds it may wait
         self.stop: Callable[[], None] = lambda: None  # under `strict`
-        self.telemetry: "Telemetry | None" = None
+        self.telemetry: Telemetry | None = None
         self.duties = Duties(self)
         self._info = dict(info)
         self._announcer = Announcer.from_settings(settings, log)
@@ -99,6 +99,9 @@ class Monitor:
     def not_covered(self, invariants: Iterable[str], reason: str) -> None:
         self.note(invariants, reason, missed=False)
 
+    def missed(self, invariants: Iterable[str], reason: str) -> None:
+        self.note(invariants, reason, missed=True)
+
     def note(self, invariants: Iterable[str], reason: str, *, missed: bool) -> None:
         """A gap. One that is `missed` was meant to be covered, and stops `strict`."""
         if new := [name for name in invariants if (name, reason, missed) not in self._gaps]:
@@ -147,6 +150,7 @@ class Monitor:
         def brief(text: str) -> str:  # where a rule knew only the engine's id
             return ids.shorten_in(text, [*names, *finding.requests])
 
+        fix = CURES.get((finding.invariant, finding.symptom), "")
         return Violation(
             id=identifier,
             revision=0,
@@ -162,7 +166,7 @@ class Monitor:
             expected=brief(finding.expected),
             actual=brief(finding.actual),
             details=[*map(brief, finding.details)],
-            fix="" if self.is_fixed(finding.fix) else finding.fix,  # then it is another defect
+            fix="" if self.is_fixed(fix) else fix,  # then it is another defect
             counting=finding.severity == "corruption",
         )
 

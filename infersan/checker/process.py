@@ -108,8 +108,9 @@ class Checker:
     def _start(self, start: events.Start) -> None:
         log = logging.Logger("infersan", logging.INFO)
         log.addHandler(self._channel)
-        settings = pickle.loads(start.settings)
-        info = start.info | {"checker": os.getpid(), "journal": start.journal}
+        settings, otel = pickle.loads(start.settings)
+        info = start.info
+        info["checker"], info["journal"] = os.getpid(), start.journal
         self._monitor = monitor = Monitor(settings, start.run, info, log, start.restarts)
         monitor.stop = self._stop
         self._waits = self._is_prompt = settings.mode is not Mode.REPORT
@@ -132,13 +133,17 @@ class Checker:
             NewConnector: self._new_connector,
             events.Gone: self._forget,
         }
+        if otel:
+            from infersan.checker.telemetry import Telemetry
+
+            engine = str(info.get("engine"))
+            monitor.telemetry = Telemetry(
+                monitor, otel, "infersan" if engine == "torch" else engine
+            )
+            monitor.telemetry.start(offers_metrics=True)
         self._tick(time.time_ns())
         gc.freeze()
         self._channel.ready()
-        if start.exports:
-            from infersan.checker import telemetry
-
-            telemetry.start(monitor, str(info.get("engine")))
 
     def _add(self, part: Part) -> None:
         self._parts[self._source], self._handlers[self._source] = part, part.handlers()

@@ -11,7 +11,16 @@ from infersan.checker.monitor import Monitor
 from infersan.checker.response import worker_violation_id
 from infersan.checker.rules import Rules
 from infersan.checker.sightings import Sightings
-from infersan.events import Finding, Gate, Ran, RanAside, Relayed, RequestId, StepHeader, WorkerSchedule
+from infersan.events import (
+    Finding,
+    Gate,
+    Ran,
+    RanAside,
+    Relayed,
+    RequestId,
+    StepHeader,
+    WorkerSchedule,
+)
 from infersan.events.channel import CALM
 from infersan.events.device import Sighting
 from infersan.events.graphs import Moved

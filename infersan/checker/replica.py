@@ -3,10 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from infersan.catalog import DEVICE_RULES
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import Response, worker_violation_id
-from infersan.checker.rules import Rules
+from infersan.checker.rules import Rules, rule_of
 from infersan.checker.sightings import Sightings
 from infersan.checker.steps import StepRecorder
 from infersan.events import CacheLayout, Finding, Identity, RequestId, Schedule
@@ -20,7 +19,6 @@ from infersan.trace.writer import NullWriter
 
 Output = tuple[RequestId, list[int], int | None]
 _STEPS_KEPT = 64
-_LASTING = ("graph.addresses", "graph.shadow")
 
 
 class Replica:
@@ -57,6 +55,7 @@ class Replica:
         self._monitor, self._actions = monitor, actions
         self._counts = writer.counts
         self._steps = writer.counter("steps" if leads else "steps/followed")
+        self._shows_steps = self.rules.wants(Schedule, Dispatched)
         self._sightings = Sightings(self.rules)
         self._held: list[tuple[Finding, Dispatched]] = []
         self._heard: list[Finding] = []  # of workers
@@ -96,6 +95,8 @@ class Replica:
                 self.response.count_escapes({}, schedule.batch_update.finished)
             if notes.facts:
                 self._judge(notes.facts, step)
+        if self._shows_steps:
+            self._judge([schedule, step], step)
         return step
 
     def hear(self, finding: Finding) -> None:
@@ -172,8 +173,7 @@ class Replica:
     def _judge(self, facts: list[object], step: Dispatched, heard: Iterable[Finding] = ()) -> None:
         # All are judged before any is acted on, so that one fault is not told as several.
         findings = [*heard, *(found for fact in facts for found in self.rules.check(fact))]
-        # What the device shows may be the effect of a fault that another rule names by its cause.
-        for finding in sorted(findings, key=lambda found: found.invariant in DEVICE_RULES):
+        for finding in sorted(findings, key=lambda found: rule_of(found).sees_effects):
             self.recorder.flush()
             if finding.spares_output:
                 self._after_delivery.append(finding)
@@ -234,13 +234,16 @@ class Replica:
 
     def _avoid_graphs(self, finding: Finding) -> None:
         """Or the recomputation would meet the same graph."""
-        if self.response.contains and finding.invariant in _LASTING:
+        how_long = rule_of(finding).graphs_off if self.response.contains else ""
+        if how_long == "until restart":
             self._actions.soon("avoid_graphs", None)
             finding.details.append("fallback: this replica runs without graphs until it restarts")
-        elif self.response.contains and finding.invariant == "graph.batch":
+        elif how_long:
             self._actions.soon("avoid_graphs", finding.requests)
 
-    def _read(self, reports: list[RankReport], step: Dispatched) -> tuple[list[Finding], list[Finding]]:
+    def _read(
+        self, reports: list[RankReport], step: Dispatched
+    ) -> tuple[list[Finding], list[Finding]]:
         """Returns what a change of memory has outdated, and where the ranks disagree."""
         ledger = self.ledger
         changes = [change for report in reports for change in report.memory]
@@ -256,7 +259,9 @@ class Replica:
         if self.on_reports:
             self.on_reports(reports, step)
         sketches = {report.rank: report.sketches for report in reports if report.sketches}
-        disagreements = self.rules.check(Fingerprints(sketches, step.rows.requests)) if sketches else []
+        disagreements = (
+            self.rules.check(Fingerprints(sketches, step.rows.requests)) if sketches else []
+        )
         return [finding for fact in facts for finding in self.rules.check(fact)], disagreements
 
 

@@ -1,18 +1,19 @@
 """Turns a replica's findings into violations, and acts on them."""
 
+import contextlib
 import copy
 import itertools
 from collections import Counter, deque
-from dataclasses import dataclass
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 from infersan import ids
-import contextlib
 from infersan.checker.channel import LateError
 from infersan.checker.containment import Containment, Outcome
-from infersan.events.actions import Actions
 from infersan.checker.monitor import Monitor
+from infersan.checker.rules import rule_of
 from infersan.events import BlockId, Finding, Identity, RequestId
+from infersan.events.actions import Actions
 from infersan.invariants.device import taint
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow import lineage
@@ -102,7 +103,7 @@ class Response:
         if finding.severity != "corruption":
             self.announce(finding, step.step, [victim.name for victim in victims])
             return
-        if self.contains and finding.invariant == "device.finite":
+        if self.contains and rule_of(finding).zeroes_blocks:
             finding.spoiled = taint.suspects(self._ledger, victims, step)
         affected, news, outcome = self._condemn(finding, victims)
         if victims and not news and not finding.recorded:

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from infersan.events import Finding, Origin, RequestId
 from infersan.events.actions import Retry

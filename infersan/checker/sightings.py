@@ -22,7 +22,9 @@ class Sightings:
             for row in sighting.look.rows:
                 row.reported = reported.get((rank, row.serial), set())
             findings += self._rules.check(sighting)
-            reported.update(((rank, r.serial), r.reported) for r in sighting.look.rows if r.reported)
+            reported.update(
+                ((rank, r.serial), r.reported) for r in sighting.look.rows if r.reported
+            )
         while len(reported) > _REMEMBERED:
             del reported[next(iter(reported))]
         for finding in findings:

@@ -44,6 +44,6 @@ class StepSpans:
             self._telemetry.steps.append((start, now, facts))
 
     def parents(self, names: Collection[str]) -> dict[str, str]:
-        current = (*self.queued, *list(self._origins.values()))
+        current: list[Pending | Origin] = [*self.queued, *self._origins.values()]
         known = dict(self._recent.copy()) | {each.name: each.traceparent for each in current}
         return {name: known[name] for name in names if known.get(name)}

@@ -1,7 +1,6 @@
 """Writes a scheduler's steps to the trace."""
 
 from collections.abc import Iterable
-from time import time_ns
 
 from infersan.invariants.shadow.facts import Dispatched, Notes, Rows
 from infersan.invariants.shadow.ledger import Ledger

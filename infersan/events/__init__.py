@@ -5,8 +5,8 @@ it at once, so it may be made of the engine's own lists.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -268,7 +268,7 @@ class Finding(Struct):
     actual: str
     details: list[str] = []
     severity: Severity = "corruption"
-    fix: str = ""
+    symptom: str = ""  # a few fixed words for this kind of finding, by which a fix may claim it
     taints: bool = True  # what these requests compute from now on is wrong
     spoiled: list[BlockId] = []  # blocks that are overwritten: their other readers suffer too
     evict: list[BlockId] = []  # cache entries that do not hold what they promise

@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from infersan import events
-from infersan.records import Duty, FixState, Gap
+from infersan.records import FixState
 
 # The words at the head. The engine's side writes the first three, and the checker the rest.
 WRITTEN = 0

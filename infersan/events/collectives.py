@@ -1,6 +1,6 @@
 """Events of collectives: what each rank shows of itself, and what a look at all of them finds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct

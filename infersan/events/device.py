@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import Event, BlockId, RequestId
+from infersan.events import BlockId, Event, RequestId
 
 
 class Row(Struct):

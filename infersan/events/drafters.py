@@ -1,7 +1,5 @@
 """Which blocks a drafter's layers are sent to."""
 
-from msgspec import Struct
-
 from infersan.events import Event, RequestId
 
 

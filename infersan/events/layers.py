@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 
 from infersan.events import Event
-
 from infersan.events.transfers import LoadOrder
 
 

@@ -12,11 +12,10 @@ class Start(Event):
 
     run: str
     info: dict[str, str | int]
-    settings: bytes  # pickled
+    settings: bytes  # pickled, with those for OpenTelemetry
     journal: str  # the path by which the host's other ranks reach this one's collectives
     restarts: int
     why: str  # the last checker was replaced
-    exports: bool  # to OpenTelemetry
 
 
 class Gaps(Event):

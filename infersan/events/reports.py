@@ -11,7 +11,7 @@ from infersan.events.transfers import TransferReport
 
 
 class RankReport(Struct):
-    """Travels with a step's output from one worker to the scheduler, when it has something to say."""
+    """Travels with a step's output from one worker to the scheduler, if it holds anything."""
 
     rank: int
     findings: list[Finding] = []

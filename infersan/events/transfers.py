@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from infersan.events import Event, BlockId, Origin, RequestId, Tables, Tokens
+from infersan.events import BlockId, Event, Origin, RequestId, Tables, Tokens
 
 
 class Profile(Struct, frozen=True):
@@ -303,7 +303,7 @@ class Progressed(Event):
 
     serial: int
     what: Literal["landed", "failed", "committed", "abandoned", "settled", "released"]
-    handles: list[HandleState] = []
+    handles: Sequence[HandleState] = ()
     is_cached: bool = False  # a committed load enters the prefix cache
 
 
@@ -311,4 +311,4 @@ class Polled(Event):
     """A rank has looked at its transfers, ahead of this step."""
 
     step: int
-    sent: list[RequestId] = []
+    sent: Sequence[RequestId] = ()

@@ -1,7 +1,5 @@
 """What a worker sees of its model's weights."""
 
-from msgspec import Struct
-
 from infersan.events import Event, RequestId
 
 

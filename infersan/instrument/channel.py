@@ -60,7 +60,7 @@ class Channel:
         log: logging.Logger,
         on_tick: Callable[[], None],
     ) -> None:
-        """`start` is given the memory's address, the number of restarts and the last one's reason."""
+        """`start` is given the memory's address, the count of restarts and the last's reason."""
         name = f"infersan-{os.urandom(8).hex()}".encode()
         # Not `os.memfd_create`, which portable builds of Python lack.
         self._memory = ctypes.CDLL(None).memfd_create(name, 1)
@@ -268,7 +268,6 @@ class Channel:
             self._launcher = subprocess.Popen(
                 [sys.executable, "-m", "infersan.checker", *map(str, (os.getpid(), *descriptors))],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | added,
                 start_new_session=True,

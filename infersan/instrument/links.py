@@ -78,6 +78,6 @@ class WorkerLink(_Link):
             channel.ask(self.source, Gate())
         if channel.words[MAIL] != channel.mail:
             channel.collect()
-        if found := channel.findings and channel.findings.pop(self.source, None):
+        if found := channel.findings.pop(self.source, None):
             self.send(Relayed())
         return found or []

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable
 
 import infersan
 from infersan import errors
+from infersan.dashboards.otel.config import Config
 from infersan.events.channel import COUNTERS
 from infersan.events.process import PROCESS, Broke, Bypassed, Counter, Expected, Gaps, Start, Sync
 from infersan.instrument.channel import LATE, Channel, stop
-from infersan.records import Duty, FixState, Gap
+from infersan.records import FixState, Gap
 from infersan.settings import Mode, Settings
 from infersan.trace import reader
 from infersan.trace.journal import Journal
@@ -37,7 +38,7 @@ class Recorder:
         self.settings = settings
         self.run = run
         self.log = log
-        self.exports = False  # to OpenTelemetry
+        self.otel: Config | None = None
         self.requests_in_flight: Callable[[], list[str]] = list  # a scheduler's hook sets it
         self._engine = engine
         self._fixes: list[FixState] = []
@@ -89,8 +90,8 @@ class Recorder:
             "pid": os.getpid(),
             "infersan": infersan.__version__,
         }
-        settings = pickle.dumps(self.settings)
-        return Start(self.run, info, settings, journal, restarts, why, self.exports)
+        settings = pickle.dumps((self.settings, self.otel))
+        return Start(self.run, info, settings, journal, restarts, why)
 
     @property
     def is_open(self) -> bool:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from infersan.events.collectives import Declared, Group
 from infersan.instrument.collectives import collectives
 from infersan.instrument.collectives.process_group import agree
 from infersan.instrument.recorder import Recorder
-from infersan.events.collectives import Declared, Group
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.groups import Signatures
 from infersan.trace.journal import Lane

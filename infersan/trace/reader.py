@@ -94,7 +94,9 @@ class Run:
         return list({repr(each): each for each in kept if isinstance(each, kind)}.values())
 
 
-def read(path: str | os.PathLike[str], *more: str | os.PathLike[str], patience: float = 2.0) -> list[Run]:
+def read(
+    path: str | os.PathLike[str], *more: str | os.PathLike[str], patience: float = 2.0
+) -> list[Run]:
     """The runs in a file, or at any depth under a folder, oldest first.
 
     With `more` paths, such as the folders of several hosts, the parts of a run are joined.

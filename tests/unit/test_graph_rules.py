@@ -2,10 +2,10 @@
 
 import pytest
 
-from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
-from infersan.events.reports import RankReport
 from infersan.events import Finding, Identity, StepHeader
 from infersan.events.graphs import GraphKey, Replay, Routed
+from infersan.events.reports import RankReport
+from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.invariants.graph.batch import GraphBatch
 from infersan.invariants.graph.invariance import GraphInvariance
 

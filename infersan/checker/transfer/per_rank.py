@@ -1,17 +1,15 @@
 """Transfers in an engine whose ranks each have a scheduler, which polls them between steps."""
 
-import time
-
 from infersan.checker.monitor import Monitor
 from infersan.checker.replica import Replica
 from infersan.checker.transfer.tracker import Transfers
-from infersan.events.reports import RankReport
 from infersan.events import BlockId, Origin, RequestId
+from infersan.events.reports import RankReport
 from infersan.events.transfers import (
     CacheReport,
     Completion,
-    Progressed,
     Profile,
+    Progressed,
     TransferOrders,
     TransferReport,
     Wire,
@@ -46,7 +44,7 @@ class RankTransfers(Transfers):
 
     def progressed(self, load: Transit, event: Progressed) -> None:
         if event.what in ("landed", "failed"):
-            wire, failed = Wire(handles=event.handles), event.what == "failed"
+            wire, failed = Wire(handles=[*event.handles]), event.what == "failed"
             completion = Completion(load.serial, self._monitor.now, failed, wire)
             self._tell(TransferReport(completions=[completion]))
         elif event.what == "committed":

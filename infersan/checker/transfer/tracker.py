@@ -1,7 +1,6 @@
 """Follows one scheduler's transfers: keeps their books, records them and runs their rules."""
 
 import itertools
-import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from infersan.checker.monitor import Monitor
@@ -10,8 +9,8 @@ from infersan.checker.transfer.consumer import Consumer
 from infersan.checker.transfer.producer import Producer
 from infersan.checker.transfer.response import TransferResponse
 from infersan.checker.transfer.stores import Stores
-from infersan.events.reports import RankReport
 from infersan.events import BlockId, Origin, RequestId, Tables
+from infersan.events.reports import RankReport
 from infersan.events.transfers import Completion, Copies, LoadOrder, Match, TransferOrders
 from infersan.invariants.shadow import transit as facts
 from infersan.invariants.shadow.facts import Dispatched

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.afd import camp2p, nccl
 from infersan.instrument.afd.connection import RULES
 from infersan.instrument.hooks import wrap_on_import
+from infersan.instrument.recorder import Recorder
 
 # For `infersan.StageWire`, whose callers have no monitor to pass.
 monitor_in_use: Recorder | None = None

@@ -9,9 +9,9 @@ from typing import Any
 
 import wrapt
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.afd.connection import RULES, Connection
 from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.instrument.recorder import Recorder
 
 CONNECTOR = "CAMP2pAFDConnector"
 _MODULE = "afd_plugin.connectors.npu.camp2p"

@@ -3,8 +3,8 @@
 import weakref
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.recorder import Recorder
 
 RULES = ["stage.sizes"]
 

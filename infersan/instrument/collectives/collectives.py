@@ -12,15 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
-from infersan.instrument.collectives import loop
-from infersan.instrument.collectives import stacks
-from infersan.instrument.collectives.process_group import World
-from infersan.events.process import PROCESS, Beat, Found
-from infersan.instrument.recorder import Recorder
 from infersan.checker.rules import Rules
 from infersan.events import Finding
 from infersan.events.collectives import Declared, Life, Pose, RankView, Standstill, Survey
+from infersan.events.process import PROCESS, Beat, Found
 from infersan.instrument import topology
+from infersan.instrument.collectives import loop, stacks
+from infersan.instrument.collectives.process_group import World
+from infersan.instrument.recorder import Recorder
 from infersan.invariants.collective.stall import waits
 from infersan.settings import Mode
 from infersan.trace.neighbours import Neighbours
@@ -122,7 +121,9 @@ class Collectives:
     def found(self, finding: Finding, *, may_repeat: bool = False) -> None:
         """For what no other process can come to."""
         finding.recorded = True
-        self._tell(Found(finding, self.engine, "for new requests" if may_repeat else "always", True))
+        self._tell(
+            Found(finding, self.engine, "for new requests" if may_repeat else "always", True)
+        )
         if self.monitor.settings.mode is Mode.STRICT:
             self.monitor.sync()
 

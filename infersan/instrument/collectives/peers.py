@@ -10,7 +10,6 @@ import msgspec
 from infersan.events.calls import Trail
 from infersan.events.collectives import Group, Life, Pose, RankView
 from infersan.trace import journal
-from infersan.trace.journal import Listing, Read
 from infersan.trace.neighbours import Neighbour, Neighbours
 from infersan.trace.pauses import PAUSES
 

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from infersan.instrument.collectives import loop
-from infersan.instrument.collectives import peers
-from infersan.instrument.collectives.peers import Peers
 from infersan.events.collectives import Fingerprint, Fingerprints, Group, RankView, Survey
+from infersan.instrument.collectives import loop
+from infersan.instrument.collectives.peers import Peers
+from infersan.trace import journal as journals
 from infersan.trace.journal import Journal, Lane
 from infersan.trace.neighbours import Neighbours
 
@@ -126,8 +126,7 @@ class World:
                 yield Fingerprints({r: [_as_array(its)] for r, its in found.items() if its}, [])
 
     def _view(self, most: int) -> RankView:
-        listings = [lane.listing for lane in self._lanes.values()]
-        return peers.view(self._journal.read, listings, self.name, most)
+        return journals.view(self._journal.read, self.name, most)
 
     def has_open_sketches(self) -> bool:
         kept = list(self._sketches)

@@ -5,7 +5,6 @@ They are set with wrapt and not through SGLang's registry, which only logs a hoo
 
 import importlib
 import weakref
-from collections.abc import Callable
 from functools import partial
 from importlib import metadata
 from types import ModuleType
@@ -14,8 +13,8 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import front_end
 
 _SCHEDULER = "sglang.srt.managers.scheduler"

@@ -3,8 +3,8 @@
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
 from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
 BOOKED = options.BOOKED

@@ -5,8 +5,8 @@ import functools
 import gzip
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper
+from infersan.instrument.recorder import Recorder
 
 TARGET = "sglang.srt.observability.prometheus_exposition", "PrometheusExpositionProcess.render"
 

@@ -7,8 +7,8 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.bypass import Bypass
 
 _guards: list[Guard] = []

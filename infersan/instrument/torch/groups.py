@@ -15,12 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan.instrument.collectives import collectives
-from infersan.instrument.collectives.process_group import agree
-from infersan.instrument.recorder import Recorder
 from infersan.events import calls
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
+from infersan.instrument.collectives import collectives
+from infersan.instrument.collectives.process_group import agree
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import around, fingerprints, graphs
 from infersan.invariants.collective.sequence import is_lockstep
 from infersan.trace.journal import Lane

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from infersan.instrument.collectives import loop
-from infersan.instrument.recorder import Recorder
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
+from infersan.instrument.collectives import loop
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.groups import Groups
 from infersan.invariants.collective.sequence import is_lockstep
 

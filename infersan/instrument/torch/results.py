@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import Guard
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import fingerprints
 
 RULE = "collective.agreement"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard
+from infersan.instrument.recorder import Recorder
 
 
 def offer(monitor: Recorder) -> Any:

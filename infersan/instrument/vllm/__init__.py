@@ -7,8 +7,8 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import around
 from infersan.instrument.vllm import compat, front_end
 from infersan.instrument.vllm.compat import ray_graph

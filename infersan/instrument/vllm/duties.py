@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 from infersan.instrument.collectives.process_group import World
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.links import SchedulerLink, WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.options import applicable
 from infersan.trace.duties import DECODED, WORKED
 

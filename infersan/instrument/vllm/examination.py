@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from infersan import settings
-from infersan.instrument.recorder import Recorder
 from infersan.fixes.vllm import invariance_policy
 from infersan.instrument import examining
 from infersan.instrument.examining import Record
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import describe, targets
 from infersan.instrument.vllm.methods import ON_INSTANCES
 

@@ -7,8 +7,8 @@ from the run's trace files.
 import weakref
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.hooks import Guard, Wrapper, wrap_on_import
+from infersan.instrument.recorder import Recorder
 
 MODULE = "vllm.entrypoints.serve.instrumentator.metrics"
 MULTIPROCESS = "prometheus_client.multiprocess"

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
 from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.transfer import connectors
 
 _CALLS = ["collective.sequence", "collective.stall"]

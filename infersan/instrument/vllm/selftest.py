@@ -6,6 +6,7 @@ hash of what a request's blocks hold, so a wrong slot gives a wrong token.
 
 import inspect
 import logging
+import tempfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,18 +27,18 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from infersan import settings
-from infersan.instrument.recorder import Recorder
-from infersan.events.reports import RankReport
 from infersan.events import Finding
+from infersan.events.reports import RankReport
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, Blank
 from infersan.instrument.examining import told
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.scheduler import steps as hooks
 from infersan.instrument.vllm.worker import graph_shadow, relay
 from infersan.instrument.vllm.worker.device import coverage
 from infersan.records import Violation
-from infersan.trace.writer import BaseWriter, NullWriter
+from infersan.trace import reader
 
 _VICTIM = "faulty"
 _ANSWER = 8
@@ -58,15 +59,19 @@ class Outcome(NamedTuple):
 
 
 def run() -> Iterator[Outcome]:
-    """Takes under a second, and leaves no trace, log line or alert."""
-    monitor = _Witness()
-    trials = {what: partial(_drill, monitor, *drill) for what, drill in _DRILLS.items()}
-    trials["reading the cache groups"] = partial(_read_groups, monitor)
-    for what, trial in trials.items():
-        try:
-            yield Outcome(what, trial())
-        except Exception as error:
-            yield Outcome(what, told(error))
+    """Takes about a second, with a checker of its own, and leaves no trace, log line or alert."""
+    with tempfile.TemporaryDirectory() as folder:
+        monitor = _Witness(folder)
+        trials = {what: partial(_drill, monitor, *drill) for what, drill in _DRILLS.items()}
+        trials["reading the cache groups"] = partial(_read_groups, monitor)
+        outcomes = []
+        for what, trial in trials.items():
+            try:
+                outcomes.append(Outcome(what, trial()))
+            except Exception as error:
+                outcomes.append(Outcome(what, told(error)))
+        monitor.close()
+    return iter(outcomes)
 
 
 def _drill(monitor: "_Witness", layers: tuple[str, ...], fault: Any, victims_end: str) -> str:
@@ -77,22 +82,25 @@ def _drill(monitor: "_Witness", layers: tuple[str, ...], fault: Any, victims_end
 
 
 class _Witness(Recorder):
-    """Keeps what a monitor would write down or announce."""
-
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
+        given = {"INFERSAN": "contain", "INFERSAN_DIR": folder, "INFERSAN_WAIT_SECONDS": "10"}
         log = logging.Logger("infersan.selftest", logging.CRITICAL)
-        super().__init__(settings.read({"INFERSAN": "contain"}), "self-test", {}, log)
-        self.violations: list[Violation] = []
+        super().__init__(settings.read(given), "self-test", {}, log)
         self.errors: list[str] = []
+        self._told: set[object] = set()
 
-    def _create_writer(self, role: str) -> BaseWriter:
-        return NullWriter()
+    def new_violations(self) -> list[Violation]:
+        """Also adds the checker's own errors to `errors`."""
+        [run] = reader.read(self.settings.directory, patience=0)
+        self.errors += [
+            f"{e.where} raised {e.error}" for e in run.errors if e.time not in self._told
+        ]
+        new = [violation for violation in run.violations if violation.id not in self._told]
+        self._told.update((violation.id for violation in new), (e.time for e in run.errors))
+        return new
 
     def expect(self, rules: Iterable[str], occasion: str = "", number: int = 0) -> None:
         pass
-
-    def announce(self, violation: Violation, *, shared: bool = False) -> None:
-        self.violations.append(violation)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         self.errors.append(f"{where} raised {told(error)}")
@@ -109,7 +117,7 @@ class _Drill:
 
     def run(self, layers: tuple[str, ...], runs_ahead: bool, victims_end: str) -> str:
         monitor = self._monitor
-        monitor.violations, monitor.errors = [], []
+        monitor.errors = []
         options: dict[str, Any] = {"runs_ahead": runs_ahead, "checkpoints": runs_ahead}
         with probing.scheduler(32, 0, layers, **options) as scheduler:
             self._scheduler = scheduler
@@ -119,12 +127,13 @@ class _Drill:
                 answers = self._serve(1 + runs_ahead)
             finally:
                 scheduler.shutdown()
+        violations = monitor.new_violations()
         if monitor.errors:
             return monitor.errors[0]
-        if monitor.violations and not self._fault:
-            first = monitor.violations[0]
+        if violations and not self._fault:
+            first = violations[0]
             return f"{first.invariant} raised a false alarm: {first.message}"
-        if self._fault and not monitor.violations:
+        if self._fault and not violations:
             return "the fault was not noticed"
         flaws = (
             _flaw(name, answers.get(name), victims_end if name == _VICTIM else "length")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.fixes.vllm import invariance_policy
 from infersan.instrument.hooks import Guard, Wrapper
+from infersan.instrument.recorder import Recorder
 
 _WHERE = "the review of settings for batch invariance"
 

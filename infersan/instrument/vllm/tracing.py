@@ -1,64 +1,28 @@
-"""Hooks that go on only with OpenTelemetry: where export starts, and the requests' own traces."""
+"""Hooks that go on only with OpenTelemetry: they keep the requests' own traces."""
 
-import weakref
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import wrapt
 
-from infersan.checker import step_spans
-from infersan.instrument.recorder import Recorder
-from infersan.checker.telemetry import Telemetry
-from infersan.events import Origin
 from infersan.instrument.hooks import Guard, wrap_on_import
-from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.instrument.recorder import Recorder
 
 _FRONT_END = "vllm.v1.engine.async_llm"
 _headers: ContextVar[Mapping[str, str] | None] = ContextVar("infersan_headers", default=None)
 
 
-def install(monitor: Recorder, telemetry: Telemetry, variables: list[str]) -> None:
+def install(monitor: Recorder, variables: list[str]) -> None:
     """Call after the other hooks. Ray's actors are to get the `variables`, which are prefixes."""
-    guard = Guard(monitor, "the OpenTelemetry hook", [])
-
-    def after(module: str, name: str, attach: Any) -> None:
-        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            result = wrapped(*args, **kwargs)
-            guard(attach, telemetry, instance)
-            return result
-
-        wrap_on_import(monitor, module, name, wrapper, [])
 
     def pass_to_ray(module: Any) -> None:
         if isinstance(prefixes := getattr(module, "DEFAULT_ENV_VAR_PREFIXES", None), set):
             prefixes.update(variables)
 
-    after("vllm.v1.core.sched.scheduler", "Scheduler.__init__", _in_scheduler)
-    after("vllm.v1.worker.worker_base", "WorkerWrapperBase.init_device", _in_worker)
     wrapt.register_post_import_hook(pass_to_ray, "vllm.ray.ray_env")
-    if telemetry.config.traces:
-        _keep_headers(monitor, guard)
-
-
-def _in_scheduler(telemetry: Telemetry, scheduler: Any) -> None:
-    """An engine core makes its scheduler after it has forked its workers."""
-    alive = weakref.ref(scheduler)
-
-    def queued() -> list[Origin]:
-        requests = list(getattr(alive(), "requests", {}).values())
-        return [arrival_of(request).origin for request in requests]
-
-    if telemetry.config.traces and (watch := getattr(scheduler, "_infersan", None)):
-        step_spans.follow(telemetry, watch.replica, queued)
-    telemetry.start(offers_metrics=True)
-
-
-def _in_worker(telemetry: Telemetry, worker: Any) -> None:
-    """A host may have workers and no scheduler."""
-    parallel = worker.vllm_config.parallel_config
-    if parallel.use_ray or getattr(parallel, "node_rank_within_dp", 0):
-        telemetry.start(offers_metrics=True)
+    if monitor.otel and monitor.otel.traces:
+        _keep_headers(monitor, Guard(monitor, "the OpenTelemetry hook", []))
 
 
 def _keep_headers(monitor: Recorder, guard: Guard) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan.instrument.recorder import Recorder
-from infersan.events import Finding
 from infersan.events.collectives import Fingerprints
 from infersan.instrument.hooks import original
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.fingerprint_exchange import FingerprintExchange, OutOfStepError
 from infersan.instrument.torch.groups import Groups
 from infersan.instrument.torch.results import RULE, Results, share

@@ -5,9 +5,9 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.instrument.hooks import Guard, original, wrap_on_import
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 from infersan.instrument.torch import around, runs
 

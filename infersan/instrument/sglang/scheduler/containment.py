@@ -13,8 +13,8 @@ from typing import Any
 
 import wrapt
 
-from infersan.events.actions import Retry
 from infersan.events import BlockId, RequestId
+from infersan.events.actions import Retry
 
 MESSAGE = "infersan stopped this request: its answer would have been computed from corrupt data"
 # Begins the message of the abort that carries an order. A client cannot choose such a message.

@@ -171,5 +171,7 @@ def _origin(request: Any) -> Origin:
     origin: Origin | None = getattr(request, "_infersan", None)
     if origin is None or origin.salt != salt:
         adapter = Adapter(0, shorten(request.lora_id)) if request.lora_id else None
-        request._infersan = origin = Origin(shorten(request.rid), salt, adapter, serial=next(_serials))
+        request._infersan = origin = Origin(
+            shorten(request.rid), salt, adapter, serial=next(_serials)
+        )
     return origin

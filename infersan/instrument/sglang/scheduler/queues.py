@@ -7,9 +7,9 @@ import traceback
 from collections import deque
 from typing import Any
 
-from infersan.instrument.watchdog import Flight
 from infersan.events import Pending
 from infersan.instrument.sglang.scheduler.launches import Launch
+from infersan.instrument.watchdog import Flight
 
 _STEP_FUNCTIONS = ("get_next_batch_to_run", "run_batch", "process_batch_result")
 

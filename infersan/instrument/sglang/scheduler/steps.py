@@ -6,15 +6,12 @@ from typing import Any
 
 import wrapt
 
-from infersan import ids
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
-from infersan.instrument.watchdog import Watchdog
 from infersan.events.process import PROCESS, PeerSchedulers
 from infersan.events.slots import Unfollowed
-from infersan.instrument.links import SchedulerLink
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import SchedulerLink, WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import coverage, duties
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
@@ -22,6 +19,7 @@ from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.worker.runner import RunnerWatch
+from infersan.instrument.watchdog import Watchdog
 from infersan.settings import Mode
 
 _DEVICE_RULES = ["device.slots", "device.finite"]
@@ -50,7 +48,9 @@ class SchedulerWatch:
         if place.tp_size * place.pp_size > 1:
             is_apart = scheduler.server_args.node_rank > 0 and not self.leads
             monitor.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
-        self.rank = WorkerLink(monitor, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"])
+        self.rank = WorkerLink(
+            monitor, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"]
+        )
         parts = monitor, engine, layout, self.actions, without
         self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"

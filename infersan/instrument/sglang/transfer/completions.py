@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.events.transfers import HandleState, Polled, Progressed, Published
+from infersan.instrument.recorder import Recorder
 
 _FAILED, _SUCCESS = 0, 4  # of KVPoll
 _LONGEST_PEER = 120

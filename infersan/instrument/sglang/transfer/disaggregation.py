@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
-from infersan.events.transfers import NewConnector, Polled, Sending
 from infersan.events import Origin
+from infersan.events.transfers import NewConnector, Polled, Sending
 from infersan.ids import shorten
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
 
 _DECODE, _PREFILL = "sglang.srt.disaggregation.decode", "sglang.srt.disaggregation.prefill"
@@ -131,6 +131,9 @@ class _Sends:
             request = self._new.pop(0)
             if request.rid not in self._open:
                 self._open[request.rid] = request, request.disagg_kv_sender
-                origin, end = Origin(shorten(request.rid), None, None), len(request.origin_input_ids)
+                origin, end = (
+                    Origin(shorten(request.rid), None, None),
+                    len(request.origin_input_ids),
+                )
                 self._polls.send(Sending(request.rid, origin, end, None, request.pending_bootstrap))
         self._polls.polled()

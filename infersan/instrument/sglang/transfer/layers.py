@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events.layers import BufferRead, LayerStep, LayerWait, Restoration
 from infersan.events.transfers import LoadOrder
 from infersan.fixes.gating import sglang_load
 from infersan.fixes.gating.sglang_pools import LayerBuffers
 from infersan.instrument.hooks import Guard
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang.transfer import accessors, host_tier
 
 RULES, _OUTCOME = ["transfer.order"], ["transfer.outcome"]

@@ -3,10 +3,10 @@
 import weakref
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events import Ran
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from infersan.events import RankReport
+from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard, Wrapper, original
 from infersan.instrument.vllm.worker import relay
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared, Slot
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.sampling import Columns

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import original
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.results import RULE, Results
 
 

@@ -5,11 +5,11 @@ import threading
 import weakref
 from typing import Any
 
-from infersan.events.process import WorkersEnding
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events.collectives import Declared, Fingerprint
+from infersan.events.process import WorkersEnding
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import runs
 from infersan.instrument.vllm import compat, duties, options
 
@@ -67,7 +67,9 @@ def on_executor_shutdown(monitor: Recorder) -> Any:
     return shutdown
 
 
-def attach(monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard) -> "ParallelWatch | None":
+def attach(
+    monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard
+) -> "ParallelWatch | None":
     import torch.distributed as dist
 
     off = options.review(monitor, worker.vllm_config)

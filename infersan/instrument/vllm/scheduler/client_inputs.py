@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
-from infersan.settings import Mode
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.scheduler.containment import SchedulerActions
 from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.settings import Mode
 
 RULE = "device.finite"
 _FLAW = "_infersan_not_finite"
@@ -55,9 +55,7 @@ def _bad_rows(data: Any, dtype: Any) -> list[int]:
 class ClientInputs:
     """Under `contain` such a request is refused. Otherwise it runs, in blocks of its own."""
 
-    def __init__(
-        self, monitor: Recorder, scheduler: Any, actions: SchedulerActions
-    ) -> None:
+    def __init__(self, monitor: Recorder, scheduler: Any, actions: SchedulerActions) -> None:
         self._monitor = monitor
         self._actions = actions
         self._seen = 0

@@ -8,16 +8,15 @@ from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import Any
 
-from infersan.events.actions import Retry
 from infersan.events import BlockId, RequestId
+from infersan.events.actions import Retry
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.scheduler.failures import Failures
-from infersan.instrument.vllm.scheduler.namespaces import Rehasher
-from infersan.instrument.vllm.scheduler.scrubber import Scrubber
-
 from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
+from infersan.instrument.vllm.scheduler.namespaces import Rehasher
 from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.instrument.vllm.scheduler.scrubber import Scrubber
 
 _ID = attrgetter("block_id")
 
@@ -25,7 +24,9 @@ _ID = attrgetter("block_id")
 class SchedulerActions:
     """Implements `events.actions.Actions`. `scheduler` is a weak proxy."""
 
-    def __init__(self, scheduler: Any, failures: Failures, scrub_guard: Guard, graphs: GraphPolicy) -> None:
+    def __init__(
+        self, scheduler: Any, failures: Failures, scrub_guard: Guard, graphs: GraphPolicy
+    ) -> None:
         self.avoid_graphs = graphs.avoid
         self._scheduler = scheduler
         self.scrubber = Scrubber(scheduler, scrub_guard)

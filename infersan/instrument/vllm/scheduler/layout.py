@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
 from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat
 
 _UNBOUNDED = 1 << 30

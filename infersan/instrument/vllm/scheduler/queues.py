@@ -2,15 +2,16 @@
 
 import sys
 import traceback
-from typing import Any, Literal
-
 from collections import deque
 from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
 from msgspec import Struct
-from infersan.ids import shorten
-from infersan.instrument.watchdog import Flight
+
 from infersan.events import Pending, RequestId
+from infersan.ids import shorten
 from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.instrument.watchdog import Flight
 
 _STEP_FUNCTIONS = ("step", "step_with_batch_queue")
 _LOADING = "WAITING_FOR_REMOTE_KVS"

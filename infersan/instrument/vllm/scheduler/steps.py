@@ -3,32 +3,41 @@
 import threading
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
-from operator import attrgetter
-from infersan.events import Delivered, StepHeader, Touched, WeightsChanged
+from infersan.events import (
+    Admission,
+    BatchUpdate,
+    Delivered,
+    PoolJournal,
+    RequestId,
+    Schedule,
+    StepHeader,
+    Tables,
+    Touched,
+    WeightsChanged,
+)
 from infersan.events.channel import CALM, CHECKED, HAS_FINDINGS, URGENCY
 from infersan.events.reports import RankReport, Sampled
 from infersan.events.transfers import Cache
-from infersan.instrument.links import SchedulerLink
-from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
-from infersan.instrument.vllm.scheduler.queues import InFlight
-from infersan.instrument.watchdog import Watchdog
-from infersan.events import Admission, BatchUpdate, PoolJournal, RequestId, Schedule, Tables
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import SchedulerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat, duties, options
 from infersan.instrument.vllm.distributed.parallel import is_parallel
 from infersan.instrument.vllm.scheduler import layout
 from infersan.instrument.vllm.scheduler.client_inputs import ClientInputs
 from infersan.instrument.vllm.scheduler.containment import SchedulerActions
 from infersan.instrument.vllm.scheduler.failures import Failures
+from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
-from infersan.instrument.vllm.scheduler.queues import SchedulerQueues
+from infersan.instrument.vllm.scheduler.queues import InFlight, SchedulerQueues
 from infersan.instrument.vllm.scheduler.requests import arrival_of
 from infersan.instrument.vllm.transfer import scheduler_side
 from infersan.instrument.vllm.worker import relay
+from infersan.instrument.watchdog import Watchdog
 
 _ATTRIBUTE = "_infersan"
 _DELIVERY = attrgetter("request_id", "new_token_ids", "finish_reason")
@@ -179,7 +188,7 @@ class SchedulerWatch:
                         header.step,
                         model_runner_output.req_ids,
                         model_runner_output.sampled_token_ids or [],
-                        riders and riders.get(relay.KEY) or None,
+                        (riders and riders.get(relay.KEY)) or None,
                     )
                     while (flight := in_flight.popleft()).number < header.step:
                         pass  # the engine discarded its output

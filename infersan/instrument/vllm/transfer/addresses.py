@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infersan.instrument.recorder import Recorder
 from infersan.events.transfers import LoadOrder, Profile, Span, Wire
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.transfer.descriptors import Descriptors, Peer, Region
 
 _NO_REGION = Region(0, 0, 1, 0)

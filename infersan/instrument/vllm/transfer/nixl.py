@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
 from infersan.events import RequestId
 from infersan.events.transfers import HandleState, LoadOrder, Wire
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.transfer.addresses import Coverage
 from infersan.instrument.vllm.transfer.descriptors import DescriptorList, Descriptors, Peer, regions

@@ -3,21 +3,20 @@
 import weakref
 from dataclasses import dataclass
 from functools import partial
-from infersan.events import RequestId
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import SchedulerLink
-from infersan.instrument.channel import LATE
+from infersan.events import RequestId
 from infersan.events import transfers as events
-from infersan.invariants.transfer.manifests import MOST_CHARACTERS
-from infersan.events.transfers import Match
+from infersan.instrument.channel import LATE
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import SchedulerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.requests import arrival_of, inputs_of
 from infersan.instrument.vllm.transfer import connectors, offload
+from infersan.invariants.transfer.manifests import MOST_CHARACTERS
 
 CARRIER = "infersan"  # the manifest's key among a request's transfer parameters
 ORDERS = "infersan_transfers"  # the attribute of a step
@@ -27,7 +26,9 @@ _LONGEST_PEER = 120
 _GROUPS_FOR_PREFIX = "get_loaded_kv_cache_group_ids_for_prefix"
 
 
-def attach(monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard) -> int:
+def attach(
+    monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard
+) -> int:
     """Call after the scheduler's own hooks, which these go around. `kv` guards those.
 
     Returns the source of the connector's events.
@@ -92,7 +93,9 @@ class ConnectorWatch:
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
         self._stores = bool(monitor.settings.deep) and offload.is_followed(scheduler)
-        self.source = monitor.declare(events.NewConnector(link.source, ranks, reporters, self._stores))
+        self.source = monitor.declare(
+            events.NewConnector(link.source, ranks, reporters, self._stores)
+        )
         self._tell = partial(link.send_urgent, self.source)
         # Recovery from a worker's failure keeps the connector's reports and drops ours.
         parallel = scheduler.vllm_config.parallel_config
@@ -188,7 +191,9 @@ class ConnectorWatch:
         if not (offer and num_external_tokens):
             return
         tables, allowed = [], []
-        for g, (group, table) in enumerate(zip(self._link.layout.groups, blocks.blocks, strict=True)):
+        for g, (group, table) in enumerate(
+            zip(self._link.layout.groups, blocks.blocks, strict=True)
+        ):
             tables.append([block.block_id for block in table] if g in offer.groups else [])
             first = 0 if group.kind == "unknown" else offer.start // group.block_size
             new = (b for b in self._pool.ours(table[first:]) if not b.is_null)
@@ -255,7 +260,10 @@ class ConnectorWatch:
     def _results(self, output: Any, from_ranks: tuple[set[str], set[str]]) -> None:
         loads, sends = _finished_ids(output)
         if loads or sends or output.expected_finished_count > 0:
-            heard, reporters = (loads & from_ranks[0], sends & from_ranks[1]), output.expected_finished_count
+            heard, reporters = (
+                (loads & from_ranks[0], sends & from_ranks[1]),
+                output.expected_finished_count,
+            )
             self._tell(events.TransfersEnded(*heard, self._lossy, max(0, reporters)))
             self._tell(events.TransfersEnded(loads - heard[0], sends - heard[1], True))
         if invalid := output.invalid_block_ids:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events import RequestId
 from infersan.events.transfers import Completion, DigestOrder, LoadOrder, TransferReport
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.transfer.layers import LayerWatch
 from infersan.instrument.vllm.transfer.nixl import NixlWatch

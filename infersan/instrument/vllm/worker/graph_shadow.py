@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared
 from infersan.events.graphs import Shadowed
 from infersan.instrument.hooks import Guard
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.worker.runner import RunnerReader
@@ -157,7 +157,7 @@ class Shadow:
             caches = (getattr(modules.get(name), "kv_cache", None) for name in group.layer_names)
             states = [state for cache in caches if isinstance(cache, tuple) for state in cache]
             if states:
-                tables = (batch.read(slot).tables[g] for slot in batch.slots)
+                tables = (self._reader.read(slot).tables[g] for slot in batch.slots)
                 ids = sorted({0, *(block for table in tables for block in table)})
                 blocks = torch.tensor(ids, pin_memory=states[0].is_cuda)
                 blocks = blocks.to(states[0].device, non_blocking=True)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared, StepHeader
 from infersan.events.graphs import GraphKey, Moved, Replay
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.kernels import pointers
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.captured_tensors import CapturedTensors
 from infersan.instrument.vllm import compat
@@ -63,7 +63,9 @@ class Captured:
 
 
 class GraphWatch:
-    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> None:
+    def __init__(
+        self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
+    ) -> None:
         self.replays = 0
         self.offers_shadows = True
         self.guard = Guard(monitor, "the hook on CUDA graphs", RULES)

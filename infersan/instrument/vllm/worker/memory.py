@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from infersan.instrument.recorder import Recorder
 from infersan.events import MemoryChange, WorkerSchedule
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.recorder import Recorder
 
 RULES = ["kv.written", "kv.identity"]
 _SAMPLES = 1 << 16  # of each weight

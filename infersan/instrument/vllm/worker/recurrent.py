@@ -7,9 +7,9 @@ they are copied out behind the step's own work, and read when its output has arr
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from infersan.instrument.recorder import Recorder
 from infersan.events import Checkpoint, Kernel, Prepared, RequestId, StateCall, StateCalls
 from infersan.instrument.hooks import Guard
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.worker import state_copies
 
 RULES = ["state.continuity"]

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from infersan.events import RankReport
+from infersan.events.reports import RankReport
 
 EXECUTOR = "vllm.v1.executor.multiproc_executor"
 KEY = ("infersan",)

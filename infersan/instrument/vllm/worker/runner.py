@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from infersan.instrument.links import WorkerLink
 from infersan.events import Prepared, Ran, RequestId, Slot
 from infersan.events.graphs import Routed
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
 from infersan.instrument.vllm.worker import paths
 
 
@@ -86,7 +86,11 @@ class RunnerReader(ABC):
         for slot in changed:
             shown.pop(slot, None)
         rows = zip(slots, requests, strict=True)
-        new = {slot: request for slot, request in rows if shown.get(slot) != request or request in again}
+        new = {
+            slot: request
+            for slot, request in rows
+            if shown.get(slot) != request or request in again
+        }
         shown.update(new)
         self._rows = [*requests], slots
         return {slot: self.read(slot) for slot in new}

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
 from infersan.events import WorkerSchedule
 from infersan.events.weights import Woken
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
 RULES = ["weights.restored"]
@@ -17,7 +17,9 @@ class SleepWatch:
     """Reading memory that is asleep would kill the process. So this looks only where the model is
     known to be whole: ahead of a step with tokens, and at the first sleep after one."""
 
-    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> None:
+    def __init__(
+        self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
+    ) -> None:
         self.guard = Guard(monitor, "the hook on sleep", RULES)
         self.awaited: set[str] = set()  # tensors that must hold something when the model runs
         self._runner, self._rank = reader.runner, rank

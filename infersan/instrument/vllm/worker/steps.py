@@ -7,9 +7,6 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.links import WorkerLink
-from infersan.events.reports import RankReport
 from infersan.events import (
     MemoryChange,
     NewRequest,
@@ -19,7 +16,10 @@ from infersan.events import (
     WorkerSchedule,
 )
 from infersan.events.device import Sighting
+from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard, original
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat, duties, options
 from infersan.instrument.vllm.compat import drafter, ray_graph
 from infersan.instrument.vllm.compat.runner_v1 import V1Reader

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.kernels.step_check_layout import Selection, Shape
+from infersan.instrument.recorder import Recorder
 
 SLOTS, FINITE, INDICES = RULES = ["device.slots", "device.finite", "device.indices"]
 _UNPAGED = {"Mamba", "EncoderOnlyAttention"}  # they write through no slot mapping

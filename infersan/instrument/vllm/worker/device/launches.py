@@ -14,12 +14,12 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from infersan.instrument.recorder import Recorder
 from infersan.events import StepHeader, WorkerSchedule
 from infersan.events.device import Look, Sighting
 from infersan.instrument.hooks import Guard, original
 from infersan.instrument.kernels import step_check
 from infersan.instrument.kernels.step_check_layout import EXPONENTS, UNSEEN, Page, Selection
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
@@ -258,7 +258,9 @@ class DeviceWatch:
             self._counts[self._counters[0]] += dummies.runs
             events += evidence.of_dummies(dummies.writes(), launch.header.step, shape)
         if page.flag[0] != UNSEEN:
-            look = Look(launch.header.step, launch.expected.rows(), False, launch.header.excused or ())
+            look = Look(
+                launch.header.step, launch.expected.rows(), False, launch.header.excused or ()
+            )
             ratio = self._selection.ratio if self._selection else 1
             events += evidence.events(page.take(), look, shape, launch.logit_edges, ratio)
         return events
