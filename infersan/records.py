@@ -194,9 +194,16 @@ class InternalError(Record, tag="error"):
     error: str  # the exception's type and the line that raised it
 
 
+DEFERRED = "deferred until the engine imports"
+
+
 class FixState(Record, tag="fix"):
     """What became of a fix that was asked for."""
 
     name: str
     applied: bool
     reason: str
+
+    @property
+    def is_deferred(self) -> bool:
+        return self.reason.startswith(DEFERRED)

@@ -122,7 +122,8 @@ class Monitor:
             self._keep_fix(state)
 
     def is_fixed(self, name: str) -> bool:
-        return {state.name: state.applied for state in self._fixes}.get(name, False)
+        """A fix that is deferred here is for the workers to apply."""
+        return {s.name: s.applied or s.is_deferred for s in self._fixes}.get(name, False)
 
     def _keep_fix(self, state: FixState) -> None:
         self.keep(state)

@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from infersan.catalog import FIXES
+from infersan.fixes import installation
 from infersan.instrument import reads, releases
 
 Record = dict[str, Any]
@@ -29,7 +30,7 @@ def examine(
         if fix := entry.within(engine):
             yield {"kind": "doing", "what": f"probing for the defect of {name}"}
             try:
-                present, reason = bool(importlib.import_module(fix.module).present()), ""
+                present, reason = installation.present(fix), ""
             except Exception as error:
                 present, reason = None, told(error)
             yield {"kind": "defect", "fix": name, "present": present, "reason": reason}

@@ -74,7 +74,10 @@ class Run:
 
     @property
     def fixes(self) -> list[FixState]:
-        return self._kept(FixState)
+        """A deferred fix counts as such only if no process went on to probe it."""
+        states = self._kept(FixState)
+        probed = {state.name for state in states if not state.is_deferred}
+        return [state for state in states if not (state.is_deferred and state.name in probed)]
 
     @property
     def problems(self) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from infersan.catalog import FIXES
 from infersan.fixes import installation
 
 _ON_GPU = os.environ.get("VLLM_TARGET_DEVICE") != "cpu"
@@ -22,9 +23,9 @@ def probes() -> dict[str, Any]:
     """A front end that has initialised CUDA cannot fork its engine."""
     os.environ["VLLM_BATCH_INVARIANT"] = "1"
     early = torch.cuda.is_initialized()
-    applied = _install("batch-invariance", "phase-dispatch", "sparse-indices")
+    applied = _install(*FIXES)
     late = torch.cuda.is_initialized()
-    passed = not late and applied["batch-invariance"] and applied["sparse-indices"]
+    passed = not late and applied["batch-invariance"] and applied["layer-gate"]
     return {"passed": passed, "applied": applied, "CUDA before": early, "CUDA after": late}
 
 

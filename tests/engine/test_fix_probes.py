@@ -1,15 +1,17 @@
 """A fix that is installed and does not work is undone, and a probe that cannot tell says so."""
 
 import importlib
+import sys
 from unittest import mock
 
 import pytest
+import wrapt
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from infersan.catalog import FIXES
 from infersan.fixes import installation
-from infersan.fixes.vllm.support import excerpts
 from lab.engines.versions import VLLM
+from lab.fixes import install
 from lab.isolate import isolated
 
 ON = {"VLLM_BATCH_INVARIANT": "1"}
@@ -66,30 +68,28 @@ def module(name):
 
 
 def outcome(name):
-    states = []
     installation._states.clear()
-    installation.install([name], states.append)
-    return states[-1].reason
+    return install(name)[-1].reason
 
 
 def test_a_fix_with_a_wrong_body_is_undone_and_the_right_one_is_applied():
-    def install():
+    def play():
         broken = []
         for name, function, body in HERE:
             with mock.patch.object(module(name), function, body):
                 broken.append((name, function, outcome(name).partition(":")[0]))
         return broken, {name: outcome(name) for name in {name for name, *_ in HERE}}
 
-    broken, whole = isolated(install, env=ON)
+    broken, whole = isolated(play, env=ON)
     assert broken == [(name, function, UNDONE) for name, function, _ in HERE]
     assert all(reason.startswith("the defect was present") for reason in whole.values()), whole
 
 
 def test_no_fix_passes_with_hooks_that_do_nothing():
-    def install():
+    def play():
         reasons = {}
         for name in FIXES:
-            if module(name).present():
+            if installation.present(FIXES[name]):
                 idle = [
                     hook._replace(before=nothing, after=nothing, then=None, finds=None)
                     for hook in module(name).hooks()
@@ -98,7 +98,7 @@ def test_no_fix_passes_with_hooks_that_do_nothing():
                     reasons[name] = outcome(name)
         return reasons
 
-    reasons = isolated(install, env=ON)
+    reasons = isolated(play, env=ON)
     assert len(reasons) >= 12
     assert reasons == dict.fromkeys(reasons, f"{UNDONE}: the probe still shows it")
 
@@ -113,7 +113,7 @@ def no_hits():
 
 
 def moved_modules():
-    return mock.patch.object(excerpts, "source", lambda _: "")
+    return mock.patch.object(installation, "_exists", lambda _: False)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,29 @@ def moved_modules():
     ],
 )
 def test_a_probe_that_cannot_set_its_case_up_does_not_say_absent(change, names):
-    def install():
+    def play():
         with change():
             return {name: outcome(name).partition(":")[0] for name in names}
 
-    assert isolated(install) == dict.fromkeys(names, "could not probe for the defect")
+    assert isolated(play) == dict.fromkeys(names, "could not probe for the defect")
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_fix_for_a_workers_code_is_probed_when_the_engine_imports_that(is_broken):
+    fix = FIXES["lapsed-lease"]
+
+    def play():
+        for name in [name for name in sys.modules if ".v1.nixl" in name or name == fix.module]:
+            del sys.modules[name]
+        if is_broken:
+            wrapt.register_post_import_hook(lambda m: setattr(m, "_date", nothing), fix.module)
+        states = []
+        installation.install([fix.name], states.append)
+        assert fix.after_import[0] not in sys.modules
+        importlib.import_module(fix.after_import[0])
+        return states
+
+    waiting, probed = isolated(play)
+    assert waiting.is_deferred and not waiting.applied
+    present = UNDONE if is_broken else "the defect was present"
+    assert probed.reason.startswith(present if VLLM < (0, 35) else "the defect is absent")

@@ -16,7 +16,6 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from infersan.catalog import FIXES
-from infersan.fixes import installation
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm import embedding_mask, preemption_cache
 from infersan.fixes.vllm.support import probing
@@ -24,6 +23,7 @@ from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
+from lab.fixes import install
 from lab.isolate import isolated
 from lab.models import adapters
 from lab.scenarios import defects
@@ -47,7 +47,7 @@ if VLLM >= (0, 35):
     ABSENT |= {"state-chunks", "lapsed-lease"}
 if VLLM >= (0, 36):
     ABSENT |= {"partial-hit", "rejected-load", "lone-shard"}
-OF_VLLM = [name for name, fix in FIXES.items() if fix.needs_vllm and name not in ABSENT]
+OF_VLLM = [name for name, fix in FIXES.items() if "torch" not in fix.engines and name not in ABSENT]
 
 
 @pytest.fixture
@@ -321,12 +321,6 @@ def test_only_a_window_that_falls_short_declines_a_load_and_no_recurrent_state_d
 
 
 # The mechanism
-
-
-def install(*names):
-    states = []
-    installation.install(names, states.append)
-    return states
 
 
 def patched_names():

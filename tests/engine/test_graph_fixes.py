@@ -13,15 +13,15 @@ import pytest
 import torch
 from vllm.config import CUDAGraphMode
 
-from infersan.fixes import installation
 from infersan.fixes.patching import Refusal
-from infersan.fixes.vllm import batch_invariance, invariance_policy, phase_dispatch
-from infersan.fixes.vllm.support import v1_dispatch
+from infersan.fixes.vllm import batch_invariance, invariance_policy
+from infersan.fixes.vllm.compat import v1_dispatch
 from infersan.fixes.vllm.support.probing import Blank
 from infersan.instrument.vllm import examination, startup
 from lab import models
 from lab.engines import driver
 from lab.engines.versions import VLLM
+from lab.fixes import install
 from lab.isolate import isolated
 from lab.models import sparse
 
@@ -29,12 +29,6 @@ INVARIANCE, PHASE, SPARSE = "batch-invariance", "phase-dispatch", "sparse-indice
 HAS_V1 = VLLM < (0, 34)
 ON = {"VLLM_BATCH_INVARIANT": "1"}
 needs_v1 = pytest.mark.skipif(not HAS_V1, reason="the V1 runner is gone")
-
-
-def install(*names):
-    states = []
-    installation.install(names, states.append)
-    return states
 
 
 def before_and_after(observe, *names, env=None):
@@ -388,19 +382,6 @@ def test_live_v1_engine_refuses_only_the_prompt_shaped_like_a_verify_step():
 
     (tokens, before), after = isolated(run, env={"VLLM_USE_V2_MODEL_RUNNER": "0"})
     assert before == [True] * 3 and after == (tokens, [False, True, True])
-
-
-@needs_v1
-def test_probe_needs_no_import_of_the_runner():
-    def probe():
-        sys.modules.pop("vllm.v1.worker.gpu_model_runner", None)
-        return (
-            phase_dispatch.present(),
-            install(PHASE)[0].applied,
-            phase_dispatch._runner().__module__,
-        )
-
-    assert isolated(probe) == (True, True, "builtins")
 
 
 def test_v2_has_no_such_defect():

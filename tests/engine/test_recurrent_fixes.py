@@ -11,11 +11,11 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from infersan.fixes import installation
 from infersan.fixes.vllm import fresh_request_prefill
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, Blank
 from lab.engines.versions import VLLM
+from lab.fixes import install
 from lab.isolate import isolated
 from lab.scenarios import gated_layers, recurrent_state
 from lab.trial import trial
@@ -67,12 +67,6 @@ def test_short_prompt_beside_drafts_with_upstreams_fix_undone(runner):
     assert_cured(
         partial(recurrent_state.short_prompt, "hybrid"), FRESH, runner, "short_prompt_as_decode"
     )
-
-
-def install(name):
-    states = []
-    installation.install([name], states.append)
-    return states
 
 
 def before_and_after(name, observe, *args):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from infersan.records import DEFERRED
 from lab.scenarios.stock_defects import DEFECTS
 from lab.trial import trial
 
@@ -26,8 +27,11 @@ def test_the_answer_is_right_and_silent_with_the_fix(defect, alone):
     run = trial(defect.play, "1", {**defect.env, "INFERSAN_FIXES": defect.fix if alone else "auto"})
     tokens, right = run.value
     assert (tokens, run.violations) == (right, [])
-    assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_absent(fix)] == []
+    assert defect.fix not in [f["name"] for f in run.report["fixes"] if not f["applied"]]
+    assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_idle(fix)] == []
 
 
-def is_absent(fix):
-    return fix["name"] == "batch-invariance" or "absent" in fix["reason"]
+def is_idle(fix):
+    """The defect is absent, or is in code that this engine never imported."""
+    reason = fix["reason"]
+    return fix["name"] == "batch-invariance" or "absent" in reason or reason.startswith(DEFERRED)

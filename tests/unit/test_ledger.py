@@ -23,7 +23,7 @@ from infersan.events import (
     StateCall,
     StateCalls,
 )
-from infersan.records import FixState
+from infersan.records import DEFERRED, FixState
 from infersan.settings import Mode, Settings
 from infersan.trace.reader import read
 
@@ -131,9 +131,12 @@ def engine(tmp_path):
     return Engine(tmp_path)
 
 
-@pytest.mark.parametrize(("applied", "advice"), [(False, "id-reuse"), (True, "")])
-def test_a_fix_that_is_already_on_is_not_advised(engine, applied, advice):
-    engine.monitor.fix_state(FixState("id-reuse", applied, "asked for"))
+@pytest.mark.parametrize(
+    ("applied", "reason", "advice"),
+    [(False, "", "id-reuse"), (True, "", ""), (False, DEFERRED, "")],
+)
+def test_a_fix_that_is_already_on_is_not_advised(engine, applied, reason, advice):
+    engine.monitor.fix_state(FixState("id-reuse", applied, reason))
     engine.send(("a", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
     finding = Finding("step.inputs", ["a"], "wrong", "", "", fix="id-reuse")
     engine.back(RankReport(0, [finding]), a=[10])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from infersan.records import Admitted, FixState, Gap, InternalError, Step
+from infersan.records import DEFERRED, Admitted, FixState, Gap, InternalError, Step
 from infersan.trace import NullWriter
 from infersan.trace.reader import TraceError, read
 from tests.unit.traces import INFO, SMALL, record_run, start, step, violation
@@ -17,6 +17,15 @@ from tests.unit.traces import INFO, SMALL, record_run, start, step, violation
 
 def steps(run):
     return [record.step for record in run.records() if isinstance(record, Step)]
+
+
+def test_a_fix_counts_as_deferred_only_while_no_process_has_probed_it(tmp_path):
+    unused, used = (FixState(name, False, f"{DEFERRED} a module") for name in ("unused", "used"))
+    writer, applied = start(tmp_path), FixState("used", True, "")
+    for state in (unused, used, applied):
+        writer.keep(state)
+    (run,) = read(tmp_path)
+    assert run.fixes == [unused, applied]
 
 
 @pytest.mark.parametrize("closed", [False, True])

@@ -9,9 +9,16 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from infersan.catalog import Fix
 from infersan.fixes.afd import stage_probe, stride
 from infersan.fixes.patching import Hook
 
+FIX = Fix(
+    name="stage-padding",
+    defect="afd-plugin's CAMP2p receiver cuts equal shares of a stage whose senders' rows differ",
+    cost="A shorter stage is copied once a layer, and is sent and computed at the longest's size",
+    engines=("vllm", "torch"),
+)
 _ROWS = ("hidden_states", "expert_ids", "expert_scales")
 
 # The current step's stride by stage; empty where senders do not share a receiver.

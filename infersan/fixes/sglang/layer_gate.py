@@ -8,10 +8,18 @@ from typing import Any
 
 import torch
 
+from infersan.catalog import Fix
 from infersan.fixes.gating import sglang_load
 from infersan.fixes.gating.sglang_pools import LayerBuffers
 from infersan.fixes.patching import Hook, with_stand_in
 
+FIX = Fix(
+    name="layer-gate",
+    defect="A pool's accessor hands out a layer's memory without waiting for its load",
+    cost="In a step with a layer-wise load, each fetch of a buffer passes through Python, and a "
+    "graph replay waits for all layers first",
+    engines=("sglang",),
+)
 _open: list["_Gate"] = []  # at most one: a process has one scheduler
 
 

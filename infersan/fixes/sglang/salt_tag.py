@@ -1,8 +1,4 @@
-"""Keeps the cache keys of requests for the base model apart from those for adapters.
-
-SGLang appends an adapter's id to the caller's `extra_key`, so a caller whose key ends with that id
-shares the adapter's part of the radix tree.
-"""
+"""Keeps the cache keys of requests for the base model apart from those for adapters."""
 
 from array import array
 from contextlib import suppress
@@ -11,8 +7,15 @@ from typing import Any
 from sglang.srt.managers.req import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 
+FIX = Fix(
+    name="salt-tag",
+    defect="An extra_key that ends with an adapter's id shares that adapter's cache entries",
+    cost="A suffix on the extra_key of a request that has no adapter",
+    engines=("sglang",),
+)
 _TAG = "|no-adapter"  # an adapter's id is hexadecimal, so it cannot end like this
 
 

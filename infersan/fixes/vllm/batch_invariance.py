@@ -6,11 +6,19 @@ from typing import Any
 
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook, Refusal, with_stand_in
 from infersan.fixes.vllm import invariance_policy
-from infersan.fixes.vllm.support import v1_dispatch
+from infersan.fixes.vllm.compat import v1_dispatch
 from infersan.fixes.vllm.support.probing import Blank
 
+FIX = Fix(
+    name="batch-invariance",
+    defect="Under batch invariance, neighbours still choose micro-batching and the drafter's "
+    "graphs",
+    cost="Under batch invariance, a server that could micro-batch does not start, and a drafter "
+    "with piecewise graphs runs without graphs, which is slower",
+)
 _V2 = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _log = logging.getLogger("vllm.infersan")
 
@@ -63,11 +71,8 @@ def present() -> bool:
 
 
 def why_absent() -> str:
-    return (
-        ""
-        if invariance_policy.is_on()
-        else "the defect is absent while VLLM_BATCH_INVARIANT is off"
-    )
+    is_on = invariance_policy.is_on()
+    return "" if is_on else "the defect is absent while VLLM_BATCH_INVARIANT is off"
 
 
 def hooks() -> list[Hook]:

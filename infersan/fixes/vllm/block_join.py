@@ -4,19 +4,23 @@ NIXL's connector in vLLM 0.30 and 0.31 takes a cache's heads for its tokens. It 
 of each block that it joins, and in a partly filled one it clears heads in place of the tail.
 """
 
-import functools
 from typing import Any
 from unittest import mock
 
 import torch
-from vllm.distributed.kv_transfer.kv_connector import utils
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
-from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import excerpts
+from infersan.catalog import Fix
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import Blank
 
-_WORKER = "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker:NixlBaseConnectorWorker"
-_METHOD = "post_process_device_kv_on_receive"
+FIX = Fix(
+    name="block-join",
+    defect="NIXL shuffles tokens and clears heads as it joins a producer's smaller blocks",
+    cost="As vLLM's own joining: a copy of each loaded block",
+    after_import=("vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker",),
+)
 _Loads = list[tuple[list[int], int]]  # each one's blocks, and how many of the producer's fill them
 
 
@@ -24,29 +28,25 @@ def present() -> bool:
     """Three blocks of two heads and two tokens arrive in two blocks of twice that size."""
     cache = torch.arange(1.0, 17).reshape(2, 2, 4, 1)
     joined = [[[1, 2, 5, 6], [3, 4, 7, 8]], [[9, 10, 0, 0], [11, 12, 0, 0]]]
-    worker = _excerpt()()
-    worker.device_kv_caches, worker._attention_kv_caches = {"layer": cache}, [cache]
+    worker = probing.blank(base_worker.NixlBaseConnectorWorker, transfer_topo=object())
+    vars(worker).update(device_kv_caches={"layer": cache}, _attention_kv_caches=[cache])
     worker.kv_cache_config = Blank(transfer_groups=[Blank(layer_names=["layer"])])
-    worker.transfer_topo, worker.kv_cache_layout = object(), "by head"
-    worker.enable_permute_local_kv = False
-    process = getattr(worker, _METHOD)
-    is_by_group = process.__annotations__["block_ids_list"].startswith("list[tuple[int,")  # 0.32
-    process(2, [(0, [0, 1], 3) if is_by_group else ([0, 1], 3)])
+    worker.kv_cache_layout = "by head"
+    process = worker.post_process_device_kv_on_receive
+    is_by_group = "list[tuple[int," in str(process.__annotations__["block_ids_list"])  # 0.32
+    with mock.patch.multiple(
+        base_worker,
+        create=True,
+        async_tensor_h2d=lambda values, *_, **__: torch.tensor(values),  # pinning needs CUDA
+        KVCacheLayout={"by head": Blank(is_block_contiguous=True)},
+        logger=mock.Mock(),
+    ):
+        process(2, [(0, [0, 1], 3) if is_by_group else ([0, 1], 3)])
     return bool(cache[..., 0].tolist() != joined)
 
 
 def hooks() -> list[Hook]:
-    return with_stand_in(_excerpt(), Hook(_WORKER, _METHOD, before=_join))
-
-
-@functools.cache
-def _excerpt() -> Any:
-    scope = vars(utils) | {
-        "logger": mock.Mock(),
-        "async_tensor_h2d": lambda values, *_, **__: torch.tensor(values),
-        "KVCacheLayout": {"by head": Blank(is_block_contiguous=True)},
-    }
-    return excerpts.excerpt(_WORKER, [_METHOD], scope)
+    return [Hook(base_worker.NixlBaseConnectorWorker, "post_process_device_kv_on_receive", _join)]
 
 
 def _join(worker: Any, ratio: int, loads: _Loads, *_: Any, **__: Any) -> None:

@@ -8,23 +8,29 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 
+FIX = Fix(
+    name="draft-padding",
+    defect="A one-token prompt is padded with draft placeholders, which stay in its recurrent "
+    "state",
+    cost="One comparison at each admission; a step that admits a one-token prompt pads no later "
+    "row",
+)
 _SAVED = "_infersan_sampled_tokens_per_step"
 
 
 def present() -> bool:
     with probing.scheduler() as scheduler:
         scheduler.num_spec_tokens, scheduler.has_mamba_layers = 3, True
-        running = probing.request("running", [1, 2])
-        scheduler.add_request(running)
+        running = probing.add(scheduler, "running", [1, 2])
         scheduler.schedule()
         running.append_output_token_ids(3)
-        scheduler.add_request(probing.request("fresh", [4]))
+        probing.add(scheduler, "fresh", [4])
         scheduled = scheduler.schedule().num_scheduled_tokens
-        if scheduled["running"] != 1:
-            raise RuntimeError("the probe had no decode for a neighbour")
+        probing.require(scheduled["running"] == 1, "had no decode for a neighbour")
         return bool(scheduled["fresh"] > 1)
 
 

@@ -11,9 +11,16 @@ import torch
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
+
+FIX = Fix(
+    name="embedding-mask",
+    defect="The mask that picks token or embedding for each position is not in the block hash",
+    cost="One more hash key for each block of a prompt that mixes tokens and embeddings",
+)
 
 
 def present() -> bool:

@@ -4,18 +4,29 @@ Decode kernels read the recurrent slot as they find it, which is as its last hol
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import linear_attn, mamba_attn, utils
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
-from infersan.fixes.vllm.support import fresh_batches, v1_dispatch
+from infersan.fixes.vllm.compat import fresh_rows, v1_dispatch
+from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import Blank
 
+FIX = Fix(
+    name="fresh-request-prefill",
+    defect="A request with no computed tokens runs as a decode, from its slot's last recurrent "
+    "state",
+    cost="A few operations on host arrays a step; a step with a new request on a recurrent model "
+    "takes no decode-only graph",
+)
 # Attention's builders share this function, so it is hooked where each recurrent one imported it.
 _SPLIT = "split_decodes_and_prefills"
 _GDN = "vllm.v1.attention.backends.gdn_attn"  # importing it initialises CUDA on 0.35
@@ -24,14 +35,11 @@ _FAMILIES = {
     linear_attn.__name__: "LinearAttentionMetadataBuilder",
     _GDN: "GDNAttentionMetadataBuilder",
 }
+_V2 = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _DRAFTS = 3
 
 # Mamba's builder edits `is_prefilling` before it splits the batch; this is the runner's.
 _mamba_prefilling: Any = None
-
-
-class _Classified(Exception):
-    """Stops a builder that has counted its decodes, before it touches the device."""
 
 
 def present() -> bool:
@@ -56,9 +64,7 @@ def misclassifying() -> list[str]:
 
 def decodes(cls: Any, drafts: int, computed: int = 0) -> int:
     """How many decodes a builder sees in one decode followed by a prefill that is as short."""
-    # The constructor would need a model and a device.
-    builder: Any = object.__new__(type("Probe", (cls,), {"__getattr__": Blank.__getattr__}))
-    builder.vllm_config = Blank(cache_config=Blank(mamba_cache_mode="none"))
+    builder = probing.blank(cls, vllm_config=Blank(cache_config=Blank(mamba_cache_mode="none")))
     builder.reorder_batch_threshold, builder.use_spec_decode = 1 + drafts, drafts > 0
     module, length = sys.modules[cls.__module__], max(drafts, 1)
     tensor = partial(torch.tensor, dtype=torch.int32, device="cpu")
@@ -80,13 +86,11 @@ def decodes(cls: Any, drafts: int, computed: int = 0) -> int:
     split = getattr(module, _SPLIT)
 
     def stop(*args: Any, **kwargs: Any) -> None:
-        raise _Classified(split(*args, **kwargs)[0])
+        raise probing.Answered(split(*args, **kwargs)[0])
 
     with mock.patch.object(module, _SPLIT, stop):
-        try:
-            return int(builder.build(0, batch, **(told if drafts else {})).num_decodes)
-        except _Classified as classified:
-            return int(classified.args[0])
+        build = partial(builder.build, 0, batch, **(told if drafts else {}))
+        return int(probing.answer_of(lambda: build().num_decodes))
 
 
 def hooks() -> list[Hook]:
@@ -100,7 +104,8 @@ def hooks() -> list[Hook]:
             Hook(f"{module}:{builder}", "__init__", before=partial(_reach_subclasses, module))
             for module, builder in _FAMILIES.items()
         ),
-        *fresh_batches.hooks(),
+        Hook(_V2, "gather_batch_req_state", after=_order_and_dispatch_v2),
+        *fresh_rows.hooks(),
     ]
 
 
@@ -128,12 +133,42 @@ def _split(counts: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
 
 
 def _cut_at_fresh_row(batch: Any, rows: int, prefilling: Any) -> tuple[int, ...] | None:
-    """The rows and tokens of decodes and prefills, if a fresh row was among the first `rows`."""
+    lengths = batch.seq_lens_cpu_upper_bound
+    return cut(batch, rows, prefilling, lambda row, tokens: 0 < int(lengths[row]) <= tokens)
+
+
+def cut(
+    batch: Any, rows: int, prefilling: Any, is_prefill: Callable[[int, int], bool]
+) -> tuple[int, ...] | None:
+    """The rows and tokens of decodes and prefills, if a prefill was among the first `rows`."""
     # Capture and dummy rows have no context either, but are not prefilling.
     if prefilling is None or v1_dispatch.is_dummy():
         return None
     for row in prefilling.numpy()[:rows].nonzero()[0].tolist():
         start, end = batch.query_start_loc_cpu[row : row + 2].tolist()
-        if 0 < int(batch.seq_lens_cpu_upper_bound[row]) <= end - start:
+        if is_prefill(row, end - start):
             return row, batch.num_reqs - row, start, batch.num_actual_tokens - start
     return None
+
+
+def _order_and_dispatch_v2(result: Any, runner: Any, output: Any, *_: Any, **__: Any) -> Any:
+    v1_dispatch.forget()
+    batch, uniform_length = result
+    if batch is None or not batch.has_prefill or not runner.kv_cache_config.has_mamba_layers:
+        return None
+    fresh = batch.is_prefilling_np & (batch.num_computed_prefill_tokens_np == 0)
+    # The last token of a prompt runs as a decode once there is state to start from.
+    extend = batch.is_prefilling_np & (batch.num_scheduled_tokens > 1)
+    ranks = np.where(fresh, 2, extend)
+    if drafts := output.scheduled_spec_decode_tokens:
+        # vLLM counts on rows with drafts leading the batch.
+        ranks[[bool(drafts.get(request)) for request in batch.req_ids]] = 0
+    if (np.diff(ranks) < 0).any():
+        order = np.argsort(ranks, kind="stable")
+        rows = {
+            name: values[order]
+            for name, values in batch._asdict().items()
+            if isinstance(values, np.ndarray)
+        }
+        batch = batch._replace(req_ids=[batch.req_ids[row] for row in order], **rows)
+    return batch, None if fresh.any() else uniform_length

@@ -8,8 +8,15 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
+
+FIX = Fix(
+    name="id-reuse",
+    defect="A step in flight gives its token to a new request that has a finished request's id",
+    cost="One lookup in each step in flight, at each arrival",
+)
 
 
 def present() -> bool:

@@ -4,18 +4,24 @@ NIXL's producer frees its blocks when the lease runs out, and through vLLM 0.34 
 decode server then reads whatever they hold. Once a request has arrived, heartbeats renew the lease.
 """
 
-import functools
 import time
 from typing import Any
 from unittest import mock
 
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl import pull_scheduler
 from vllm.v1.request import RequestStatus
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
-from infersan.fixes.vllm.support import excerpts
+from infersan.fixes.vllm.support import probing
 
-_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
-_SCHEDULER = f"{_NIXL}.pull_scheduler:NixlPullConnectorScheduler"
+FIX = Fix(
+    name="lapsed-lease",
+    defect="A decode server reads blocks that NIXL's producer freed when its lease ran out",
+    cost="A fallback: a prompt that arrives after two thirds of its lease is computed, not loaded",
+    after_import=("vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler",),
+)
+_SCHEDULER = pull_scheduler.NixlPullConnectorScheduler
 _ARRIVE_BY, _IS_LATE = "infersan_arrive_by", "_infersan_is_late"
 # A heartbeat is due every sixth of a lease, and the first may only start the handshake.
 _SHARE_OF_LEASE = 2 / 3
@@ -26,15 +32,15 @@ def present() -> bool:
     producer = mock.MagicMock(_kv_lease_duration=30, _reqs_need_send={})
     request = mock.Mock(status=RequestStatus.FINISHED_LENGTH_CAPPED)
     request.kv_transfer_params = {"do_remote_decode": True}
-    is_held, offer = _excerpt().request_finished(producer, request, ([1],))
-    if not is_held:
-        raise RuntimeError("the probe's producer offered no blocks")
+    with mock.patch.object(pull_scheduler, "logger"):
+        is_held, offer = _SCHEDULER.request_finished(producer, request, ([1],))
+    probing.require(is_held, "was offered no blocks")
     return offer.get("remote_blocks_expiry_time") is None and _ARRIVE_BY not in offer
 
 
 def hooks() -> list[Hook]:
     return [
-        *(Hook(owner, "request_finished", after=_date) for owner in (_SCHEDULER, _excerpt())),
+        Hook(_SCHEDULER, "request_finished", after=_date),
         Hook(_SCHEDULER, "on_new_request", before=_note_arrival),
         Hook(_SCHEDULER, "get_num_new_matched_tokens", after=_decline),
     ]
@@ -55,9 +61,3 @@ def _note_arrival(_consumer: Any, request: Any) -> None:
 def _decline(_offer: Any, _consumer: Any, request: Any, *_: Any, **__: Any) -> Any:
     """As after a local hit of the whole prompt, the producer is still told to free its blocks."""
     return (0, False) if getattr(request, _IS_LATE, False) else None
-
-
-@functools.cache
-def _excerpt() -> Any:
-    scope = {"logger": mock.Mock(), "time": time, "kv_lease_extension": mock.Mock()}
-    return excerpts.excerpt(_SCHEDULER, ["request_finished"], scope)

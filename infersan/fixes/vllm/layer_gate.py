@@ -16,12 +16,19 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
+from infersan.catalog import Fix
 from infersan.fixes.gating import access_hooks, vllm_layers, vllm_loaders
 from infersan.fixes.gating.gate import LayerGate
 from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
 from infersan.fixes.vllm.support.probing import Blank
-from infersan.fixes.vllm.support.v1_dispatch import RUNNER
 
+FIX = Fix(
+    name="layer-gate",
+    defect="Sparse indexers, recurrent layers and full graphs do not wait for a layer-wise load",
+    cost="In a step with such a load, the model waits one attention layer ahead; a full graph "
+    "waits for all layers",
+)
 _RUNNERS = RUNNER, "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
 _gated: "weakref.WeakKeyDictionary[Any, _GatedConnector]" = weakref.WeakKeyDictionary()
 

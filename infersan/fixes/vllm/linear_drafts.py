@@ -4,21 +4,29 @@ The V2 runner does not give its builder the counts of accepted tokens, without w
 stays in the state. Given them, the builder takes any short chunk of a prompt for drafts.
 """
 
-import functools
-import re
 from typing import Any
 
 import torch
 from vllm.v1.attention.backends import linear_attn
 from vllm.v1.attention.backends.linear_attn import BailingLinearAttentionMetadataBuilder as Builder
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm import fresh_request_prefill
-from infersan.fixes.vllm.support import excerpts, v1_dispatch
+from infersan.fixes.vllm.compat import v1_dispatch
 from infersan.fixes.vllm.support.probing import Blank
 
-_EXTRAS = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridAttnMetadata"
-_ASK = "get_extra_attn_kwargs"
+FIX = Fix(
+    name="linear-drafts",
+    defect="Under speculation, Bailing's linear attention keeps rejected drafts or drops short "
+    "chunks",
+    cost="On such a model, a few operations on host arrays a step",
+    after_import=(
+        "vllm.v1.worker.gpu_model_runner",
+        "vllm.v1.worker.gpu.model_states.mamba_hybrid",
+    ),
+)
 _COUNTS, _DRAFTS = "num_accepted_tokens", "num_decode_draft_tokens_cpu"
 
 _drafts: Any = None  # of each row of the batch that is being built; -1 for a prefill
@@ -29,9 +37,8 @@ def present() -> bool:
 
 
 def hooks() -> list[Hook]:
-    owners = [_EXTRAS] if excerpts.imported(_EXTRAS) else [_EXTRAS, _excerpt()]
     return [
-        *(Hook(owner, _ASK, after=_give_counts) for owner in owners),
+        Hook(MambaHybridAttnMetadata, "get_extra_attn_kwargs", after=_give_counts),
         Hook(Builder, "build", before=_note_drafts, after=_forget_drafts),
         Hook(linear_attn, "split_decodes_and_prefills", after=_cut_at_chunk),
         v1_dispatch.no_decode_graph(_has_chunk),
@@ -55,13 +62,11 @@ def _forget_drafts(*_: Any, **__: Any) -> None:
 
 
 def _cut_at_chunk(counts: Any, batch: Any, *_: Any, **__: Any) -> tuple[int, ...] | None:
-    if _drafts is None or batch.is_prefilling is None or v1_dispatch.is_dummy():
+    if _drafts is None:
         return None
-    for row in batch.is_prefilling.numpy()[: counts[0]].nonzero()[0].tolist():
-        start, end = batch.query_start_loc_cpu[row : row + 2].tolist()
-        if end - start > 1 + max(0, int(_drafts[row])):
-            return row, batch.num_reqs - row, start, batch.num_actual_tokens - start
-    return None
+    return fresh_request_prefill.cut(
+        batch, counts[0], batch.is_prefilling, lambda row, n: n > 1 + max(0, int(_drafts[row]))
+    )
 
 
 def _has_chunk(runner: Any, scheduled: Any) -> bool:
@@ -74,14 +79,6 @@ def _has_chunk(runner: Any, scheduled: Any) -> bool:
 
 
 def _withholds_counts() -> bool:
-    ask = getattr(excerpts.imported(_EXTRAS) or _excerpt(), _ASK)
+    ask = MambaHybridAttnMetadata.get_extra_attn_kwargs
     extras = Blank(**dict.fromkeys((_COUNTS, _DRAFTS), torch.ones(1, device="cpu")))
     return _COUNTS not in ask(extras, object.__new__(Builder), 1)
-
-
-@functools.cache
-def _excerpt() -> Any:
-    """Importing the other builders that it names can initialise CUDA."""
-    names = set(re.findall(r"\w+Builder\b", excerpts.source(_EXTRAS)))
-    scope = {name: getattr(linear_attn, name, type(name, (), {})) for name in names}
-    return excerpts.excerpt(_EXTRAS, [_ASK], scope)

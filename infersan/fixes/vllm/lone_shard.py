@@ -4,20 +4,24 @@ The model tells a shard from the whole batch by its number of rows. With one tok
 every rank but the first goes on with its padding.
 """
 
-import functools
-from itertools import islice
 from typing import Any
 from unittest import mock
 
 import torch
 from vllm import distributed
+from vllm.model_executor.models import deepseek_v2
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import excerpts
 from infersan.fixes.vllm.support.probing import Blank
 
-_MODEL = "vllm.model_executor.models.deepseek_v2:DeepseekV2Model"
-_ALL_GATHER = "tensor_model_parallel_all_gather"
+FIX = Fix(
+    name="lone-shard",
+    defect="Uncompiled DeepSeek takes a rank's shard of a one-token step for the whole batch",
+    cost="On such a model with data, tensor and expert parallelism, a Python call for each layer, "
+    "and an all-gather with it in a step of one token",
+    after_import=("vllm.model_executor.models.deepseek_v2",),
+)
 
 
 class _ShardingLayer(torch.nn.Module):  # type: ignore[misc]
@@ -29,34 +33,34 @@ class _ShardingLayer(torch.nn.Module):  # type: ignore[misc]
         return torch.zeros(1, 1), torch.zeros(1, 1)
 
 
+class _Model(Blank):
+    """Stands in for the model's constructor, which needs process groups and a checkpoint."""
+
+    def __init__(self) -> None:
+        self.vllm_config, self.config = Blank(compilation_config=Blank()), Blank()
+        self.layers, self.start_layer, self.end_layer = [_ShardingLayer()], 0, 1
+        self.hidden_size, self.aux_hidden_state_layers = 1, ()
+        self.norm = lambda hidden, residual: (hidden + residual, None)
+
+
 def present() -> bool:
     """Whether the model's forward pass ends with that padding, and not the first rank's token."""
-    with mock.patch.object(distributed, _ALL_GATHER, _with_first_rank):
-        hidden = _excerpt()().forward(None, torch.zeros(1), None, torch.ones(1, 1))
-    return bool(hidden.tolist() != [[3]])
+    stage = Blank(is_first_rank=True, is_last_rank=True)
+    gather: dict[str, Any] = {"tensor_model_parallel_all_gather": _with_first_rank}
+    with (
+        mock.patch.multiple(distributed, **gather),
+        mock.patch.multiple(deepseek_v2, get_pp_group=lambda: stage, **gather),
+    ):
+        inputs = None, torch.zeros(1), None, torch.ones(1, 1)
+        return bool(deepseek_v2.DeepseekV2Model.forward(_Model(), *inputs).tolist() != [[3]])
 
 
 def hooks() -> list[Hook]:
-    return with_stand_in(_excerpt(), Hook(_MODEL, "__init__", after=_attach))
+    return with_stand_in(_Model, Hook(deepseek_v2.DeepseekV2Model, "__init__", after=_attach))
 
 
 def _with_first_rank(shard: torch.Tensor, _dimension: int) -> torch.Tensor:
     return torch.cat([torch.tensor([[1.0, 2.0]]), shard])  # its hidden state and its residual
-
-
-@functools.cache
-def _excerpt() -> Any:
-    def initialise(model: Any) -> None:
-        model.vllm_config, model.config = Blank(compilation_config=Blank()), Blank()
-        model.layers, model.start_layer, model.end_layer = [_ShardingLayer()], 0, 1
-        model.hidden_size, model.aux_hidden_state_layers = 1, ()
-        model.norm = lambda hidden, residual: (hidden + residual, None)
-
-    stage = Blank(is_first_rank=True, is_last_rank=True)
-    scope = {"torch": torch, "islice": islice, "get_pp_group": lambda: stage}
-    cls = excerpts.excerpt(_MODEL, ["forward"], scope | {_ALL_GATHER: _with_first_rank})
-    cls.__init__ = initialise
-    return cls
 
 
 def _attach(_result: None, model: Any, *_: Any, **__: Any) -> None:

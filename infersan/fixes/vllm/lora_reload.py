@@ -1,7 +1,4 @@
-"""Adds the version of an adapter's weights to the block hash.
-
-vLLM hashes only the adapter's name, and from 0.31 its path.
-"""
+"""Adds the version of an adapter's weights to the block hash."""
 
 import tempfile
 from pathlib import Path
@@ -13,11 +10,18 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import adapter_keys, probing
 from infersan.fixes.vllm.support.adapter_keys import AdapterKeys
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="lora-reload",
+    defect="An adapter reloaded under the same name hits KV computed with its old weights",
+    cost="The engine core reads an adapter's files once a load and hashes each LoRA prompt twice; "
+    "changed weights start with a cold prefix cache",
+)
 _KEYS = "_infersan_adapter_keys"
 
 

@@ -10,10 +10,17 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="parked-loads",
+    defect="Loaded requests hold the pool behind one that does not fit, or with no room for drafts",
+    cost="With a connector, one pass over the deferred requests a step; under speculation, loads "
+    "leave one step's blocks free",
+)
 _ARRIVED = "_infersan_arrived"
 _RUNNABLE = RequestStatus.WAITING, RequestStatus.PREEMPTED
 
@@ -39,9 +46,8 @@ def _hangs(names: list[str], blocks: int, drafts: int = 0) -> bool:
         scheduler.connector = _Loader()
         scheduler.num_spec_tokens = scheduler.num_lookahead_tokens = drafts
         for number, name in enumerate(names):
-            scheduler.add_request(probing.request(name, [number] * 2 * BLOCK, priority=number))
-        if scheduler.schedule().num_scheduled_tokens:
-            raise RuntimeError("the probe's requests ran before any load had arrived")
+            probing.add(scheduler, name, [number] * 2 * BLOCK, priority=number)
+        probing.require(not scheduler.schedule().num_scheduled_tokens, "ran ahead of its loads")
         scheduler.finished_recving_kv_req_ids.update({*names} - {"head"})
         return not scheduler.schedule().num_scheduled_tokens
 

@@ -8,24 +8,29 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="partial-hit",
+    defect="A hit that ends inside a block copies the block before the same step has filled it",
+    cost="One pass over the running requests at such a hit; the request may wait one step",
+)
 _UNIT = BLOCK // 4
 
 
 def present() -> bool:
     text = range(2 * BLOCK + _UNIT + 1)
     with probing.scheduler(layers=("FullAttention", "Mamba"), unit=_UNIT) as scheduler:
-        scheduler.add_request(probing.request("first", text[: 2 * _UNIT + 1], _UNIT))
+        probing.add(scheduler, "first", text[: 2 * _UNIT + 1])
         probing.complete(scheduler, scheduler.schedule())
         probing.complete(scheduler, scheduler.schedule(), 1)
         for name in ("neighbour", "victim"):
-            scheduler.add_request(probing.request(name, text, _UNIT))
+            probing.add(scheduler, name, text)
         copies = scheduler.schedule().kv_cache_block_copies or ()
-        if not copies:
-            raise RuntimeError("the probe got no hit that ends inside a block")
+        probing.require(copies, "got no hit that ends inside a block")
         filled = {copy.dst_block_id for copy in copies}
         return any(copy.src_block_id in filled for copy in copies)
 

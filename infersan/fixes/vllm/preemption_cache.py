@@ -8,23 +8,28 @@ from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
+
+FIX = Fix(
+    name="preemption-cache",
+    defect="Priority preemption leaves blocks that no step wrote in the prefix cache",
+    cost="One pass over the request's blocks at each preemption",
+)
 
 
 def present() -> bool:
     # In the third step "low" takes the last two blocks, then "high" preempts it and reuses one.
     with probing.scheduler(blocks=9, chunk=2 * BLOCK) as scheduler:
-        low = probing.request("low", [1] * 7 * BLOCK, priority=1)
-        scheduler.add_request(low)
+        low = probing.add(scheduler, "low", [1] * 7 * BLOCK, priority=1)
         # 0.35 does not chunk a request that is alone.
-        scheduler.add_request(probing.request("other", [2] * BLOCK, priority=0))
+        probing.add(scheduler, "other", [2] * BLOCK, priority=0)
         outputs = [scheduler.schedule()]
-        scheduler.add_request(probing.request("high", [3] * 3 * BLOCK, priority=0))
+        probing.add(scheduler, "high", [3] * 3 * BLOCK, priority=0)
         outputs += [scheduler.schedule(), scheduler.schedule()]
-        if not low.num_preemptions:
-            raise RuntimeError("the probe caused no preemption")
+        probing.require(low.num_preemptions, "caused no preemption")
         dispatched: int = sum(output.num_scheduled_tokens.get("low", 0) for output in outputs)
         return probing.cached_tokens(scheduler, low) > dispatched
 

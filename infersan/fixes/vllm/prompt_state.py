@@ -11,21 +11,25 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.request import RequestStatus
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="prompt-state",
+    defect="A recurrent state stays cached as that of a whole prompt after a decode has changed it",
+    cost="A few comparisons whenever a partial block is cached",
+)
 _UNIT = BLOCK // 4
 _RECURRENT = "_infersan_recurrent_groups"
 
 
 def present() -> bool:
     with probing.scheduler(layers=("FullAttention", "Mamba"), unit=_UNIT, runs_ahead=True) as own:
-        request = probing.request("whole", range(2 * _UNIT), _UNIT, answer=8)
-        own.add_request(request)
+        request = probing.add(own, "whole", range(2 * _UNIT), answer=8)
         while request.num_computed_tokens <= request.num_prompt_tokens:
-            if not own.schedule().num_scheduled_tokens:
-                raise RuntimeError("the probe's decode was not scheduled ahead")
+            probing.require(own.schedule().num_scheduled_tokens, "got no decode scheduled ahead")
         running = own.kv_cache_manager.get_blocks("whole").blocks[1][-1]
         return running.block_hash is not None
 

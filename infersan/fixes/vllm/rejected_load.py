@@ -11,10 +11,16 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="rejected-load",
+    defect="After a synchronous load fails, only the scheduler's count goes back to recompute it",
+    cost="Such a request is preempted, and loads nothing more",
+)
 _REJECTED = "_infersan_load_was_rejected"
 
 
@@ -22,15 +28,13 @@ def present() -> bool:
     """By the placeholder that is left with no step in flight. A cache hit stands for the load."""
     with probing.scheduler(runs_ahead=True) as scheduler:
         for name in "earlier", "loaded":
-            request = probing.request(name, [1] * (2 * BLOCK + 1))
-            scheduler.add_request(request)
+            request = probing.add(scheduler, name, [1] * (2 * BLOCK + 1))
             step = scheduler.schedule()
             row = step.scheduled_new_reqs[0]
             lost = {row.block_ids[0][1]} if row.num_computed_tokens else set()
             report = KVConnectorOutput(invalid_block_ids=lost)
             probing.complete(scheduler, step, 5, kv_connector_output=report)
-        if not lost:
-            raise RuntimeError("the probe got no cache hit to stand for a load")
+        probing.require(lost, "got no cache hit to stand for a load")
         return not request.is_finished() and bool(request.num_output_placeholders)
 
 

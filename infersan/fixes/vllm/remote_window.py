@@ -10,18 +10,23 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, WINDOW
 
+FIX = Fix(
+    name="remote-window",
+    defect="After a whole prompt is loaded, its last token reads a block that the window has freed",
+    cost="A fallback: a prompt of such a length, one in every block size, is computed, not loaded",
+)
 _SHORT = "_infersan_window_falls_short"
 
 
 def present() -> bool:
     with probing.scheduler(layers=("SlidingWindow",)) as scheduler:
         scheduler.connector = probing.Connector()
-        request = probing.request("loaded", [1] * (BLOCK + WINDOW - 1))
-        scheduler.add_request(request)
+        probing.add(scheduler, "loaded", [1] * (BLOCK + WINDOW - 1))
         if not (step := scheduler.schedule()).num_scheduled_tokens:
             scheduler.finished_recving_kv_req_ids.add("loaded")
             step = scheduler.schedule()

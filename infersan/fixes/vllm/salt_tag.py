@@ -1,32 +1,36 @@
-"""Marks the cache salt as such in the block hash.
-
-vLLM 0.30 puts an adapter's name and a salt into one tuple as bare strings, so a request salted
-with an adapter's name hashes its first block like a request for that adapter.
-"""
+"""Marks the cache salt as such in the block hash."""
 
 from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core import kv_cache_utils
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
+
+FIX = Fix(
+    name="salt-tag",
+    defect="A cache salt hashes like an adapter of that name, so each hits the other's first block",
+    cost="One more hash key for the first block of a salted prompt",
+)
 
 
 def present() -> bool:
     tokens = [1] * (BLOCK + 1)
     with probing.scheduler() as scheduler:
         adapter = LoRARequest("name", 1, "path")
-        scheduler.add_request(probing.request("adapted", tokens, lora_request=adapter))
+        probing.add(scheduler, "adapted", tokens, lora_request=adapter)
         scheduler.schedule()
         salted = probing.request("salted", tokens, cache_salt="name")
         if probing.cached_tokens(scheduler, salted):
             return True
-        scheduler.add_request(probing.request("twin", tokens, cache_salt="name"))
+        probing.add(scheduler, "same", tokens, cache_salt="name")
         scheduler.schedule()
-        if not probing.cached_tokens(scheduler, salted):
-            raise RuntimeError("the probe got no hit even with the same salt")
+        probing.require(
+            probing.cached_tokens(scheduler, salted), "got no hit even with the same salt"
+        )
         return False
 
 

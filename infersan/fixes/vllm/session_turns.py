@@ -4,22 +4,23 @@ A session keeps all of an answer but its last token. That token, and the drafts 
 after it, can live on in three places. Each has its own probe, and is mended only if that shows it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, STOP
 
+FIX = Fix(
+    name="session-turns",
+    defect="A streaming session's hashes, counts or recurrent state keep a token that it dropped",
+    cost="On a recurrent model, a turn after one that ran ahead or had drafts is computed again "
+    "from the last cached state",
+)
 _STOPPED, _CONTINUED = "_handle_stopped_request", "_update_request_as_session"
 _RAN_AHEAD = "_infersan_state_ran_ahead"
-
-
-class _Part(NamedTuple):
-    present: Callable[[], bool]
-    hooks: list[Hook]
 
 
 class _Turn(NamedTuple):
@@ -29,40 +30,30 @@ class _Turn(NamedTuple):
 
 
 def present() -> bool:
-    return any(part.present() for part in _parts())
+    return bool(_needed())
 
 
 def hooks() -> list[Hook]:
-    return [hook for part in _parts() if part.present() for hook in part.hooks]
+    return _needed()
 
 
-def _parts() -> list[_Part]:
-    return [
-        _Part(_keeps_hash, [Hook(Scheduler, _CONTINUED, before=_drop_hashes)]),
-        _Part(
-            lambda: _keeps_step_in_flight() or _keeps_drafts(),
-            [
-                Hook(Scheduler, _STOPPED, before=_roll_back),
-                Hook(Scheduler, "_preempt_request", after=_drop_output_in_flight),
-            ],
-        ),
-        _Part(
-            _keeps_state,
-            [
-                Hook(Scheduler, _STOPPED, before=_note_state),
-                Hook(Scheduler, _CONTINUED, after=_recompute),
-            ],
-        ),
-    ]
+def _needed() -> list[Hook]:
+    needed = [Hook(Scheduler, _CONTINUED, before=_drop_hashes)] if _keeps_hash() else []
+    if _keeps_step_in_flight() or _keeps_drafts():
+        needed.append(Hook(Scheduler, _STOPPED, before=_roll_back))
+        needed.append(Hook(Scheduler, "_preempt_request", after=_drop_output_in_flight))
+    if _keeps_state():
+        needed.append(Hook(Scheduler, _STOPPED, before=_note_state))
+        needed.append(Hook(Scheduler, _CONTINUED, after=_recompute))
+    return needed
 
 
 def _second_turn(scheduler: Any, steps: int) -> _Turn:
     """The first answer is a stop token, which ends a block. `steps` were in flight by then."""
-    session = probing.request("session", [1] * (BLOCK - 1), answer=8, resumable=True)
-    scheduler.add_request(session)
+    session = probing.add(scheduler, "session", [1] * (BLOCK - 1), answer=8, resumable=True)
     first, *later = [scheduler.schedule() for _ in range(steps)]
     probing.complete(scheduler, first, STOP)
-    scheduler.add_request(probing.request("session", [2, 3], answer=8, resumable=True))
+    probing.add(scheduler, "session", [2, 3], answer=8, resumable=True)
     late = [token for step in later for token in probing.complete(scheduler, step, 4)]
     return _Turn(session, any(step.num_scheduled_tokens for step in later), late)
 
@@ -70,8 +61,8 @@ def _second_turn(scheduler: Any, steps: int) -> _Turn:
 def _keeps_hash() -> bool:
     with probing.scheduler() as scheduler:
         session = _second_turn(scheduler, steps=1).session
-        twin = probing.request("twin", session.all_token_ids)
-        return bool(session.block_hashes != twin.block_hashes)
+        same = probing.request("same", session.all_token_ids)
+        return bool(session.block_hashes != same.block_hashes)
 
 
 def _keeps_step_in_flight() -> bool:
@@ -84,12 +75,11 @@ def _keeps_drafts() -> bool:
     """The stop token is the first of two accepted drafts."""
     with probing.scheduler() as scheduler:
         scheduler.num_spec_tokens = 2
-        session = probing.request("session", [1], answer=8, resumable=True)
-        scheduler.add_request(session)
+        session = probing.add(scheduler, "session", [1], answer=8, resumable=True)
         probing.complete(scheduler, scheduler.schedule(), 2)
         session.spec_token_ids = [STOP, 3]
         probing.complete(scheduler, scheduler.schedule(), STOP, 3, 4)
-        scheduler.add_request(probing.request("session", [5], answer=8, resumable=True))
+        probing.add(scheduler, "session", [5], answer=8, resumable=True)
         return STOP in session.all_token_ids
 
 

@@ -14,16 +14,24 @@ from unittest import mock
 
 import torch
 from vllm.forward_context import get_forward_context, override_forward_context
+from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.utils.torch_utils import _resolve_layer_name
+from vllm.v1.attention.backends.mla import sparse_utils
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import excerpts
 from infersan.fixes.vllm.support.probing import Blank
 
-# Importing either can initialise CUDA.
-_INDEXER = "vllm.model_executor.layers.sparse_attn_indexer"
+FIX = Fix(
+    name="sparse-indices",
+    defect="Nothing stops a sparse top-k index past its token's position from reading rejected KV",
+    cost="On a model with a sparse indexer, two small launches for each indexer layer and one a "
+    "step; three more for each chunk of a prefill",
+    after_import=("vllm.model_executor.layers.sparse_attn_indexer",),
+)
 _BUILDER = "vllm.v1.attention.backends.mla.indexer:DeepseekV32IndexerMetadataBuilder"
 _OPERATOR = "sparse_attn_indexer"
+_PARAMETERS = list(inspect.signature(sparse_attn_indexer.sparse_attn_indexer).parameters)
 
 _libraries: list[Any] = []  # a registration ends with its library
 _tensor = functools.partial(torch.tensor, dtype=torch.int32, device="cpu")
@@ -44,8 +52,6 @@ class _Indexer:
 def present() -> bool:
     """Whether a rejected token's index reaches the kernel that turns indices into slots, and that
     kernel is told nothing by which to know it."""
-    from vllm.v1.attention.backends.mla import sparse_utils
-
     convert = sparse_utils.triton_convert_req_index_to_global_index
     if re.search(r"seq_len|position|causal|bound", " ".join(inspect.signature(convert).parameters)):
         return False
@@ -57,7 +63,7 @@ def present() -> bool:
     )
     call = {"k_cache_prefix": "layer", "topk_indices_buffer": indices, "topk_tokens": 128}
     with override_forward_context(Blank(attn_metadata={"layer": metadata})):
-        _Indexer.sparse_attn_indexer(*(call.get(name, 0) for name in _parameters()))
+        _Indexer.sparse_attn_indexer(*(call.get(name, 0) for name in _PARAMETERS))
     with mock.patch.object(sparse_utils, "_CONVERT_REQ_INDEX_TO_GLOBAL_INDEX_KERNEL") as kernel:
         convert(_tensor([0] * 3), _tensor([[1]]), indices, NUM_TOPK_TOKENS=128)
     seen = kernel.call_args.args[2][:, :3].tolist()
@@ -67,7 +73,7 @@ def present() -> bool:
 def hooks() -> list[Hook]:
     return with_stand_in(
         _Indexer,
-        Hook(_INDEXER, _OPERATOR, after=_mask, then=_reach_callers),
+        Hook(sparse_attn_indexer, _OPERATOR, after=_mask, then=_reach_callers),
         Hook(_BUILDER, "_prepare_decode_tensors", after=_clamp),
     )
 
@@ -93,16 +99,8 @@ def _clamp(tensors: Any, *_: Any, **__: Any) -> None:
     tensors[0].clamp_(min=0)
 
 
-@functools.cache
-def _parameters() -> list[str]:
-    listed = excerpts.source(_INDEXER).partition(f"\ndef {_OPERATOR}(")[2].partition("\n)")[0]
-    if not (names := re.findall(r"^    (\w+):", listed, re.MULTILINE)):
-        raise LookupError(f"this release has no {_OPERATOR} in {_INDEXER}")
-    return names
-
-
 def _mask(_result: Any, *args: Any, **kwargs: Any) -> None:
-    call = dict(zip(_parameters(), args, strict=False), **kwargs)
+    call = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
     layers = get_forward_context().attn_metadata
     # A profile run has no metadata, and prefill context parallelism deals the rows out.
     if not isinstance(layers, dict) or call["use_pcp"]:

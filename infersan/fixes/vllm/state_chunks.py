@@ -11,16 +11,22 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="state-chunks",
+    defect="Chunks follow the smallest group's blocks, so a recurrent state is cached for more "
+    "tokens",
+    cost="Where a group has smaller blocks than the recurrent state, chunks end at the state's",
+)
 _HALF = BLOCK // 2  # the smaller group's blocks, which are also what is hashed
 
 
 def present() -> bool:
-    if _hit_and_state(smallest=BLOCK) != (BLOCK, BLOCK):
-        raise RuntimeError("the probe got no hit even on a state that was saved at a block's end")
+    probing.require(_hit_and_state(BLOCK) == (BLOCK, BLOCK), "got no hit on a sound state")
     hit, state = _hit_and_state(smallest=_HALF)
     return hit == BLOCK != state
 
@@ -29,8 +35,7 @@ def _hit_and_state(smallest: int) -> tuple[int, int]:
     """A later request's hit, and where the chunk ended that reached the first block's end."""
     layers = "FullAttention", "Mamba"
     with probing.scheduler(layers=layers, unit=_HALF, smallest=smallest) as scheduler:
-        request = probing.request("chunked", [1] * (2 * BLOCK - 1), _HALF)
-        scheduler.add_request(request)
+        request = probing.add(scheduler, "chunked", [1] * (2 * BLOCK - 1))
         for budget in _HALF, BLOCK:
             scheduler.max_num_scheduled_tokens = budget
             probing.complete(scheduler, scheduler.schedule())

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -34,6 +34,30 @@ class Blank(SimpleNamespace):
         if name.startswith("__"):
             raise AttributeError(name)
         return 0 if name.startswith("num_") else None
+
+
+def blank(cls: Any, **fields: Any) -> Any:
+    """An instance with `cls`'s methods, as blank as a `Blank`. Its constructor needs a model."""
+    made: Any = object.__new__(type("Probe", (cls,), {"__getattr__": Blank.__getattr__}))
+    vars(made).update(fields)
+    return made
+
+
+class Answered(Exception):
+    """Stops the engine's code once it has given its answer, and before it needs a device."""
+
+
+def answer_of(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except Answered as answered:
+        return answered.args[0]
+
+
+def require(condition: object, failure: str) -> None:
+    """A probe that could not set its case up must not report that the defect is absent."""
+    if not condition:
+        raise RuntimeError(f"the probe {failure}")
 
 
 class Connector(Blank):
@@ -78,6 +102,12 @@ def request(
     hasher = kv_cache_utils.get_request_block_hasher(unit, sha256)
     params = SamplingParams(max_tokens=answer, stop_token_ids=[STOP])
     return Request(name, list(tokens), params, None, block_hasher=hasher, **fields)
+
+
+def add(scheduler: Any, name: str, tokens: Sequence[int], **fields: Any) -> Any:
+    """Queues a request, and returns it."""
+    scheduler.add_request(added := request(name, tokens, scheduler.hash_block_size, **fields))
+    return added
 
 
 def complete(scheduler: Any, step: Any, *tokens: int, **fields: Any) -> list[int]:

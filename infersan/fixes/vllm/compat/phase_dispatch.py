@@ -4,36 +4,33 @@ The V2 runner and its drafters ask whether a row is prefilling, and V1's drafter
 graphs, so neither has the defect.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
-from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
-from infersan.fixes.vllm.support import excerpts, v1_dispatch, v1_step
+from infersan.fixes.vllm.compat import v1_dispatch
+from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import Blank
 
+FIX = Fix(
+    name="phase-dispatch",
+    defect="The V1 runner replays a decode graph for a prefill that has a decode batch's shape",
+    cost="A few operations on host arrays a step; such a step runs piecewise or eagerly",
+    after_import=("vllm.v1.worker.gpu_model_runner",),
+)
 _DRAFTS = 3
 
 
-class _Asked(Exception):
-    """Stops the runner once it has said which class of graph it wants."""
-
-
 def present() -> bool:
-    if not v1_step.exists():
-        return False
-    runner = _runner()
-    if not _takes_for_decodes(runner, computed=9):
-        raise RuntimeError("the probe's true decodes took no decode graph")
-    return _takes_for_decodes(runner, computed=0)
+    probing.require(_takes_for_decodes(computed=9), "got no decode graph for true decodes")
+    return _takes_for_decodes(computed=0)
 
 
 def hooks() -> list[Hook]:
-    runner = v1_dispatch.RUNNER
-    owners = [runner] if excerpts.imported(runner) else [runner, _excerpt()]
-    return [v1_dispatch.no_decode_graph(_has_prefill, owner) for owner in owners]
+    return [v1_dispatch.no_decode_graph(_has_prefill)]
 
 
 def _has_prefill(runner: Any, scheduled: Any) -> bool:
@@ -49,15 +46,14 @@ def _has_prefill(runner: Any, scheduled: Any) -> bool:
     return bool(drafts < length - 1 or (computed < batch.num_prompt_tokens[: batch.num_reqs]).any())
 
 
-def _takes_for_decodes(cls: Any, computed: int) -> bool:
+def _takes_for_decodes(computed: int) -> bool:
     """A verify step's row, beside one as long whose prompt has that length too."""
 
     def dispatch(*_: Any, uniform_decode: bool = False, **__: Any) -> None:
-        raise _Asked(uniform_decode)
+        raise probing.Answered(uniform_decode)
 
     length = 1 + _DRAFTS
-    runner: Any = object.__new__(type("Probe", (cls,), {"__getattr__": Blank.__getattr__}))
-    runner.model_config, runner.kv_cache_config = Blank(), Blank()
+    runner = probing.blank(GPUModelRunner, model_config=Blank(), kv_cache_config=Blank())
     runner.uniform_decode_query_len, runner.cudagraph_dispatcher = length, Blank(dispatch=dispatch)
     runner._pad_for_sequence_parallelism = lambda tokens: tokens
     runner.input_batch = Blank(
@@ -67,20 +63,10 @@ def _takes_for_decodes(cls: Any, computed: int) -> bool:
         spec_token_ids=[[1] * _DRAFTS, [1] * _DRAFTS if computed else []],
         lora_id_to_lora_request={},
     )
+    shape = 2 * length, 2, np.full(2, length), length, False
     try:
-        getattr(runner, v1_dispatch.DECIDE)(2 * length, 2, np.full(2, length), length, False)
-    except _Asked as asked:
-        return bool(asked.args[0])
+        is_uniform = probing.answer_of(lambda: getattr(runner, v1_dispatch.DECIDE)(*shape))
     finally:
         v1_dispatch.forget()
-    raise RuntimeError("the runner asked for no graph")
-
-
-def _runner() -> Any:
-    return excerpts.imported(v1_dispatch.RUNNER) or _excerpt()
-
-
-@functools.cache
-def _excerpt() -> Any:
-    scope = {"CUDAGraphMode": CUDAGraphMode, "np": np}
-    return excerpts.excerpt(v1_dispatch.RUNNER, ["_is_uniform_decode", v1_dispatch.DECIDE], scope)
+    probing.require(isinstance(is_uniform, bool), "saw the runner ask for no graph")
+    return bool(is_uniform)

@@ -6,33 +6,38 @@ that holds, and writes its KV over their cache.
 
 import copy
 from typing import Any
+from unittest import mock
 
-from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import v1_step
-from infersan.fixes.vllm.support.v1_dispatch import RUNNER
+from vllm.v1.spec_decode.draft_model import DraftModelProposer
 
-_PROPOSER = "DraftModelProposer"
+from infersan.catalog import Fix
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.compat import v1_step
+from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
+
+FIX = Fix(
+    name="drafter-table",
+    defect="The V1 runner gives a draft model the first cache group's blocks, whoever's they are",
+    cost="With a draft model outside the first cache group, two tensor views a step",
+    after_import=("vllm.v1.worker.gpu_model_runner",),
+)
 
 
 def present() -> bool:
     """Whether a draft model in the second cache group is handed blocks or slots of the first."""
-    if not v1_step.exists():
-        return False
-    runner = v1_step.runner(__name__)
-    runner.drafter = runner.scope[_PROPOSER]()
-    runner.drafter.kv_cache_gid = 1
+    runner = v1_step.runner()
+    runner.drafter = mock.Mock(DraftModelProposer, kv_cache_gid=1)
     given = v1_step.prepare(runner)
     return bool((given.block_table_tensor != 2).any() or (given.slot_mapping != 2).any())
 
 
 def hooks() -> list[Hook]:
-    hook = Hook(RUNNER, "_build_attention_metadata", after=_own_group)
-    return with_stand_in(v1_step.runner_class(__name__), hook)
+    return [Hook(RUNNER, "_build_attention_metadata", after=_own_group)]
 
 
 def _own_group(built: tuple[Any, Any], runner: Any, *_: Any, **step: Any) -> Any:
     by_layer, first = built
-    if first is None or all(cls.__name__ != _PROPOSER for cls in type(runner.drafter).__mro__):
+    if first is None or not isinstance(runner.drafter, DraftModelProposer):
         return None
     if (group := runner.drafter.kv_cache_gid) <= 0:
         return None

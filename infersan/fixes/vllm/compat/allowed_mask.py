@@ -4,35 +4,36 @@ A row that a request moves out of keeps its mask for the next request. And two r
 through views, which leaves both with the mask of the second.
 """
 
-import functools
 from typing import Any
 from unittest import mock
 
 import torch
-from vllm.sampling_params import SamplingParams, SamplingType
-from vllm.utils import length_from_prompt_token_ids_or_embeds
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker.gpu_input_batch import InputBatch
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
-from infersan.fixes.vllm.support import excerpts, v1_step
 
-_BATCH = "vllm.v1.worker.gpu_input_batch:InputBatch"
+FIX = Fix(
+    name="allowed-mask",
+    defect="On the V1 runner, a mask of allowed tokens stays in its row when its request moves",
+    cost="Once a request has used such a mask, one row of it is cleared at each admission; while "
+    "one does, a row is copied at each swap",
+    after_import=("vllm.v1.worker.gpu_model_runner",),
+)
 _MASKS = "allowed_token_ids_mask_cpu_tensor"
 
 _displaced: Any = None
 
 
 def present() -> bool:
-    if not v1_step.exists():
-        return False
-    cls = excerpts.imported(_BATCH) or _excerpt()
-    return _is_inherited(cls) or _is_lost_in_a_swap(cls)
+    return _is_inherited() or _is_lost_in_a_swap()
 
 
 def hooks() -> list[Hook]:
-    owners = [_BATCH] if excerpts.imported(_BATCH) else [_BATCH, _excerpt()]
     return [
-        *(Hook(owner, "add_request", after=_clear_row) for owner in owners),
-        *(Hook(owner, "swap_states", _save_first, _restore_first) for owner in owners),
+        Hook(InputBatch, "add_request", after=_clear_row),
+        Hook(InputBatch, "swap_states", _save_first, _restore_first),
     ]
 
 
@@ -61,32 +62,20 @@ def _batch() -> Any:
     return batch
 
 
-def _is_inherited(cls: Any) -> bool:
+def _is_inherited() -> bool:
     batch, vacant = _batch(), [0]
     batch.num_reqs = batch._register_add_request.return_value = 1
     batch.batch_update_builder.configure_mock(
         removed=vacant, peek_removed=lambda: vacant[0], pop_removed=vacant.pop
     )
-    cls.condense(batch)
+    InputBatch.condense(batch)
     newcomer = mock.MagicMock(prompt_token_ids=[1], prompt_embeds=None, lora_request=None)
     newcomer.sampling_params = SamplingParams()
-    cls.add_request(batch, newcomer)
+    InputBatch.add_request(batch, newcomer)
     return bool(getattr(batch, _MASKS)[1].any())
 
 
-def _is_lost_in_a_swap(cls: Any) -> bool:
+def _is_lost_in_a_swap() -> bool:
     batch = _batch()
-    cls.swap_states(batch, 1, 0)
+    InputBatch.swap_states(batch, 1, 0)
     return bool(getattr(batch, _MASKS).any(dim=1).tolist() != [True, False])
-
-
-@functools.cache
-def _excerpt() -> Any:
-    scope = {
-        "torch": torch,
-        "SamplingType": SamplingType,
-        "length_from_prompt_token_ids_or_embeds": length_from_prompt_token_ids_or_embeds,
-        "MoveDirectionality": mock.MagicMock(),
-        "swap_dict_values": mock.MagicMock(),
-    }
-    return excerpts.excerpt(_BATCH, ["add_request", "condense", "swap_states"], scope)

@@ -4,36 +4,50 @@ The device copies the counts into the host's batch. Those that have landed when 
 with their rows, and are then looked up by the rows' old places all the same.
 """
 
+import contextlib
 from typing import Any
+from unittest import mock
 
 import torch
+from vllm.v1.worker import gpu_model_runner
 
-from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import v1_step
-from infersan.fixes.vllm.support.v1_dispatch import RUNNER
+from infersan.catalog import Fix
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.compat import v1_step
+from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
 
+FIX = Fix(
+    name="accepted-counts",
+    defect="On the V1 runner, a row that moves gets another row's count of accepted drafts",
+    cost="On a hybrid under speculation and async scheduling, a step's wait for the last step "
+    "comes before its rows move",
+    after_import=("vllm.v1.worker.gpu_model_runner",),
+)
 _IN_FLIGHT, _LANDED = "_infersan_counts_in_flight", "_infersan_counts"
 
 
 def present() -> bool:
     """Whether two rows that change places, once their counts have landed, get each other's."""
-    if not v1_step.exists():
-        return False
-    runner = v1_step.runner(__name__, runs_ahead=True)
-    runner._update_states_after_model_execute(torch.tensor([[5, 5, 5], [5, 5, -1]]), None)
-    runner.input_batch.num_accepted_tokens_cpu[:] = runner.num_accepted_tokens.np  # the copy
-    runner._update_states(None)
+    runner = v1_step.runner(runs_ahead=True)
+    batch = runner.input_batch
+    with mock.patch.object(gpu_model_runner, "mamba_utils"):  # its kernels need a device
+        runner._update_states_after_model_execute(torch.tensor([[5, 5, 5], [5, 5, -1]]), None)
+    batch.num_accepted_tokens_cpu[:] = runner.num_accepted_tokens.np  # the copy lands
+    # Moving rows needs all of a batch, so the method ends as it first reads the step.
+    with contextlib.suppress(AttributeError):
+        runner._update_states(None)
+    batch.req_ids.reverse()
+    batch.num_accepted_tokens_cpu[:] = batch.num_accepted_tokens_cpu[::-1].copy()
     v1_step.prepare(runner)
     return bool(runner.num_accepted_tokens.np.tolist() != [2, 3])
 
 
 def hooks() -> list[Hook]:
-    return with_stand_in(
-        v1_step.runner_class(__name__),
+    return [
         Hook(RUNNER, "_update_states_after_model_execute", after=_sent),
         Hook(RUNNER, "_update_states", before=_await),
         Hook(RUNNER, "_prepare_inputs", before=_put_back),
-    )
+    ]
 
 
 def _sent(_result: None, runner: Any, *_: Any, **__: Any) -> None:

@@ -1,17 +1,15 @@
 """The V1 runner's own code for preparing a step, on two decodes and with no model or device."""
 
-import copy
-import functools
-import re
+import inspect
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
+from vllm.v1.worker import gpu_model_runner
+from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from infersan.fixes.vllm.support import excerpts
 from infersan.fixes.vllm.support.probing import Blank
-from infersan.fixes.vllm.support.v1_dispatch import RUNNER
 
 ROWS = ("first", "second")
 _METHODS = [
@@ -19,8 +17,13 @@ _METHODS = [
     "_compute_prev_positions",
     "_get_cumsum_and_arange",
     "_prepare_inputs",
+    "_update_states",
     "_update_states_after_model_execute",
 ]
+_BUFFERS = (
+    *("num_accepted_tokens", "num_decode_draft_tokens", "num_scheduled_tokens"),
+    *("input_ids", "prev_positions", "query_pos"),
+)
 _UNUSED = (
     "enable_prompt_embeds",
     "is_mm_prefix_lm",
@@ -32,32 +35,17 @@ _UNUSED = (
 )
 
 
-def exists() -> bool:
-    return bool(excerpts.source(RUNNER))
+def runner(runs_ahead: bool = False) -> Any:
+    """A hybrid model under speculation, with two cache groups. Group `n` holds blocks `n + 1`.
 
-
-@functools.cache
-def runner_class(fix: str) -> Any:
-    """Each fix has its own, so that no probe sets off another fix's hooks."""
-    imports = excerpts.source(RUNNER).partition("\nclass ")[0]
-    scope: dict[str, Any] = {
-        name: type(name, (), {}) for name in re.findall(r"\b[A-Z]\w+", imports)
-    }
-    scope |= {"np": np, "torch": torch, "copy": copy.copy, "NULL_BLOCK_ID": 0}
-    scope |= {"CommonAttentionMetadata": Blank, "mamba_utils": mock.Mock()}
-    members = {"__getattr__": _anything, "_update_states": _swap_rows, "scope": scope}
-    return type(fix, (excerpts.excerpt(RUNNER, _METHODS, scope),), members)
-
-
-def runner(fix: str, runs_ahead: bool = False) -> Any:
-    """A hybrid model under speculation, with two cache groups. Group `n` holds blocks `n + 1`."""
-    made = runner_class(fix)()
+    It has the real methods that are listed, with whatever hooks are on them, and mocks for others.
+    """
+    methods = {name: inspect.getattr_static(GPUModelRunner, name) for name in _METHODS}
+    made = type("Probe", (), {**methods, "__getattr__": _anything})()
     for name in _UNUSED:
         setattr(made, name, None)
-    for name in "num_accepted_tokens", "num_decode_draft_tokens", "prev_positions", "query_pos":
+    for name in _BUFFERS:
         setattr(made, name, _buffer(torch.zeros(2, dtype=torch.int64)))
-    made.input_ids = _buffer(torch.zeros(2, dtype=torch.int64))
-    made.num_scheduled_tokens = _buffer(torch.zeros(2, dtype=torch.int64))
     made.use_async_scheduling, made.dcp_world_size, made.arange_np = runs_ahead, 1, np.arange(2)
     made.model_config, made.cache_config = Blank(is_hybrid=True), Blank(mamba_cache_mode="align")
     made.optimistic_seq_lens_cpu = torch.zeros(2, dtype=torch.int64)
@@ -69,6 +57,7 @@ def runner(fix: str, runs_ahead: bool = False) -> Any:
     return made
 
 
+@mock.patch.multiple(gpu_model_runner, mamba_utils=mock.Mock(), CommonAttentionMetadata=Blank)
 def prepare(runner: Any) -> Any:
     """A step with no drafts. Returns the metadata that the drafter gets."""
     scheduled = dict.fromkeys(runner.input_batch.req_ids, 1)
@@ -101,13 +90,6 @@ def _batch() -> Any:
 
 def _buffer(values: torch.Tensor) -> Any:
     return Blank(np=values.numpy(), cpu=values, gpu=values, copy_to_gpu=lambda *_: None)
-
-
-def _swap_rows(runner: Any, _step: Any) -> None:
-    """In place of the real method, which needs all of a batch. A count moves with its row."""
-    batch = runner.input_batch
-    batch.req_ids.reverse()
-    batch.num_accepted_tokens_cpu[:] = batch.num_accepted_tokens_cpu[::-1].copy()
 
 
 def _anything(runner: Any, name: str) -> Any:

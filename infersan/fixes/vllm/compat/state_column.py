@@ -7,18 +7,27 @@ kernels which that is only for rows that have drafts again; the others read the 
 from typing import Any
 from unittest import mock
 
-from infersan.fixes.patching import Hook, with_stand_in
-from infersan.fixes.vllm.support import v1_step
-from infersan.fixes.vllm.support.v1_dispatch import RUNNER
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
+
+from infersan.catalog import Fix
+from infersan.fixes.patching import Hook
+from infersan.fixes.vllm.compat import v1_step
+from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
+
+FIX = Fix(
+    name="state-column",
+    defect="On the V1 runner, a recurrent row with no drafts forgets which drafts it last accepted",
+    cost="On a hybrid under speculation, a few operations on host arrays a step; such a row takes "
+    "the verify kernel",
+    after_import=("vllm.v1.worker.gpu_model_runner",),
+)
 
 
 def present() -> bool:
     """Whether a row that has accepted a draft, and has none now, misses the verify kernel."""
-    if not v1_step.exists():
-        return False
-    runner, group = v1_step.runner(__name__), mock.MagicMock()
+    runner, group = v1_step.runner(), mock.MagicMock()
     builder = group.get_metadata_builder.return_value
-    builder.__class__ = runner.scope["Mamba2AttentionMetadataBuilder"]
+    builder.__class__ = Mamba2AttentionMetadataBuilder
     runner.attn_groups[1] = [group]
     runner.input_batch.num_accepted_tokens_cpu[1] = 2
     runner.num_decode_draft_tokens.np.fill(-1)  # as a step of prefills leaves it
@@ -30,8 +39,7 @@ def present() -> bool:
 
 
 def hooks() -> list[Hook]:
-    hook = Hook(RUNNER, "_build_attention_metadata", before=_verify_moved_states)
-    return with_stand_in(v1_step.runner_class(__name__), hook)
+    return [Hook(RUNNER, "_build_attention_metadata", before=_verify_moved_states)]
 
 
 def _verify_moved_states(runner: Any, *_: Any, **step: Any) -> dict[str, Any] | None:

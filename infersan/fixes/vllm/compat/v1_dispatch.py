@@ -25,7 +25,7 @@ def forget() -> None:
     _dummy = _refused = False
 
 
-def no_decode_graph(when: Callable[[Any, Any], bool], owner: Any = RUNNER) -> Hook:
+def no_decode_graph(when: Callable[[Any, Any], bool]) -> Hook:
     """`when` gets the runner, and the tokens scheduled for each row."""
 
     def before(runner: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
@@ -42,4 +42,4 @@ def no_decode_graph(when: Callable[[Any, Any], bool], owner: Any = RUNNER) -> Ho
         global _refused
         _refused = False
 
-    return Hook(owner, DECIDE, before, after)
+    return Hook(RUNNER, DECIDE, before, after)

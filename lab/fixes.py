@@ -1,0 +1,18 @@
+"""Applies fixes in a process that has started no engine."""
+
+import contextlib
+import importlib
+
+from infersan.catalog import FIXES
+from infersan.fixes import installation
+from infersan.records import FixState
+
+
+def install(*names: str) -> list[FixState]:
+    """First imports what a fix waits for, as an engine that had a use for the fix would."""
+    for module in (module for name in names for module in FIXES[name].after_import):
+        with contextlib.suppress(ModuleNotFoundError):  # not every release has every one
+            importlib.import_module(module)
+    states: list[FixState] = []
+    installation.install(names, states.append)
+    return states
