@@ -418,7 +418,7 @@ def left_out(build, copied):
     hosts = [SimpleNamespace(host_pool=SimpleNamespace(held=held)) for held in copied(pool)]
     anchor = SimpleNamespace(device_pool=getattr(pool, "full_kv_pool", pool))
     group = SimpleNamespace(entries=hosts, anchor_entry=anchor)
-    return host_tier.left_out(group, sglang_pools.survey(pool, LAYERS).shelves)
+    return host_tier.left_out(group, sglang_pools.survey(pool, LAYERS).containers)
 
 
 def declared(pool):

@@ -1,1 +1,1 @@
-"""What the per-layer check and the `layer-gate` fix share: layers, loaders, wires and the gate."""
+"""What the per-layer check and the `layer-gate` fix share: layers, loaders, hooks and the gate."""

@@ -27,8 +27,8 @@ class Listener(NamedTuple):
     after: Callable[[Use], None] | None = None  # not for an operation that only makes a view
 
 
-class Line:
-    """What aliases announce on. Each holds it, so it lives as long as the last of them."""
+class AccessHooks:
+    """The listeners of some aliases. Each alias holds this, so it lives as long as the last."""
 
     def __init__(self, *listeners: Listener) -> None:
         self.listeners = list(listeners)
@@ -37,7 +37,7 @@ class Line:
         return _alias(_plain(tensor), self)
 
 
-class Wire(Line):
+class LayerHooks(AccessHooks):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self._layer = weakref.ref(layer)
@@ -59,19 +59,19 @@ class Wire(Line):
             setattr(layer, name, _each(getattr(layer, name), change))
 
 
-_wires: "weakref.WeakKeyDictionary[Any, Wire]" = weakref.WeakKeyDictionary()
+_by_layer: "weakref.WeakKeyDictionary[Any, LayerHooks]" = weakref.WeakKeyDictionary()
 
 
-def on(layer: Any) -> Wire:
-    """One wire serves all listeners, which hear in the order in which they were added."""
-    if layer not in _wires:
-        _wires[layer] = Wire(layer)
-    return _wires[layer]
+def on(layer: Any) -> LayerHooks:
+    """One object serves all listeners, which hear in the order in which they were added."""
+    if layer not in _by_layer:
+        _by_layer[layer] = LayerHooks(layer)
+    return _by_layer[layer]
 
 
 class _Alias(torch.Tensor):  # type: ignore[misc]
     source: Any
-    wire: Line
+    hooks: AccessHooks
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -82,31 +82,31 @@ class _Alias(torch.Tensor):  # type: ignore[misc]
         aliases: list[_Alias] = []
 
         def unwrap(tensor: Any) -> Any:
-            if isinstance(tensor, _Alias) and tensor.wire.listeners:
+            if isinstance(tensor, _Alias) and tensor.hooks.listeners:
                 aliases.append(tensor)
             return _plain(tensor)
 
         plain_args, plain_kwargs = _each(args, unwrap), _each(kwargs, unwrap)
         for alias in aliases:
-            for listener in alias.wire.listeners:
+            for listener in alias.hooks.listeners:
                 if listener.before:
                     listener.before()
         result = function(*plain_args, **plain_kwargs)
         target = kwargs.get("out", args[0] if args else None)
         for alias in aliases:
             if alias is target and _storages(result) == {_storage(alias.source)}:
-                result = _each(result, partial(_alias, wire=alias.wire))
+                result = _each(result, partial(_alias, hooks=alias.hooks))
                 if not _IN_PLACE.fullmatch(getattr(function, "__name__", "")):
                     continue
-            for listener in alias.wire.listeners:
+            for listener in alias.hooks.listeners:
                 if listener.after:
                     listener.after(Use(function, alias is target, result))
         return result
 
 
-def _alias(tensor: Any, wire: Line) -> Any:
+def _alias(tensor: Any, hooks: AccessHooks) -> Any:
     alias = tensor.as_subclass(_Alias)
-    alias.source, alias.wire = tensor, wire
+    alias.source, alias.hooks = tensor, hooks
     return alias
 
 

@@ -17,15 +17,15 @@ Container = TypeVar("Container")
 
 def watched(container: Any, fetch: Fetch) -> Any:
     """`container` is a list, a tuple, a dict, or a tensor whose first axis is the layer."""
-    shelf: Any
+    proxy: Any
     if isinstance(container, torch.Tensor):
-        shelf = _bare(container).as_subclass(_Stack)
+        proxy = _bare(container).as_subclass(_Stack)
     elif isinstance(container, dict):
-        shelf = _Dict(dict.items(container))
+        proxy = _Dict(dict.items(container))
     else:
-        shelf = (_List if isinstance(container, list) else _Tuple)(items(container))
-    shelf.source, shelf.fetch = container, fetch
-    return shelf
+        proxy = (_List if isinstance(container, list) else _Tuple)(items(container))
+    proxy.source, proxy.fetch = container, fetch
+    return proxy
 
 
 def items(container: Any) -> Iterator[Any]:
@@ -54,11 +54,11 @@ def _writes_through(base: Any, *names: str) -> Callable[[type[Container]], type[
     """The original is put back after the step, so it must get what the engine changes."""
 
     def both(name: str) -> Callable[..., Any]:
-        def change(shelf: Any, *args: Any, **kwargs: Any) -> Any:
-            result = getattr(shelf.source, name)(*args, **kwargs)
-            source = shelf.source
-            base.clear(shelf)
-            base.__init__(shelf, dict.items(source) if base is dict else items(source))
+        def change(proxy: Any, *args: Any, **kwargs: Any) -> Any:
+            result = getattr(proxy.source, name)(*args, **kwargs)
+            source = proxy.source
+            base.clear(proxy)
+            base.__init__(proxy, dict.items(source) if base is dict else items(source))
             return result
 
         return change

@@ -46,7 +46,7 @@ class Load:
         self._waiting = False
         self._hooks, self._stand_ins = contextlib.ExitStack(), contextlib.ExitStack()
 
-    def fetched(self, shelf: LayerBuffers, place: int | None, buffer: Any) -> Any:
+    def fetched(self, container: LayerBuffers, place: int | None, buffer: Any) -> Any:
         """Returns what the caller is to get."""
         raise NotImplementedError
 
@@ -58,10 +58,12 @@ class Load:
         raise NotImplementedError
 
     def open(self) -> None:
-        for shelf in self.survey.shelves:
-            table: Any = shelf.holder if isinstance(shelf.holder, list) else vars(shelf.holder)
-            stand_in = buffer_proxies.watched(table[shelf.key], partial(self._fetch, shelf))
-            _put(self._stand_ins, table, shelf.key, stand_in)
+        for container in self.survey.containers:
+            table: Any = (
+                container.holder if isinstance(container.holder, list) else vars(container.holder)
+            )
+            stand_in = buffer_proxies.watched(table[container.key], partial(self._fetch, container))
+            _put(self._stand_ins, table, container.key, stand_in)
         self._around(self.counter, "wait_until", self._wait)
         if self.in_order:  # a speculative worker goes straight to the events
             self._around(self.counter.events[self.index], "wait", partial(self._wait, direct=True))
@@ -92,10 +94,10 @@ class Load:
     def _around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
         _put(self._hooks, vars(owner), name, partial(hook, getattr(owner, name)))
 
-    def _fetch(self, shelf: LayerBuffers, place: int | None, buffer: Any) -> Any:
+    def _fetch(self, container: LayerBuffers, place: int | None, buffer: Any) -> Any:
         if torch.compiler.is_compiling():
             return buffer
-        other = self.safely(self.fetched, shelf, place, buffer)
+        other = self.safely(self.fetched, container, place, buffer)
         return buffer if other is None else other
 
     def _wait(self, wait: Any, *args: Any, direct: bool = False, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infersan.fixes.gating import buffer_proxies as shelves
+from infersan.fixes.gating import buffer_proxies
 
 Order = Mapping[int, int]  # a place in a container: its layer
 
@@ -24,7 +24,7 @@ class LayerBuffers(NamedTuple):
 
 
 class Survey(NamedTuple):
-    shelves: list[LayerBuffers]
+    containers: list[LayerBuffers]
     holders: set[int]  # ids of the objects whose methods are the pool's accessors
 
 
@@ -47,8 +47,8 @@ def survey(pool: Any, layers: int) -> Survey:
             else:
                 orders = [other for other in known if len(other) == len(value)]
             if orders or not isinstance(value, torch.Tensor):
-                found.shelves.append(LayerBuffers(holder, name, path + name, orders))
-    found.shelves.extend(_recurrent(pool, found.holders))
+                found.containers.append(LayerBuffers(holder, name, path + name, orders))
+    found.containers.extend(_recurrent(pool, found.holders))
     return found
 
 
@@ -126,7 +126,7 @@ def _holds_layers(value: Any) -> bool:
         return False
     if isinstance(value, dict) and type(next(iter(value), None)) is not int:
         return False
-    first = next((item for item in shelves.items(value) if item is not None), None)
+    first = next((item for item in buffer_proxies.items(value) if item is not None), None)
     if isinstance(first, torch.Tensor):
         return bool(first.dim() >= 2)
     return isinstance(value, list) and type(first).__name__.endswith("StatePool")

@@ -34,8 +34,8 @@ def of(config: Any, names: Iterable[str]) -> list[Layer]:
     return layers
 
 
-def can_wire(config: Any) -> bool:
-    """vLLM's own compilation drops its guards. Plain torch.compile would trace a wire anew."""
+def can_hook(config: Any) -> bool:
+    """vLLM's own compilation drops its guards. Plain torch.compile would trace a hook anew."""
     return bool(config.compilation_config.mode != _STOCK_TORCH_COMPILE)
 
 

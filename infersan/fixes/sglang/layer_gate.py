@@ -86,11 +86,11 @@ class _Gate(sglang_load.Load):
         if self.counter.consumer_index != self.index:
             self.counter.set_consumer(self.index)
 
-    def fetched(self, shelf: LayerBuffers, place: int | None, buffer: Any) -> None:
-        if place is None and shelf.recurrent:
+    def fetched(self, container: LayerBuffers, place: int | None, buffer: Any) -> None:
+        if place is None and container.recurrent:
             return  # most prefills begin by clearing their new slots in all layers at once
         last = self.layers - 1
-        layers = [last if place is None else order.get(place, last) for order in shelf.orders]
+        layers = [last if place is None else order.get(place, last) for order in container.orders]
         self._through(min(max(layers, default=last), last))
 
     def waited(self, layer: int) -> None:

@@ -107,7 +107,7 @@ class _GatedConnector:
         if not vllm_loaders.layerwise(connector):
             return
         modules = config.compilation_config.static_forward_context
-        self._can_wire = vllm_layers.can_wire(config)
+        self._can_hook = vllm_layers.can_hook(config)
         groups = connector._kv_cache_config.kv_cache_groups
         names = [name for group in groups for name in group.layer_names]
         for name, module in modules.items():
@@ -140,23 +140,23 @@ class _GatedConnector:
     def _close(self, connector: Any, forward_context: Any) -> None:
         self._thread = threading.get_ident()
         self._waiting = False
-        wired = False
+        is_hooked = False
         try:
             for loader in vllm_loaders.layerwise(connector):
                 self._take_over(loader)
             in_turn = not (
                 vllm_layers.is_full_graph(forward_context) or forward_context.ubatch_slices
             )
-            if in_turn and self._can_wire:
+            if in_turn and self._can_hook:
                 for name, place in self._places.items():
-                    wire = access_hooks.on(self._modules[name])
+                    watched = access_hooks.on(self._modules[name])
                     listener = access_hooks.Listener(before=partial(self._used, place))
-                    self._undo.callback(wire.remove, listener)
-                    wire.add(listener)
-                wired = True
+                    self._undo.callback(watched.remove, listener)
+                    watched.add(listener)
+                is_hooked = True
         except Exception as error:
             self.error = error
-        self._reached(-1 if wired else len(self._layers))
+        self._reached(-1 if is_hooked else len(self._layers))
 
     def _take_over(self, loader: vllm_loaders.Loader) -> None:
         connector = loader.connector
@@ -193,7 +193,7 @@ class _GatedConnector:
     def _reached(self, place: int) -> None:
         """Waits as far as the next attention layer, the next place where host code is sure to run.
 
-        What lies between may be a captured graph, or may hold a pointer that no wire sees.
+        What lies between may be a captured graph, or may hold a pointer that no access hook sees.
         """
         last = len(self._layers) - 1
         self._open(next((n for n in range(place + 1, last) if self._layers[n].attends), last))

@@ -13,26 +13,26 @@ _FILES = (
     "adapter_model.pt",
 )
 
-_Stamps = dict[Path, tuple[int, ...]]
+_Stats = dict[Path, tuple[int, ...]]
 
 
 class AdapterFiles:
     """Reads a folder again only when its files' sizes or times have changed."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[_Stamps, str, str]] = {}
+        self._seen: dict[str, tuple[_Stats, str, str]] = {}
         self._overwritten: Counter[str] = Counter()
 
     def version(self, folder: str, reread: bool = False) -> str | None:
         """Returns None for a folder that holds no adapter here, such as a hub's repository id."""
-        stamps = _stamps(folder)
-        if len(stamps) < 2:
+        stats = _stats(folder)
+        if len(stats) < 2:
             return None
-        old_stamps, old_digest, version = self._seen.get(folder, (None, "", ""))
-        if stamps == old_stamps and not reread:
+        old_stats, old_digest, version = self._seen.get(folder, (None, "", ""))
+        if stats == old_stats and not reread:
             return version
         try:
-            digest = _digest(stamps)
+            digest = _digest(stats)
         except OSError:
             return None
         if digest != old_digest:
@@ -40,23 +40,23 @@ class AdapterFiles:
             # caching under the old version, so that version is not used again after a rollback.
             self._overwritten[old_digest] += 1
             version = f"{digest}.{self._overwritten[digest]}"
-        self._seen[folder] = stamps, digest, version
+        self._seen[folder] = stats, digest, version
         return version
 
 
-def _stamps(folder: str) -> _Stamps:
-    stamps: _Stamps = {}
+def _stats(folder: str) -> _Stats:
+    stats: _Stats = {}
     for name in _FILES:
         # The path is a client's: it may hold a NUL, or start with the ~ of an unknown user.
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             file = Path(folder, name).expanduser()
             if file.is_file():
                 stat = file.stat()
-                stamps[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return stamps
+                stats[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return stats
 
 
-def _digest(files: _Stamps) -> str:
+def _digest(files: _Stats) -> str:
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:

@@ -31,7 +31,7 @@ def key(request: Any) -> str | None:
 
 
 class AdapterKeys:
-    """The books of one engine core. `requests` is its scheduler's live table."""
+    """The adapters of one engine core. `requests` is its scheduler's live table."""
 
     def __init__(self, requests: Mapping[str, Any]) -> None:
         self._requests = requests

@@ -59,7 +59,7 @@ class Loan:
         self._written = self._only_looked_at = False
 
     def lend(self, buffer: Any) -> Any:
-        line = access_hooks.Line(
+        line = access_hooks.AccessHooks(
             access_hooks.Listener(self._touched, lambda use: self._safely(self._used, use))
         )
         self._line = weakref.ref(line)

@@ -127,7 +127,7 @@ class _Step(sglang_load.Load):
         self._accesses: list[LayerWait | BufferRead] = []
         self._arrived: set[int] = set()
         self._loans: list[tuple[int, str, accessors.Loan]] = []
-        self.shelves = [s for s in self.survey.shelves if not _NOT_LOADED.search(s.name)]
+        self.shelves = [s for s in self.survey.containers if not _NOT_LOADED.search(s.name)]
         self._loaded = {shelf.name for shelf in self.shelves}
         self.left_out: set[str] = set()  # shelves that the load does not fill, until they are read
         self._unfilled: list[BufferRead] = []

@@ -14,7 +14,7 @@ from infersan.fixes.gating import reads, vllm_layers, vllm_loaders
 from infersan.instrument.hooks import Guard, original
 
 if TYPE_CHECKING:
-    from infersan.fixes.gating.access_hooks import Listener, Use, Wire
+    from infersan.fixes.gating.access_hooks import LayerHooks, Listener, Use
     from infersan.instrument.vllm.transfer.loaded_states import LoadedStates
 
 RULES = ["transfer.order"]
@@ -36,7 +36,7 @@ class LayerWatch:
         self._connector = weakref.ref(connector)
         self._loads: Sequence[LoadOrder] = ()
         self._hooks: list[tuple[Any, str, Any]] = []
-        self._listening: dict[str, tuple[Wire, Listener]] = {}
+        self._listening: dict[str, tuple[LayerHooks, Listener]] = {}
         self._layers: list[vllm_layers.Layer] = []
         self._states: dict[int, tuple[str, Any]] = {}  # by group, if their loads can be checked
         if RULES[0] not in monitor.settings.skip:
@@ -147,7 +147,7 @@ class LayerWatch:
         if len(vllm_loaders.members(connector)) > 1:  # the load may be another member's
             self._loading = [member for member in self._loading if _has_orders(member)]
         self._full_graph = vllm_layers.is_full_graph(forward_context)
-        if not self._loading or self._full_graph or not vllm_layers.can_wire(self._config):
+        if not self._loading or self._full_graph or not vllm_layers.can_hook(self._config):
             return
         modules = self._config.compilation_config.static_forward_context
         for name, waits in self._gates.items():
