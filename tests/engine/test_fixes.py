@@ -23,7 +23,7 @@ from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
-from lab.fixes import install
+from lab.fixes import import_awaited, install
 from lab.isolate import isolated
 from lab.models import adapters
 from lab.scenarios import defects
@@ -389,6 +389,7 @@ def test_fix_that_is_not_needed_or_does_not_work_changes_nothing(change, name, r
 
 
 def install_twice():
+    import_awaited(*OF_VLLM)  # vLLM logs as it imports NIXL
     logged = []
     logger = logging.getLogger("vllm")
     logger.setLevel(logging.DEBUG)
