@@ -85,7 +85,7 @@ def _schedule(fix: Fix, on_state: Callable[[FixState], None]) -> None:
 
 def _install(fix: Fix, on_state: Callable[[FixState], None]) -> FixState:
     name = fix.name
-    _states.pop(name, None)
+    _states.pop(name, None)  # it may have been deferred
 
     def switched_off(error: Exception) -> None:
         was_applied = name in _states

@@ -24,17 +24,12 @@ FIX = Fix(
 
 
 def present() -> bool:
-    length = BLOCK + 1
-    masks = {"first": [False] + [True] * BLOCK, "second": [True, False] + [True] * (BLOCK - 1)}
+    masks = [False] + [True] * BLOCK, [True, False] + [True] * (BLOCK - 1)
+    prompt: Any = {"tokens": [0] * (BLOCK + 1), "prompt_embeds": torch.ones(BLOCK + 1, 1)}
     with probing.scheduler() as scheduler:
-        first, second = (
-            probing.request(
-                name, [0] * length, prompt_embeds=torch.ones(length, 1), prompt_is_token_ids=mask
-            )
-            for name, mask in masks.items()
-        )
-        scheduler.add_request(first)
+        probing.add(scheduler, "first", prompt_is_token_ids=masks[0], **prompt)
         scheduler.schedule()
+        second = probing.request("second", prompt_is_token_ids=masks[1], **prompt)
         return probing.cached_tokens(scheduler, second) > 0
 
 

@@ -21,8 +21,7 @@ FIX = Fix(
 
 def present() -> bool:
     with probing.scheduler(runs_ahead=True) as scheduler:
-        core = EngineCore.__new__(EngineCore)
-        core.scheduler, core.batch_queue = scheduler, deque()
+        core = probing.blank(EngineCore, scheduler=scheduler, batch_queue=deque())
         core.add_request(probing.request("twice", [1, 2]))
         step = scheduler.schedule()
         core.batch_queue.append((None, step, None))

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 from vllm.lora.request import LoRARequest
@@ -27,9 +27,7 @@ _KEYS = "_infersan_adapter_keys"
 
 def present() -> bool:
     with probing.scheduler() as scheduler, tempfile.TemporaryDirectory() as folder:
-        core = EngineCore.__new__(EngineCore)
-        core.scheduler, core.model_executor = scheduler, mock.MagicMock()
-        core.batch_queue = None
+        core = probing.blank(EngineCore, scheduler=scheduler, model_executor=mock.MagicMock())
         Path(folder, "adapter_config.json").write_text("{}")
         for weights in ("old", "new"):
             Path(folder, "adapter_model.safetensors").write_text(weights)
@@ -79,8 +77,6 @@ def _removed(_result: bool, core: Any, lora_id: int, *_: Any, **__: Any) -> None
 
 
 def _keys(scheduler: Any) -> AdapterKeys:
-    keys: AdapterKeys | None = getattr(scheduler, _KEYS, None)
-    if keys is None:
-        keys = AdapterKeys(scheduler.requests)
-        setattr(scheduler, _KEYS, keys)
-    return keys
+    if not hasattr(scheduler, _KEYS):
+        setattr(scheduler, _KEYS, AdapterKeys(scheduler.requests))
+    return cast(AdapterKeys, getattr(scheduler, _KEYS))

@@ -4,7 +4,7 @@ A session keeps all of an answer but its last token. That token, and the drafts 
 after it, can live on in three places. Each has its own probe, and is mended only if that shows it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -21,12 +21,6 @@ FIX = Fix(
 )
 _STOPPED, _CONTINUED = "_handle_stopped_request", "_update_request_as_session"
 _RAN_AHEAD = "_infersan_state_ran_ahead"
-
-
-class _Turn(NamedTuple):
-    session: Any
-    ran_ahead: bool
-    late: list[int]  # what the client was sent from steps that ran past the stop
 
 
 def present() -> bool:
@@ -48,27 +42,28 @@ def _needed() -> list[Hook]:
     return needed
 
 
-def _second_turn(scheduler: Any, steps: int) -> _Turn:
-    """The first answer is a stop token, which ends a block. `steps` were in flight by then."""
+def _second_turn(scheduler: Any, steps: int) -> tuple[Any, bool, list[int]]:
+    """The first answer is a stop token, which ends a block. `steps` were in flight by then.
+    Returns the session, whether a step ran past the stop, and what the client got from those."""
     session = probing.add(scheduler, "session", [1] * (BLOCK - 1), answer=8, resumable=True)
     first, *later = [scheduler.schedule() for _ in range(steps)]
     probing.complete(scheduler, first, STOP)
     probing.add(scheduler, "session", [2, 3], answer=8, resumable=True)
     late = [token for step in later for token in probing.complete(scheduler, step, 4)]
-    return _Turn(session, any(step.num_scheduled_tokens for step in later), late)
+    return session, any(step.num_scheduled_tokens for step in later), late
 
 
 def _keeps_hash() -> bool:
     with probing.scheduler() as scheduler:
-        session = _second_turn(scheduler, steps=1).session
+        session = _second_turn(scheduler, steps=1)[0]
         same = probing.request("same", session.all_token_ids)
         return bool(session.block_hashes != same.block_hashes)
 
 
 def _keeps_step_in_flight() -> bool:
     with probing.scheduler(runs_ahead=True) as scheduler:
-        turn = _second_turn(scheduler, steps=2)
-        return bool(turn.late) or STOP in turn.session.all_token_ids
+        session, _, late = _second_turn(scheduler, steps=2)
+        return bool(late) or STOP in session.all_token_ids
 
 
 def _keeps_drafts() -> bool:
@@ -85,8 +80,8 @@ def _keeps_drafts() -> bool:
 
 def _keeps_state() -> bool:
     with probing.scheduler(layers=("Mamba",), runs_ahead=True) as scheduler:
-        turn = _second_turn(scheduler, steps=2)
-        return turn.ran_ahead and turn.session.num_computed_tokens > 0
+        session, ran_ahead, _ = _second_turn(scheduler, steps=2)
+        return ran_ahead and session.num_computed_tokens > 0
 
 
 def _drop_hashes(scheduler: Any, session: Any, *_: Any, **__: Any) -> None:

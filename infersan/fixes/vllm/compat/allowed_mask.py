@@ -21,8 +21,6 @@ FIX = Fix(
     "one does, a row is copied at each swap",
     after_import=("vllm.v1.worker.gpu_model_runner",),
 )
-_MASKS = "allowed_token_ids_mask_cpu_tensor"
-
 _displaced: Any = None
 
 
@@ -38,26 +36,26 @@ def hooks() -> list[Hook]:
 
 
 def _clear_row(row: int, batch: Any, request: Any, *_: Any, **__: Any) -> None:
-    masks = getattr(batch, _MASKS)
+    masks = batch.allowed_token_ids_mask_cpu_tensor
     if masks is not None and request.req_id not in batch.has_allowed_token_ids:
         masks[row] = False
 
 
 def _save_first(batch: Any, first: int, _second: int) -> None:
     global _displaced
-    masks = getattr(batch, _MASKS)
+    masks = batch.allowed_token_ids_mask_cpu_tensor
     _displaced = masks[first].clone() if batch.has_allowed_token_ids else None
 
 
 def _restore_first(_result: None, batch: Any, _first: int, second: int) -> None:
     if _displaced is not None:
-        getattr(batch, _MASKS)[second] = _displaced
+        batch.allowed_token_ids_mask_cpu_tensor[second] = _displaced
 
 
 def _batch() -> Any:
     """Two rows, of which the second has a mask. Only the masks are real."""
     batch = mock.MagicMock(is_pooling_model=False, vocab_size=2, has_allowed_token_ids={"picky"})
-    setattr(batch, _MASKS, torch.tensor([[False, False], [True, False]], device="cpu"))
+    batch.allowed_token_ids_mask_cpu_tensor = torch.tensor([[False, False], [True, False]])
     batch._get_active_token_count.return_value = 1
     return batch
 
@@ -72,10 +70,10 @@ def _is_inherited() -> bool:
     newcomer = mock.MagicMock(prompt_token_ids=[1], prompt_embeds=None, lora_request=None)
     newcomer.sampling_params = SamplingParams()
     InputBatch.add_request(batch, newcomer)
-    return bool(getattr(batch, _MASKS)[1].any())
+    return bool(batch.allowed_token_ids_mask_cpu_tensor[1].any())
 
 
 def _is_lost_in_a_swap() -> bool:
     batch = _batch()
     InputBatch.swap_states(batch, 1, 0)
-    return bool(getattr(batch, _MASKS).any(dim=1).tolist() != [True, False])
+    return bool(batch.allowed_token_ids_mask_cpu_tensor.any(dim=1).tolist() != [True, False])
