@@ -1,7 +1,7 @@
 """Prints the manual's table of rules as Markdown: python -m lab.rule_table"""
 
 from infersan import catalog
-from infersan.fixes.cures import CURES
+from infersan.catalog import CURES
 
 
 def table() -> str:

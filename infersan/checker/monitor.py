@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from infersan import errors, ids
+from infersan.catalog import CURES
 from infersan.checker.duties import Duties
 from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
-from infersan.fixes.cures import CURES
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health
@@ -94,7 +94,8 @@ class Monitor:
         self.log.info("infersan: fix %s is %s: %s", state.name, outcome, state.reason)
 
     def is_fixed(self, name: str) -> bool:
-        return {state.name: state.applied for state in self._fixes}.get(name, False)
+        """A fix that is deferred here is for the workers to apply."""
+        return {s.name: s.applied or s.is_deferred for s in self._fixes}.get(name, False)
 
     def not_covered(self, invariants: Iterable[str], reason: str) -> None:
         self.note(invariants, reason, missed=False)

@@ -12,7 +12,7 @@ from importlib.resources import files
 from urllib.parse import quote
 
 from infersan import catalog
-from infersan.fixes.cures import CURES
+from infersan.catalog import CURES
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --mark: #d97706; }

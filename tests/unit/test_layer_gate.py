@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from infersan import LayerGate
+from infersan.catalog import CURES
 from infersan.events.layers import BufferRead, LayerStep, LayerWait
 from infersan.events.transfers import LoadOrder
-from infersan.fixes.cures import CURES
 from infersan.fixes.gating import vllm_layers, vllm_loaders
 from infersan.invariants.transfer.order import TransferOrder
 

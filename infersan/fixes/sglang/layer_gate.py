@@ -8,10 +8,18 @@ from typing import Any
 
 import torch
 
+from infersan.catalog import Fix
 from infersan.fixes.gating import sglang_load
 from infersan.fixes.gating.sglang_pools import LayerBuffers
 from infersan.fixes.patching import Hook, with_stand_in
 
+FIX = Fix(
+    name="layer-gate",
+    defect="A pool's accessor hands out a layer's memory without waiting for its load",
+    cost="In a step with a layer-wise load, each fetch of a buffer passes through Python, and a "
+    "graph replay waits for all layers first",
+    engines=("sglang",),
+)
 _open: list["_Gate"] = []  # at most one: a process has one scheduler
 
 
@@ -78,11 +86,11 @@ class _Gate(sglang_load.Load):
         if self.counter.consumer_index != self.index:
             self.counter.set_consumer(self.index)
 
-    def fetched(self, shelf: LayerBuffers, place: int | None, buffer: Any) -> None:
-        if place is None and shelf.recurrent:
+    def fetched(self, container: LayerBuffers, place: int | None, buffer: Any) -> None:
+        if place is None and container.recurrent:
             return  # most prefills begin by clearing their new slots in all layers at once
         last = self.layers - 1
-        layers = [last if place is None else order.get(place, last) for order in shelf.orders]
+        layers = [last if place is None else order.get(place, last) for order in container.orders]
         self._through(min(max(layers, default=last), last))
 
     def waited(self, layer: int) -> None:

@@ -11,23 +11,26 @@ import torch
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="embedding-mask",
+    defect="The mask that picks token or embedding for each position is not in the block hash",
+    cost="One more hash key for each block of a prompt that mixes tokens and embeddings",
+    cures=(("kv.identity", "a prompt that mixes tokens and embeddings"),),
+)
+
 
 def present() -> bool:
-    length = BLOCK + 1
-    masks = {"first": [False] + [True] * BLOCK, "second": [True, False] + [True] * (BLOCK - 1)}
+    masks = [False] + [True] * BLOCK, [True, False] + [True] * (BLOCK - 1)
+    prompt: Any = {"tokens": [0] * (BLOCK + 1), "prompt_embeds": torch.ones(BLOCK + 1, 1)}
     with probing.scheduler() as scheduler:
-        first, second = (
-            probing.request(
-                name, [0] * length, prompt_embeds=torch.ones(length, 1), prompt_is_token_ids=mask
-            )
-            for name, mask in masks.items()
-        )
-        scheduler.add_request(first)
+        probing.add(scheduler, "first", prompt_is_token_ids=masks[0], **prompt)
         scheduler.schedule()
+        second = probing.request("second", prompt_is_token_ids=masks[1], **prompt)
         return probing.cached_tokens(scheduler, second) > 0
 
 

@@ -8,14 +8,24 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
+
+FIX = Fix(
+    name="id-reuse",
+    defect="A step in flight gives its token to a new request that has a finished request's id",
+    cost="One lookup in each step in flight, at each arrival",
+    cures=(
+        ("step.inputs", "tokens sent to a request that sampled none"),
+        ("spec.rollback", "tokens sent to a request that sampled none"),
+    ),
+)
 
 
 def present() -> bool:
     with probing.scheduler(runs_ahead=True) as scheduler:
-        core = EngineCore.__new__(EngineCore)
-        core.scheduler, core.batch_queue = scheduler, deque()
+        core = probing.blank(EngineCore, scheduler=scheduler, batch_queue=deque())
         core.add_request(probing.request("twice", [1, 2]))
         step = scheduler.schedule()
         core.batch_queue.append((None, step, None))

@@ -1,11 +1,8 @@
-"""Adds the version of an adapter's weights to the block hash.
-
-vLLM hashes only the adapter's name, and from 0.31 its path.
-"""
+"""Adds the version of an adapter's weights to the block hash."""
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 from vllm.lora.request import LoRARequest
@@ -13,19 +10,25 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
+from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import adapter_keys, probing
 from infersan.fixes.vllm.support.adapter_keys import AdapterKeys
 from infersan.fixes.vllm.support.probing import BLOCK
 
+FIX = Fix(
+    name="lora-reload",
+    defect="An adapter reloaded under the same name hits KV computed with its old weights",
+    cost="The engine core reads an adapter's files once a load and hashes each LoRA prompt twice; "
+    "changed weights start with a cold prefix cache",
+    cures=(("kv.identity", "a reloaded adapter"),),
+)
 _KEYS = "_infersan_adapter_keys"
 
 
 def present() -> bool:
     with probing.scheduler() as scheduler, tempfile.TemporaryDirectory() as folder:
-        core = EngineCore.__new__(EngineCore)
-        core.scheduler, core.model_executor = scheduler, mock.MagicMock()
-        core.batch_queue = None
+        core = probing.blank(EngineCore, scheduler=scheduler, model_executor=mock.MagicMock())
         Path(folder, "adapter_config.json").write_text("{}")
         for weights in ("old", "new"):
             Path(folder, "adapter_model.safetensors").write_text(weights)
@@ -75,8 +78,6 @@ def _removed(_result: bool, core: Any, lora_id: int, *_: Any, **__: Any) -> None
 
 
 def _keys(scheduler: Any) -> AdapterKeys:
-    keys: AdapterKeys | None = getattr(scheduler, _KEYS, None)
-    if keys is None:
-        keys = AdapterKeys(scheduler.requests)
-        setattr(scheduler, _KEYS, keys)
-    return keys
+    if not hasattr(scheduler, _KEYS):
+        setattr(scheduler, _KEYS, AdapterKeys(scheduler.requests))
+    return cast(AdapterKeys, getattr(scheduler, _KEYS))

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from infersan import catalog
+from infersan.catalog import CURES
 from infersan.checker import rules
 from infersan.events import Finding, RankReport, Schedule
-from infersan.fixes.cures import CURES
 from infersan.invariants import discovery
 from infersan.invariants.rule import Rule, Runbook
 from infersan.trace.reader import read
