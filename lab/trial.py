@@ -34,7 +34,7 @@ def trial(
     """infersan swallows its own errors to spare its host; here they fail the test."""
     with tempfile.TemporaryDirectory() as folder:
         value = isolated(scenario, env={"INFERSAN": mode, "INFERSAN_DIR": folder, **(env or {})})
-        runs = read(Path(folder))
+        runs = read(Path(folder), patience=60)
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
         return Trial(value, report, [record for run in runs for record in run.records()])

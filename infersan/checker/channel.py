@@ -45,19 +45,23 @@ class Channel(logging.Handler):
     def ready(self) -> None:
         self._say(0, 0)
 
-    def wait(self, seconds: float, *, is_idle: bool) -> bool:
-        """False once the engine has ended. Only an idle checker is woken by each event."""
+    def wait(self, seconds: float, *, is_idle: bool) -> None:
+        """Only an idle checker is woken by each event."""
         words = self.words
         words[shared.HEARTBEAT] += 1
         words[ASLEEP] = is_idle
-        if words[WRITTEN] != words[CHECKED]:
-            seconds = 0
-        is_woken = select.select([self._control], [], [], seconds)[0]
+        if words[WRITTEN] == words[CHECKED]:
+            select.select([self._control], [], [], seconds)
         words[ASLEEP] = 0
+
+    def has_ended(self) -> bool:
+        """Whether the engine will send no more."""
         try:
-            return not is_woken or bool(self._control.recv(16))
-        except OSError:
-            return False
+            while self._control.recv(16, socket.MSG_DONTWAIT):
+                pass
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
 
     def frames(self) -> Iterator[shared.Frame]:
         """Those that are there now. Each counts as checked once the next is asked for."""

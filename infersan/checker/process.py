@@ -59,17 +59,18 @@ class Checker:
         self._ticked = self._busy_until = 0
 
     def run(self) -> None:
-        channel, is_served = self._channel, True
-        while is_served and not self._is_over:
+        channel = self._channel
+        while not self._is_over:
             is_idle = time.monotonic_ns() > self._busy_until
             busy = _PROMPT_SECONDS if self._is_prompt else _RELAXED_SECONDS
-            is_served = channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
-            began = time.time_ns()
+            channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
+            began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
                 self._check(*frame)
-            if abs(began - self._ticked) > _TICK_NANOSECONDS and not self._is_over:
+            if has_ended:
+                self._close()
+            elif abs(began - self._ticked) > _TICK_NANOSECONDS and not self._is_over:
                 self._tick(began)
-        self._close()
 
     def _check(self, source: int, when: int, ticket: int, event: Any) -> None:
         channel, kind, answer = self._channel, type(event), None
@@ -141,7 +142,7 @@ class Checker:
                 monitor, otel, "infersan" if engine == "torch" else engine
             )
             monitor.telemetry.start(offers_metrics=True)
-        self._tick(time.time_ns())
+        self._tick(1)
         gc.freeze()
         self._channel.ready()
 
@@ -236,7 +237,7 @@ class Checker:
         if not self._channel.words[shared.RETIRED]:
             for heart in self._hearts.values():
                 heart.stop()
-        self._tick(time.time_ns(), is_thorough=True)
+        self._tick(self._ticked, is_thorough=True)  # a reader waits for the close itself
         self._monitor.close()
 
     def _stop(self) -> None:

@@ -14,7 +14,7 @@ class Sightings:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._reported: dict[tuple[int, int], set[object]] = {}  # by rank and serial
+        self._reported: dict[tuple[int, int], set[str | int]] = {}  # by rank and serial
 
     def judge(self, sightings: Iterable[Sighting], rank: int) -> list[Finding]:
         findings, reported = [], self._reported

@@ -6,7 +6,7 @@ it at once, so it may be made of the engine's own lists.
 
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -168,7 +168,7 @@ class NewRequest(Struct):
     request: RequestId
     start: int
     tables: Tables
-    state: Mapping[str, object] | None  # None when the worker is to use what it was told before
+    state: Mapping[str, Any] | None  # None when the worker is to use what it was told before
 
 
 class WorkerSchedule(Event):
@@ -188,7 +188,7 @@ class Slot(Struct):
     """What a worker holds for one request."""
 
     tables: Sequence[Tokens]  # in kernel blocks
-    state: Mapping[str, object]  # those keys of `NewRequest.state` that the host can see
+    state: Mapping[str, Any]  # those keys of `NewRequest.state` that the host can see
 
 
 class Prepared(Event):

@@ -19,7 +19,7 @@ class Row(Struct):
     slack: int  # the drafts in flight
     tables: Sequence[Sequence[BlockId]]
     serial: int  # it gets a new one whenever it is admitted
-    reported: set[object] = set()  # the rules' notes, which the checker keeps for each serial
+    reported: set[str | int] = set()  # the rules' notes, which the checker keeps for each serial
 
 
 class Look(Struct):
