@@ -21,9 +21,9 @@ class Record(msgspec.Struct, array_like=True, gc=False):
 
 
 class Admitted(Record, tag="admitted"):
-    """Names a sequence: one stay of a request in the batch. A resumed request is a new one.
+    """Names a sequence: a request from its admission until it finishes or is preempted.
 
-    Repeated now and then for long stays, so that the name outlives the ring's wrap.
+    Repeated now and then for long ones, so that the name outlives the ring's wrap.
     """
 
     engine: int
@@ -32,6 +32,22 @@ class Admitted(Record, tag="admitted"):
     request: str  # the id that the client knows
     known: int  # tokens known at admission
     cached: int  # of those, how many were not computed again
+
+
+class Request(Record, tag="request"):
+    """Sums up a request that has left the batch for good. Kept for much longer than its steps."""
+
+    engine: int
+    request: str  # the id that the client knows
+    first_step: int
+    first_time: int
+    last_step: int  # the engine's last step with tokens before the request left
+    last_time: int
+    prompt: int  # tokens, with any that a streaming client added later
+    cached: int  # of those, how many were not computed at its first admission
+    generated: int = 0  # tokens sampled, which may include accepted drafts past a stop
+    preemptions: int = 0
+    finished: bool = True  # False if its end was not seen, as when the engine stopped first
 
 
 class Step(Record, tag="step"):

@@ -1,6 +1,7 @@
 """Follows one scheduler: keeps its books, records its steps and runs its rules."""
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterable
 
 from infersan.catalog import DEVICE_RULES
@@ -74,7 +75,8 @@ class Replica:
 
     def dispatch(self, schedule: Schedule) -> StepHeader:
         self.last = step = self.ledger.dispatch(schedule)
-        self.recorder.record(step)
+        update = schedule.batch_update
+        self.recorder.record(step, time.time_ns(), update.finished if update else ())
         if rows := len(step.counts):
             counts = self._counts
             counts[self._steps] += 1

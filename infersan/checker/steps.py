@@ -1,17 +1,18 @@
-"""Writes a scheduler's steps to the trace."""
+"""Writes a scheduler's steps, and a summary of each request, to the trace."""
 
-from collections.abc import Iterable
-from time import time_ns
+from collections.abc import Collection, Iterable
 
+from infersan.events import RequestId
 from infersan.invariants.shadow.facts import Dispatched, Notes, Rows
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
-from infersan.records import Admitted, Decodes, Phase, Step
+from infersan.records import Admitted, Decodes, Phase, Request, Step
+from infersan.trace.format import MOST_FOLDED
 from infersan.trace.writer import BaseWriter
 
-_MOST_FOLDED = 32
 _EMPTY_STEPS_KEPT = 8  # an engine that spins must not push the steps before out of the ring
 _RENAME_EVERY = 1024  # steps; see `Admitted`
+_MOST_PREEMPTED = 4096  # an engine may drop a preempted request without telling its workers
 _NOTHING = Notes()
 
 
@@ -28,25 +29,32 @@ class StepRecorder:
         self._open: Decodes | None = None
         self._rows: Rows | None = None  # of the last step, if the next may be folded
         self._speculates = False  # then positions may also move back between two steps
+        self._worked_at = 0
+        self._requests: dict[RequestId, Request] = {}  # running or preempted, oldest first
 
-    def record(self, step: Dispatched) -> None:
+    def record(self, step: Dispatched, time: int, finished: Collection[RequestId]) -> None:
+        """`finished` may name requests that were preempted, and so are not in the ledger."""
         notes = step.notes
+        if notes:
+            self._summarize(step.step, time, notes, finished)
+        if step.counts:
+            self._worked_at = time
         if (
             step.rows is not self._rows
             or not step.is_decode
             or (notes and (notes.prefills or notes.facts))
         ):
-            self._record_whole(step, notes or _NOTHING)
+            self._record_whole(step, time, notes or _NOTHING)
             return
         self.worked = number = step.step
         if (run := self._open) is None:
             run = self._open = Decodes(
                 self._engine, step.step, [], step.rows.serials, step.starts, []
             )
-        run.times.append(time_ns())
+        run.times.append(time)
         if notes:
             run.blocks.append((number, notes.appended))
-        if number - run.step == _MOST_FOLDED - 1:
+        if number - run.step == MOST_FOLDED - 1:
             self.flush()
 
     def flush(self) -> None:
@@ -58,7 +66,48 @@ class StepRecorder:
             self._rename_at = step + _RENAME_EVERY
             self._name(s for s in self._ledger.live.values() if s.admitted < step)
 
-    def _record_whole(self, step: Dispatched, notes: Notes) -> None:
+    def close(self) -> None:
+        """An engine that stops, or an offline one, never says that its last requests finished."""
+        self.flush()
+        live = self._ledger.live
+        self._update(s for s in self._ledger.open_sequences() if live.get(s.request) is s)
+        for request in [*self._requests]:
+            self._abandon(request)
+
+    def _summarize(
+        self, step: int, time: int, notes: Notes, finished: Collection[RequestId]
+    ) -> None:
+        """In the ledger's order: an id may finish and be used again within one step."""
+        requests = self._requests
+        self._update(notes.released)
+        for s in notes.released:
+            if s.preempted and s.request in requests:
+                requests[s.request].preemptions += 1
+        for request in finished:
+            if summary := requests.pop(request, None):
+                self._write(summary)
+        for s in notes.admitted:
+            if (summary := requests.get(s.request)) is None:
+                span = step, time, step, time
+                requests[s.request] = Request(self._engine, s.name, *span, s.known, s.cached)
+            elif s.origin.continues:
+                summary.prompt = max(summary.prompt, s.known - summary.generated)
+        live = self._ledger.live
+        while len(requests) > len(live) + _MOST_PREEMPTED:
+            self._abandon(next(request for request in requests if request not in live))
+
+    def _update(self, sequences: Iterable[Sequence]) -> None:
+        for s in sequences:
+            if summary := self._requests.get(s.request):
+                summary.last_step, summary.last_time = self.worked, self._worked_at
+                summary.generated = max(0, s.known + s.sampled_from(0) - summary.prompt)
+
+    def _abandon(self, request: RequestId) -> None:
+        summary = self._requests.pop(request)
+        summary.finished = False
+        self._write(summary)
+
+    def _record_whole(self, step: Dispatched, time: int, notes: Notes) -> None:
         self.flush()
         if step.drafts:
             self._speculates = True
@@ -75,7 +124,7 @@ class StepRecorder:
             Step(
                 self._engine,
                 step.step,
-                time_ns(),
+                time,
                 phase_of(step, notes),
                 step.rows.serials,
                 step.starts,

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import PurePath
+from typing import get_args
 
 from infersan import settings
 from infersan.cli.output import STANDARD_OUTPUT, read_all, writing
@@ -38,11 +39,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="compressed if it ends in .gz (default: -, standard output)",
     )
+    parser.add_argument(
+        "--records",
+        choices=get_args(jsonl.Extent),
+        help="all (the default for jsonl), which can take gigabytes; recent (the default for "
+        "perfetto): the newest steps and those around violations; or requests: no steps, but "
+        "the summary of each request, as jsonl",
+    )
     parser.epilog = "Exit codes: 0 written; 2 bad usage, no run, unreadable or unwritable."
 
 
 def run(args: argparse.Namespace) -> tuple[str, int]:
     form = args.format or _guess(args.output)
+    extent: jsonl.Extent = args.records or ("all" if form == "jsonl" else "recent")
+    if extent == "requests" and form != "jsonl":
+        raise UsageError("--records requests needs the format jsonl")
     runs = read_all(args.paths)
     if not runs:
         where = ", ".join(args.paths) or settings.directory()
@@ -50,12 +61,14 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     write, unit = _WRITERS[form]
     count = 0
     with writing(args.output) as file:
-        count = write(runs, file)
+        count = write(runs, file, extent)
     for problem in (problem for each in runs for problem in each.problems):
         print(f"infersan: {printable(problem)}", file=sys.stderr)
     if args.output in STANDARD_OUTPUT:
         return "", 0
     done = f"Wrote {counted(count, unit)} of {counted(len(runs), 'run')} to {args.output}."
+    if extent == "recent" and any(p.has_older_steps for each in runs for p in each.processes):
+        done += " Older steps are left out; --records all has them."
     return printable(done) + (" Open it in ui.perfetto.dev." if form == "perfetto" else ""), 0
 
 

@@ -38,4 +38,9 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         holds = "no run. Was the server started with INFERSAN=1?"
     elif any(run.problems for run in runs):
         holds += "; some files are damaged or unreadable"
+    if any(process.has_older_steps for run in runs for process in run.processes):
+        holds += (
+            ". It shows the newest steps and those around violations; "
+            "`infersan export` has the older steps and the summaries of requests"
+        )
     return printable(f"Wrote {os.path.abspath(os.path.expanduser(args.output))}: {holds}"), 0

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from infersan.dashboards.jsonl import encode, fields, kind
+from infersan.dashboards.jsonl import Extent, encode, fields, kind
 from infersan.dashboards.text import printable
 from infersan.records import Aside, Collective, Forward, Record, Step, Transfer, Violation
-from infersan.trace.history import Names, history
+from infersan.trace.history import History
 from infersan.trace.reader import Process, Run
 
 Event = dict[str, Any]
@@ -15,17 +15,17 @@ Event = dict[str, Any]
 LONGEST_SLICE_MICROSECONDS = 1_000_000
 
 
-def write(runs: Iterable[Run], file: BinaryIO) -> int:
+def write(runs: Iterable[Run], file: BinaryIO, extent: Extent = "recent") -> int:
     """Returns the number of events."""
     count = 0
     file.write(b'{"traceEvents":[')
-    for count, event in enumerate(_events(runs), start=1):
+    for count, event in enumerate(_events(runs, extent != "all"), start=1):
         file.write((b",\n" if count > 1 else b"\n") + encode(event))
     file.write(b"\n]}\n")
     return count
 
 
-def _events(runs: Iterable[Run]) -> Iterator[Event]:
+def _events(runs: Iterable[Run], recent: bool) -> Iterator[Event]:
     # Real pids repeat across hosts. Perfetto also wants no thread to share a number with another.
     numbers = itertools.count(1)
     for run in runs:
@@ -36,7 +36,7 @@ def _events(runs: Iterable[Run]) -> Iterator[Event]:
                 tracks.mark(rule, rule, "violation", violation.time, fields(violation))
             yield from tracks.events
         for process in run.processes:
-            yield from _Process(process, numbers).all()
+            yield from _Process(process, numbers, recent).all()
 
 
 class _Tracks:
@@ -92,22 +92,22 @@ class _Tracks:
 
 
 class _Process:
-    def __init__(self, process: Process, numbers: Iterator[int]) -> None:
+    def __init__(self, process: Process, numbers: Iterator[int], recent: bool) -> None:
         role = process.info.get("role", "process")
-        self._process, self._names = process, Names(process)
+        self._process, self._names = process, History(process, recent=recent)
         self._tracks = _Tracks(f"{role} {process.path.stem} of run {process.run}", numbers)
         self._batches: dict[int, list[int]] = {}  # by engine, the last step's sequences
-        self._stays: dict[tuple[int, int], int] = {}  # when each open one last had a step
+        self._running: dict[tuple[int, int], int] = {}  # when each open one last had a step
         self._transfers: set[tuple[int, int]] = set()
 
     def all(self) -> Iterator[Event]:
         process, tracks = self._process, self._tracks
-        for record in history(process, self._names):
+        for record in self._names.records():
             self._add(record)
             yield from tracks.events
             tracks.events.clear()
-        for stay, time in self._stays.items():
-            tracks.span("e", "requests", _number(*stay), time, {})
+        for key, time in self._running.items():
+            tracks.span("e", "requests", _number(*key), time, {})
         # These have no time of their own. A file that has lost its header has no start either.
         if process.started:
             about = {**process.info, "counters": process.counters, "problems": process.problems}
@@ -139,13 +139,13 @@ class _Process:
         sizes = {"rows": len(step.counts), "tokens": sum(step.counts)}
         args: Event = {"step": step.step, **sizes, "drafts": step.drafts}
         for sequence in step.released:
-            if self._stays.pop((engine, sequence), None) is not None:
+            if self._running.pop((engine, sequence), None) is not None:
                 tracks.span("e", "requests", _number(engine, sequence), step.time, {})
         for sequence in step.sequences:
-            if (engine, sequence) not in self._stays:
+            if (engine, sequence) not in self._running:
                 about = {"request": self._names[engine, sequence], "first_step": step.step}
                 tracks.span("b", "requests", _number(engine, sequence), step.time, about)
-            self._stays[engine, sequence] = step.time
+            self._running[engine, sequence] = step.time
         # On every step, the ids would be most of the file.
         if self._batches.get(engine) != step.sequences:
             self._batches[engine] = step.sequences

@@ -23,6 +23,7 @@ _LOSSES = {
     "notes": "coverage gaps, internal errors or fix states past the room kept for them",
     "histories": "copies of the steps around a violation",
     "counters": "counters past the room kept for them",
+    "writes": "writes that the disk refused, or that were truncated away",
     "traces": "whole traces, of processes that could not write one",
 }
 

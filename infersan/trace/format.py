@@ -15,6 +15,8 @@ SUFFIX = ".infersan"
 UNTRACED = f".untraced{SUFFIX}"  # ends the name of an empty file, for a process without a trace
 KEPT = "kept"  # a counter that tells a reader when to read the findings again
 MOST_FOLDED = 32  # steps in one `decodes` record
+STEPS, REQUESTS = "steps", "requests"  # the archives of the `ring` and `requests` regions
+FIRST_REQUEST = 1 << 60  # a position that tells the two rings' frames apart if the header is lost
 MAGIC = b"INFERSAN"
 # Neither MessagePack nor UTF-8 uses 0xC1, so no request id can pass for the start of a frame.
 MARKER = b"\xc1ISF"
@@ -23,6 +25,7 @@ _PREAMBLE = struct.Struct("<8sIII")  # magic, version, header length, CRC-32 of 
 _MAX_HEADER = 1 << 20
 UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _WHOLE = msgspec.msgpack.Decoder(msgspec.Raw)
+PLACED = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])  # a position and a record
 _T = TypeVar("_T")
 
 KINDS: dict[str, type[Record]] = {

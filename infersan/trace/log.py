@@ -1,10 +1,11 @@
 """A region that is filled once and never overwritten."""
 
 from infersan.trace.format import pack_frame
+from infersan.trace.image import Region
 
 
 class Log:
-    def __init__(self, memory: memoryview) -> None:
+    def __init__(self, memory: memoryview | Region) -> None:
         self._memory = memory
         self.size = len(memory)
         self.used = 0

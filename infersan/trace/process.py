@@ -10,12 +10,16 @@ from typing import Any, BinaryIO, Union
 
 import msgspec
 
-from infersan.records import Decodes, Record, Step
-from infersan.trace import journal
+from infersan.records import Decodes, Record, Request, Step
+from infersan.trace import archive, journal
 from infersan.trace.format import (
+    FIRST_REQUEST,
     FRAME,
     KINDS,
     MOST_FOLDED,
+    PLACED,
+    REQUESTS,
+    STEPS,
     UNDECODABLE,
     UNTRACED,
     Header,
@@ -30,13 +34,13 @@ from infersan.trace.format import (
 
 _ANY_RECORD: Any = Union[tuple(KINDS.values())]  # noqa: UP007
 _RECORD = msgspec.msgpack.Decoder(_ANY_RECORD)
-_PLACED = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
 _NAME = msgspec.msgpack.Decoder(tuple[int, str])
 _FIELDS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _KIND = msgspec.msgpack.Decoder(str)
-MOST_BYTES = 64 << 20  # read of one region, or of a file with no header; a whole trace has 20 MiB
+MOST_BYTES = 64 << 20  # read of one region, or of a file with no header; a whole file has 20 MiB
 LOST_TRACES = "lost/traces"
 _RING_IS_DAMAGED = "some records in the ring are damaged"
+_ARCHIVE_IS_DAMAGED = "some archived {} are missing or damaged"
 
 
 @dataclass
@@ -52,42 +56,80 @@ class Process:
     problems: list[str] = field(default_factory=list)
     complete: bool = True  # False if damage may hide findings
 
-    def records(self) -> Iterator[Record]:
-        """Preserved and ring records, oldest first, and then collectives, as the file has them now.
+    def records(self, *, recent: bool = False) -> Iterator[Record]:
+        """The history, oldest first, and then collectives, as the files have them now.
 
-        The ring is large and a report does not need it, so damage to it is found only here.
+        `recent` leaves out the archive, which can be large: what is left is the ring, and the
+        copies of it around violations. A report needs none of it, so damage is found only here.
         """
-        header: Header | None
+        header, (preserved, ring, calls) = self._read("preserved", "ring", journal.REGION)
+        placed = dict(_placed(preserved)) | dict(_placed(ring))
+        placed = {at: record for at, record in placed.items() if at < FIRST_REQUEST}
+        yield from self._decoded(self._merged(placed, None if recent else STEPS), header)
+        yield from journal.records(lambda offset, length: calls[offset : offset + length])
+
+    def requests(self) -> Iterator[Request]:
+        """The summaries of requests, in the order in which they left the batch."""
+        header, (ring,) = self._read(REQUESTS)
+        placed = {at: record for at, record in _placed(ring) if at >= FIRST_REQUEST}
+        records = self._decoded(self._merged(placed, REQUESTS), header)
+        return (record for record in records if isinstance(record, Request))
+
+    @property
+    def has_older_steps(self) -> bool:
+        """Whether `records(recent=True)` leaves anything out."""
+        return bool(archive.segments(self.path, STEPS))
+
+    def _read(self, *names: str) -> tuple[Header | None, list[bytes]]:
+        regions = [b""] * len(names)
         try:
             with self.path.open("rb") as file:
                 try:
                     header = read_header(file)
                 except NewerFormatError:
-                    return
+                    return None, regions
                 except TraceError:
                     file.seek(0)
-                    # Then the frames of every region are tried, and many are not the ring's.
-                    header, preserved, ring, calls = None, b"", file.read(MOST_BYTES), b""
-                else:
-                    preserved, ring, calls = _regions(
-                        file, header, "preserved", "ring", journal.REGION
-                    )
-                    if not self.live and _has_holes(ring):
-                        self._note(_RING_IS_DAMAGED)
+                    # Then the frames of every region are tried, and many are not a ring's.
+                    return None, [file.read(MOST_BYTES), *regions[1:]]
+                regions = _regions(file, header, *names)
         except OSError as error:
             self._note(error.strerror or "cannot be read")
-            return
-        placed = dict(_placed(preserved)) | dict(_placed(ring))
-        for position in sorted(placed):
+            return None, regions
+        rings = (
+            data for name, data in zip(names, regions, strict=True) if name in ("ring", REQUESTS)
+        )
+        if not self.live and any(map(_has_holes, rings)):
+            self._note(_RING_IS_DAMAGED)
+        return header, regions
+
+    def _merged(self, placed: dict[int, msgspec.Raw], kind: str | None) -> Iterator[msgspec.Raw]:
+        """The ring was read first, so what has left it since then is in the archive by now."""
+        positions, end = sorted(placed, reverse=True), None
+        try:
+            for chunk in archive.chunks(self.path, kind) if kind else ():
+                records = chunk.records()
+                if records is None or end not in (None, chunk.start):
+                    self._note(_ARCHIVE_IS_DAMAGED.format(kind))
+                end = chunk.end
+                while positions and positions[-1] < end:
+                    if (position := positions.pop()) < chunk.start:
+                        yield placed[position]
+                yield from records or ()
+        except OSError as error:
+            self._note(f"its archive cannot be read: {error.strerror}")
+        yield from (placed[position] for position in reversed(positions))
+
+    def _decoded(self, payloads: Iterator[msgspec.Raw], header: Header | None) -> Iterator[Record]:
+        for payload in payloads:
             try:
-                record = _RECORD.decode(placed[position])
+                record = _RECORD.decode(payload)
             except UNDECODABLE:
                 record = None
             if record is not None and _is_consistent(record):
                 yield record
-            elif header and not _is_of_a_later_kind(memoryview(placed[position])):
+            elif header and not _is_of_a_later_kind(memoryview(payload)):
                 self._note(_RING_IS_DAMAGED)
-        yield from journal.records(lambda offset, length: calls[offset : offset + length])
 
     def _note(self, problem: str) -> None:
         if problem not in self.problems:
@@ -194,7 +236,7 @@ def _regions(file: BinaryIO, header: Header, *names: str) -> list[bytes]:
 def _placed(data: bytes) -> Iterator[tuple[int, msgspec.Raw]]:
     for _, payload in scan_frames(data):
         try:
-            yield _PLACED.decode(payload)
+            yield PLACED.decode(payload)
         except UNDECODABLE:
             continue
 
@@ -229,7 +271,7 @@ def _has_holes(ring: bytes) -> bool:
     spans = []
     for offset, payload in scan_frames(ring):
         try:
-            spans.append((_PLACED.decode(payload)[0], FRAME.size + len(payload), offset))
+            spans.append((PLACED.decode(payload)[0], FRAME.size + len(payload), offset))
         except UNDECODABLE:
             return True
     return any(

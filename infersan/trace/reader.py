@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from infersan.records import Decodes, Duty, FixState, Gap, InternalError, Record, Violation
+from infersan.records import Decodes, Duty, FixState, Gap, InternalError, Record, Request, Violation
 from infersan.trace.duties import neglected
 from infersan.trace.format import SUFFIX, TraceError
 from infersan.trace.process import Process, read_process
@@ -81,10 +81,15 @@ class Run:
         return [f"{each.path}: {problem}" for each in self.processes for problem in each.problems]
 
     def records(self) -> Iterator[Record]:
-        """The preserved and ring records of each process in turn, oldest first within each."""
+        """The history of each process in turn, oldest first within each."""
         for process in self.processes:
             for record in process.records():
                 yield from record.steps() if isinstance(record, Decodes) else (record,)
+
+    def requests(self) -> Iterator[Request]:
+        """The summaries of each scheduler's requests in turn. They outlive the steps."""
+        for process in self.processes:
+            yield from process.requests()
 
     def _kept(self, kind: type[_R]) -> list[_R]:
         """The records of one kind; once each, though every rank may have written the same."""

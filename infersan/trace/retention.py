@@ -1,4 +1,8 @@
-"""Keeps a trace folder under its budget, across restarts and across servers that share it."""
+"""Keeps a trace folder under its budget, across restarts and across servers that share it.
+
+Each process's own file has a fixed size, and comes first. The segments of all archives share the
+rest, so a scheduler gets more of it than a worker simply by writing more.
+"""
 
 import contextlib
 import errno
@@ -6,30 +10,46 @@ import fcntl
 import os
 import re
 import shutil
-import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from infersan.trace.format import SUFFIX, is_live
+from infersan.trace import files
+from infersan.trace.format import REQUESTS, STEPS, SUFFIX, is_live
 from infersan.trace.process import read_process
 from infersan.trace.reader import Run
 
 _FULL_SIZE = 20 << 20
 _LEAST_SIZE = 64 << 10
 _EMPTY_SIZE = 4 << 10  # what an empty file counts for, or a crash loop could leave any number
-_LOCK_SECONDS = 5.0
+_SHARES = {STEPS: 0.3, REQUESTS: 0.7}  # of the segments' room; each may use what the other leaves
+_OWN_FILES_SHARE = 3 / 8  # of the budget; past it, ended runs with no finding give way to segments
 _WORTH = ("clean", "not fully checked", "hazard", "unreadable", "stall", "contained", "corruption")
-_OUR_NAME = re.compile(rf".+-\d+-[0-9a-f]{{8}}(\.untraced)?{re.escape(SUFFIX)}(\.tmp)?")
+_OUR_NAME = re.compile(
+    rf".+-\d+-[0-9a-f]{{8}}(?:\.untraced)?{re.escape(SUFFIX)}(?:\.tmp|\.({'|'.join(_SHARES)})-\d+)?"
+)
+
+
+class _File(NamedTuple):
+    modified: int
+    path: str
+    size: int  # what it counts for
+    archive: str | None  # None unless it is a segment
+
+
+_Runs = dict[Path, list[_File]]
 
 
 @contextlib.contextmanager
 def reserve(directory: Path, run_folder: Path, max_bytes: int) -> Iterator[int]:
     """Makes room and yields the size for a new file, to be allocated before the block ends."""
     wanted = max(min(_FULL_SIZE, max_bytes // 16), _LEAST_SIZE)
-    with _turn(directory):
+    with _turn(directory, 5.0):
         # Taking half of what is free leaves something for the processes that start next.
-        free = _prune(directory, run_folder, max_bytes, 2 * wanted)
+        runs = _survey(directory, max_bytes)
+        free = max_bytes - _prune(runs, run_folder, max_bytes - 2 * wanted, _WORTH[-1])
+        _expire(runs, free - wanted)
         if free < _LEAST_SIZE:
             raise OSError(errno.EDQUOT, "runs in use fill INFERSAN_MAX_DISK", str(directory))
         # The server's own logs and caches may need the rest of a disk that is nearly full.
@@ -41,16 +61,40 @@ def reserve(directory: Path, run_folder: Path, max_bytes: int) -> Iterator[int]:
         yield max(min(wanted, free // 2), _LEAST_SIZE)
 
 
+def create_segment(directory: Path, max_bytes: int, path: Path) -> int:
+    """Makes room for a segment, makes it, and returns how large it may get: 0 if there is none."""
+    size = _segment_size(max_bytes)
+    with _turn(directory, 0.1):
+        runs = _survey(directory, max_bytes)
+        total = sum(file.size for found in runs.values() for file in found)
+        most = int(max_bytes * _OWN_FILES_SHARE) if total + size > max_bytes else max_bytes
+        room = max_bytes - _prune(runs, path.parent, most, "not fully checked")
+        # The server's own logs and caches need the disk too, whatever the budget.
+        disk, held = shutil.disk_usage(directory), sum(f.size for f in _segments(runs))
+        spare = (held + disk.free) // 2 if disk.total else room
+        _expire(runs, min(room, spare) - size)
+        if room < size:
+            return 0
+        if spare < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        files.create(path).close()
+    return size
+
+
+def _segment_size(max_bytes: int) -> int:
+    return max(min(max_bytes // 512, 16 << 20), min(max_bytes // 64, 64 << 10))
+
+
 @contextlib.contextmanager
-def _turn(directory: Path) -> Iterator[None]:
-    """Lets starting processes count the folder one at a time.
+def _turn(directory: Path, seconds: float) -> Iterator[None]:
+    """Lets processes count the folder one at a time.
 
     Only the budget's accuracy depends on it, so a frozen holder, or a file system that cannot
     lock a folder, does not hold up a server.
     """
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,49 +109,72 @@ def _turn(directory: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _prune(directory: Path, run_folder: Path, max_bytes: int, needed: int) -> int:
-    """Deletes ended runs until `needed` bytes are free, and returns how many are."""
-    runs = {folder: _our_files(folder) for folder in directory.iterdir()}
-    free = max_bytes - sum(
-        size or _EMPTY_SIZE for files in runs.values() for size in files.values()
-    )
-    if free >= needed:
-        return free
+def _survey(directory: Path, max_bytes: int) -> _Runs:
+    """Our files, by their run's folder. A segment counts for all that it may grow to."""
+    runs: _Runs = {}
+    for folder in directory.iterdir():
+        with contextlib.suppress(OSError):
+            for entry in [] if folder.is_symlink() else list(os.scandir(folder)):
+                name = _OUR_NAME.fullmatch(entry.name)
+                if name and entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    least = _segment_size(max_bytes) if name[1] else 0
+                    size = max(status.st_size, least) or _EMPTY_SIZE
+                    file = _File(status.st_mtime_ns, entry.path, size, name[1])
+                    runs.setdefault(folder, []).append(file)
+    return runs
+
+
+def _segments(runs: _Runs) -> list[_File]:
+    return [file for found in runs.values() for file in found if file.archive]
+
+
+def _expire(runs: _Runs, room: int) -> None:
+    """Deletes segments until they fit, the oldest of the kind that is furthest over its share."""
+    newest_first = sorted(_segments(runs), reverse=True)
+    kinds = {kind: [file for file in newest_first if file.archive == kind] for kind in _SHARES}
+    used = {kind: sum(file.size for file in found) for kind, found in kinds.items()}
+    while sum(used.values()) > max(room, 0):
+        kind = max(used, key=lambda kind: used[kind] / _SHARES[kind])
+        oldest = kinds[kind].pop()
+        used[kind] -= oldest.size
+        with contextlib.suppress(OSError):
+            os.unlink(oldest.path)
+
+
+def _prune(runs: _Runs, run_folder: Path, most: int, dearest: str) -> int:
+    """Deletes ended runs that are worth no more than `dearest`, until the processes' own files
+    take at most `most` bytes. Returns how many they take."""
+    own = {folder: [file for file in found if not file.archive] for folder, found in runs.items()}
+    used = sum(file.size for found in own.values() for file in found)
+    if used <= most:
+        return used
     ended = [
         (worth, folder)
-        for folder, files in runs.items()
-        if files and folder != run_folder and (worth := _worth(files)) is not None
+        for folder, found in own.items()
+        if found and folder != run_folder and (worth := _worth(found)) is not None
     ]
-    for _, folder in sorted(ended):
-        if free >= needed:
+    for (rank, _), folder in sorted(ended):
+        if used <= most or rank > _WORTH.index(dearest):
             break
         with contextlib.suppress(OSError):
-            for path, size in runs[folder].items():
-                path.unlink(missing_ok=True)
-                free += size or _EMPTY_SIZE
+            for file in runs.pop(folder):
+                Path(file.path).unlink(missing_ok=True)
+                used -= 0 if file.archive else file.size
             folder.rmdir()  # fails, as it should, if someone left a file of their own there
-    return free
+    return used
 
 
-def _our_files(folder: Path) -> dict[Path, int]:
-    """The trace files in a run's folder, and their sizes."""
-    sizes = {}
-    with contextlib.suppress(OSError):
-        for path in () if folder.is_symlink() else folder.iterdir():
-            if _OUR_NAME.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
-                sizes[path] = status.st_size
-    return sizes
-
-
-def _worth(files: dict[Path, int]) -> tuple[int, int] | None:
+def _worth(found: list[_File]) -> tuple[int, int] | None:
     """The rank of the worst that a run shows, and when it started. None if it must stay."""
-    processes = []
-    for path in files:
+    processes, is_unreadable = [], False
+    for path in (Path(file.path) for file in found):
         try:
             with path.open("rb") as file:
                 if is_live(file):
                     return None
-                processes.append(read_process(path, file))
+                processes.append(process := read_process(path, file))
+                is_unreadable |= not process.complete and path.stat().st_size > 0
         except OSError:
             return None
     run = Run("", processes)
@@ -118,6 +185,6 @@ def _worth(files: dict[Path, int]) -> tuple[int, int] | None:
     # A severity may have been counted and found no room.
     counted = {name.split("/")[-1] for name in run.counters if name.startswith("violations/")}
     shown |= counted - {violation.severity for violation in run.violations}
-    if any(files[process.path] and not process.complete for process in processes):
+    if is_unreadable:
         shown.add("unreadable")  # damaged, or from a newer version: it may hold anything
     return max(_WORTH.index(each) for each in shown if each in _WORTH), run.started

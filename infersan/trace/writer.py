@@ -2,48 +2,71 @@
 
 import contextlib
 import fcntl
-import mmap
 import os
 import threading
 import time
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
-from infersan.records import Gap, Record, Violation
+from infersan.records import Gap, Record, Request, Violation
 from infersan.trace import files, journal, retention
+from infersan.trace.archive import Archive
 from infersan.trace.findings import Findings
-from infersan.trace.format import KEPT, UNTRACED, VERSION, Header, lay_out, pack_header, schema
+from infersan.trace.format import (
+    FIRST_REQUEST,
+    KEPT,
+    REQUESTS,
+    STEPS,
+    UNTRACED,
+    VERSION,
+    Header,
+    lay_out,
+    pack_header,
+    schema,
+)
+from infersan.trace.image import Counts, Image, Region
 from infersan.trace.journal import Journal
 from infersan.trace.log import Log
 from infersan.trace.ring import Ring
 
 _SLOTS = 512
 _SPARE_SLOT = _SLOTS - 1  # has no name, and takes the counts of names that found no room
-LOSSES = ("records", "violations", "revisions", "details", "notes", "histories", "counters")
+LOSSES = (
+    "records",
+    "violations",
+    "revisions",
+    "details",
+    "notes",
+    "histories",
+    "counters",
+    "writes",
+)
 _DELETED = Gap(
-    "trace", "it was deleted while the process ran; this copy may lack later steps and violations"
+    "trace",
+    "it was deleted while the process ran; this copy may lack older steps and requests, "
+    "and later steps and violations",
+)
+_TRUNCATED = Gap(
+    "trace",
+    "it was truncated while the process ran; its findings and recent steps were put back, "
+    "but older steps, requests and collectives may be lost",
 )
 
 
 class BaseWriter:
     """What Writer and NullWriter offer."""
 
-    write: Callable[[Record], None]
-    """Adds a record to the ring. For one thread at a time; makes no system call."""
-
-    counts: memoryview
-    """The counters, as u64: `counts[slot] += n`."""
-
-    def __init__(self, counters: memoryview, names: Log) -> None:
-        self.counts = counters.cast("Q")
+    def __init__(
+        self, counts: memoryview | Counts, names: Log, lock: contextlib.AbstractContextManager[bool]
+    ) -> None:
+        self.counts = counts  # as u64: `counts[slot] += n`
         self._names = names
         self._journal: Journal | None = None
         self._slots: dict[str, int] = {}
-        # Reentrant because a signal handler may report while its thread is already in here.
-        self._lock = threading.RLock()
+        self._lock = lock
         for loss in LOSSES:
             self.counter(f"lost/{loss}")
 
@@ -68,18 +91,23 @@ class BaseWriter:
 
     def counters(self) -> dict[str, int]:
         with self._lock:
-            counts = self.counts.tolist()
-            return {name: counts[slot] for name, slot in self._slots.items()}
+            return {name: self.counts[slot] for name, slot in self._slots.items()}
+
+    def write(self, record: Record) -> None:
+        """Adds a record to the history. For one thread at a time."""
 
     def keep(self, record: Record) -> None:
         """Stores a finding or a note apart from the ring. Thread-safe."""
+
+    def copy_journal(self, contents: bytes) -> None:
+        """Stores a journal that is written elsewhere, in place of `journal`. It maps nothing."""
 
     @property
     def is_deleted(self) -> bool:
         return False
 
     def restore(self) -> None:
-        """If the file was deleted and holds violations, puts a copy of it back."""
+        """Mends a file that was truncated or refused writes, or puts back a deleted one's copy."""
 
     def close(self) -> None:
         """Ends the trace. Later calls and counts are harmless, and are not recorded."""
@@ -92,8 +120,8 @@ class NullWriter(BaseWriter):
     """For a process that cannot have a trace: it counts in memory and writes nothing."""
 
     def __init__(self) -> None:
-        super().__init__(memoryview(bytearray(8 * _SLOTS)), Log(memoryview(bytearray(32 << 10))))
-        self.write = lambda record: None
+        counts, names = memoryview(bytearray(8 * _SLOTS)), memoryview(bytearray(32 << 10))
+        super().__init__(counts.cast("Q"), Log(names), threading.RLock())
         self._sign: BinaryIO | None = None
 
     def leave_sign(self, directory: Path, run: str) -> None:
@@ -115,25 +143,36 @@ class Writer(BaseWriter):
     ) -> None:
         self._pid = os.getpid()
         self.path = files.new_path(directory, run)
-        self._violations = 0
+        self._directory, self._violations, self._is_copied = directory, 0, False
         self._header = Header(VERSION, run, dict(info), time.time_ns(), 0, schema(), {})
 
         files.make_folder(directory)
         with retention.reserve(directory, self.path.parent, max_bytes) as size:
             # The slack is for the table of regions, which is not in the header yet.
-            self._header.regions = _regions(size - len(pack_header(self._header)) - 512)
-            self._file, memory = _create(self.path, self._header)
+            size -= len(pack_header(self._header)) + 512
+            self._header.regions = self._regions = _regions(size)
+            self._image = image = Image(self.path, pack_header(self._header), size)
 
-        region = {name: memory[at : at + size] for name, (at, size) in self._header.regions.items()}
+        self._file = image.file
+        region = {name: Region(image, *place) for name, place in self._regions.items()}
         logs = {name: Log(region[name]) for name in ("names", "notes", "violations", "preserved")}
-        super().__init__(region["counters"], logs["names"])
-        ring = Ring(region["ring"], logs["preserved"], self._lose)
-        self._findings = Findings(logs["violations"], logs["notes"], ring.mark, self._lose)
+        super().__init__(Counts(image, _SLOTS), logs["names"], image.lock)
+        create = partial(retention.create_segment, directory, max_bytes)
+        steps, requests = (Archive(self.path, k, create, self._lose) for k in (STEPS, REQUESTS))
+        preserved = logs["preserved"]
+        self._ring = Ring(region["ring"], steps, preserved, self._lose)
+        self._requests = Ring(region[REQUESTS], requests, preserved, self._lose, FIRST_REQUEST)
+        self._findings = Findings(logs["violations"], logs["notes"], self._ring.mark, self._lose)
         self._parts: dict[str, Log | Ring | Journal] = {**logs}
-        if journal.REGION in region:
-            self._parts[journal.REGION] = self._journal = Journal(region[journal.REGION])
-        self._parts["ring"] = ring
-        self.write = ring.write  # bound here to spare the hot path a call
+        self._parts |= {REQUESTS: self._requests, "ring": self._ring}
+        if place := self._regions.get(journal.REGION):
+            self._parts[journal.REGION] = self._journal = Journal(image.mapped(*place))
+        self.counter(KEPT)  # ahead of any check, which may keep a gap in the middle of naming one
+        image.check = lambda: self._mend() if self._is_copied else self.restore()
+
+    def write(self, record: Record) -> None:
+        if not self._file.closed:
+            (self._requests if isinstance(record, Request) else self._ring).write(record)
 
     def keep(self, record: Record) -> None:
         with self._lock:
@@ -144,6 +183,11 @@ class Writer(BaseWriter):
                 if count <= 8 or count & (count - 1) == 0:  # a flood makes few copies
                     self.restore()
 
+    def copy_journal(self, contents: bytes) -> None:
+        if place := self._regions.get(journal.REGION):
+            self._parts[journal.REGION] = log = Log(Region(self._image, *place))
+            log.extend(contents[: log.size])
+
     @property
     def is_deleted(self) -> bool:
         try:
@@ -153,36 +197,54 @@ class Writer(BaseWriter):
 
     def restore(self) -> None:
         with self._lock:
-            if self._violations and os.getpid() == self._pid and self.is_deleted:
+            self._mend()
+            # Someone who removes the whole folder does not want it back, unless for a violation.
+            if self._is_ours and self.is_deleted and (self._violations or self._directory.is_dir()):
+                self._is_copied = True
                 self._findings.keep(_DELETED)
                 with contextlib.suppress(OSError):
                     files.make_folder(self.path.parent)
                     self._compact()
 
+    @property
+    def _is_ours(self) -> bool:
+        """A forked child inherits exit handlers, and not the trace."""
+        return os.getpid() == self._pid and not self._file.closed
+
+    def _mend(self) -> None:
+        image = self._image
+        with contextlib.suppress(OSError):  # then it is tried again
+            if self._is_ours and ((is_cut := image.is_truncated) or image.refused):
+                refused = image.refused
+                image.rewrite([at for name, at in self._regions.items() if name != journal.REGION])
+                self.counts[self.counter("lost/writes")] += refused
+                if is_cut:
+                    self.keep(_TRUNCATED)
+
     def close(self) -> None:
-        if os.getpid() != self._pid:  # a forked child inherits exit handlers, not the trace
+        if os.getpid() != self._pid:  # a forked child must not wait for a lock held at the fork
             return
         with self._lock:
             if self._file.closed:
                 return
-            if self._journal and self._journal.life == "running":
-                self._journal.beat("exited")  # or its peers would take it for dead
+            self._mend()
+            if self.journal.contents() and self.journal.life == "running":
+                self.journal.beat("exited")  # or its peers would take it for dead
             self._header.ended = time.time_ns()
             if self.is_deleted:
                 self.restore()
             else:
-                with contextlib.suppress(
-                    OSError
-                ):  # then the full-size file stays, and reads as well
+                with contextlib.suppress(OSError):  # then the full-size file stays
                     self._compact()
             with contextlib.suppress(OSError), self._file:
                 # The mapping holds a copy of the descriptor, so closing would not unlock.
                 fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def _compact(self) -> None:
-        """Replaces the file with its used parts. Truncating would SIGBUS a thread still writing."""
-        parts = {"counters": self.counts[: len(self._slots)].tobytes()}
-        parts |= {name: part.contents().tobytes() for name, part in self._parts.items()}
+        """Replaces the file with its used parts."""
+        used = {name: part.contents() for name, part in self._parts.items()}
+        used["counters"] = self._image.memory[: 8 * len(self._slots)]
+        parts = {name: used[name].tobytes() for name in self._regions}
         if journal.REGION in parts and not self._header.ended:
             parts[journal.REGION] = journal.retired(parts[journal.REGION])
         self._header.regions = lay_out({name: len(part) for name, part in parts.items()})
@@ -197,30 +259,9 @@ def _regions(size: int) -> dict[str, tuple[int, int]]:
         "violations": max(size // 16, 16 << 10),
         "notes": max(size // 128, 8 << 10),
         "preserved": size // 8,
+        REQUESTS: size // 32,
     }
     if size // 8 >= journal.SMALLEST:
         sizes[journal.REGION] = size // 8
     sizes = {name: length // 8 * 8 for name, length in sizes.items()}  # words are written whole
     return lay_out(sizes | {"ring": size - sum(sizes.values())})
-
-
-def _create(path: Path, header: Header) -> tuple[BinaryIO, memoryview]:
-    """Returns the locked file, and its regions mapped into memory."""
-    head = pack_header(header)
-    size = len(head) + sum(length for _, length in header.regions.values())
-    with contextlib.ExitStack() as undo:
-        file = files.create_locked(path, undo)
-        file.write(head)
-        file.flush()
-        # On a full disk, touching a mapped page that has no block behind it is SIGBUS.
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-        else:
-            file.write(bytes(size - len(head)))
-            file.flush()
-        memory = memoryview(mmap.mmap(file.fileno(), size))
-        # The first touch of a page costs many times what a step's record does, so pay for it now.
-        pages = memory[len(head) :: mmap.PAGESIZE]
-        pages[:] = bytes(len(pages))
-        undo.pop_all()
-    return file, memory[len(head) :]

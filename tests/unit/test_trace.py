@@ -1,22 +1,29 @@
 import errno
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
+from infersan.events import calls
+from infersan.events.collectives import Group
 from infersan.records import Admitted, FixState, Gap, InternalError, Step
 from infersan.trace import NullWriter
 from infersan.trace.reader import TraceError, read
+from tests.unit.damage import command
 from tests.unit.traces import INFO, SMALL, record_run, start, step, violation
 
 
 def steps(run):
-    return [record.step for record in run.records() if isinstance(record, Step)]
+    """Those in the file itself."""
+    records = run.processes[0].records(recent=True)
+    return [record.step for record in records if isinstance(record, Step)]
 
 
 @pytest.mark.parametrize("closed", [False, True])
@@ -67,6 +74,7 @@ def test_records_that_cannot_be_stored_are_dropped_and_counted(tmp_path):
 def test_evidence_survives_sigkill_in_mid_write(tmp_path):
     code = """
 import itertools, pathlib, sys
+from tests.unit.damage import command
 from tests.unit.traces import start, step, violation
 writer = start(pathlib.Path(sys.argv[1]))
 slot = writer.counter("steps")
@@ -91,6 +99,9 @@ for number in itertools.count(1):
     assert not run.live
     assert run.violations == [violation()]
     assert steps(run)[-1] - run.counters["steps"] in (0, 1)
+    archived = [record.step for record in run.records()]
+    assert archived == list(range(archived[0], steps(run)[-1] + 1))
+    assert len(archived) > 10 * len(steps(run))
     assert run.problems == []
 
 
@@ -230,6 +241,49 @@ def test_a_deleted_trace_is_put_back_once_it_holds_a_violation(tmp_path):
     assert steps(read(tmp_path)[0]) == [1, 2]
 
 
+def test_a_deleted_run_leaves_word_of_it_without_a_violation(tmp_path):
+    writer = start(tmp_path)
+    writer.write(step(1))
+    shutil.rmtree(writer.path.parent)
+    time.sleep(0.3)
+    writer.counts[writer.counter("steps")] += 1
+    assert "deleted while the process ran" in command("report", tmp_path)[1]
+
+
+@pytest.mark.parametrize("left", [0, 5000])
+def test_a_truncated_trace_kills_nobody_is_mended_and_says_so(tmp_path, left):
+    writer = start(tmp_path, max_bytes=1024 * SMALL)
+    slot = writer.counter("steps")
+    writer.write(step(1))
+    writer.keep(violation())
+    os.truncate(writer.path, left)
+    writer.write(step(2))
+    writer.counts[slot] += 1
+    time.sleep(0.3)
+    writer.counts[slot] += 1  # an idle process writes only its heartbeat
+    (run,) = read(tmp_path)
+    assert (run.live, run.violations, steps(run), run.problems) == (True, [violation()], [1, 2], [])
+    assert run.counters["steps"] == 2
+    assert "truncated while the process ran" in command("report", tmp_path)[1]
+
+
+def test_writes_that_the_disk_refuses_are_counted_and_made_up_for(tmp_path):
+    writer = start(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))  # every write to a file now fails
+    try:
+        writer.keep(violation())
+        for number in range(2000):
+            writer.write(step(number))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert read(tmp_path)[0].violations == []
+    writer.restore()
+    (run,) = read(tmp_path)
+    assert (run.violations, steps(run)[-1]) == ([violation()], 1999)
+    assert "writes that the disk refused" in command("report", tmp_path)[1]
+
+
 def test_closing_shrinks_the_file_and_later_calls_are_harmless(tmp_path):
     writer = start(tmp_path, max_bytes=1024 * SMALL)
     writer.write(step(1))
@@ -254,6 +308,18 @@ def test_a_forked_child_cannot_close_its_parents_trace(tmp_path):
     writer.write(step(1))
     (run,) = read(tmp_path)
     assert (run.live, steps(run)) == (True, [1])
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_journal_that_is_written_elsewhere_can_be_copied_in(tmp_path, closed):
+    writer, journal = start(tmp_path, max_bytes=1024 * SMALL), NullWriter().journal
+    lane = journal.lane("world", 0, Group("tp:0", (0, 1)), lockstep=True)
+    for _ in range(3):
+        lane.record(calls.signature("all_reduce", (4,), "float32"))
+        writer.copy_journal(journal.contents().tobytes())
+    if closed:
+        writer.close()
+    assert [call.sequence for call in read(tmp_path)[0].records()] == [1, 2, 3]
 
 
 def test_too_many_counters_do_not_disturb_the_others(tmp_path):

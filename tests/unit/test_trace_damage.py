@@ -65,12 +65,12 @@ def test_violations_outlive_the_header(tmp_path):
     assert "header is damaged" in run.problems[0]
 
 
-@pytest.mark.parametrize("victim", ["first", "last"])
+@pytest.mark.parametrize("victim", ["early", "final"])
 def test_a_damaged_violation_is_owned_up_to_and_costs_no_other(tmp_path, victim):
-    file = record_run(tmp_path, violation("first"), violation("last"))
+    file = record_run(tmp_path, violation("early"), violation("final"))
     file.write_bytes(file.read_bytes().replace(victim.encode(), victim.upper().encode()))
     (run,) = read(tmp_path)
-    assert {each.id for each in run.violations} == {"first", "last"} - {victim}
+    assert {each.id for each in run.violations} == {"early", "final"} - {victim}
     assert "violations are damaged" in run.problems[0]
 
 

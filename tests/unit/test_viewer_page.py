@@ -258,7 +258,7 @@ def test_a_live_run_says_what_its_ring_has_overwritten(view, tmp_path):
     page = view(tmp_path)
     writer.close()
     assert "(1 live)" in page.inner_text("#strip")
-    assert "steps not in the trace" in page.inner_text("#strip")
+    assert "steps not on this page" in page.inner_text("#strip")
     assert "The trace does not hold step 2." in panel(page)
     assert page.locator("#causes a").count() == 1 and "3 times" in page.inner_text("#causes")
 

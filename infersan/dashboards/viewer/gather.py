@@ -21,7 +21,7 @@ class Scheduler:
         self.rows = Rows("sequence", "start", "count")
         self.grants = Rows("step", "sequence", "group", "block")
         self.releases = Rows("step", "sequence")
-        self.stays: dict[int, tuple[int, str, int, int]] = {}
+        self.admissions: dict[int, tuple[int, str, int, int]] = {}
         self.transfers: dict[int, dict[str, Any]] = {}
 
     def step(self, step: records.Step) -> None:
@@ -90,7 +90,7 @@ class Gathered:
 
     def _read(self, process: Process) -> None:
         engine, host = 0, str(process.info.get("host", ""))
-        for r in process.records():
+        for r in process.records(recent=True):
             if isinstance(r, records.Forward):
                 engine, worker = r.engine, self.workers[r.engine, r.rank]
                 sizes = r.rows, r.tokens, r.padded_rows, r.padded_tokens
@@ -107,7 +107,12 @@ class Gathered:
             elif isinstance(r, records.Decodes):
                 self.schedulers[r.engine].decodes(r)
             elif isinstance(r, records.Admitted):
-                self.schedulers[r.engine].stays[r.sequence] = r.step, r.request, r.known, r.cached
+                self.schedulers[r.engine].admissions[r.sequence] = (
+                    r.step,
+                    r.request,
+                    r.known,
+                    r.cached,
+                )
             elif isinstance(r, records.Transfer):
                 self.schedulers[r.engine].transfer(r)
             elif isinstance(r, records.Aside):

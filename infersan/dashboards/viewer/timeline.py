@@ -70,22 +70,22 @@ def _axis(
     return Axis(sightings, [*apart.values(), *stepless])
 
 
-def _engine(number: int, books: Scheduler, steps: Table, axis: Axis, store: Store) -> Any:
+def _engine(number: int, scheduler: Scheduler, steps: Table, axis: Axis, store: Store) -> Any:
     steps = take(steps, np.argsort(steps["step"], kind="stable"))
     steps["x"] = axis.place(number, steps["step"], steps["time"])
-    for transfer in books.transfers.values():
+    for transfer in scheduler.transfers.values():
         for event in transfer["events"]:
             event["x"] = _x(axis, number, event["step"], event["time"])
     return {
         "number": number,
         "axis": store.put({name: axis.engines[number][name] for name in ("step", "x")}),
         "steps": store.put(steps),
-        "batches": store.put(books.batches.table()),
-        "rows": store.put(books.rows.table()),
-        "grants": store.put(books.grants.table()),
-        "releases": store.put(books.releases.table()),
-        "stays": [[sequence, *stay] for sequence, stay in sorted(books.stays.items())],
-        "transfers": list(books.transfers.values()),
+        "batches": store.put(scheduler.batches.table()),
+        "rows": store.put(scheduler.rows.table()),
+        "grants": store.put(scheduler.grants.table()),
+        "releases": store.put(scheduler.releases.table()),
+        "stays": [[sequence, *rest] for sequence, rest in sorted(scheduler.admissions.items())],
+        "transfers": list(scheduler.transfers.values()),
     }
 
 

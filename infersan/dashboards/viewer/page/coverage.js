@@ -32,7 +32,7 @@ function showCoverage() {
     ),
     some("warn", uncheckedRules().length, (n) => `${counted(n, "rule")} made no check`),
     some("warn", trace.not_covered.length, (n) => counted(n, "gap")),
-    some("warn", sum(trace.runs.map(stepsGone)), (n) => `${counted(n, "step")} not in the trace`),
+    some("warn", sum(trace.runs.map(stepsGone)), (n) => `${counted(n, "step")} not on this page`),
     some("bad", sum(Object.values(trace.lost)), (n) => `${number(n)} lost for lack of room`),
     some("bad", trace.internal_errors, (n) => counted(n, "internal error")),
     some("bad", trace.problems.length, (n) => `damaged files: ${counted(n, "problem")}`),
@@ -45,7 +45,7 @@ function heldText(run) {
     .map(({ steps }) => span(steps.step[0], steps.step.at(-1)));
   const gone =
     stepsGone(run) > 0 &&
-    el("div.warn", `${counted(stepsGone(run), "step")} overwritten by the ring, or not yet written`);
+    el("div.warn", `${counted(stepsGone(run), "step")} left out: older than the ring (infersan export has those that are archived), or not yet written`);
   const cut = run.groups
     .filter(({ calls }) => calls.sequence[0] > 1)
     .map(({ name, calls }) => `${name} from call ${calls.sequence[0]}`);
@@ -58,7 +58,7 @@ function heldText(run) {
 
 function runTable(runs, page) {
   return table(
-    ["Run", "Started", "Processes", "Violations", "The trace holds"],
+    ["Run", "Started", "Processes", "Violations", "This page holds"],
     runs,
     (run) => [
       [link(["run", run.id], runName(run)), run.live && el("b.good", " live")],

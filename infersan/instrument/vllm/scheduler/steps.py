@@ -173,7 +173,7 @@ class SchedulerWatch:
 
         def on_shutdown(*args: Any, **kwargs: Any) -> Any:
             self._watchdog.stop()
-            guard(replica.recorder.flush)
+            guard(replica.recorder.close)
             monitor.flush()  # a child process ends without running exit handlers
             return shutdown(*args, **kwargs)
 
