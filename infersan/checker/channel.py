@@ -64,7 +64,8 @@ class Channel(logging.Handler):
         return True
 
     def frames(self) -> Iterator[shared.Frame]:
-        """Those that are there now. Each counts as checked once the next is asked for."""
+        """Those that are there now. Each counts as checked once the next is asked for. An error
+        stands for an event that cannot be read."""
         words, ring = self.words, self._ring
         position, end = words[CHECKED], words[WRITTEN]
         while position < end:
@@ -74,7 +75,13 @@ class Channel(logging.Handler):
                 position += RING_BYTES - start
                 continue
             size, start = length & ~PICKLED, start + LENGTH.size
-            yield self._decode(ring[start : start + size], length >= PICKLED)
+            data = ring[start : start + size]
+            try:
+                frame = self._decode(data, length >= PICKLED)
+            except msgspec.ValidationError as error:  # the engine has changed a field's type
+                source, when, ticket, _ = msgspec.msgpack.decode(data)
+                frame = source, when, ticket, error
+            yield frame
             words[CHECKED] = position = position + LENGTH.size + size
 
     @property

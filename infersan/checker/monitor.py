@@ -15,7 +15,7 @@ from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
-from infersan.trace import health
+from infersan.trace import health, journal
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ class Monitor:
 
     def _open(self) -> None:
         settings, self._keeps, self._said_deleted = self.settings, True, False
+        self._calls = b""
         self.writer: BaseWriter
         try:
             self.writer = Writer(settings.directory, self.run, self._info, settings.max_bytes)
@@ -120,11 +121,15 @@ class Monitor:
         """The rules that have a gap."""
         return frozenset(name for name, _, _ in self._gaps.copy())
 
-    def tick(self, journal: memoryview, *, is_thorough: bool) -> None:
+    def tick(self, collectives: memoryview, *, is_thorough: bool) -> None:
         if is_thorough or time.monotonic() > self._audited + _AUDIT_SECONDS:
             self._audited = time.monotonic()
             self.duties.audit()
-        self.writer.journal.mirror(journal, is_forced=is_thorough)
+            contents = journal.contents(collectives)
+            # A heartbeat alone is not worth writing down.
+            if contents and (is_thorough or contents[journal.LANES :] != self._calls):
+                self._calls = contents[journal.LANES :]
+                self.writer.copy_journal(contents)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of the checker's own: the caller switches `where` off, and the rest goes on."""

@@ -81,6 +81,8 @@ class Checker:
             self._busy_until = time.monotonic_ns() + int(_IDLE_SECONDS * 1e9)
         self._source = source
         try:
+            if isinstance(event, Exception):
+                raise event
             if part := self._parts.get(source):
                 answer = self._handlers[source].get(kind, part.otherwise)(event)
             elif handler := self._own.get(kind):

@@ -78,8 +78,8 @@ class Replica:
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.last = step = self.ledger.dispatch(schedule)
-        step.time = self._monitor.now
-        self.recorder.record(step)
+        finished = schedule.batch_update.finished if schedule.batch_update else ()
+        self.recorder.record(step, self._monitor.now, finished)
         counts, routine = self._counts, self.rules.routine
         counts[self._steps] += bool(schedule.counts)
         for slot in routine["row"]:
@@ -91,8 +91,8 @@ class Replica:
                 counts[slot] += len(notes.appended) + len(notes.released)
             for slot in routine["request served"]:
                 counts[slot] += len(notes.admitted)
-            if schedule.batch_update and self.response.escaping:
-                self.response.count_escapes({}, schedule.batch_update.finished)
+            if finished and self.response.escaping:
+                self.response.count_escapes({}, finished)
             if notes.facts:
                 self._judge(notes.facts, step)
         if self._shows_steps:
@@ -119,7 +119,7 @@ class Replica:
     def end(self) -> None:
         self.give_up_waiting()
         self.response.count_escapes({}, [*self.response.escaping])
-        self.recorder.flush()
+        self.recorder.close()
 
     def sampled(
         self,

@@ -22,7 +22,8 @@ class Host(Protocol):
 
 
 class Counters(Protocol):
-    counts: memoryview
+    @property
+    def counts(self) -> Any: ...
 
     def counter(self, name: str) -> int: ...
 

@@ -24,7 +24,7 @@ SMALLEST = 1 << 20
 _LIVES: tuple[Life, ...] = get_args(Life)
 _WORD = struct.Struct("<Q")
 _STATUS = struct.Struct("<QQ")  # a heartbeat, and an index into `Life`
-_POSE, _DIRECTORY, _LANES = 64, 8 << 10, 24 << 10  # where each part begins
+_POSE, _DIRECTORY, LANES = 64, 8 << 10, 24 << 10  # where each part begins
 _LONG, _SHORT, _MOST_LONG = 4096, 256, 6  # entries in a lane
 _pack, _SIZE = ENTRY.pack_into, ENTRY.size
 
@@ -122,7 +122,7 @@ class Journal:
     def __init__(self, memory: memoryview) -> None:
         self.context = Context()
         self._memory = memory
-        self._directory = Log(memory[_DIRECTORY:_LANES])
+        self._directory = Log(memory[_DIRECTORY:LANES])
         self._lock = threading.Lock()
         self._used = self._long = self._beats = 0
         self.life: Life = "running"
@@ -133,7 +133,7 @@ class Journal:
 
     def lane(self, world: str, rank: int, group: Group, *, lockstep: bool) -> Lane:
         with self._lock:
-            offset = max(self._used, _LANES)
+            offset = max(self._used, LANES)
             spare = len(self._memory) - offset > 2 * _LONG * _SIZE
             is_long = group.kind != "pair" and self._long < _MOST_LONG and spare
             listing = Listing(world, rank, group, offset, _LONG if is_long else _SHORT)
@@ -151,25 +151,20 @@ class Journal:
         frame = pack_frame(msgspec.msgpack.encode(pose))[: _DIRECTORY - _POSE]
         self._memory[_POSE : _POSE + len(frame)] = frame
 
-    def mirror(self, source: memoryview, *, is_forced: bool) -> None:
-        """Becomes a copy of an engine's journal, as far as that has changed and there is room."""
-        if not is_forced and source[:_POSE] == self._memory[:_POSE]:  # no heartbeat since
-            return
-        lanes = listings(lambda offset, length: source[offset : offset + length].tobytes())
-        ends = (lane.offset + _WORD.size + lane.capacity * _SIZE for lane in lanes)
-        self._used = used = min(max(_LANES, *ends) if lanes else 0, len(self._memory))
-        self._memory[: max(used, _DIRECTORY)] = source[: max(used, _DIRECTORY)]
-
     def read(self, offset: int, length: int) -> bytes:
         return self._memory[offset : offset + length].tobytes()
-
-    def contents(self) -> memoryview:
-        return self._memory[: self._used]
 
     def _list(self, listing: Listing, end: int) -> None:
         if end > len(self._memory) or not self._directory.append(msgspec.msgpack.encode(listing)):
             raise JournalFullError
-        self._used = max(self._used, end, _LANES)
+        self._used = max(self._used, end, LANES)
+
+
+def contents(memory: memoryview) -> bytes:
+    """The part of a journal that is in use."""
+    lanes = listings(lambda offset, length: memory[offset : offset + length].tobytes())
+    ends = [max(LANES, lane.offset + _WORD.size + lane.capacity * _SIZE) for lane in lanes]
+    return memory[: max(ends, default=0)].tobytes()
 
 
 def status(read: Read) -> tuple[int, Life]:
@@ -188,7 +183,7 @@ def pose(read: Read) -> Pose | None:
 
 
 def listings(read: Read) -> list[Listing]:
-    return list(decode_frames(_LISTINGS, read(_DIRECTORY, _LANES - _DIRECTORY)))
+    return list(decode_frames(_LISTINGS, read(_DIRECTORY, LANES - _DIRECTORY)))
 
 
 def view(read: Read, world: str, most: int) -> RankView:
@@ -201,7 +196,7 @@ def trail(read: Read, listing: Listing, most: int) -> Trail:
     def written() -> int:
         return int.from_bytes(read(listing.offset, _WORD.size), "little")
 
-    if not 0 < listing.capacity <= _LONG or listing.offset < _LANES:
+    if not 0 < listing.capacity <= _LONG or listing.offset < LANES:
         return Trail()
     capacity, first, end = listing.capacity, listing.offset + _WORD.size, written()
     start = max(0, end - min(most, capacity))

@@ -16,7 +16,7 @@ def if_news(finding: Finding, look: Look) -> list[Finding]:
     """A fault shows again in the steps that were under way when it was contained."""
     rows = [row for row in look.rows if row.request in finding.requests]
     if finding.severity == "corruption":
-        marks = {finding.invariant, *finding.spoiled}
+        marks: set[str | int] = {finding.invariant, *finding.spoiled}
         if rows and all(marks <= row.reported for row in rows):
             return []
         for row in rows:
