@@ -81,7 +81,9 @@ class Checker:
             self._busy_until = time.monotonic_ns() + int(_IDLE_SECONDS * 1e9)
         self._source = source
         try:
-            if isinstance(event, Exception):
+            if isinstance(event, Exception) and (source in self._parts or source == events.PROCESS):
+                # Its text gives two types and a place, and no value.
+                self._monitor.log.error("infersan: an event cannot be read: %s", event)
                 raise event
             if part := self._parts.get(source):
                 answer = self._handlers[source].get(kind, part.otherwise)(event)

@@ -1,5 +1,6 @@
 """Reads a step whose block tables came from the device, a slot for each token."""
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -165,7 +166,7 @@ class SlotEvidence:
             step.serials, step.requests, step.starts, step.counts, strict=True
         ):
             known = self._known(name)
-            tables = known.tables if known else [[]]
+            tables = [array("i", known.tables[0] if known else ())]
             rows.append(Row(name, name, offset, count, start, 0, tables, serial))
             offset += count
         return Look(step.step, rows, late=False)

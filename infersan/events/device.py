@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, Event, RequestId
+from infersan.events import BlockId, Event, RequestId, Tokens
 
 
 class Row(Struct):
@@ -17,7 +17,7 @@ class Row(Struct):
     count: int
     start: int  # its first position, if every draft in flight is accepted
     slack: int  # the drafts in flight
-    tables: Sequence[Sequence[BlockId]]
+    tables: Sequence[Tokens]
     serial: int  # it gets a new one whenever it is admitted
     reported: set[str | int] = set()  # the rules' notes, which the checker keeps for each serial
 
