@@ -1,7 +1,8 @@
 """The ledger's account of each block: who holds it, who wrote it, and for which positions."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 
 from infersan.events import BlockId, CacheLayout, PoolJournal, Tables
 from infersan.invariants.shadow import recurrence
@@ -24,6 +25,8 @@ _CONTENT: dict[int, Content] = {
     _LOST: "lost",
     _UNKNOWN: "unknown",
 }
+_FEW_TOKENS = 64  # a sealed writer that keeps no more is not trimmed again
+_LARGEST_CACHED = 1 << 24  # a larger block stands for a state that is never cached
 
 
 class Blocks:
@@ -51,10 +54,12 @@ class Blocks:
 
     def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> Conflict | None:
         """Call after the step's releases and before its claims."""
-        holders, place = self._holders, self._place
+        holders, place, writers = self._holders, self._place, self._writer
         granted = []
         for block in journal.granted:
             place[block] = _BLANK
+            if (writer := writers[block]) and writer.until_trim:
+                self._count_down(writer)
             if holders[block]:
                 granted.append(block)
         for block in journal.loaded:
@@ -90,6 +95,10 @@ class Blocks:
         """A copy may be made only to be cached, and then is in no request's table."""
         self._writer[to], self._place[to] = source.writer, source.place
         self._copies[to], self._read_as[to] = source, _BLANK
+        if (writer := source.writer) and writer.blocks is not None:
+            writer.blocks.append(to)
+            if writer.until_trim:
+                self._count_down(writer)
 
     def detach(self, sequence: Sequence, g: int, length: int, block: BlockId) -> Snapshot:
         """`block` is to hold the state of `sequence` after `length` tokens."""
@@ -240,6 +249,41 @@ class Blocks:
         for g, _ in self.groups:
             for block in sequence.tables[g][sequence.held_from[g] :]:
                 holders[block] -= 1
+
+    def seal(self, sequence: Sequence) -> None:
+        """Keep of a released sequence only what a later hit on its blocks needs."""
+        blocks = [*chain(sequence.blocks or (), *sequence.tables)]
+        sequence.seal()
+        self._trim(sequence, [] if sequence.unknown else blocks)
+
+    def _count_down(self, writer: Sequence) -> None:
+        writer.until_trim -= 1
+        if not writer.until_trim:
+            self._trim(writer, writer.blocks or ())
+
+    def _trim(self, writer: Sequence, blocks: Iterable[BlockId]) -> None:
+        """It is done again when half of the blocks may be gone, so the cost a block is constant."""
+        left, covered, columns = array("i"), [], set()
+        for block in set(blocks) - {self._null}:
+            if self._writer[block] is writer and self._place[block] >= 0:
+                column, g = divmod(self._place[block], self._stride)
+                size = self._sizes[g]
+                if column * size < writer.cursor and size <= _LARGEST_CACHED:
+                    left.append(block)
+                    covered.append((column * size, column * size + size))
+                    if self._recurrent[g]:
+                        columns.add(column)
+        spans: list[tuple[int, int]] = []
+        for start, end in sorted(covered):
+            if spans and start <= spans[-1][1]:
+                spans[-1] = spans[-1][0], max(end, spans[-1][1])
+            else:
+                spans.append((start, end))
+        writer.keep(spans, columns)
+        if sum(end - start for start, end in spans) > _FEW_TOKENS:
+            writer.blocks, writer.until_trim = left, len(left) // 2 + 1
+        else:
+            writer.blocks, writer.until_trim = None, 0
 
     def forget(self, blocks: Iterable[BlockId]) -> None:
         """A stranger writes these. It is not counted as their holder, since nothing says when

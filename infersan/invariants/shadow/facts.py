@@ -27,7 +27,7 @@ class Withdrawal(Struct, frozen=True):
 
 
 class Snapshot(Struct):
-    """A block's books at the start of a step, when copies are made."""
+    """A block's entry in the ledger at the start of a step, when copies are made."""
 
     block: BlockId
     writer: Sequence | None
@@ -41,7 +41,7 @@ class Detached(Struct):
     group: int
     sequence: Sequence
     start: int  # of the row
-    state: Snapshot  # the books' own entry for the block
+    state: Snapshot  # the ledger's own entry for the block
 
 
 class Stretch(Struct):
@@ -130,7 +130,7 @@ class Verified(Struct):
 
 
 class StateRow(Struct, gc=False):
-    """Where a row's recurrent state is, by the books, when its step begins."""
+    """Where a row's recurrent state is, by the ledger, when its step begins."""
 
     sequence: Sequence
     start: int

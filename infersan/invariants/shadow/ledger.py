@@ -1,4 +1,4 @@
-"""The scheduler-side books, kept from what workers were sent and what they returned."""
+"""The scheduler's shadow state, kept from what workers were sent and what they returned."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ _MOST_RECENT = 64
 class Ledger:
     """Writes are provisional at `dispatch` and settled at `commit`, which come in step order.
 
-    The ledger judges nothing: it notes where a step departs from the books, and rules decide
+    The ledger judges nothing: it notes where a step departs from its state, and rules decide
     what that means. A decode row costs the same at any context length and pool size.
 
     A ledger may begin in mid-run, `after` steps that it did not see. A row that was admitted in
@@ -75,7 +75,6 @@ class Ledger:
         # sequence in turn would miss the processor's cache once a row.
         self._steady: Rows | None = None
         self._recent: list[list[int]] = []
-        self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.step = number = self.step + 1
@@ -233,10 +232,10 @@ class Ledger:
         return facts
 
     def retire(self) -> None:
-        """Forget the oldest step. No verdict can now name a sequence released before it."""
+        """Forget the oldest step. No finding can now name a sequence released before it."""
         if notes := self.in_flight.popleft().notes:
             for sequence in notes.released:
-                sequence.seal(self._widest)
+                self.blocks.seal(sequence)
 
     def open_sequences(self) -> list[Sequence]:
         """Those that are live or that a step in flight may yet deliver for, oldest first."""

@@ -132,6 +132,6 @@ def backdate(ledger: Ledger, finding: Finding, victims: list[Sequence]) -> list[
 def _descendant_blocks(ledger: Ledger, sequence: Sequence) -> list[BlockId]:
     blocks = ledger.blocks.written_by(sequence, sequence.bad_from)
     for table, group in zip(sequence.tables, ledger.layout.groups, strict=True):
-        if group.kind == "unknown":  # no books: evicting a sound block costs only a recompute
+        if group.kind == "unknown":  # untracked: evicting a sound block costs only a recompute
             blocks += table
     return blocks

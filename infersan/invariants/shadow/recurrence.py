@@ -100,7 +100,7 @@ def confirm(
         if not sequence.unknown and any(
             its.get(sequence.request) != crossing.acceptance for its in told
         ):
-            sequence.states_left[crossing.column] = 0
+            sequence.states_left = sequence.states_left | {crossing.column: 0}  # it may be shared
             for hit, stretch in _restored(steps, sequence):
                 if stretch.end == (crossing.column + 1) * size:
                     stretch.frozen_at = 0
@@ -137,7 +137,7 @@ def _learn_tabled(row: StateRow, size: int, told: list[StateCall]) -> None:
 def _learn_detached(
     checkpoint: Detached, told: list[StateCall], steps: Iterable[Dispatched]
 ) -> list[Hit]:
-    """Corrects the books if a rank saves something else. Returns the hits that relied on it."""
+    """Corrects the ledger if a rank saves something else. Returns the hits that relied on it."""
     sequence, state = checkpoint.sequence, checkpoint.state
     lengths = {
         _saved(call, sequence, checkpoint.start, state.block)

@@ -3,23 +3,36 @@
 import sys
 import zlib
 from array import array
+from bisect import bisect_left
+from collections.abc import Container
+from typing import Any
+
+from msgspec.structs import replace
 
 from infersan.events import Admission, BlockId, Origin, RequestId
 from infersan.ids import shorten
 
 SOUND = sys.maxsize
 
+_Excerpt = tuple[int, int, bytes]  # a position, the checksum of all before it, and tokens from it
+# Sealed sequences share these, and never add to them.
+_NOTHING: list[Any] = []
+_NO_STATES: dict[int, int | None] = {}
+_NO_TOKENS = array("i")
+_WIDTH = _NO_TOKENS.itemsize
+
 
 class Sequence:
-    """One stay of a request in the batch, from admission to finish or preemption.
+    """A request from its admission to its finish or preemption.
 
     Its tokens are those known at admission plus those that the worker sampled; nothing is read
     back from the engine's counters. Blocks refer to the sequence that wrote them, so it outlives
-    its stay, reduced to the tokens that it wrote.
+    the request. It is then sealed, and reduced to the tokens that those blocks hold.
     """
 
     __slots__ = (
-        "_base",
+        "_dropped",
+        "_excerpts",
         "_prefix",
         "action",
         "adapter_digest",
@@ -27,6 +40,7 @@ class Sequence:
         "ahead",
         "backed",
         "bad_from",
+        "blocks",
         "cached",
         "cause",
         "cursor",
@@ -47,6 +61,7 @@ class Sequence:
         "tables",
         "tokens",
         "unknown",
+        "until_trim",
     )
 
     def __init__(self, serial: int, step: int, admission: Admission) -> None:
@@ -81,7 +96,12 @@ class Sequence:
         self.cause = ""  # the last violation that named it
         self.action = ""
 
-        self._base = 0  # once sealed, `tokens` begins here and a checksum stands for the rest
+        # Blocks outside its tables that may hold what it wrote. None once there is too little left
+        # of it to be worth trimming, which is otherwise done after `until_trim` changes to them.
+        self.blocks: array[int] | None = array("i")
+        self.until_trim = 0
+        self._dropped = 0  # tokens that it has had, and that are not in `tokens`
+        self._excerpts: tuple[_Excerpt, ...] = ()
         self._prefix = 0, 0  # a length, and the checksum of that many tokens
 
     @classmethod
@@ -93,7 +113,7 @@ class Sequence:
         origin = Origin(shorten(request), f"stranger {serial} after {step}", None)
         tables: list[list[BlockId]] = [[] for _ in range(groups)]
         sequence = cls(serial, step, Admission(request, origin, array("i"), start, (*tables,)))
-        sequence.unknown, sequence.cached, sequence._base = True, 0, start + 1
+        sequence.unknown, sequence.cached, sequence._dropped = True, 0, start + 1
         return sequence
 
     @property
@@ -115,28 +135,53 @@ class Sequence:
 
     def sampled_from(self, position: int) -> int:
         """How many tokens came of steps that began at `position` or later."""
-        return max(0, self._base + len(self.tokens) - max(self.known, position + 1))
+        return max(0, self._dropped + len(self.tokens) - max(self.known, position + 1))
 
     def agrees_with(self, writer: "Sequence", length: int) -> bool:
         """Whether the first `length` tokens of this open sequence are those of `writer`."""
-        base = writer._base
-        if length <= base:
+        if not writer.sealed:
+            return self.tokens[:length].tobytes() == writer.tokens[:length].tobytes()
+        if (excerpt := writer._excerpt(length)) is None:
             return True  # the writer had these from another, whose blocks answer for them
-        theirs = writer.tokens[: length - base].tobytes()
-        return self.tokens[base:length].tobytes() == theirs and (
-            not base or self._checksum(base) == writer._prefix[1]
-        )
+        start, checksum, theirs = excerpt
+        ours = self.tokens[start:length].tobytes()
+        return ours == theirs[: (length - start) * _WIDTH] and self._checksum(start) == checksum
 
-    def seal(self, block_size: int) -> None:
-        """Keep only what a later hit on its blocks needs, in space that follows what it wrote."""
+    def seal(self) -> None:
+        """Drop what only a running request needs. `keep` then says which tokens remain."""
         self.cursor = self.written
-        if (base := self.cached - block_size) > 0:
-            self._checksum(base)
-            self._base, self.tokens = base, self.tokens[base : self.cursor]
+        self._excerpts = ((0, 0, self.tokens[: self.cursor].tobytes()),)
+        self._dropped += len(self.tokens)
         self.sealed = True
         self.request = shorten(self.request)  # the engine's id holds the client's
-        self.tables = []
-        self.sources = []
+        if not self.origin.continues:  # a preempted request's own origin holds all its tokens
+            self.origin = replace(self.origin, history=None, traceparent="")
+        self.tables = self.sources = self.held_from = self.backed = _NOTHING
+        self.tokens, self._prefix = _NO_TOKENS, (0, 0)
+
+    def keep(self, spans: list[tuple[int, int]], columns: Container[int]) -> None:
+        """Reduce a sealed sequence to these ascending ranges of positions and columns of states."""
+        excerpts, at, checksum = [], -1, 0
+        for start, end in spans:
+            if excerpt := self._excerpt(start + 1):
+                base, before, tokens = excerpt
+                if at < base:
+                    at, checksum = base, before
+                skipped = memoryview(tokens)[(at - base) * _WIDTH : (start - base) * _WIDTH]
+                at, checksum = start, zlib.crc32(skipped, checksum)
+                kept = tokens[(start - base) * _WIDTH : (end - base) * _WIDTH]
+                excerpts.append((start, checksum, kept))
+        self._excerpts = (*excerpts,)
+        states = {column: n for column, n in self.states_left.items() if column in columns}
+        self.states_left = states or _NO_STATES
+
+    def _excerpt(self, end: int) -> _Excerpt | None:
+        """The one that has the token before `end`."""
+        if index := bisect_left(self._excerpts, (end,)):
+            start, _, tokens = excerpt = self._excerpts[index - 1]
+            if end <= start + len(tokens) // _WIDTH:
+                return excerpt
+        return None
 
     def _checksum(self, length: int) -> int:
         """Of a prefix. A hit asks for longer and longer ones, so each goes on from the last."""
