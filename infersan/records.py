@@ -162,11 +162,16 @@ class Violation(Record, tag="violation"):
     tokens_escaped: int = 0
     fix: str = ""  # the fix for the known defect that this looks like
     counting: bool = False  # more tokens may have left, or may yet leave, than `tokens_escaped`
+    victims: int = 0  # how many requests it harmed, if `requests` does not list them all
 
     @property
     def escaped(self) -> int | None:
         """How many suspect tokens were sent, if that is known. Containment lets no more leave."""
         return None if self.counting and self.action == "reported" else self.tokens_escaped
+
+    @property
+    def request_count(self) -> int:
+        return max(self.victims, len(self.requests))
 
 
 class Gap(Record, tag="gap"):
@@ -200,3 +205,13 @@ class FixState(Record, tag="fix"):
     name: str
     applied: bool
     reason: str
+
+
+class Victim(Record, tag="victim"):
+    """A request was left to run on what a violation spoiled, whose own list may lack it."""
+
+    engine: int
+    step: int
+    time: int
+    violation: str  # its id
+    request: str

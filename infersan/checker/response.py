@@ -2,17 +2,18 @@
 
 import copy
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from infersan import ids
 from infersan.checker.containment import Actions, Containment, Outcome
+from infersan.checker.incidents import Incidents
 from infersan.checker.monitor import Monitor
 from infersan.events import Finding, Identity, RequestId
 from infersan.invariants.device import taint
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow import lineage
 from infersan.invariants.shadow.facts import Dispatched
+from infersan.invariants.shadow.incident import Incident
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import SOUND, Sequence
 from infersan.invariants.shadow.transit import Transit
@@ -26,7 +27,11 @@ def worker_violation_id(replica: str, step: int, invariant: str) -> str:
 
 
 class Response:
-    """A request is named once: what follows from its first fault is no new violation."""
+    """A request is named once: what follows from its first fault is no new violation.
+
+    Without containment the damage stays in the cache, and requests that hit it later join the
+    violation that caused it.
+    """
 
     def __init__(
         self, monitor: Monitor, ledger: Ledger, actions: Actions, identity: Identity
@@ -40,22 +45,27 @@ class Response:
         self.containment = None
         if monitor.settings.mode is Mode.CONTAIN:
             self.containment = Containment(ledger, actions)
-        # Requests left running on suspect data, and the violations that count their tokens.
-        self.escaping: dict[RequestId, list[Violation]] = {}
-        self._counting = Counter[str]()  # how many of those each violation waits for
+        self.incidents = Incidents(monitor)
+        self.escaping = self.incidents.escaping
 
     def handle(self, finding: Finding, step: Dispatched) -> None:
         victims = self._victims(finding, step)
         if finding.severity != "corruption":
             self.announce(finding, step.step, [victim.name for victim in victims])
             return
+        if incident := lineage.known_cause(self._ledger, finding):
+            for victim in victims:
+                self._join(incident, victim, step)
+            return
         if self.containment and finding.invariant == "device.finite":
             finding.spoiled = taint.suspects(self._ledger, victims, step)
         affected, news, outcome = self._condemn(finding, victims)
         if victims and not news and not finding.recorded:
+            if earlier := victims[0].incident:
+                lineage.blame(self._ledger, finding, affected, earlier)
             return
         violation = self._violation(finding, step.step, [])
-        self._account(violation, victims, affected, outcome)
+        self._account(violation, finding, victims, affected, outcome)
         if not outcome:
             violation.tokens_escaped = finding.already_sent
         self._monitor.announce(copy.copy(violation))  # the original goes on counting
@@ -69,7 +79,7 @@ class Response:
         finding.starts = {whole.get(request, request): start for request, start in starts.items()}
         victims = lineage.since(self._ledger, finding.starts, finding.step)
         sent = {s: s.sampled_from(finding.starts.get(s.request, s.cursor)) for s in victims}
-        is_news = any(s.bad_from == SOUND for s in victims)
+        is_news = any(s.bad_from == SOUND or s.joined for s in victims)
         finding.evict = lineage.backdate(self._ledger, finding, victims)
         finding.remedy = "fail" if any(sent.values()) else "recompute"
         named = [s for s in victims if s.request in finding.starts]
@@ -77,7 +87,11 @@ class Response:
         if not (is_news or finding.recorded):
             return
         violation = self._violation(finding, step.step, [s.name for s in named])
-        self._account(violation, named, affected, outcome)
+        self._account(violation, finding, named, affected, outcome)
+        for sequence in victims:
+            sequence.joined = False
+        if not outcome:
+            lineage.blame(self._ledger, finding, victims, self.incidents.of(violation))
         violation.tokens_escaped = sum(sent.values())
         if finding.recorded:  # and announced, by the rank that found it
             self._monitor.keep(violation)
@@ -89,7 +103,7 @@ class Response:
         violation = self._violation(finding, step.step, [transit.name])
         if finding.spoiled:
             affected, _, outcome = self._condemn(finding, [])
-            self._account(violation, [], affected, outcome)
+            self._account(violation, finding, [], affected, outcome)
             violation.counting = finding.severity == "corruption"  # its own request may yet read it
         if self.containment and finding.severity != "hazard":
             own = self.containment.contain_transfer(finding, transit)
@@ -103,11 +117,22 @@ class Response:
         """A step reads a load that `violation` has named."""
         victims = self._victims(finding, step)
         affected, _, outcome = self._condemn(finding, victims)
-        self._account(violation, victims, affected, outcome)
-        self._revise(violation)
+        self._account(violation, finding, victims, affected, outcome)
+        self.incidents.revise(self.incidents.of(violation))
+
+    def _join(self, incident: Incident, victim: Sequence, step: Dispatched) -> None:
+        for sequence, was_sound in self._current_lineage().inherit(victim, step.step).items():
+            if was_sound:
+                sequence.incident, sequence.joined = incident, True
+                sequence.cause = incident.violation.invariant
+                if self._is_open(sequence):
+                    self.incidents.join(incident, sequence, step.step)
 
     def _victims(self, finding: Finding, step: Dispatched) -> list[Sequence]:
-        if self._rows[0] != step.step:
+        live = [self._ledger.live.get(request) for request in finding.requests]
+        if all(sequence and sequence.admitted <= step.step for sequence in live):
+            return [*filter(None, live)]
+        if self._rows[0] != step.step:  # an id may have been taken by another request since
             self._rows = step.step, step.rows.by_request()
         rows = self._rows[1]
         sequences = (rows.get(r) or self._ledger.live.get(r) for r in finding.requests)
@@ -117,58 +142,57 @@ class Response:
         self, finding: Finding, victims: list[Sequence]
     ) -> tuple[list[Sequence], bool, Outcome | None]:
         """Returns who is affected, whether that is news, and what was done."""
-        if not (self._lineage and self._lineage.is_current):
-            self._lineage = lineage.Lineage(self._ledger)
-        affected, were_sound, blocks = self._lineage.condemn(finding, victims)
+        affected, were_sound, blocks = self._current_lineage().condemn(finding, victims)
+        if finding.invariant != "device.finite":  # which may be the effect of what they joined
+            were_sound += [sequence for sequence in affected if sequence.joined]
         news = [sequence for sequence in were_sound if _is_news(finding, sequence)]
         for sequence in news:
+            sequence.joined &= not finding.taints
             sequence.cause = finding.invariant
         outcome = self.containment.contain(finding, affected, blocks) if self.containment else None
         return affected, bool(news), outcome
 
+    def _current_lineage(self) -> lineage.Lineage:
+        if not (self._lineage and self._lineage.is_current):
+            self._lineage = lineage.Lineage(self._ledger)
+        return self._lineage
+
+    def _is_open(self, sequence: Sequence) -> bool:
+        return bool(sequence.preempted) or sequence.request in self._ledger.live
+
     def _account(
         self,
         violation: Violation,
+        finding: Finding,
         victims: list[Sequence],
         affected: list[Sequence],
         outcome: Outcome | None,
     ) -> None:
         names = [*violation.requests, *(sequence.name for sequence in affected)]
+        unlisted = violation.request_count - len(violation.requests)
         violation.requests = list(dict.fromkeys(names))
+        violation.victims = len(violation.requests) + unlisted
+        incident = self.incidents.of(violation)
         named = set(victims)
         if others := [s.name for s in affected if s not in named]:
             violation.details = [*violation.details, f"{quoted(others)} read the same data"]
         if outcome:
             violation.action, violation.action_detail = outcome
         else:
+            lineage.blame(self._ledger, finding, affected, incident)
             for sequence in affected:
-                if sequence.preempted or sequence.request in self._ledger.live:
-                    self.escaping.setdefault(sequence.request, []).append(violation)
-                    self._counting[violation.id] += 1
-        violation.counting = violation.id in self._counting
+                self.incidents.record(violation, sequence.name, self._ledger.step)
+                if self._is_open(sequence):
+                    self.incidents.watch(incident, sequence.request)
+        violation.counting = incident.open_requests > 0
+        incident.is_settled = not violation.counting
 
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:
-        """For what is never contained. Touches no books, so the watchdog may call it."""
+        """For what is never contained. Touches no shadow state, so the watchdog may call it."""
         self._monitor.announce(self._violation(finding, step, names))
 
     def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
-        """The count is written at the first token and at each request's end."""
-        for request, tokens in sent.items():
-            for violation in self.escaping.get(request, ()):
-                violation.tokens_escaped += tokens
-                if violation.tokens_escaped == tokens > 0:
-                    self._revise(violation)
-        for request in ended:
-            for violation in self.escaping.pop(request, ()):
-                self._counting[violation.id] -= 1
-                if not self._counting[violation.id]:
-                    del self._counting[violation.id]
-                    violation.counting = False
-                self._revise(violation)
-
-    def _revise(self, violation: Violation) -> None:
-        violation.revision += 1
-        self._monitor.keep(violation)
+        self.incidents.count_escapes(sent, ended)
 
     def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
         if finding.identifier:

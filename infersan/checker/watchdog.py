@@ -86,6 +86,7 @@ class Watchdog:
         return Flight(dispatched, ended, replica.recorder.worked, names, tokens)
 
     def _poll(self, elapsed: float) -> None:
+        self._replica.response.incidents.flush()
         flight = self._flight()
         self._names = flight.names
         poll = Poll(

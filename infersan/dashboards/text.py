@@ -50,8 +50,8 @@ def evidence(violation: Violation) -> tuple[list[str], list[str]]:
         lines.append(f"and {counted(len(violation.details) - _MAX_DETAILS, 'more line')}")
     shown = headline(violation)
     names = [f'"{printable(name, _MAX_NAME)}"' for name in violation.requests]
-    if any(name not in shown for name in names):
-        lines.append(f"requests: {_some(names)}")
+    if violation.request_count > len(names) or any(name not in shown for name in names):
+        lines.append(f"requests: {_some(names, violation.request_count)}")
     if violation.expected:
         lines.append(f"expected: {violation.expected}")
     if violation.actual:
@@ -71,6 +71,7 @@ def as_json(violation: Violation) -> dict[str, Any]:
     counts = {
         "tokens_escaped": violation.escaped,
         "tokens_escaped_so_far": violation.tokens_escaped,
+        "victims": violation.request_count,
     }
     return fields | counts
 
@@ -81,14 +82,14 @@ def conclusion(violation: Violation) -> str:
     return f"final count for the {name}: {_escapes(violation)}"
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _MAX_NAMES
+def _some(names: list[str], total: int) -> str:
+    more = total - min(len(names), _MAX_NAMES)
     return ", ".join(names[:_MAX_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def place(violation: Violation) -> str:
     ranks = [str(rank) for rank in violation.ranks]
-    culprit = f"rank{'s' * (len(ranks) > 1)} {_some(ranks)}" if ranks else "engine core"
+    culprit = f"rank{'s' * (len(ranks) > 1)} {_some(ranks, len(ranks))}" if ranks else "engine core"
     engine = f"engine {violation.engine}, " if violation.engine else ""
     return f"step {violation.step}, {engine}{culprit}"
 

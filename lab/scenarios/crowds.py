@@ -1,7 +1,8 @@
 """A large batch that shares a prefix, on the real scheduler, and faults that strike the prefix."""
 
+import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,16 @@ class Crowd:
             self._answers.get(output.request_id, []).extend(output.new_token_ids)
             self.tally.failed += output.finished and output.finish_reason.name == "ERROR"
 
+    def turn_over(self) -> Iterator[list[Any]]:
+        """Endless steps in which a new request replaces each that ends. Yields their outputs."""
+        numbers = itertools.count()
+        while True:
+            for _ in range(len(self.prompts) - len(self.scheduler.requests)):
+                i = next(numbers)
+                prompt = [*self.prefix, *divmod(i % 10_000, 100), *[1] * 6]
+                self.engine.add(self.engine.request(f"r{i}", prompt, 1 + i % self._tokens))
+            yield self.engine.step()
+
     def shared_block(self) -> Any:
         """The third block of the prefix, or the oldest that a window still holds."""
         request = self.scheduler.running[len(self.scheduler.running) // 2].request_id
@@ -130,6 +141,17 @@ def not_finite(crowd: Crowd, times: int = 1) -> None:
             return []
         times -= 1
         return [Finding("device.finite", rows, "NaN", "", "", ranks=[0])]
+
+    crowd.blames = blames
+
+
+def stray_write(crowd: Crowd) -> None:
+    """A worker reports that a row of the next step overwrote the block, which stays cached."""
+    due = [crowd.shared_block().block_id]
+
+    def blames(step: Any) -> list[Finding]:
+        rows = [*step.num_scheduled_tokens][:1]
+        return [Finding("step.inputs", rows, "stray", "", "", spoiled=[due.pop()])] if due else []
 
     crowd.blames = blames
 

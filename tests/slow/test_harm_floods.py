@@ -37,8 +37,10 @@ def flood():
     engine = standin.Engine(setup, standin.PhysicalModel(setup))
     due, outcomes, memory = {}, {"right": 0, "wrong": 0, "failed": 0, "bystanders failed": 0}, []
     for step in range(STEPS):
+        shared = [*divmod(step, 1000), *[5] * 15]  # hits on one entry would be one violation
         for name, tokens, salt in (
-            (f"tenant-{step}", [5] * 17, f"salt-{step}"),
+            (f"owner-{step}", shared, None),
+            (f"tenant-{step}", shared, f"salt-{step}"),
             (f"bystander-{step}", [step % 1000, 3], None),
         ):
             engine.add(engine.request(name, tokens, 2, salt=salt))

@@ -69,12 +69,12 @@ class Actions:
 class Engine:
     """Plays a scheduler with one cache group of four-token blocks."""
 
-    def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False):
-        self.folder, self.actions, self.stamps = folder, Actions(), []
+    def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False, blocks=64):
+        self.folder, self.actions, self.headers = folder, Actions(), []
         self.monitor = monitor = Monitor(
             Settings(mode, folder), "run", {}, logging.getLogger("test")
         )
-        layout = CacheLayout((group,), 64, 0, has_loads)
+        layout = CacheLayout((group,), blocks, 0, has_loads)
         self.replica = Replica(monitor, 0, layout, self.actions, relayed=True)
 
     def send(
@@ -109,10 +109,10 @@ class Engine:
                 checkpoints={0: saves} if saves else {},
             ),
         )
-        self.stamps.append(self.replica.dispatch(schedule))
+        self.headers.append(self.replica.dispatch(schedule))
 
-    def back(self, *verdicts, **tokens):
-        self.replica.sampled(self.stamps.pop(0), [*tokens], [*tokens.values()], [*verdicts])
+    def back(self, *reports, **tokens):
+        self.replica.sampled(self.headers.pop(0), [*tokens], [*tokens.values()], [*reports])
         self.replica.delivered(sending(tokens))
 
     def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
@@ -256,7 +256,7 @@ def test_a_client_gets_exactly_the_accepted_tokens(engine, sent):
     engine.prefill()
     engine.send(run=[("a", 9, 3, None)], drafts={"a": [11, 12]})
     tokens = [11, 12, 13]
-    engine.replica.sampled(engine.stamps[0], ["a"], [tokens], None)
+    engine.replica.sampled(engine.headers[0], ["a"], [tokens], None)
     tokens[:] = sent
     engine.replica.delivered(sending({"a": tokens}))
     assert engine.found == [("spec.rollback", ["a"])]

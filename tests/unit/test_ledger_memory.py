@@ -57,7 +57,7 @@ def kept_by(work):
 def test_a_long_prompt_that_is_aborted_keeps_only_its_first_chunk(leaves):
     pool, prompt = Pool(), array("i", range(1_000_000))
     kept = kept_by(lambda: pool.serve("a", prompt, range(1, 129), count=2048, leaves=leaves))
-    assert kept < 16_000
+    assert kept < 32_000  # the chunk's tokens take 8 kB, and the prompt's 4 MB
     assert pool.serve("b", range(2049), [*range(1, 129), 200], start=2048) == []
     other = [7, *range(1, 2049)]
     assert pool.serve("c", other, [*range(1, 129), 201], start=2048) == [("kv.identity", ["c"])]

@@ -61,7 +61,7 @@ class Spans:
             "ranks": violation.ranks,
             "action": violation.action,
             "requests": [_text(name, LONGEST_ID) for name in violation.requests[:MOST_REQUESTS]],
-            "request_count": len(violation.requests),
+            "request_count": violation.request_count,
             "expected": _text(violation.expected),
             "actual": _text(violation.actual),
             "details": [_text(line) for line in violation.details],

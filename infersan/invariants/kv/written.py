@@ -42,12 +42,16 @@ class KvWritten(Rule):
         flaws = [
             flaw for stretch in hit.stretches if not stretch.recurrent and (flaw := _flaw(stretch))
         ]
-        if not flaws:
-            return []
+        # A gap in the table is a fault of this request's own, whatever the cache holds.
+        gaps, cached = [f for f in flaws if not f.blocks], [f for f in flaws if f.blocks]
+        kinds = sorted(filter(None, (gaps, cached)), key=lambda kind: min(f.start for f in kind))
+        return [self._describe(hit, kind) for kind in kinds]
+
+    def _describe(self, hit: Hit, flaws: list[_Flaw]) -> Finding:
         hints = [*(flaw.fix for flaw in flaws), _window_fell_short(hit)]
         first = min(flaws, key=lambda flaw: flaw.start)
         positions = span("position", first.start, max(f.end for f in flaws if f.what == first.what))
-        finding = Finding(
+        return Finding(
             self.name,
             [hit.reader.request],
             f'request "{hit.reader.name}" reads {positions}, {first.what}',
@@ -57,7 +61,6 @@ class KvWritten(Rule):
             fix=next(filter(None, hints), ""),
             evict=[block for flaw in flaws for block in flaw.blocks],
         )
-        return [finding]
 
     def on_jump(self, jump: Jump) -> list[Finding]:
         if jump.start < jump.expected or jump.sequence.speculated:

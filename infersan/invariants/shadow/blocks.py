@@ -14,6 +14,7 @@ from infersan.invariants.shadow.facts import (
     Stretch,
     Withdrawal,
 )
+from infersan.invariants.shadow.incident import Incident
 from infersan.invariants.shadow.sequence import Sequence
 
 # A block's place is its index in its writer's table, combined with the group, or one of these.
@@ -25,6 +26,7 @@ _CONTENT: dict[int, Content] = {
     _LOST: "lost",
     _UNKNOWN: "unknown",
 }
+OVERWRITTEN = "overwritten"
 _FEW_TOKENS = 64  # a sealed writer that keeps no more is not trimmed again
 _LARGEST_CACHED = 1 << 24  # a larger block stands for a state that is never cached
 
@@ -48,6 +50,8 @@ class Blocks:
         self._place = [_BLANK if is_new else _UNKNOWN] * layout.num_blocks
         self._withdrawn: dict[BlockId, Withdrawal] = {}
         self._copies: dict[BlockId, Snapshot] = {}
+        # For each block that a violation names: its incident, by what is wrong with the block.
+        self.incidents: dict[BlockId, dict[object, Incident]] = {}
         # A loaded block has no writer, so its first reader says which place it holds.
         self._read_as = [_BLANK] * layout.num_blocks
         self._read_in = [0] * layout.num_blocks  # the step
@@ -65,8 +69,9 @@ class Blocks:
         for block in journal.loaded:
             if place[block] == _BLANK:
                 place[block], self._read_as[block] = _LOADED, _BLANK
-        if self._withdrawn or self._copies:
+        if self._withdrawn or self._copies or self.incidents:
             for block in journal.granted:
+                self.incidents.pop(block, None)
                 self._copies.pop(block, None)
                 self._withdrawn.pop(block, None)
         if withdrawal is not None:
@@ -95,6 +100,8 @@ class Blocks:
         """A copy may be made only to be cached, and then is in no request's table."""
         self._writer[to], self._place[to] = source.writer, source.place
         self._copies[to], self._read_as[to] = source, _BLANK
+        if incidents := self.incidents.get(source.block):
+            self.incidents[to] = {**incidents}
         if (writer := source.writer) and writer.blocks is not None:
             writer.blocks.append(to)
             if writer.until_trim:
@@ -295,6 +302,22 @@ class Blocks:
         for block in blocks:
             if 0 <= block < len(self._place):
                 self._place[block] = _SPOILED
+
+    def blame(self, blocks: Iterable[BlockId], flaw: object, incident: Incident) -> None:
+        """It holds until a block is handed out again."""
+        for block in blocks:
+            if 0 <= block < len(self._place) and block != self._null:
+                self.incidents.setdefault(block, {}).setdefault(flaw, incident)
+
+    def damaged_by(self, block: BlockId) -> Incident | None:
+        """The incident that overwrote the block, or whose victim wrote it."""
+        writer, place = self._writer[block], self._place[block]
+        if place == _SPOILED:
+            return self.incidents.get(block, {}).get(OVERWRITTEN)
+        if writer is None or place < 0 or block == self._null:
+            return None
+        column, g = divmod(place, self._stride)
+        return writer.incident if writer.bad_from < (column + 1) * self._sizes[g] else None
 
     def lose(self, step: int) -> list[BlockId]:
         """Memory was discarded before `step`. Returns the blocks that had something by then."""

@@ -81,7 +81,7 @@ class Ledger:
         rows, counts, batch_update = self._rows, schedule.counts, schedule.batch_update
         notes = None
         if batch_update or rows.requests != schedule.running:
-            self._catch_up()
+            self.catch_up()
             try:
                 sequences = [*map(self.live.__getitem__, schedule.running)]
             except KeyError:
@@ -162,10 +162,10 @@ class Ledger:
                 step.sampled, step.lengths = flat, step.counts
                 self._recent.append(flat)
                 if len(self._recent) == _MOST_RECENT:
-                    self._catch_up()
+                    self.catch_up()
                     self._steady = rows
                 return []
-        self._catch_up()
+        self.catch_up()
         return self._settle(step, sampled)
 
     def _settle(self, step: Dispatched, sampled: list[list[int]]) -> list[object]:
@@ -195,7 +195,7 @@ class Ledger:
             self._steady = rows
         return facts
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Hand each sequence its recent tokens. Call before anything reads them."""
         if self._steady and self._recent:
             for sequence, tokens in zip(self._steady.sequences, zip(*self._recent)):
@@ -239,7 +239,7 @@ class Ledger:
 
     def open_sequences(self) -> list[Sequence]:
         """Those that are live or that a step in flight may yet deliver for, oldest first."""
-        self._catch_up()
+        self.catch_up()
         released = [s for step in self.in_flight if step.notes for s in step.notes.released]
         return sorted([*self.live.values(), *released], key=lambda sequence: sequence.serial)
 
@@ -365,7 +365,7 @@ class Ledger:
         """All that is not a plain decode row."""
         notes = step.notes or step.note()
         if start != sequence.cursor:
-            self._catch_up()
+            self.catch_up()
             if start < sequence.cursor and sequence.serial <= self._rewindable:
                 sequence.unknown = True
             if not sequence.unknown:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from infersan.events import Admission, BlockId, Origin, RequestId
 from infersan.ids import shorten
+from infersan.invariants.shadow.incident import Incident
 
 SOUND = sys.maxsize
 
@@ -46,6 +47,8 @@ class Sequence:
         "cursor",
         "drafts",
         "held_from",
+        "incident",
+        "joined",
         "known",
         "origin",
         "plain_until",
@@ -95,6 +98,8 @@ class Sequence:
         self.bad_from = SOUND  # the first position whose KV is suspect
         self.cause = ""  # the last violation that named it
         self.action = ""
+        self.incident: Incident | None = None  # the first that made its KV suspect
+        self.joined = False  # it is only a later victim of that one
 
         # Blocks outside its tables that may hold what it wrote. None once there is too little left
         # of it to be worth trimming, which is otherwise done after `until_trim` changes to them.
