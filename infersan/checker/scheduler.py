@@ -86,6 +86,7 @@ class Scheduler:
             self.actions.leave()
 
     def tick(self) -> None:
+        self.replica.response.incidents.flush()
         if not self.replica.response.contains:
             self._gate(None)
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from infersan.records import Gap, Record, Request, Violation
+from infersan.records import Gap, Record, Request, Victim, Violation
 from infersan.trace import files, journal, retention
 from infersan.trace.archive import Archive
 from infersan.trace.findings import Findings
@@ -160,7 +160,7 @@ class Writer(BaseWriter):
 
     def write(self, record: Record) -> None:
         if not self._file.closed:
-            (self._requests if isinstance(record, Request) else self._ring).write(record)
+            (self._requests if isinstance(record, Request | Victim) else self._ring).write(record)
 
     def keep(self, record: Record) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""The scheduler-side books, kept from what workers were sent and what they returned."""
+"""The scheduler's shadow state, kept from what workers were sent and what they returned."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ _MOST_RECENT = 64
 class Ledger:
     """Writes are provisional at `dispatch` and settled at `commit`, which come in step order.
 
-    The ledger judges nothing: it notes where a step departs from the books, and rules decide
+    The ledger judges nothing: it notes where a step departs from its state, and rules decide
     what that means. A decode row costs the same at any context length and pool size.
 
     A ledger may begin in mid-run, `after` steps that it did not see. A row that was admitted in
@@ -75,14 +75,13 @@ class Ledger:
         # sequence in turn would miss the processor's cache once a row.
         self._steady: Rows | None = None
         self._recent: list[list[int]] = []
-        self._widest = max((group.block_size for _, group in self.blocks.groups), default=0)
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.step = number = self.step + 1
         rows, counts, batch_update = self._rows, schedule.counts, schedule.batch_update
         notes = None
         if batch_update or rows.requests != schedule.running:
-            self._catch_up()
+            self.catch_up()
             try:
                 sequences = [*map(self.live.__getitem__, schedule.running)]
             except KeyError:
@@ -163,10 +162,10 @@ class Ledger:
                 step.sampled, step.lengths = flat, step.counts
                 self._recent.append(flat)
                 if len(self._recent) == _MOST_RECENT:
-                    self._catch_up()
+                    self.catch_up()
                     self._steady = rows
                 return []
-        self._catch_up()
+        self.catch_up()
         return self._settle(step, sampled)
 
     def _settle(self, step: Dispatched, sampled: list[list[int]]) -> list[object]:
@@ -196,7 +195,7 @@ class Ledger:
             self._steady = rows
         return facts
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         """Hand each sequence its recent tokens. Call before anything reads them."""
         if self._steady and self._recent:
             for sequence, tokens in zip(self._steady.sequences, zip(*self._recent)):
@@ -233,14 +232,14 @@ class Ledger:
         return facts
 
     def retire(self) -> None:
-        """Forget the oldest step. No verdict can now name a sequence released before it."""
+        """Forget the oldest step. No finding can now name a sequence released before it."""
         if notes := self.in_flight.popleft().notes:
             for sequence in notes.released:
-                sequence.seal(self._widest)
+                self.blocks.seal(sequence)
 
     def open_sequences(self) -> list[Sequence]:
         """Those that are live or that a step in flight may yet deliver for, oldest first."""
-        self._catch_up()
+        self.catch_up()
         released = [s for step in self.in_flight if step.notes for s in step.notes.released]
         return sorted([*self.live.values(), *released], key=lambda sequence: sequence.serial)
 
@@ -366,7 +365,7 @@ class Ledger:
         """All that is not a plain decode row."""
         notes = step.notes or step.note()
         if start != sequence.cursor:
-            self._catch_up()
+            self.catch_up()
             if start < sequence.cursor and sequence.serial <= self._rewindable:
                 sequence.unknown = True
             if not sequence.unknown:
