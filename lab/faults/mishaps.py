@@ -10,6 +10,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
@@ -95,9 +96,19 @@ def sabotage(target: str) -> None:
     function.__code__ = scope["make"](*range(len(function.__code__.co_freevars))).__code__
 
 
+def sabotage_checker(target: str) -> None:
+    """The same in every checker that this process starts from now on, which gets its `sys.path`."""
+    folder = tempfile.mkdtemp(prefix="infersan-lab-")
+    start = f"from lab.faults import mishaps; mishaps.sabotage({target!r})"
+    Path(folder, "sitecustomize.py").write_text(
+        f"import sys\nif 'infersan.checker' in sys.orig_argv:\n    {start}\n"
+    )
+    sys.path.insert(0, folder)
+
+
 def broken_identity() -> None:
     """For LAB_FAULT: `kv.identity` raises at the first cache hit."""
-    sabotage("infersan.invariants.kv.identity:KvIdentity.on_hit")
+    sabotage_checker("infersan.invariants.kv.identity:KvIdentity.on_hit")
 
 
 @contextlib.contextmanager

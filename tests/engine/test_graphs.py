@@ -136,8 +136,7 @@ def test_the_v1_runner_asks_for_no_graph_in_a_step_that_is_ordered_so():
             return dispatch(*args, **kwargs)
 
         driver.run(llm, [Job("before", TEXT, 1)])
-        replica = llm.llm_engine.engine_core.engine_core.scheduler._infersan.replica
-        replica._graphs._is_off = replica._marks_steps = True
+        llm.llm_engine.engine_core.engine_core.scheduler._infersan._actions.avoid_graphs(None)
         driver.run(llm, [Job("after", TEXT, 1)])
         return allowed
 

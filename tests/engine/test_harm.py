@@ -3,15 +3,15 @@
 import contextlib
 import io
 import json
+import os
 import shutil
 import time
 from importlib import metadata
 
 import pytest
 
-from infersan.checker.rank import Rank
 from infersan.cli import main
-from infersan.events import RankReport
+from infersan.instrument.vllm.worker.steps import WorkerWatch
 from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
@@ -107,6 +107,17 @@ def test_with_a_read_only_folder_the_log_tells_of_a_fault_and_of_the_missing_tra
     assert 'recomputed "victim"' in log
 
 
+def test_truncating_the_live_trace_harms_nothing(survive, folder):
+    def after():
+        for path in folder.glob("*/*.infersan"):
+            os.truncate(path, 0)
+        worker.stale_position()
+
+    code, report, _ = survive(after=after, seconds=0.5)
+    assert (code, report["violations"][0]["action"]) == (1, "recomputed")
+    assert "truncated" in gaps(report)["trace"]
+
+
 def test_a_violation_outlives_the_deletion_of_the_folder(survive, folder):
     code, report, log = survive(worker.stale_position, lambda: shutil.rmtree(folder))
     assert (code, report["violations"][0]["action"]) == (1, "recomputed")
@@ -118,27 +129,27 @@ def test_a_violation_outlives_the_deletion_of_the_folder(survive, folder):
     ("target", "lost"),
     [
         ("instrument.vllm.worker.device.expectations:Books.follow", "device.slots"),
-        ("trace.ring:Ring._preserve", "kv.written"),
+        ("invariants.shadow.ledger:Ledger.commit", "kv.written"),
     ],
-    ids=["device", "ring"],
+    ids=["hook", "checker"],
 )
 def test_a_part_that_raises_is_reported_as_not_covered(survive, target, lost):
-    code, report, _ = survive(lambda: mishaps.sabotage(f"infersan.{target}"))
+    sabotage = mishaps.sabotage if "instrument" in target else mishaps.sabotage_checker
+    code, report, _ = survive(lambda: sabotage(f"infersan.{target}"))
     assert code == 3
     assert "internal error" in gaps(report)[lost]
 
 
 def test_a_trace_that_cannot_keep_findings_does_not_cost_the_containment(survive):
-    def after():
-        mishaps.sabotage("infersan.trace.writer:Writer.keep")
-        worker.stale_position()
+    def before():
+        mishaps.sabotage_checker("infersan.trace.writer:Writer.keep")
 
-    code, report, log = survive(after=after)
+    code, report, log = survive(before, worker.stale_position)
     assert (code, report["violations_seen"], report["internal_errors"]) == (1, 1, 1)
     assert 'recomputed "victim"' in log
 
 
-def test_books_that_stop_with_the_pools_hook_are_not_taken_for_a_stall(survive):
+def test_checks_that_stop_with_the_pools_hook_are_not_taken_for_a_stall(survive):
     def after():
         mishaps.sabotage("infersan.instrument.vllm.scheduler.pool:PoolWatch._freed")
 
@@ -158,11 +169,11 @@ def test_a_renamed_method_is_reported_as_not_covered(survive, method, lost):
     assert "not covered" in log
 
 
-def test_a_verdict_whose_way_back_was_renamed_is_dropped(survive):
+def test_a_report_whose_way_back_was_renamed_is_dropped(survive):
     def before():
         mishaps.rename("num_nans_in_logits")
-        # A verdict on every step, as a recurrent model has.
-        Rank.take_verdict = lambda self, even_empty: RankReport(self.number)
+        answer = WorkerWatch._answer  # a report on every step, as a recurrent model has
+        WorkerWatch._answer = lambda self, output: self._reporting() and answer(self, output)
 
     assert "internal error" in gaps(survive(before)[1])["step.inputs"]
 

@@ -95,6 +95,7 @@ def reviewed(changes):
     config.device_config.device_type, config.model_config.enforce_eager = "cuda", False
     config.compilation_config.mode, config.model_config.hf_text_config.index_topk = 0, 2048
     config.speculative_config = None
+    config.compilation_config.cudagraph_mode = SimpleNamespace(name="FULL")
     for name, value in changes.items():
         setattr(config.parallel_config, name, value)
     off = options.review(monitor, config)

@@ -65,4 +65,5 @@ def of_collectives(monitor: Recorder, world: World, rank: WorkerLink) -> None:
 
 def _lag(config: Any) -> int:
     """When so many steps have begun, the first has been answered, and the next has seen that."""
-    return int(config.parallel_config.pipeline_parallel_size) + 3
+    stages = config.parallel_config.pipeline_parallel_size
+    return int(max(stages + 1, getattr(config, "max_concurrent_batches", None) or 0)) + 2
