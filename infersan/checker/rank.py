@@ -14,6 +14,7 @@ from infersan.checker.sightings import Sightings
 from infersan.events import (
     Finding,
     Gate,
+    Prepared,
     Ran,
     RanAside,
     Relayed,
@@ -76,6 +77,7 @@ class Rank:
         return {
             WorkerSchedule: self.ordered,
             Ran: self._ran,
+            Prepared: self._prepared,
             RanAside: self._ran_aside,
             Moved: lambda moved: self.otherwise(moved, moved.since),
             Gate: lambda _: None,
@@ -204,6 +206,11 @@ class Rank:
         """No output may come to carry a finding: its step was the last, or has hung or crashed."""
         while self._unclaimed:
             self._monitor.announce(self._unclaimed.pop(0)[1], shared=True)
+
+    def _prepared(self, batch: Prepared) -> None:
+        if batch.ran:
+            self._ran(batch.ran)
+        self.otherwise(batch)
 
     def _ran(self, ran: Ran) -> None:
         kind, path, writer = ran.kind, ran.path, self._writer

@@ -191,6 +191,19 @@ class Slot(Struct):
     state: Mapping[str, Any]  # those keys of `NewRequest.state` that the host can see
 
 
+class Ran(Event):
+    """A worker is about to run the model; see the record `Forward`."""
+
+    kind: RunKind
+    path: str
+    rows: int
+    tokens: int
+    padded_rows: int
+    padded_tokens: int
+    key: str = ""
+    reason: str = ""
+
+
 class Prepared(Event):
     """The batch that a worker built from its orders. The lists have one entry a row."""
 
@@ -205,19 +218,7 @@ class Prepared(Event):
     # Slots whose tables only had blocks written behind their start, and which `changed` leaves
     # out: the group, the first entry and the blocks of each such write.
     grown: Mapping[int, list[Growth]] = {}
-
-
-class Ran(Event):
-    """A worker is about to run the model; see the record `Forward`."""
-
-    kind: RunKind
-    path: str
-    rows: int
-    tokens: int
-    padded_rows: int
-    padded_tokens: int
-    key: str = ""
-    reason: str = ""
+    ran: Ran | None = None  # how the batch is run, which so needs no event of its own
 
 
 class RanAside(Event):

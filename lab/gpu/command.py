@@ -119,14 +119,23 @@ class Launcher:
             others = pool.map(lambda mode: self._run(name, mode, stock.sync_checked), CASES[name])
             return [stock, *others]
 
-    def benchmark(self, shape: str, arguments: list[str]) -> tuple[bool, str]:
-        variables = {**self._variables, **MODES["report"], "VLLM_LOGGING_LEVEL": "WARNING"}
-        variables["INFERSAN_DIR"] = str(self._folder / f"overhead-{shape}")
-        command = [sys.executable, "-m", "benchmarks.gpu_overhead", shape, *arguments]
-        done = subprocess.run(command, env=variables, capture_output=True, text=True, cwd=CHECKOUT)
-        return not done.returncode, "\n".join(
-            line for line in done.stdout.splitlines() if "pid=" not in line
-        )[-8000:] + done.stderr[-1500:] * bool(done.returncode)
+    def benchmark(self, name: str, seconds: str) -> bool:
+        """Prints each figure as it comes."""
+        way, _, shape = name.rpartition(":")
+        variables = {**self._variables, "VLLM_LOGGING_LEVEL": "WARNING"}
+        variables["INFERSAN_DIR"] = str(self._folder / f"benchmark-{way}{shape}")
+        module = "benchmarks.gpu_serving" if way else "benchmarks.gpu_overhead"
+        command = [sys.executable, "-m", module, shape, "--seconds", seconds]
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        others = []
+        with subprocess.Popen(command, env=variables, text=True, cwd=CHECKOUT, **pipes) as process:
+            for line in process.stdout or ():
+                if line.startswith((name, "{", "[(")):
+                    print(line, end="", flush=True)
+                else:
+                    others.append(line[:200])
+        print(*others[-15:] * bool(process.returncode), sep="", end="", flush=True)
+        return not process.returncode
 
     def _run(self, case: str, mode: str, sync_checked: bool) -> Run:
         folder = Path(tempfile.mkdtemp(prefix=f"{case}-{mode}-", dir=self._folder))
@@ -291,9 +300,8 @@ def main() -> int:
     add("--limit", type=float, default=900, metavar="SECONDS", help="time for all engines together")
     add("--logs", type=Path, metavar="FOLDER", help="keep each engine's log, result and trace here")
     add("--verbose", action="store_true", help="show the tokens, checks and gaps of every run")
-    add("--benchmark", nargs="+", metavar="SHAPE", help="then measure the overhead: 8b, 0.6b")
-    add("--seconds", default="15", help="for each case of the benchmark")
-    add("--context", default="0", metavar="TOKENS", help="also benchmark steady decodes")
+    add("--benchmark", nargs="+", metavar="SHAPE", help="then time 8b, 0.6b, serve:8b, serve:0.6b")
+    add("--seconds", default="30", help="for each concurrency of a benchmark")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
@@ -314,10 +322,8 @@ def main() -> int:
                 wrong = problems(run, runs[0])
                 print(describe(run, wrong, options.verbose), flush=True)
                 verdicts.append(not wrong)
-        shapes = options.benchmark or ()
-        arguments = ["--seconds", options.seconds, "--context", options.context]
-        for passed, lines in pool.map(lambda shape: launcher.benchmark(shape, arguments), shapes):
-            print(lines, flush=True)
-            verdicts.append(passed)
+        verdicts += pool.map(
+            lambda n: launcher.benchmark(n, options.seconds), options.benchmark or ()
+        )
     print(f"{sum(verdicts)} of {len(verdicts)} runs were as expected")
     return 0 if all(verdicts) else 1

@@ -1,5 +1,6 @@
 """Gives a request block hashes that match only within a namespace."""
 
+from array import array
 from bisect import bisect_left
 from hashlib import sha256
 from typing import Any
@@ -18,7 +19,7 @@ class Rehasher:
         self._new: list[bytes] = []
 
     def rehash(self, request: Any, namespace: str, block_size: int) -> None:
-        inputs = arrival_of(request).tokens(request)
+        inputs = array("i", arrival_of(request).tokens(request))
         tokens, width, old = inputs.tobytes(), block_size * inputs.itemsize, [*request.block_hashes]
 
         def differ(n: int) -> bool:

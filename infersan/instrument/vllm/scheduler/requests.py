@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from array import array
-from typing import Any
+from typing import Any, cast
 
 from infersan.events import Adapter, Origin, Tokens
 from infersan.events.transfers import Inputs
@@ -38,6 +38,8 @@ class Arrival:
 
     def tokens(self, request: Any) -> Tokens:
         """The request's tokens so far, with a digest wherever the model gets other input."""
+        if not (self.embeddings or request.mm_features):
+            return cast(Tokens, request._all_token_ids)  # it is faster to encode than to convert
         tokens = array("i", request._all_token_ids)
         for position, digest in self.embeddings.items():
             if position < len(tokens):  # a connector may cut off the prompt's end

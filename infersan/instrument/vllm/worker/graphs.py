@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from infersan.events import Prepared, StepHeader
 from infersan.events.graphs import GraphKey, Moved, Replay
@@ -83,6 +84,11 @@ class GraphWatch:
         self._is_stirred = self._may_have_freed = self._has_looked = False
         writer = monitor.open("worker")
         self._counts, self._looks = writer.counts, writer.counter("checks/graph.addresses")
+        self._repeats, self._follows_batches = (
+            writer.counter("checks/graph.batch"),
+            "graph.batch" in rank.rules,
+        )
+        self._last_replay: Replay | None = None
         self._follows_addresses = "graph.addresses" in rank.rules
         graphs.observe(self)
         self._before(worker.model_runner, "capture_model", self._starting_captures)
@@ -92,6 +98,8 @@ class GraphWatch:
 
     def begin(self, header: StepHeader, tokens: int) -> None:
         self._step, self._has_looked = header.step, False
+        if header.names:  # a request may be back for the same fault
+            self._last_replay = None
         self._may_have_freed |= self._reader.path != "full"  # code on the host may grow a buffer
         self._is_stirred |= not tokens  # between batches, anything may be done to the model
         self._shadow.is_due = header.shadow and (header.unanimous or self._is_alone)
@@ -205,8 +213,13 @@ class GraphWatch:
                 except AttributeError:  # the step built none
                     stale.append(name)
         adapters = self._adapters(batch) if self._has_adapters else 0
-        rows = batch.requests, batch.counts
-        self._rank.send(Replay(key, *rows, adapters, prefills, stale, self._reader.trimmed_to))
+        trimmed = self._reader.trimmed_to
+        replay = Replay(key, batch.requests, batch.counts, adapters, prefills, stale, trimmed)
+        if replay == self._last_replay:  # the checker has judged it
+            self._counts[self._repeats] += 1
+        elif self._follows_batches:
+            self._last_replay = replace(replay, requests=[*batch.requests])
+            self._rank.send(replay)
 
     def _adapters(self, batch: Prepared) -> int:
         ids = compat.adapter_ids(self._runner)[batch.slots]

@@ -39,6 +39,7 @@ class RunnerReader(ABC):
         self._names: dict[Any, str] = {}  # of paths, by graph mode
         self._mode = self._padded = None  # of the last run
         self._key = ""
+        self._ran: Ran | None = None  # it goes with the batch
         self._width = 1 + runner.vllm_config.num_speculative_tokens  # of a decoding row
         self._is_invariant = os.environ.get("VLLM_BATCH_INVARIANT", "0") not in ("", "0")
         self._listeners: list[Callable[[Any, Prepared], None]] = []
@@ -106,6 +107,7 @@ class RunnerReader(ABC):
             decoding = [request for request, start, count in rows if start and count <= self._width]
             self.rank.send(Routed(self.path, decoding))
         self.batch = batch if self._listeners else None
+        batch.ran, self._ran = self._ran, None
         self.rank.send(batch)
 
     @abstractmethod
@@ -132,4 +134,8 @@ class RunnerReader(ABC):
             config = self.runner.vllm_config
             why = paths.reason(config, path, rows, tokens, ordered=self.is_ordered_eager)
         sizes = rows, tokens, padded.num_reqs or rows, padded.num_tokens
-        self.rank.send(Ran(self.rank.kind, path, *sizes, key, why))
+        ran = Ran(self.rank.kind, path, *sizes, key, why)
+        if self.checking and self._ran is None:
+            self._ran = ran
+        else:
+            self.rank.send(ran)

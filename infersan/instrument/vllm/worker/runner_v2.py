@@ -19,7 +19,7 @@ from infersan.instrument.links import WorkerLink
 from infersan.instrument.vllm import compat
 from infersan.instrument.vllm.worker.positions import Positions
 from infersan.instrument.vllm.worker.runner import RunnerReader
-from infersan.instrument.vllm.worker.sampling import ON_DEVICE, Columns
+from infersan.instrument.vllm.worker.sampling import SENT, Columns
 
 _SAMPLER_COLUMNS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
@@ -29,7 +29,6 @@ _SAMPLER_COLUMNS = {
     "number of logit biases": "num_logit_bias",
     "number of bad words": "num_bad_words",
 }
-_ALWAYS_SENT = ("temperature", "top_p", "top_k", "min_p")
 # Of the runner that was last made or given a step: a process runs one model at a time.
 _running: Callable[[], "V2Reader | None"] = lambda: None  # noqa: E731
 
@@ -57,14 +56,21 @@ class V2Reader(RunnerReader):
         global _running
         super().__init__(runner, rank, guard)
         self._reference = _running = weakref.ref(self)
+        self.batches: Any = None  # of the device's checks, which need no hook of their own here
         self._block_tables: Callable[[], Any] = lambda: None
         prepare_attn = original(runner, "prepare_attn")
 
         def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.checking:
+            if self.checking and guard.on:
                 self.checking = False
-                guard(self._prepared, input_batch)
-            return prepare_attn(input_batch, *args, **kwargs)
+                try:
+                    self._prepared(input_batch)
+                except Exception as error:
+                    guard.trip(error)
+            prepared = prepare_attn(input_batch, *args, **kwargs)
+            if self.batches:
+                self.batches.seen = input_batch, prepared
+            return prepared
 
         runner.prepare_attn = on_batch
 
@@ -97,8 +103,8 @@ class V2Reader(RunnerReader):
         for name, attribute in _SAMPLER_COLUMNS.items() if runner.sampler else ():
             if hasattr(column := compat.logits_state(runner.sampler, attribute), "np"):
                 columns[name] = column.np
-                if name in _ALWAYS_SENT:
-                    columns[name + ON_DEVICE] = self._shadow(column)
+                if name in SENT:
+                    columns[SENT[name]] = self._shadow(column)
         self._columns = Columns(columns)
         self._seeded = runner.sampler and compat.logits_state(runner.sampler, "seeds_set")
 

@@ -2,12 +2,12 @@
 
 import zlib
 from array import array
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-ON_DEVICE = " on the device"
 _FLOATS = (
     "temperature",
     "top_p",
@@ -16,6 +16,9 @@ _FLOATS = (
     "presence_penalty",
     "repetition_penalty",
 )
+_floats_of = attrgetter(*_FLOATS)
+# The columns that the V2 runner copies whole, and the names of those copies.
+SENT = {name: f"{name} on the device" for name in ("temperature", "top_p", "top_k", "min_p")}
 
 
 def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
@@ -26,9 +29,10 @@ def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
     params = new.sampling_params
     if params is None:
         return state
-    state.update({name: np.float32(getattr(params, name)) for name in _FLOATS})
+    state.update(zip(_FLOATS, array("f", _floats_of(params)), strict=True))  # as the runner rounds
     state["top_k"] = params.top_k if 0 < params.top_k < vocabulary else vocabulary
-    state.update({name + ON_DEVICE: state[name] for name in (*_FLOATS, "top_k")})
+    for name, sent in SENT.items():
+        state[sent] = state[name]
     if params.temperature:
         state["seed"] = None if params.seed is None else params.seed % 2**64
     allowed = params.allowed_token_ids or ()
@@ -63,14 +67,12 @@ class Columns:
         elif b"".join(self._spans) == self._spanned:
             return []
         self._spanned = b"".join(self._spans)
-        now = [column.tobytes() for column in self._columns.values()]
         slots: list[int] = []
-        if now != self._seen:
-            for column, old, new in zip(self._columns.values(), self._seen, now, strict=True):
-                if old != new:
-                    slots += np.flatnonzero(np.frombuffer(old, column.dtype) != column).tolist()
-            self._seen = now
+        for index, column in enumerate(self._columns.values()):
+            if (now := column.tobytes()) != (before := self._seen[index]):
+                slots += (np.frombuffer(before, column.dtype) != column).nonzero()[0].tolist()
+                self._seen[index] = now
         return slots
 
     def at(self, slot: int) -> dict[str, Any]:
-        return {name: column[slot] for name, column in self._columns.items()}
+        return {name: column.item(slot) for name, column in self._columns.items()}

@@ -21,19 +21,19 @@ class Batch(Struct, gc=False):
 
 
 class V2Batches:
+    """The reader of the runner sets `seen` for a live batch."""
+
     def __init__(self, runner: Any) -> None:
         self._adaptive = getattr(runner, "adaptive_verification", None) is not None
         self.seen: Any = None  # the last batch; the watch clears it
-        for name in ("prepare_attn", "prepare_dummy_attn"):
-            setattr(runner, name, self._following(original(runner, name)))
+        prepare = original(runner, "prepare_dummy_attn")
 
-    def _following(self, prepare: Any) -> Any:
-        def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        def on_dummy(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
             prepared = prepare(input_batch, *args, **kwargs)
             self.seen = input_batch, prepared
             return prepared
 
-        return on_batch
+        runner.prepare_dummy_attn = on_dummy
 
     def read(self) -> Batch:
         batch, (_, slots) = self.seen

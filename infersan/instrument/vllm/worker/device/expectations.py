@@ -4,6 +4,8 @@ import struct
 from array import array
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ from infersan.events import BlockId, NewRequest, RequestId, WorkerSchedule
 from infersan.events.device import Row
 from infersan.instrument.kernels import step_check_layout
 from infersan.instrument.kernels.step_check_layout import SERIAL, Shape
+
+_SERIAL_OF = attrgetter("serial")
 
 
 class _RunningRequest(NamedTuple):
@@ -72,9 +76,9 @@ class Books:
         for new_request in orders.new_requests:
             self._enrol(new_request, orders)
         if any(orders.appended):
-            for request, appended in zip(orders.running, orders.appended, strict=True):
-                if appended:
-                    self._append(stays[request], appended)
+            grown = compress(orders.running, orders.appended)
+            for request, appended in zip(grown, filter(None, orders.appended), strict=True):
+                self._append(stays[request], appended)
 
     def _count_drafts(self, orders: WorkerSchedule) -> None:
         self._speculates, self._slack = True, {}
@@ -93,7 +97,10 @@ class Books:
         self._stays[request] = _RunningRequest(request, name, self._serial, tables)
         for lane, (group, size) in zip(self._lanes, self._groups, strict=False):
             first, table = new_request.start // size, tables[group]
-            lane[table[first:]] = self._serial * SERIAL + np.arange(first, len(table))
+            entry = self._serial * SERIAL
+            lane[np.frombuffer(table, np.int32)[first:]] = np.arange(
+                entry + first, entry + len(table)
+            )
 
     def _append(self, stay: _RunningRequest, appended: Sequence[list[BlockId]]) -> None:
         for lane, (group, _) in zip(self._lanes, self._groups, strict=False):
@@ -108,14 +115,15 @@ class Books:
         starts = orders.starts
         if requests != orders.running:
             by_request = dict(zip(orders.running, starts, strict=True))
-            by_request.update((each.request, each.start) for each in orders.new_requests)
-            if by_request.keys() != set(requests):
+            for each in orders.new_requests:
+                by_request[each.request] = each.start
+            starts = [*map(by_request.pop, requests, repeat(-1))]
+            if by_request or -1 in starts:
                 return None
-            starts = [by_request[request] for request in requests]
         if requests != self._requests:
             self._requests = [*requests]
-            self._rows = [self._stays[request] for request in requests]
-            self._serials = array("i", [stay.serial for stay in self._rows]).tobytes()
+            self._rows = [*map(self._stays.__getitem__, requests)]
+            self._serials = array("i", map(_SERIAL_OF, self._rows)).tobytes()
             n = len(requests)  # `s` cuts its bytes, or pads them with zeros, to the length
             self._pack = struct.Struct(f"{4 * n + 4}s{4 * n}s{n}i{4 * n}s").pack
         slacks = b""

@@ -99,6 +99,8 @@ class DeviceWatch:
         self._wants_logits, self._counts_slots = FINITE in rules, SLOTS in rules
         kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
         self._batches: V1Batches | V2Batches = kind(runner)
+        if isinstance(self._reader, V2Reader):
+            self._reader.batches = self._batches
         self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
         self._follow_logits(runner)
         self._ready = True

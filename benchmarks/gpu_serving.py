@@ -1,0 +1,104 @@
+"""What infersan adds to real `vllm serve` on a GPU, beside a second stock server as a control.
+
+scripts/gpu --benchmark serve:0.6b
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+
+from benchmarks import traffic
+from infersan.dashboards.report import summarize
+from infersan.trace.reader import read
+from lab.engines.processes import free_port
+
+SIDES = {"off": "0", "control": "0", "report": "1", "contain": "contain"}
+_SERVE = "from lab.gpu.races import allow_old_torch; allow_old_torch(); import runpy; "
+_SERVE += "runpy.run_module('vllm.entrypoints.cli.main', run_name='__main__')"
+
+
+def start(shape: str, side: str, port: int, runs: Path) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", _SERVE, "serve", traffic.model(shape), "--host=127.0.0.1"]
+    command += [f"--port={port}", "--served-model-name=m", "--disable-uvicorn-access-log"]
+    for name, value in traffic.options(shape).items():
+        given = json.dumps(value) if isinstance(value, dict) else value
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={given}"))
+    variables = {"INFERSAN": SIDES[side], "VLLM_CACHE_ROOT": f"{runs}-{side}-cache"}
+    with open(f"{runs}-{side}.log", "w") as log:
+        return subprocess.Popen(
+            command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
+        )
+
+
+def await_health(server: subprocess.Popen[bytes], port: int) -> None:
+    while server.poll() is None:
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"http://127.0.0.1:{port}/health"),
+        ):
+            return
+        time.sleep(1)
+    raise RuntimeError(f"a server exited with {server.returncode}; see its log")
+
+
+async def serve(port: int, concurrency: int) -> float:
+    common = {"model": "m", "ignore_eos": True, "temperature": 0.7}
+    common["cache_salt"] = os.urandom(8).hex()
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=concurrency)) as session:
+
+        async def ask(prompt: list[int], answer: int) -> None:
+            body = {**common, "prompt": prompt, "max_tokens": answer}
+            async with session.post(f"http://127.0.0.1:{port}/v1/completions", json=body) as reply:
+                assert (await reply.json())["usage"]["completion_tokens"] == answer
+
+        asked, began = traffic.requests(concurrency), time.perf_counter()
+        await asyncio.gather(*(ask(*each) for each in asked))
+        return time.perf_counter() - began
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("shape", choices=traffic.SHAPES)
+    parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
+    options = parser.parse_args()
+    runs, ports = Path(os.environ["INFERSAN_DIR"]), {side: free_port() for side in SIDES}
+
+    def turn(concurrency: int, side: str) -> float:
+        return asyncio.run(serve(ports[side], concurrency))
+
+    with traffic.starting() as alone, contextlib.ExitStack() as stack:
+        servers = {side: start(options.shape, side, port, runs) for side, port in ports.items()}
+        for server in servers.values():
+            stack.callback(end, server)
+        for side, server in servers.items():
+            await_health(server, ports[side])
+            for concurrency in traffic.LOADS:
+                turn(concurrency, side)
+        alone()
+        for concurrency in traffic.LOADS:
+            result = traffic.compare([*SIDES], partial(turn, concurrency), options.seconds)
+            print(f"serve:{options.shape}, {concurrency} at a time: {result}", flush=True)
+    report = summarize(read(runs))
+    print({key: report[key] for key in ("steps", "violations_seen", "errors", "not_covered")})
+    return int(bool(report["violations"] or not all(r["fully_checked"] for r in report["runs"])))
+
+
+def end(server: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGKILL)
+    server.wait()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
