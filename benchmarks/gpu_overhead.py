@@ -26,7 +26,6 @@ from benchmarks import traffic
 from benchmarks.switch import Switch
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
-from lab.gpu import races
 
 SIDES = "off", "floor", "report", "contain"
 
@@ -37,7 +36,8 @@ class Floor:
     def __init__(self, core: Any) -> None:
         scheduler, worker = core.scheduler, core.model_executor.driver_worker.worker
         cache, runner = scheduler.kv_cache_manager, worker.model_runner
-        self._ring, self._encode = mmap.mmap(-1, 1 << 25), msgspec.msgpack.Encoder().encode
+        self._ring = mmap.mmap(-1, 1 << 25)
+        self._encode = msgspec.msgpack.Encoder(enc_hook=memoryview).encode
         launch: Callable[[], None] = type(None)
         if not traffic.ON_CPU:
             self._tensor, graph = torch.zeros(256, device="cuda"), torch.cuda.CUDAGraph()
@@ -106,7 +106,6 @@ def main() -> int:
     options = parser.parse_args()
     os.environ.update(INFERSAN="contain", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     EngineCore.input_queue = None  # as a server's has: no caller can reach its weights
-    races.allow_old_torch()
     runs = Path(os.environ["INFERSAN_DIR"])
     with traffic.starting() as alone:
         llm = LLM(traffic.model(options.shape), **traffic.options(options.shape))

@@ -24,13 +24,12 @@ from infersan.trace.reader import read
 from lab.engines.processes import free_port
 
 SIDES = {"off": "0", "control": "0", "report": "1", "contain": "contain"}
-_SERVE = "from lab.gpu.races import allow_old_torch; allow_old_torch(); import runpy; "
-_SERVE += "runpy.run_module('vllm.entrypoints.cli.main', run_name='__main__')"
 
 
 def start(shape: str, side: str, port: int, runs: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-c", _SERVE, "serve", traffic.model(shape), "--host=127.0.0.1"]
-    command += [f"--port={port}", "--served-model-name=m", "--disable-uvicorn-access-log"]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", traffic.model(shape)]
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    command += ["--served-model-name=m", "--disable-uvicorn-access-log"]
     for name, value in traffic.options(shape).items():
         given = json.dumps(value) if isinstance(value, dict) else value
         command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={given}"))
