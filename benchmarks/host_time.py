@@ -1,6 +1,6 @@
 """The engine core's host time per step, with infersan on against off.
 
-    scripts/engine vllm-0.35 python benchmarks/host_time.py [CASE...]
+    scripts/engine vllm-0.36 python benchmarks/host_time.py [CASE...]
 
 The sides take turns, a slice each, so that drift and noisy neighbours affect both alike. A ratio is
 the median over those pairs, with its 95% interval. Exits with 1 if a median is over its limit.
@@ -33,12 +33,12 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "decode-1": Case("Decode, batch 1", partial(decode, _SERVING, 1, 256), 1.20),
-    "decode-64": Case("Decode, batch 64", partial(decode, _SERVING, 64, 256), 1.08),
-    "decode-256": Case("Decode, batch 256", partial(decode, _SERVING, 256, 256), 1.08),
-    "admit": Case("Admit 64 prompts of 2048 tokens", partial(admit, _SERVING, 64, 2048, 0), 1.20),
+    "decode-1": Case("Decode, batch 1", partial(decode, _SERVING, 1, 256), 1.08),
+    "decode-64": Case("Decode, batch 64", partial(decode, _SERVING, 64, 256), 1.04),
+    "decode-256": Case("Decode, batch 256", partial(decode, _SERVING, 256, 256), 1.04),
+    "admit": Case("Admit 64 prompts of 2048 tokens", partial(admit, _SERVING, 64, 2048, 0), 1.08),
     "admit-shared": Case(
-        "The same, 1536 tokens shared", partial(admit, _SERVING, 64, 2048, 1536), 1.20
+        "The same, 1536 tokens shared", partial(admit, _SERVING, 64, 2048, 1536), 1.08
     ),
     "context-256": Case("Decode, batch 8, context 256", partial(decode, _SERVING, 8, 256)),
     "context-32k": Case("Decode, batch 8, context 32k", partial(decode, _SERVING, 8, 32_768)),

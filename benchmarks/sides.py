@@ -51,10 +51,12 @@ def sides(workload: Callable[[], Iterator[Any]], mode: str) -> Iterator[tuple[Si
 
 def _require_checks(report: dict[str, Any]) -> None:
     idle = [rule for rule in ("kv.written", "kv.ownership") if not report["checks"].get(rule)]
-    if idle or report["violations"] or report["internal_errors"]:
+    is_whole = not any(gap["invariant"] == "checker" for gap in report["not_covered"])
+    if idle or report["violations"] or report["internal_errors"] or not is_whole:
         raise RuntimeError(
             f"not a measurement of a working infersan. Rules that checked nothing: {idle}; "
-            f"violations: {report['violations'][:3]}; internal errors: {report['errors']}"
+            f"violations: {report['violations'][:3]}; internal errors: {report['errors']}; "
+            f"one checker saw it all: {is_whole}"
         )
 
 

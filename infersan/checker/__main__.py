@@ -11,6 +11,8 @@ if __name__ == "__main__":
         signal.signal(number, signal.SIG_IGN)
     if os.fork():
         os._exit(0)
+    if len(os.sched_getaffinity(0)) == 1:  # the engine's thread is pinned, and needs its core
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
     from infersan.checker.channel import Channel
 

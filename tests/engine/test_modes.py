@@ -10,7 +10,7 @@ from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
-from lab.faults import scheduler, worker
+from lab.faults import mishaps, scheduler, worker
 from lab.isolate import ChildExited, isolated
 from lab.models import oracle
 from lab.scenarios.defects import prompt
@@ -159,13 +159,12 @@ def test_strict_ends_the_process_and_leaves_the_evidence(scenario, tmp_path):
     ids=["rule", "scheduler", "worker"],
 )
 def test_an_error_of_ours_switches_that_part_off_and_serving_goes_on(target, lost):
-    def break_us():
-        @faults.patch(target)
-        def _(*_):
-            raise ValueError("a prompt")
+    def scenario():
+        (mishaps.sabotage if "instrument" in target else mishaps.sabotage_checker)(target)
+        return with_fault(lambda: None, jobs)()
 
     jobs = [NEIGHBOUR, Job("twin", NEIGHBOUR.prompt, 4, wait=2)]
-    run = trial(with_fault(break_us, jobs), "contain", internal_errors=1)
+    run = trial(scenario, "contain", internal_errors=1)
     results, right = run.value
     assert {name: result.tokens for name, result in results.items()} == right
     assert lost in {gap["invariant"] for gap in run.report["not_covered"]}
