@@ -1,7 +1,7 @@
 """What is written down: the records of a trace, which are also what logs and alerts are made of.
 
 No record holds text, token ids or a fingerprint of either. Fields are only ever appended, with a
-default; see docs/trace-format.md.
+default; see docs/traces.md.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,1 +1,1 @@
-"""Real engines on a CPU, for the tests and the demo. Not part of the wheel; see docs/lab.md."""
+"""Real engines on a CPU, for the tests and the demo. Not part of the wheel; see lab/README.md."""

@@ -111,7 +111,8 @@ def _described(topology: Topology, layout: Layout, order: Sequence[int]) -> list
 
 
 def nccl(case: Case) -> Section:
-    """Each piece of advice has its source in docs/doctor.md."""
+    """From the user guide of NCCL 2.30.7: "GPU troubleshooting", "Performance and tuning" and
+    "Environment Variables"."""
     section = Section("Advice from NCCL's user guide")
     kinds = set(case.topology.kinds.values()) if case.topology else set()
     if not all(map(is_nvlink, kinds)):

@@ -1,4 +1,4 @@
-"""The flight recorder: a file and an archive a process. docs/trace-format.md has the bytes."""
+"""The flight recorder: a file and an archive a process. docs/traces.md has the bytes."""
 
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 

@@ -292,7 +292,7 @@ def variables(site: Path, archive: Path | None) -> dict[str, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Checks infersan on a GPU; see docs/gpu.md.")
+    parser = argparse.ArgumentParser(description="Checks infersan on a GPU; see lab/README.md.")
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
     add("--vllm", type=Path, metavar="ARCHIVE", help="use the vLLM that scripts/pack-vllm packed")

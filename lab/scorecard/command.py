@@ -19,7 +19,7 @@ ENGINES = "vllm-0.35", "vllm-0.30", environments.SGLANG
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Scores infersan; see docs/scorecard.md.")
+    parser = argparse.ArgumentParser(description="Scores infersan; see lab/results/scorecard.md.")
     add = parser.add_argument
     add("reports", nargs="*", type=int, metavar="REPORT", help="default: all")
     add("--engine", action="append", choices=[*ENGINES, GPU], help="default: all but gpu")

@@ -1,1 +1,1 @@
-"""Real SGLang on a CPU; see docs/lab-sglang.md."""
+"""Real SGLang on a CPU; see lab/README.md."""

@@ -1,4 +1,4 @@
-"""What docs/probe.md reports. Run with -s to see each result."""
+"""`infersan probe` on real servers. Run with -s to see each result."""
 
 import pytest
 

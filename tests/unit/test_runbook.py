@@ -140,7 +140,7 @@ def test_a_folder_that_cannot_be_one_is_named(tmp_path, capsys):
 
 
 def test_the_kubernetes_example_restarts_vllm_by_the_sidecars_verdict():
-    page = (Path(__file__).parents[2] / "docs" / "kubernetes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "rollout.md").read_text()
     blocks = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     objects = {each["kind"]: each for block in blocks for each in yaml.safe_load_all(block)}
     pod = objects["Deployment"]["spec"]["template"]["spec"]
