@@ -3,7 +3,7 @@
     scripts/engine vllm-0.36 python benchmarks/checker.py
 
 vLLM's scheduler runs over a stand-in for the workers, so the checker gets no worker's events.
-Memory leaves out the ring, which the two processes share. Exits with 1 if the memory of the checker,
+Memory leaves out the ring, which the two processes share. Exits with 1 if the memory of the checker
 or what infersan adds to the engine's, grows in the second half of the run.
 """
 
