@@ -92,9 +92,9 @@ class SlotEvidence:
         changed = {}
         for request, (begin, _) in self._stretches.items():
             if not begin and self._known(request) and request not in self._step.admitted:
-                booked = self._ledger.live[request].tables[0]
-                pages = self._pages(request, 0)[: len(booked)]
-                if pages != booked[: len(pages)]:
+                recorded = self._ledger.live[request].tables[0]
+                pages = self._pages(request, 0)[: len(recorded)]
+                if pages != recorded[: len(pages)]:
                     changed[request] = (pages,)
         return changed  # type: ignore[return-value]
 

@@ -85,7 +85,7 @@ def test_a_partial_sum_fails_its_request_and_leaves_nothing_in_the_cache(tmp_pat
     name = "victim-partial_sum"
     with serve(tmp_path, TP, env={**ON, "INFERSAN": "contain", "INFERSAN_DEEP": "1"}) as server:
         failed = server.generate(name, TOKENS, 200)
-        assert is_right(server, "twin")
+        assert is_right(server, "same-prompt")
         assert is_right(server, "other", prompt(2, 40))
         [violation], calls = server.report()["violations"], calls_of_steps(server)
     assert "infersan" in failed.error and not failed.tokens

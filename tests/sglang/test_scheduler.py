@@ -62,7 +62,7 @@ def test_shared_chunked_and_retracted_traffic_is_right_and_silent(tmp_path, flag
     assert all(report["checks"][rule] for rule in rules)
     # The first is a tensor that SGLang keeps on the host, and the second a copy that has arrived.
     reads = set(re.findall(r"READ (\S+)", server.log.read_text()))
-    assert reads == {"launches.py:launch:tolist", "parcels.py:open:numpy"}
+    assert reads == {"launches.py:launch:tolist", "host_copies.py:open:numpy"}
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_random_traffic_is_silent(tmp_path, name):
     assert report["checks"]["kv.written"] > 10
 
 
-def test_a_session_stands_the_books_down_and_says_so(tmp_path):
+def test_a_session_ends_the_tracking_of_slots_and_says_so(tmp_path):
     with serve(tmp_path, env={"INFERSAN": "strict"}) as server:
         server.generate("before", prompt(1, 40), 3)
         server.call("/open_session", {"capacity_of_str_len": 1000, "session_id": "s"})

@@ -148,7 +148,7 @@ def test_a_mismatch_that_gloo_carries_fails_the_request_late(tmp_path):
     with serve(tmp_path, TP, env={**ON, "INFERSAN": "contain"}) as server:
         assert is_right(server, "before")
         assert server.generate(name, prompt(2, 52), 450).error
-        assert is_right(server, "twin", 2)
+        assert is_right(server, "same-prompt", 2)
         [violation] = of_collectives(server)
     assert (violation["invariant"], violation["ranks"]) == ("collective.sequence", [1])
     assert (violation["requests"], violation["action"]) == ([name], "failed")

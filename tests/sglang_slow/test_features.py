@@ -19,8 +19,8 @@ from lab.sglang.server import ADMIN, TP, reply, serve
 from lab.waiting import eventually
 
 ENV = {"INFERSAN": "contain"}
-BOOKED = "kv.written", "kv.identity", "kv.ownership", "device.slots"
-GENERATING = *BOOKED, "step.inputs", "device.finite"
+SLOT_RULES = "kv.written", "kv.identity", "kv.ownership", "device.slots"
+GENERATING = *SLOT_RULES, "step.inputs", "device.finite"
 TOKENS, N = prompt(0, 100), 6
 PAGES = pytest.mark.parametrize("pages", ["--page-size=1", "--page-size=16"])
 
@@ -119,7 +119,7 @@ def test_embeddings(tmp_path, pages):
             answers = post(server, "/encode", input_ids=prompts)
             for answer, state in zip(answers, right, strict=True):
                 assert torch.cosine_similarity(torch.tensor(answer["embedding"]), state, 0) > 0.9999
-        assert_silent(server, BOOKED, gaps=["device.finite"])
+        assert_silent(server, SLOT_RULES, gaps=["device.finite"])
 
 
 def test_scores_logprobs_penalties_and_stop_strings(tmp_path):

@@ -23,7 +23,7 @@ from infersan.records import TransferEvent
 
 
 class RankTransfers(Transfers):
-    """One rank's books. It is their only reporter, and its news needs no step to carry it."""
+    """One rank's transfers. It is their only reporter, and its reports need no step's output."""
 
     def __init__(self, monitor: Monitor, replica: Replica, rank: int, *, leads: bool) -> None:
         super().__init__(monitor, replica, ranks=1, reporters=1, pins=False)
@@ -72,8 +72,8 @@ class RankTransfers(Transfers):
         self._tick()
         self._settle(Dispatched(upcoming, Rows([], [], []), [], [], {}))
 
-    def _hear(self, verdicts: list[RankReport], step: Dispatched) -> None:
-        """Only now do the books have the step, and its rows' blocks."""
+    def _hear(self, reports: list[RankReport], step: Dispatched) -> None:
+        """Only now does the ledger have the step, and its rows' blocks."""
         if not (self.books.loads or self.books.open):
             return
         self.scheduled(step, (), ())
@@ -87,8 +87,8 @@ class RankTransfers(Transfers):
                         self._response.judge([facts.Reused(load, "granted", both, [holder.name])])
         self._settle(step)
 
-    def _tell(self, news: TransferReport) -> None:
-        for fact in self.books.hear(self._rank, news):
+    def _tell(self, report: TransferReport) -> None:
+        for fact in self.books.hear(self._rank, report):
             if isinstance(fact, facts.Landed):
                 self._record(fact.transit, "landed", self._rank, fact.completion)
             self._response.judge([fact])

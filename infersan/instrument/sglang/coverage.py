@@ -7,7 +7,6 @@ from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
-BOOKED = options.BOOKED
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -16,7 +15,7 @@ _LOADERS = ("hierarchical_cache", "lmcache", "unified_cache_external_linker")
 
 
 def obstacle(scheduler: Any, parallel: Any) -> str:
-    """Why the slots cannot be booked."""
+    """Why the slots cannot be tracked."""
     allocator = type(scheduler.token_to_kv_pool_allocator).__name__
     reasons = {
         "speculative decoding": not scheduler.spec_algorithm.is_none(),
@@ -30,12 +29,14 @@ def obstacle(scheduler: Any, parallel: Any) -> str:
         "prefill and decode multiplexed on one device": getattr(scheduler, "enable_pdmux", False),
         f"the slots of {allocator}": allocator not in _ALLOCATORS,
     }
-    reasons |= {each.describe_off(): BOOKED[0] in each.off for each in options.in_force()}
+    reasons |= {
+        each.describe_off(): options.SLOT_RULES[0] in each.off for each in options.in_force()
+    }
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
 def obstacle_in(request: Any) -> str:
-    """The same for a request, whose slots the books would lose track of."""
+    """The same for a request, whose slots the shadow state would lose track of."""
     if request.beam_group is not None:
         return "beam search"
     if request.session is not None:
@@ -43,14 +44,14 @@ def obstacle_in(request: Any) -> str:
     return "a bidirectional prefix" if request.bidir_prefix_len >= 0 else ""
 
 
-def layout(scheduler: Any, *, booked: bool) -> CacheLayout:
+def layout(scheduler: Any, *, tracks_slots: bool) -> CacheLayout:
     allocator = scheduler.token_to_kv_pool_allocator
     has_loads = (
         any(getattr(scheduler, f"enable_{name}", False) for name in _LOADERS)
         or scheduler.disaggregation_mode.name == "DECODE"
         or type(scheduler.tree_cache).__name__ not in _OWN_CACHES
     )
-    if not booked:
+    if not tracks_slots:
         return CacheLayout((CacheGroup("unknown", 1),), 1, 0, has_loads)
     size = allocator.page_size
     # Page 0 takes the writes of padding.

@@ -16,7 +16,7 @@ def declare(monitor: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     if watch.leads:
         monitor.greet(rules)
     monitor.expect(rules)
-    lag = 2 * place.pp_size + 3  # the books get a step only with its result
+    lag = 2 * place.pp_size + 3  # the checker gets a step only with its result
     monitor.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
     if place.pp_rank == place.pp_size - 1:
         monitor.expect({"device.finite"} & {*rules}, DECODED, lag)

@@ -7,8 +7,8 @@ from infersan.instrument import options
 from infersan.instrument.options import Option, above_one
 from infersan.instrument.recorder import Recorder
 
-# They rest on the books of token slots.
-BOOKED = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]
+# They rest on the shadow state of token slots.
+SLOT_RULES = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]
 _CALLS, _AGREEMENT = ["collective.sequence", "collective.stall"], ["collective.agreement"]
 _SCATTERED = "each rank holds other tokens"
 _KERNEL = "collectives inside a kernel that runs whole layers"
@@ -17,22 +17,24 @@ TABLE = [
     Option(
         "exec.features.enable_encoder_swa_bounded_replay",
         "the model replays the end of each prefix hit",
-        off=BOOKED,
+        off=SLOT_RULES,
     ),
     Option(
         "exec.features.enable_decoder_swa_bounded_replay",
         "the positions that the last layers leave out of a prefill",
         blind=["kv.written"],
     ),
-    Option("parallel.enable_kv_cache_sharding", "each rank holds a part of the cache", off=BOOKED),
-    Option("schedule.prefill_only_disable_kv_cache", "no step writes the cache", off=BOOKED),
     Option(
-        "exec.features.enable_mis", "the items of one request share their positions", off=BOOKED
+        "parallel.enable_kv_cache_sharding", "each rank holds a part of the cache", off=SLOT_RULES
+    ),
+    Option("schedule.prefill_only_disable_kv_cache", "no step writes the cache", off=SLOT_RULES),
+    Option(
+        "exec.features.enable_mis", "the items of one request share their positions", off=SLOT_RULES
     ),
     Option(
         "disagg.enable_pd_role_switch",
         "the server changes between prefill and decode while it runs",
-        off=BOOKED + TRANSFER_RULES,
+        off=SLOT_RULES + TRANSFER_RULES,
     ),
     Option(
         "exec.overlap.enable_two_batch_overlap",

@@ -40,8 +40,8 @@ class Agreement:
         self._post = FingerprintExchange(coordinator.ranks)
         for op in ("all_reduce", "all_gather"):
             call = original(coordinator, op)
-            sketching = results.sketching(call, op, coordinator.unique_name)
-            setattr(coordinator, op, _unless_compiling(sketching, call))
+            hook = results.sketching(call, op, coordinator.unique_name)
+            setattr(coordinator, op, _unless_compiling(hook, call))
         if hidden_too:
             _see_hidden_states(results)
 

@@ -36,7 +36,7 @@ class SchedulerActions:
         self.condemned: dict[RequestId, Any] = {}  # until their clients have the error
         self.order: dict[str, Any] | None = None  # until the broadcast has brought it back
         self.namespace = ""
-        self.is_booked = True  # or nobody knows which slots a fault has touched
+        self.tracks_slots = True  # or nobody knows which slots a fault has touched
         self._scheduler = scheduler
         self._leads = leads
         self._has_loads = has_loads
@@ -58,7 +58,7 @@ class SchedulerActions:
     def evict(self, blocks: Collection[BlockId]) -> str:
         """The radix tree cannot drop a node that is in use. Later requests get a namespace of
         their own in it instead, and the old entries age out."""
-        is_suspect = bool(blocks) or not self.is_booked
+        is_suspect = bool(blocks) or not self.tracks_slots
         if self._leads and is_suspect:
             self._pending()["retire"] = True
         return "retired the prefix cache" if is_suspect else ""

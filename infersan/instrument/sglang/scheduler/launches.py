@@ -44,7 +44,7 @@ class Launch:
 
     step: int
     iteration: int  # SGLang's own number for it
-    stays: list[RunningRequest]
+    running: list[RunningRequest]
     requests: list[RequestId]
     starts: list[int]
     counts: list[int]
@@ -66,15 +66,15 @@ class Launch:
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
 
     def is_ready(self) -> bool:
-        parcels = self.slots, self.inputs, self.finite, self.outputs, self.saved
-        return all(each.is_ready() for each in parcels if each)
+        copies = self.slots, self.inputs, self.finite, self.outputs, self.saved
+        return all(each.is_ready() for each in copies if each)
 
 
 class Launcher:
     def __init__(self, scheduler: Any, slots: SlotWatch | None) -> None:
         self.live: dict[RequestId, RunningRequest] = {}
         self.slots = slots
-        self.obstacle = ""  # a request has come that the books cannot follow
+        self.obstacle = ""  # a request has come that the shadow state cannot follow
         self._pool = scheduler.req_to_token_pool
         self._is_speculative = not scheduler.spec_algorithm.is_none()
         self._saves_states = checkpoints.are_copies(scheduler.tp_worker.model_runner)
@@ -94,26 +94,26 @@ class Launcher:
         launch = Launch(step, 0, [], names, starts, counts, is_decode, chunked and chunked.rid)
         self._release(launch)
         for request in requests:
-            stay = self.live.get(request.rid)
-            if stay is None or stay.request is not request:
-                stay = self._admit(request, launch)
-            launch.stays.append(stay)
+            known = self.live.get(request.rid)
+            if known is None or known.request is not request:
+                known = self._admit(request, launch)
+            launch.running.append(known)
         if self.slots and self.obstacle:
             self.slots.on, self.slots = False, None
         if self.slots:
             self._ask(launch, self.slots)
             if self._saves_states and is_decode and any(due := batch.mamba_track_mask_cpu or ()):
                 launch.saving = [row for row, is_due in enumerate(due) if is_due]
-        for stay, start, count in zip(launch.stays, starts, counts, strict=True):
-            stay.end = start + count
+        for each, start, count in zip(launch.running, starts, counts, strict=True):
+            each.end = start + count
         return launch
 
     def _release(self, launch: Launch) -> None:
-        for name, stay in [*self.live.items()]:
-            request = stay.request
-            if request.retraction_count != stay.retractions:
+        for name, each in [*self.live.items()]:
+            request = each.request
+            if request.retraction_count != each.retractions:
                 launch.preempted.append(name)
-            elif request.kv.req_pool_idx != stay.row:
+            elif request.kv.req_pool_idx != each.row:
                 launch.finished.append(name)
             else:
                 continue
@@ -121,7 +121,7 @@ class Launcher:
 
     def _admit(self, request: Any, launch: Launch) -> RunningRequest:
         self.obstacle = self.obstacle or coverage.obstacle_in(request)
-        self.live[request.rid] = stay = RunningRequest(request)
+        self.live[request.rid] = running = RunningRequest(request)
         try:
             tokens = array("i", request.origin_input_ids)
         except OverflowError:  # media stand in the prompt as wide hashes
@@ -130,20 +130,20 @@ class Launcher:
             )
         tokens.fromlist([*request.output_ids])
         launch.admitted[request.rid] = _origin(request), tokens
-        return stay
+        return running
 
     def _ask(self, launch: Launch, slots: SlotWatch) -> None:
         """For the slot table as attention will read it, by the rows that the host assigned."""
         table = self._pool.req_to_token
-        width, rows = table.shape[1], zip(launch.stays, launch.starts, launch.counts, strict=True)
+        width, rows = table.shape[1], zip(launch.running, launch.starts, launch.counts, strict=True)
         wanted: dict[RequestId, tuple[RunningRequest, int, int]] = {}
         last = []
-        for stay, start, count in rows:
-            last.append(stay.row * width + start + count - 1)
-            if not stay.end:
-                wanted[stay.request.rid] = stay, 0, start + count
+        for each, start, count in rows:
+            last.append(each.row * width + start + count - 1)
+            if not each.end:
+                wanted[each.request.rid] = each, 0, start + count
             elif count > 1:
-                wanted[stay.request.rid] = stay, start, start + count
+                wanted[each.request.rid] = each, start, start + count
         granted, freed, repointed = slots.take()
         for request in (*repointed, *self._audited(launch)):
             if (known := self.live.get(request.rid)) and known.request is request and known.end:
@@ -151,21 +151,21 @@ class Launcher:
                 wanted[request.rid] = known, 0, end
         launch.stretches = [(name, begin) for name, (_, begin, _) in wanted.items()]
         launch.grants = len(granted)
-        stretches = [table[stay.row, begin:end] for stay, begin, end in wanted.values()]
+        stretches = [table[each.row, begin:end] for each, begin, end in wanted.values()]
         lasts = table.view(-1)[upload(last, table.device)]
         launch.slots = HostCopy([lasts, *stretches, *granted, *freed])
 
     def _audited(self, launch: Launch) -> list[Any]:
         self._allowance += _AUDITED_PER_STEP
-        stay = launch.stays[self._turn % len(launch.stays)]
-        if self._allowance < stay.end:
+        due = launch.running[self._turn % len(launch.running)]
+        if self._allowance < due.end:
             return []
         self._allowance, self._turn = 0, self._turn + 1
-        return [stay.request]
+        return [due.request]
 
 
 def _origin(request: Any) -> Origin:
-    """One object for all of a request's stays, as long as it keeps its place in the cache."""
+    """One object for all of a request's admissions, as long as it keeps its place in the cache."""
     keys = request.extra_key, request._user_cache_salt
     salt = shorten(repr(keys)) if any(keys) else None
     origin: Origin | None = getattr(request, "_infersan", None)

@@ -43,13 +43,13 @@ def _event(launch: Launch) -> SlotStep:
         sampled = [[] if request == launch.unsampled else [token] for request, token in rows]
     # The slots of a request that had left before this step may be another's by now.
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
-    unsaved = [row for row, is_saved in saved if not (is_saved or launch.stays[row].has_left())]
-    requests = (each.request for each in launch.stays)
+    unsaved = [row for row, is_saved in saved if not (is_saved or launch.running[row].has_left())]
+    requests = (each.request for each in launch.running)
     before = zip(requests, launch.sent_before or (), strict=False)
     return SlotStep(
         step=launch.step,
         requests=launch.requests,
-        serials=[each.serial for each in launch.stays],
+        serials=[each.serial for each in launch.running],
         starts=launch.starts,
         counts=launch.counts,
         is_decode=launch.is_decode,

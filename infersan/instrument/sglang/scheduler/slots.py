@@ -11,7 +11,7 @@ _MOST = 16384
 
 
 class SlotWatch:
-    """Slot ids live on the device. They are kept there, in copies, until the next step's parcel."""
+    """Slot ids live on the device. Copies of them wait there until the next step's launch."""
 
     def __init__(self, scheduler: Any, guard: Guard) -> None:
         self.granted: deque[Any] = deque(maxlen=_MOST)  # slots

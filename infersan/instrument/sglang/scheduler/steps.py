@@ -1,4 +1,4 @@
-"""Hooks on SGLang's scheduler. Each rank has one, with books of its own."""
+"""Hooks on SGLang's scheduler. Each rank has one, with a shadow state of its own."""
 
 import importlib
 import weakref
@@ -13,6 +13,7 @@ from infersan.instrument.hooks import Guard, original
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import coverage, duties
+from infersan.instrument.sglang.options import SLOT_RULES
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
@@ -33,18 +34,18 @@ class SchedulerWatch:
         engine, number = place.dp_rank or 0, place.pp_rank * place.tp_size + place.tp_rank
         self.leads = not (place.pp_rank or place.attn_tp_rank or place.attn_cp_rank)
         self._monitor = monitor
-        self._guard = Guard(monitor, "the scheduler hook", [*coverage.BOOKED, "step.progress"])
+        self._guard = Guard(monitor, "the scheduler hook", [*SLOT_RULES, "step.progress"])
         self._is_speculative = not scheduler.spec_algorithm.is_none()
         monitor.open("engine core" if self.leads else "worker")
         without = coverage.unchecked(scheduler, place, monitor)
         if reason := coverage.obstacle(scheduler, place):
-            monitor.not_covered(coverage.BOOKED, reason)
-            without += coverage.BOOKED
+            monitor.not_covered(SLOT_RULES, reason)
+            without += SLOT_RULES
 
-        layout = coverage.layout(scheduler, booked=not reason)
+        layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
         self.actions = SchedulerActions(proxy, leads=self.leads, has_loads=has_loads)
-        self.actions.is_booked = not reason
+        self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
             is_apart = scheduler.server_args.node_rank > 0 and not self.leads
             monitor.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
@@ -64,7 +65,7 @@ class SchedulerWatch:
         self.runner = RunnerWatch(
             monitor, runner, self.rank, Guard(monitor, "the model runner's hook", _DEVICE_RULES)
         )
-        self.launched = 0  # counted apart from the books, since all ranks must number steps alike
+        self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
         self._layers_guard = Guard(monitor, "the hook on layer-wise loads", ["transfer.order"])
@@ -161,13 +162,13 @@ class SchedulerWatch:
         return result
 
     def _launch(self, batch: Any) -> Launch:
-        was_booked = self._launcher.slots is not None
+        tracked_slots = self._launcher.slots is not None
         launch = self._launcher.launch(self.launched, batch)
-        if was_booked and self._launcher.slots is None:
+        if tracked_slots and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
-            self._monitor.not_covered(coverage.BOOKED, reason)
-            self.link.channel.declare(self.link.source, Unfollowed(coverage.BOOKED))
-            self.actions.is_booked = False
+            self._monitor.not_covered(SLOT_RULES, reason)
+            self.link.channel.declare(self.link.source, Unfollowed(SLOT_RULES))
+            self.actions.tracks_slots = False
         self._settlement.launched(launch)
         self._queues.launched = launch.step
         return launch
@@ -205,7 +206,7 @@ class SchedulerWatch:
     def _expect(self, batch: Any) -> None:
         for launch in self._settlement.in_flight:
             if launch.iteration == batch.forward_iter:
-                launch.sent_before = [len(stay.request.output_ids) for stay in launch.stays]
+                launch.sent_before = [len(each.request.output_ids) for each in launch.running]
                 self._processing = launch
 
 

@@ -29,7 +29,7 @@ class Polls:
         self._next = 0
 
     def polled(self) -> None:
-        """After news, a request may be about to run, and so `contain` waits for the verdict."""
+        """After a change, a request may be about to run, so `contain` waits for the checker."""
         link, now = self._watch.link, time.monotonic()
         if link.waits and not self._next:
             link.gate(Polled(self.upcoming), self._source)
@@ -41,7 +41,7 @@ class Polls:
 
 
 @dataclass(eq=False)
-class _Receipt:
+class _Load:
     """To the rules, each prefill rank's part of a load is one handle."""
 
     serial: int
@@ -68,9 +68,9 @@ class Completions:
         self._polls, self._serials = polls, itertools.count(1)
         self._manager = manager = scheduler.disagg_decode_prealloc_queue.kv_manager
         self._caches = not scheduler.tree_cache.disable
-        self._rooms: dict[int, _Receipt] = {}  # while a prefill rank may still write
-        self._holders: dict[Any, _Receipt] = {}  # by request, while it has its slots
-        self._has_news = False
+        self._rooms: dict[int, _Load] = {}  # while a prefill rank may still write
+        self._holders: dict[Any, _Load] = {}  # by request, while it has its slots
+        self._has_released = False
         # Elsewhere the ids that a peer gets are not those of the pool, or move.
         self._knows_pages = not (scheduler.enable_hisparse or scheduler.enable_unified_memory)
         if not self._knows_pages:
@@ -97,89 +97,89 @@ class Completions:
         self._polls.send(Published(serial, request.rid, peer, start, end, blocks))
         # Those that get the addresses, not the number that the engine waits for.
         writers = sum(not info["is_dummy"] for info in receiver.bootstrap_infos)
-        receipt = _Receipt(serial, bool(blocks), receiver, writers)
-        self._rooms[receiver.bootstrap_room] = self._holders[request] = receipt
+        load = _Load(serial, bool(blocks), receiver, writers)
+        self._rooms[receiver.bootstrap_room] = self._holders[request] = load
 
     def on_status(self, *, bootstrap_room: int, status: int, prefill_rank: int, **_: Any) -> None:
         """On the listening thread, before the engine hears it."""
-        receipt = self._rooms.get(bootstrap_room)
-        if receipt and status == _FAILED:
-            receipt.reports.setdefault(prefill_rank, "failed")
-        elif receipt and status == _SUCCESS:
+        load = self._rooms.get(bootstrap_room)
+        if load and status == _FAILED:
+            load.reports.setdefault(prefill_rank, "failed")
+        elif load and status == _SUCCESS:
             is_late = self._manager.request_status.get(bootstrap_room) == _SUCCESS
-            receipt.reports.setdefault(prefill_rank, "unseen" if is_late else "done")
+            load.reports.setdefault(prefill_rank, "unseen" if is_late else "done")
 
     def on_acknowledgement(self, bootstrap_room: int, prefill_rank: int, *_: Any) -> None:
-        if receipt := self._rooms.get(bootstrap_room):
-            receipt.drained.add(prefill_rank)
+        if load := self._rooms.get(bootstrap_room):
+            load.drained.add(prefill_rank)
 
     def handles(self, entry: Any) -> list[HandleState] | None:
         """As the queue is about to commit the request."""
-        if (receipt := self._holders.get(entry.req)) is None:
+        if (load := self._holders.get(entry.req)) is None:
             return None
-        if receipt.receiver.conclude_state == _SUCCESS:
-            return receipt.handles()
-        return ["unseen" if state == "done" else state for state in receipt.handles()]
+        if load.receiver.conclude_state == _SUCCESS:
+            return load.handles()
+        return ["unseen" if state == "done" else state for state in load.handles()]
 
     def committed(self, entry: Any, handles: list[HandleState]) -> None:
-        receipt = self._holders[entry.req]
+        load = self._holders[entry.req]
         # SGLang refuses a commit for which the first token has not come.
         is_refused = entry.req.finished()
-        self._land(receipt, handles, failed=is_refused)
+        self._land(load, handles, failed=is_refused)
         if not is_refused:
-            self._polls.send(Progressed(receipt.serial, "committed", is_cached=self._caches))
+            self._polls.send(Progressed(load.serial, "committed", is_cached=self._caches))
         self._act()
 
     def released(self, request: Any) -> None:
-        if (receipt := self._holders.pop(request, None)) is None:
+        if (load := self._holders.pop(request, None)) is None:
             return
-        receipt.released, self._has_news = time.monotonic(), True
-        self._land(receipt, receipt.handles(), failed=True)
-        if not (self._hears_drains and receipt.has_blocks):
-            self._polls.send(Progressed(receipt.serial, "abandoned"))
-            self._give_up(receipt)
-        self._follow(receipt)
-        self._polls.send(Progressed(receipt.serial, "released"))
+        load.released, self._has_released = time.monotonic(), True
+        self._land(load, load.handles(), failed=True)
+        if not (self._hears_drains and load.has_blocks):
+            self._polls.send(Progressed(load.serial, "abandoned"))
+            self._give_up(load)
+        self._follow(load)
+        self._polls.send(Progressed(load.serial, "released"))
 
     def review(self) -> None:
         """In each turn of the scheduler's loop."""
-        if self._rooms or self._has_news:
-            for receipt in [*self._rooms.values()]:
-                self._follow(receipt)
+        if self._rooms or self._has_released:
+            for load in [*self._rooms.values()]:
+                self._follow(load)
             self._act()
 
-    def _follow(self, receipt: _Receipt) -> None:
-        if not receipt.has_landed:
-            concluded = receipt.receiver.conclude_state
+    def _follow(self, load: _Load) -> None:
+        if not load.has_landed:
+            concluded = load.receiver.conclude_state
             if concluded is None:
                 return
             # A success that is not one does no harm unless the queue commits it.
-            handles = receipt.handles()
+            handles = load.handles()
             if concluded == _FAILED or {*handles} == {"done"}:
-                self._land(receipt, handles, failed=concluded == _FAILED)
+                self._land(load, handles, failed=concluded == _FAILED)
             else:
                 return
-        is_dead = receipt.is_moving and (
-            receipt.receiver.bootstrap_addr not in self._manager.prefill_info_table
+        is_dead = load.is_moving and (
+            load.receiver.bootstrap_addr not in self._manager.prefill_info_table
         )
         limit = self.monitor.settings.stall_seconds
-        is_lost = receipt.released and time.monotonic() - receipt.released > limit
-        if is_dead or is_lost or "open" not in receipt.handles():
-            self._give_up(receipt)
+        is_lost = load.released and time.monotonic() - load.released > limit
+        if is_dead or is_lost or "open" not in load.handles():
+            self._give_up(load)
 
-    def _land(self, receipt: _Receipt, handles: list[HandleState], *, failed: bool) -> None:
-        if not receipt.has_landed:
-            receipt.has_landed, receipt.is_moving = True, "open" in handles
-            self._polls.send(Progressed(receipt.serial, "failed" if failed else "landed", handles))
+    def _land(self, load: _Load, handles: list[HandleState], *, failed: bool) -> None:
+        if not load.has_landed:
+            load.has_landed, load.is_moving = True, "open" in handles
+            self._polls.send(Progressed(load.serial, "failed" if failed else "landed", handles))
 
-    def _give_up(self, receipt: _Receipt) -> None:
+    def _give_up(self, load: _Load) -> None:
         """Nothing more is expected of its prefill ranks."""
-        self._land(receipt, [], failed=True)
-        receipt.is_moving = False
-        self._polls.send(Progressed(receipt.serial, "settled"))
-        if self._rooms.get(room := receipt.receiver.bootstrap_room) is receipt:
+        self._land(load, [], failed=True)
+        load.is_moving = False
+        self._polls.send(Progressed(load.serial, "settled"))
+        if self._rooms.get(room := load.receiver.bootstrap_room) is load:
             del self._rooms[room]
 
     def _act(self) -> None:
-        self._has_news = False
+        self._has_released = False
         self._polls.polled()

@@ -50,11 +50,11 @@ def attach(monitor: Recorder, scheduler: Any, watch: Any) -> None:
         _hook_prefill(scheduler, _Sends(polls), guard)
 
 
-def _hook_decode(scheduler: Any, receipts: Completions, guard: Guard) -> None:
+def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None:
     waiting, queue = scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue
     manager = waiting.kv_manager
     if not hasattr(manager, "apply_prefill_status"):
-        receipts.monitor.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
+        completions.monitor.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
         return
 
     def on_destination(entry: Any, *_: Any, receive_rows: Any = None, **__: Any) -> None:
@@ -65,7 +65,7 @@ def _hook_decode(scheduler: Any, receipts: Completions, guard: Guard) -> None:
 
             def on_publish(pages: Any, *args: Any, **kwargs: Any) -> Any:
                 del receiver.send_metadata
-                guard(receipts.published, entry, pages, receive_rows)
+                guard(completions.published, entry, pages, receive_rows)
                 return publish(pages, *args, **kwargs)
 
             receiver.send_metadata = on_publish
@@ -74,21 +74,21 @@ def _hook_decode(scheduler: Any, receipts: Completions, guard: Guard) -> None:
     move = original(queue, "move_transferred_with_outcomes")
 
     def on_commit(entry: Any) -> Any:
-        handles = guard(receipts.handles, entry)  # committing clears what the engine knows
+        handles = guard(completions.handles, entry)  # committing clears what the engine knows
         result = commit(entry)
         if handles is not None:
-            guard(receipts.committed, entry, handles)
+            guard(completions.committed, entry, handles)
         return result
 
     def on_move(*args: Any, **kwargs: Any) -> Any:
         result = move(*args, **kwargs)
-        guard(receipts.review)
+        guard(completions.review)
         return result
 
     queue._commit_transfer_to_req, queue.move_transferred_with_outcomes = on_commit, on_move
-    _before(manager, "apply_prefill_status", receipts.on_status, guard)
-    _before(manager, "note_abort_ack", receipts.on_acknowledgement, guard)
-    _before(scheduler.req_to_token_pool, "free", receipts.released, guard)
+    _before(manager, "apply_prefill_status", completions.on_status, guard)
+    _before(manager, "note_abort_ack", completions.on_acknowledgement, guard)
+    _before(scheduler.req_to_token_pool, "free", completions.released, guard)
     _before(waiting, "_send_kv_metadata", on_destination, guard)
 
 
@@ -118,7 +118,7 @@ class _Sends:
     def on_chunk(self, request: Any, end_idx: int, *_: Any, **__: Any) -> None:
         is_real = hasattr(request.disagg_kv_sender, "num_kv_indices")  # a warm-up's is not
         if is_real and end_idx == len(request.origin_input_ids):
-            self._new.append(request)  # the books do not have this step's slots yet
+            self._new.append(request)  # the checker does not have this step's slots yet
 
     def review(self) -> None:
         if not (self._new or self._open):

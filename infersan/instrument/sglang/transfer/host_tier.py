@@ -14,13 +14,13 @@ from infersan.fixes.gating.sglang_pools import LayerBuffers
 _DEPTH = 5
 
 
-def left_out(group: Any, shelves: Sequence[LayerBuffers]) -> set[str] | None:
-    """The names of those shelves, or None if it cannot be told. Call it outside a load's hooks.
+def left_out(group: Any, containers: Sequence[LayerBuffers]) -> set[str] | None:
+    """The names of those containers, or None if it cannot be told. Call it outside a load's hooks.
 
     Only what lies beside the anchor's buffers, and is addressed like them, must be restored with
     them. Another inner pool, such as a window's, may be rebuilt instead.
     """
-    held = {shelf.name: _storages(_buffers(shelf)) for shelf in shelves}
+    held = {container.name: _storages(_buffers(container)) for container in containers}
     every = set().union(*held.values())
     copied = [_storages(vars(entry.host_pool)) & every for entry in group.entries]
     if not all(copied):  # a host pool that has bare addresses, or leaves the copy to another rank
@@ -28,16 +28,20 @@ def left_out(group: Any, shelves: Sequence[LayerBuffers]) -> set[str] | None:
     known, pool = set().union(*copied), group.anchor_entry.device_pool
     helpers = [m for m in vars(pool).values() if not hasattr(m, "layer_transfer_counter")]
     return {
-        shelf.name
-        for shelf in shelves
-        if any(shelf.holder is holder for holder in (pool, *helpers))
-        and known.isdisjoint(held[shelf.name])
-        and _holds_tokens(_buffers(shelf), pool)
+        container.name
+        for container in containers
+        if any(container.holder is holder for holder in (pool, *helpers))
+        and known.isdisjoint(held[container.name])
+        and _holds_tokens(_buffers(container), pool)
     }
 
 
-def _buffers(shelf: LayerBuffers) -> Any:
-    return shelf.holder[shelf.key] if isinstance(shelf.key, int) else vars(shelf.holder)[shelf.key]
+def _buffers(container: LayerBuffers) -> Any:
+    return (
+        container.holder[container.key]
+        if isinstance(container.key, int)
+        else vars(container.holder)[container.key]
+    )
 
 
 def _holds_tokens(buffers: Any, pool: Any) -> bool:

@@ -90,7 +90,7 @@ class LayerWatch:
             self._step = step = _Step(runner, batch, self._monitor, self._guard)
             if self._host is not None:
                 host, self._host = self._host, None
-                self._left_out = self._survey(host_tier.left_out, host, step.shelves)
+                self._left_out = self._survey(host_tier.left_out, host, step.containers)
                 if self._left_out is None:
                     self._monitor.not_covered(_OUTCOME, "which buffers HiCache's host pools copy")
             step.left_out = {*(self._left_out or ())}
@@ -127,22 +127,25 @@ class _Step(sglang_load.Load):
         self._accesses: list[LayerWait | BufferRead] = []
         self._arrived: set[int] = set()
         self._loans: list[tuple[int, str, accessors.Loan]] = []
-        self.shelves = [s for s in self.survey.containers if not _NOT_LOADED.search(s.name)]
-        self._loaded = {shelf.name for shelf in self.shelves}
-        self.left_out: set[str] = set()  # shelves that the load does not fill, until they are read
+        self.containers = [s for s in self.survey.containers if not _NOT_LOADED.search(s.name)]
+        self._loaded = {container.name for container in self.containers}
+        self.left_out: set[str] = set()  # those that the load does not fill, until they are read
         self._unfilled: list[BufferRead] = []
 
-    def fetched(self, shelf: LayerBuffers, place: int | None, buffer: Any) -> Any:
-        if shelf.name not in self._loaded or not isinstance(buffer, torch.Tensor):
+    def fetched(self, container: LayerBuffers, place: int | None, buffer: Any) -> Any:
+        if container.name not in self._loaded or not isinstance(buffer, torch.Tensor):
             return None
-        if shelf.name in self.left_out and not (by := accessors.taker(self.survey.holders)).stores:
-            self.left_out.remove(shelf.name)
-            self._unfilled.append(BufferRead(shelf.name, by.accessor or by.caller))
-        if shelf.recurrent and (place is None or self._replayed):
+        if (
+            container.name in self.left_out
+            and not (by := accessors.taker(self.survey.holders)).stores
+        ):
+            self.left_out.remove(container.name)
+            self._unfilled.append(BufferRead(container.name, by.accessor or by.caller))
+        if container.recurrent and (place is None or self._replayed):
             return None  # a breakable graph waits for recurrent state in nodes of its own
-        layer = self._layer(shelf, place)
+        layer = self._layer(container, place)
         if layer is None:
-            reason = f"reads of the pool's {shelf.name}, whose layer cannot be told"
+            reason = f"reads of the pool's {container.name}, whose layer cannot be told"
             self._monitor.not_covered(RULES, reason)
         if layer is None or layer in self._arrived:
             return None
@@ -150,9 +153,11 @@ class _Step(sglang_load.Load):
         if by.stores:
             return None
         # One call hands out all of a layer's state, whichever part its caller is after.
-        loan = accessors.Loan(by._replace(is_getter=False) if shelf.recurrent else by, self.safely)
+        loan = accessors.Loan(
+            by._replace(is_getter=False) if container.recurrent else by, self.safely
+        )
         lent = loan.lend(buffer)
-        self._loans.append((layer, self._name(shelf, layer), loan))
+        self._loans.append((layer, self._name(container, layer), loan))
         return lent
 
     def waited(self, layer: int) -> None:
@@ -172,11 +177,11 @@ class _Step(sglang_load.Load):
     def event(self) -> LayerStep:
         self._settle(everything=True)
         gates = {
-            self._name(shelf, layer): _covering(layer, self.layers, self.in_order)
-            for shelf in self.shelves
-            if shelf.orders
-            for place in shelf.orders[0]
-            if (layer := self._layer(shelf, place)) is not None
+            self._name(container, layer): _covering(layer, self.layers, self.in_order)
+            for container in self.containers
+            if container.orders
+            for place in container.orders[0]
+            if (layer := self._layer(container, place)) is not None
         }
         # A request cannot attend to what it loads without reading it, seen or not.
         reads_all = bool(self._loading) and not (self._arrived or self._replayed)
@@ -189,7 +194,7 @@ class _Step(sglang_load.Load):
 
     def restoration(self) -> Restoration:
         loads = [LoadOrder(r.rid, False, ()) for r in self._readers()] if self._unfilled else []
-        return Restoration(loads, "HiCache", len(self.shelves), self._unfilled)
+        return Restoration(loads, "HiCache", len(self.containers), self._unfilled)
 
     def _readers(self) -> list[Any]:
         """A request admitted after one that loads can hit the same slots, as if they were there."""
@@ -215,15 +220,15 @@ class _Step(sglang_load.Load):
             elif by := loan.settle():
                 self._accesses.append(BufferRead(name, by))
 
-    def _layer(self, shelf: LayerBuffers, place: int | None) -> int | None:
+    def _layer(self, container: LayerBuffers, place: int | None) -> int | None:
         """The earliest that it may be, so that a doubt raises no alarm."""
         if place is None:
             return None
-        layer = min((order.get(place, -1) for order in shelf.orders), default=-1)
+        layer = min((order.get(place, -1) for order in container.orders), default=-1)
         return layer if 0 <= layer < self.layers else None
 
-    def _name(self, shelf: LayerBuffers, layer: int) -> str:
-        return f"layers.{layer + self.pool.start_layer}.{shelf.name}"
+    def _name(self, container: LayerBuffers, layer: int) -> str:
+        return f"layers.{layer + self.pool.start_layer}.{container.name}"
 
 
 @lru_cache(maxsize=1024)
