@@ -19,6 +19,7 @@ from infersan.trace import health, journal
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
 if TYPE_CHECKING:
+    from infersan.checker.peer_schedulers import PeerSchedulers
     from infersan.checker.telemetry import Telemetry
 
 _FLUSH_SECONDS = 3.0
@@ -45,6 +46,7 @@ class Monitor:
         self.flushers: list[Callable[[float], None]] = []  # each is given the seconds it may wait
         self.stop: Callable[[], None] = lambda: None  # under `strict`
         self.telemetry: Telemetry | None = None
+        self.peers: PeerSchedulers | None = None
         self.duties = Duties(self)
         self._info = dict(info)
         self._announcer = Announcer.from_settings(settings, log)
@@ -157,7 +159,7 @@ class Monitor:
             return ids.shorten_in(text, [*names, *finding.requests])
 
         fix = CURES.get((finding.invariant, finding.symptom), "")
-        return Violation(
+        violation = Violation(
             id=identifier,
             revision=0,
             time=time.time_ns(),
@@ -175,9 +177,14 @@ class Monitor:
             fix="" if self.is_fixed(fix) else fix,  # then it is another defect
             counting=finding.severity == "corruption",
         )
+        if self.peers:
+            self.peers.identify(violation, finding)
+        return violation
 
     def keep(self, record: Record) -> None:
         """A violation's revision may bring the count of tokens that its alert could not give."""
+        if self.peers and isinstance(record, Violation):
+            record = self.peers.as_kept(record)
         self._keep(record)
         if isinstance(record, Violation) and record.revision and record.escaped is not None:
             self._tell([self._announcer.conclude], copy.copy(record))
@@ -206,6 +213,9 @@ class Monitor:
 
         `shared`: another host may announce it too, so readers count it by its id.
         """
+        if self.peers and self.peers.leaves_to_first(violation):
+            self.keep(violation)
+            return
         if not shared:
             self.add("violations")
             self.add(f"violations/{violation.invariant}/{violation.severity}")

@@ -53,7 +53,6 @@ class Checker:
         self._handlers: dict[int, Mapping[type, Callable[[Any], object]]] = {}
         self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
         self._hearts: dict[int | None, Heartbeat] = {}
-        self._peers: PeerSchedulers | None = None
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
         self._waits = self._is_prompt = self._is_over = False
         self._ticked = self._busy_until = 0
@@ -153,16 +152,13 @@ class Checker:
     def _add(self, part: Part) -> None:
         self._parts[self._source], self._handlers[self._source] = part, part.handlers()
 
-    def _speaker(self) -> Monitor:
-        return self._peers.monitor if self._peers else self._monitor
-
     def _new_peers(self, place: events.PeerSchedulers) -> None:
-        self._peers = PeerSchedulers(self._monitor, place)
+        self._monitor.peers = PeerSchedulers(self._monitor, place)
 
     def _new_scheduler(self, new: events.NewScheduler) -> None:
         worker = cast(Rank | None, self._parts.get(new.worker))
         actions = RemoteActions(self._channel)
-        self._add(Scheduler(self._speaker(), new, actions, worker, self._peers))
+        self._add(Scheduler(self._monitor, new, actions, worker))
 
     def _new_worker(self, new: events.NewWorker) -> None:
         source = self._source
@@ -176,11 +172,11 @@ class Checker:
             self._is_prompt |= found is None
             return found
 
-        self._add(Rank(self._speaker(), new, mail, scheduler_of))
+        self._add(Rank(self._monitor, new, mail, scheduler_of))
 
     def _new_connector(self, new: NewConnector) -> None:
         if isinstance(scheduler := self._parts.get(new.scheduler), Scheduler):
-            self._add(Connector(self._speaker(), new, scheduler, self._channel))
+            self._add(Connector(self._monitor, new, scheduler, self._channel))
 
     def _forget(self, gone: events.Gone) -> None:
         for source in gone.sources:

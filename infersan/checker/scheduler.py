@@ -9,7 +9,6 @@ from infersan import ids
 from infersan.checker import workers
 from infersan.checker.actions import RemoteActions
 from infersan.checker.monitor import Monitor
-from infersan.checker.peer_schedulers import PeerSchedulers
 from infersan.checker.rank import Rank
 from infersan.checker.replica import Replica
 from infersan.checker.slot_steps import SlotEvidence
@@ -27,18 +26,13 @@ _MOST_WAITING = 4096  # preempted requests, of an engine that does not say when 
 
 class Scheduler:
     def __init__(
-        self,
-        monitor: Monitor,
-        new: NewScheduler,
-        actions: RemoteActions,
-        worker: Rank | None,
-        peers: PeerSchedulers | None,
+        self, monitor: Monitor, new: NewScheduler, actions: RemoteActions, worker: Rank | None
     ) -> None:
         self.identity, self.actions = new.identity, actions
         self.has_begun = not monitor.restarts  # or it does not know the step's number yet
         self.origins: dict[RequestId, Origin] = {}
         self._monitor, self._new = monitor, new
-        self._worker, self._peers = worker, peers
+        self._worker, self._peers = worker, monitor.peers
         self._spans = StepSpans(monitor.telemetry, self.origins) if monitor.telemetry else None
         self.replica = self._follow(0)
 
@@ -87,6 +81,8 @@ class Scheduler:
 
     def tick(self) -> None:
         self.replica.response.incidents.flush()
+        if self._peers:
+            self._peers.poll()
         if not self.replica.response.contains:
             self._gate(None)
 
