@@ -51,7 +51,7 @@ class Scheduler:
             Poll: self._poll,
             WeightsChanged: lambda _: self.replica.weights_changed(),
             Rewinding: lambda _: self.replica.ledger.load_failed(),
-            Unfollowed: lambda unfollowed: self.replica.rules.drop(unfollowed.rules),
+            Unfollowed: self._unfollowed,
         }
 
     def otherwise(self, event: object) -> None:
@@ -96,6 +96,10 @@ class Scheduler:
     def _begin(self, step: int) -> None:
         if not self.has_begun:
             self.has_begun, self.replica = True, self._follow(step - 1)
+
+    def _unfollowed(self, unfollowed: Unfollowed) -> None:
+        self._new.without += unfollowed.rules  # after a restart, the replica is made anew
+        self.replica.rules.drop(unfollowed.rules)
 
     def _schedule(self, schedule: Schedule) -> None:
         self._begin(schedule.step)
