@@ -18,10 +18,13 @@ from lab.sglang.server import serve
 
 _HOOKS = "infersan.instrument.sglang"
 _ENTRY_POINTS = (
-    *(f"scheduler:SchedulerWatch.{name}" for name in ("_launch", "_begin", "_end", "_expect")),
-    *(f"runner:RunnerWatch.{name}" for name in ("_before", "_after", "_sampled", "_record")),
-    "books:Books.settle",
-    "slots:SlotWatch._grant",
+    *(
+        f"scheduler.steps:SchedulerWatch.{name}"
+        for name in ("_launch", "_begin", "_end", "_expect")
+    ),
+    *(f"worker.runner:RunnerWatch.{n}" for n in ("_before", "_after", "_sampled", "_record")),
+    "scheduler.settlement:Settlement.settle",
+    "scheduler.slots:SlotWatch._grant",
 )
 
 

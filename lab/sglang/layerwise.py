@@ -21,12 +21,13 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.server_args import ServerArgs
 
-from infersan.checker.monitor import Monitor
-from infersan.checker.rank import Rank
 from infersan.events import Identity, StepHeader, WorkerSchedule
 from infersan.fixes import installation
+from infersan.instrument.links import WorkerLink
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang.transfer import layers
 from infersan.settings import Mode, Settings
+from infersan.trace.reader import read
 from lab.sglang.faults.layers import CopyStream
 
 LAYERS = 4
@@ -154,16 +155,14 @@ class BareScheduler(Scheduler):
 
 
 class Bench:
-    """infersan's monitor, and SGLang's `run_batch` with its body replaced by a given forward."""
+    """A real checker, and SGLang's `run_batch` with its body replaced by a given forward."""
 
     def __init__(self, folder: Path, fixed: bool) -> None:
         runtime_context.publish(ServerArgs(model_path="dummy", device="cpu"), role="test")
         self.stream = CopyStream()
-        self.monitor = Monitor(Settings(Mode.REPORT, folder), "run", {}, logging.getLogger("lab"))
+        self.monitor = Recorder(Settings(Mode.REPORT, folder), "run", {}, logging.getLogger("lab"))
         self.fix_states: list[Any] = []
-        self._violations: list[Any] = []
-        self.monitor.listeners.append(self._violations.append)
-        self.rank = Rank(self.monitor, 0, 0)
+        self.rank = WorkerLink(self.monitor.open("worker"), 0, 0, [])
         self._steps = 0
         Scheduler.run_batch = lambda _, batch: batch.run()
         installation.install(
@@ -211,16 +210,15 @@ class Bench:
         runner = SimpleNamespace(token_to_kv_pool=pool, prefill_cuda_graph_runner=graphs)
         result = self._run(BareScheduler(runner), batch)
         self.stream.drain()
-        violations, self._violations[:] = list(self._violations), []
-        return Outcome(result, violations, waits)
+        assert self.monitor.sync()
+        (recorded,) = read(self.monitor.settings.directory, patience=0)
+        return Outcome(result, [v for v in recorded.violations if v.step == self._steps], waits)
 
     def _run(self, scheduler: Any, batch: Any) -> Any:
         self._steps += 1
         header = StepHeader(Identity("run", str(os.getpid()), 0, relayed=False), self._steps)
         # The last step's requests have finished, so that these are named anew.
-        self.rank.ordered(
-            WorkerSchedule(header, [], [], [], [], {}, {}, [r.rid for r in batch.reqs])
-        )
+        self.rank.send(WorkerSchedule(header, [], [], [], [], {}, {}, [r.rid for r in batch.reqs]))
         watch = layers.attach(self.monitor, scheduler, self.rank)
         watch.begin(batch)
         try:
