@@ -117,6 +117,17 @@ class Server:
         assert final["internal_errors"] == 0, self.log
         return found[0]
 
+    def kill_checker(self) -> None:
+        """That of the first rank. Returns once its successor has begun."""
+
+        def checkers() -> list[int]:
+            (run,) = read(self.trace, patience=0)
+            return [int(p.info["checker"]) for p in run.processes if p.info["role"] != "worker"]
+
+        pid = checkers()[-1]
+        os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: checkers()[-1] != pid), self.log
+
     def wait_until_healthy(self, timeout: float = 300) -> None:
         def settled() -> bool:
             with contextlib.suppress(OSError):

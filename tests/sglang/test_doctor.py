@@ -10,7 +10,7 @@ def test_every_hooks_target_is_found_and_a_forbidding_allow_list_is_a_problem():
     assert (found["engine"]["name"], found["engine"]["supported"]) == ("sglang", True)
     assert {hook["found"] for hook in found["hooks"]["targets"]} == {True}
     assert [(fix["fix"], fix["present"]) for fix in found["defects"]["fixes"]] == [
-        ("salt-tag", True),
         ("layer-gate", True),
+        ("salt-tag", True),
     ]
     assert (done.returncode, found["plugin"]["loads"]) == (1, False)

@@ -144,6 +144,31 @@ def test_a_request_that_an_idle_scheduler_never_admits_is_a_stall(tmp_path):
         assert server.first("step.progress")["requests"] == ["never_admitted"]
 
 
+def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
+    with serve(tmp_path, *TIGHT[:1], env={"INFERSAN": "contain", **FAULTS}) as server:
+        names = "crowd-0", "crowd-3", "crowd-9"
+        with contextlib.ExitStack() as stack:
+            sent = {n: stack.enter_context(server.sent(n, CROWD[n], 400)) for n in names}
+            assert eventually(lambda: server.report()["checks"].get("device.finite", 0) > 30)
+            server.kill_checker()
+            replies = {name: reply(connection) for name, connection in sent.items()}
+        for name in names:
+            assert replies[name].tokens[:60] == server.right(CROWD[name], 60)
+            assert (len(replies[name].tokens), replies[name].error) == (400, None)
+        later = server.generate("later", CROWD["crowd-9"], 4)
+        assert later.cached and later.tokens == server.right(CROWD["crowd-9"], 4)
+        assert violations(server) == []
+        assert strike(server, "foreign_hit")[2].status == 500
+        (found,) = violations(server)
+        report = server.report()
+    assert (found["invariant"], found["requests"]) == ("kv.identity", ["victim-foreign_hit"])
+    assert (found["action"], found["tokens_escaped"]) == ("failed", 0)
+    assert [gap["invariant"] for gap in report["not_covered"]] == ["checker"]
+    (run,) = read(server.trace)
+    _, successor = run.processes
+    assert successor.counters["steps"] > 50  # most of them of the requests that were running
+
+
 @pytest.mark.parametrize("ranks", [[1], [0, 1]], ids=["one-rank", "both"])
 def test_ranks_fail_a_request_alike_and_name_it_once(tmp_path, ranks):
     env = {"INFERSAN": "contain", **FAULTS, **({"LAB_FAULT_RANK": "1"} if ranks == [1] else {})}
@@ -155,6 +180,9 @@ def test_ranks_fail_a_request_alike_and_name_it_once(tmp_path, ranks):
             assert victim.getresponse().status == 500
         assert server.generate("later", own, 4).tokens == server.right(own, 4)
         assert eventually(lambda: violations(server)[0]["ranks"] == ranks)
+        server.kill_checker()  # whose successor reads the other rank's trace from its start
+        again = server.generate("victim-foreign_hit", other, 100)
+        assert (again.error, len(again.tokens)) == (None, 100)
         (found,) = violations(server)
     assert (found["requests"], found["action"]) == (["victim-foreign_hit"], "failed")
     assert (found["tokens_escaped"] > 0) == (ranks == [1])

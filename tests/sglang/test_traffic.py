@@ -65,7 +65,10 @@ def test_a_session_ends_the_tracking_of_slots_and_says_so(tmp_path):
         for turn in range(2):
             reply = server.generate(f"turn-{turn}", prompt(turn, 20), 3, session_params={"id": "s"})
             assert len(reply.tokens) == 3
-        assert server.generate("after", prompt(1, 40), 3).tokens == server.right(prompt(1, 40), 3)
+        for name in ("after", "under a new checker", "again"):
+            assert server.generate(name, prompt(1, 40), 3).tokens == server.right(prompt(1, 40), 3)
+            if name == "after":
+                server.kill_checker()
         report = server.report()
     assert (report["violations"], report["errors"]) == ([], [])
     assert (
