@@ -16,6 +16,7 @@ from infersan.events import Finding
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, journal
+from infersan.trace.process import CAUGHT_UP
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Monitor:
         """The rules that have a gap."""
         return frozenset(name for name, _, _ in self._gaps.copy())
 
-    def tick(self, collectives: memoryview, *, is_thorough: bool) -> None:
+    def tick(self, collectives: memoryview, caught_up: int, *, is_thorough: bool) -> None:
         if is_thorough or time.monotonic() > self._audited + _AUDIT_SECONDS:
             self._audited = time.monotonic()
             self.duties.audit()
@@ -132,6 +133,9 @@ class Monitor:
             if contents and (is_thorough or contents[journal.LANES :] != self._calls):
                 self._calls = contents[journal.LANES :]
                 self.writer.copy_journal(contents)
+        elif self._calls:  # a reader must also wait for the next copy of the collectives
+            return
+        self.set(CAUGHT_UP, caught_up)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of the checker's own: the caller switches `where` off, and the rest goes on."""

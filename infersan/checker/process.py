@@ -24,7 +24,6 @@ from infersan.events import process as events
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
-from infersan.trace.process import CAUGHT_UP
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step.
 _PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
@@ -221,8 +220,7 @@ class Checker:
             if (now := self._channel.counts[slot]) != before:
                 monitor.add(name, now - before)
                 self._counted[slot] = name, now
-        monitor.tick(self._channel.journal, is_thorough=is_thorough)
-        monitor.set(CAUGHT_UP, caught_up)
+        monitor.tick(self._channel.journal, caught_up, is_thorough=is_thorough)
 
     def _close(self) -> None:
         if self._is_over:
