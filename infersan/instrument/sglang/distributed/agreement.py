@@ -53,6 +53,8 @@ class Agreement:
     def end(self) -> None:
         if self._post and self._results.taken is not None:
             own = self._results.end(f"{self._prefix}-{self._step}")
+            # This wait is ours and is bounded, but from outside it looks like a stuck collective.
+            self._watch.excuse = "waiting for the other ranks' fingerprints"
             try:
                 for step, heard in self._post.swap(self._step, own):
                     for finding in self._watch.rules.check(Fingerprints(heard, [])):
@@ -62,6 +64,8 @@ class Agreement:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None
                 self._monitor.missed([RULE], "a rank stopped sending what it holds")
+            finally:
+                self._watch.excuse = ""
 
 
 def _unless_compiling(hook: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
