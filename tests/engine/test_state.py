@@ -76,7 +76,7 @@ CASES = {
     "stray-checkpoint": Case(
         traffic.inner_checkpoint,
         "mamba2",
-        "restores",
+        "saves a checkpoint in a block that it was not given",
         recurrent.stray_checkpoint,
         where=lambda _: VLLM >= (0, 35),
     ),
