@@ -32,12 +32,13 @@ def test_a_stock_defect_is_named_at_the_step_that_reads_the_bad_data(defect, run
     run = trial(scenario, "1", runner.env)
     assert run.value.tokens != run.value.oracle
     first = run.violations[0]
-    assert (first["invariant"], first["requests"], first["fix"]) == (rule, ["victim"], fix)
-    assert first["tokens_escaped"] == defects.ANSWER
+    victims = ["victim", "later"] if run.value.later else ["victim"]
+    assert (first["invariant"], first["requests"], first["fix"]) == (rule, victims, fix)
+    assert first["tokens_escaped"] == defects.ANSWER * len(victims)
     admissions = [r for r in run.records if isinstance(r, Admitted) and r.request == "victim"]
     assert first["step"] == max(admission.step for admission in admissions)
     if run.value.later:
-        assert [v["requests"] for v in run.violations] == [["victim"], ["later"]]
+        assert len(run.violations) == 1
 
 
 def test_a_stock_defect_is_healed(defect, runner):

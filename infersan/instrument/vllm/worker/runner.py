@@ -32,9 +32,10 @@ class RunnerReader(ABC):
         self.on_dummy_replay: Callable[[Any], None] | None = None
         self.shadows: int | None = None  # for the next report; see `RankReport`
         # By slot: the request that the checker was last shown in it, unless it has changed since.
-        self._shown: dict[int, RequestId] = {}
+        # Ids are hashed, since a client can make them long.
+        self._shown: dict[int, int] = {}
         self._rows: tuple[list[RequestId], list[int]] | None = None  # if all of them were shown
-        self._readmitted: set[RequestId] = set()
+        self._readmitted: set[int] = set()
         self._follows_metadata = self._keeps_metadata = False
         self._names: dict[Any, str] = {}  # of paths, by graph mode
         self._mode = self._padded = None  # of the last run
@@ -74,7 +75,7 @@ class RunnerReader(ABC):
         self.attach_to_metadata()
 
     def readmitted(self, request: RequestId) -> None:
-        self._readmitted.add(request)
+        self._readmitted.add(hash(request))
         self._rows = None
 
     def contents(
@@ -86,12 +87,8 @@ class RunnerReader(ABC):
         shown, again, self._readmitted = self._shown, self._readmitted, set()
         for slot in changed:
             shown.pop(slot, None)
-        rows = zip(slots, requests, strict=True)
-        new = {
-            slot: request
-            for slot, request in rows
-            if shown.get(slot) != request or request in again
-        }
+        rows = zip(slots, map(hash, requests), strict=True)
+        new = {slot: its for slot, its in rows if shown.get(slot) != its or its in again}
         shown.update(new)
         self._rows = [*requests], slots
         return {slot: self.read(slot) for slot in new}
