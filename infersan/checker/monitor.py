@@ -16,9 +16,11 @@ from infersan.events import Finding
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, journal
+from infersan.trace.process import CAUGHT_UP
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
 if TYPE_CHECKING:
+    from infersan.checker.peer_schedulers import PeerSchedulers
     from infersan.checker.telemetry import Telemetry
 
 _FLUSH_SECONDS = 3.0
@@ -45,6 +47,7 @@ class Monitor:
         self.flushers: list[Callable[[float], None]] = []  # each is given the seconds it may wait
         self.stop: Callable[[], None] = lambda: None  # under `strict`
         self.telemetry: Telemetry | None = None
+        self.peers: PeerSchedulers | None = None
         self.duties = Duties(self)
         self._info = dict(info)
         self._announcer = Announcer.from_settings(settings, log)
@@ -121,7 +124,7 @@ class Monitor:
         """The rules that have a gap."""
         return frozenset(name for name, _, _ in self._gaps.copy())
 
-    def tick(self, collectives: memoryview, *, is_thorough: bool) -> None:
+    def tick(self, collectives: memoryview, caught_up: int, *, is_thorough: bool) -> None:
         if is_thorough or time.monotonic() > self._audited + _AUDIT_SECONDS:
             self._audited = time.monotonic()
             self.duties.audit()
@@ -130,6 +133,9 @@ class Monitor:
             if contents and (is_thorough or contents[journal.LANES :] != self._calls):
                 self._calls = contents[journal.LANES :]
                 self.writer.copy_journal(contents)
+        elif self._calls:  # a reader must also wait for the next copy of the collectives
+            return
+        self.set(CAUGHT_UP, caught_up)
 
     def broke(self, where: str, error: Exception, invariants: Iterable[str]) -> None:
         """An error of the checker's own: the caller switches `where` off, and the rest goes on."""
@@ -157,7 +163,7 @@ class Monitor:
             return ids.shorten_in(text, [*names, *finding.requests])
 
         fix = CURES.get((finding.invariant, finding.symptom), "")
-        return Violation(
+        violation = Violation(
             id=identifier,
             revision=0,
             time=time.time_ns(),
@@ -175,9 +181,14 @@ class Monitor:
             fix="" if self.is_fixed(fix) else fix,  # then it is another defect
             counting=finding.severity == "corruption",
         )
+        if self.peers:
+            self.peers.identify(violation, finding)
+        return violation
 
     def keep(self, record: Record) -> None:
         """A violation's revision may bring the count of tokens that its alert could not give."""
+        if self.peers and isinstance(record, Violation):
+            record = self.peers.as_kept(record)
         self._keep(record)
         if isinstance(record, Violation) and record.revision and record.escaped is not None:
             self._tell([self._announcer.conclude], copy.copy(record))
@@ -206,6 +217,9 @@ class Monitor:
 
         `shared`: another host may announce it too, so readers count it by its id.
         """
+        if self.peers and self.peers.leaves_to_first(violation):
+            self.keep(violation)
+            return
         if not shared:
             self.add("violations")
             self.add(f"violations/{violation.invariant}/{violation.severity}")

@@ -40,8 +40,8 @@ class Agreement:
         self._post = FingerprintExchange(coordinator.ranks)
         for op in ("all_reduce", "all_gather"):
             call = original(coordinator, op)
-            sketching = results.sketching(call, op, coordinator.unique_name)
-            setattr(coordinator, op, _unless_compiling(sketching, call))
+            hook = results.sketching(call, op, coordinator.unique_name)
+            setattr(coordinator, op, _unless_compiling(hook, call))
         if hidden_too:
             _see_hidden_states(results)
 
@@ -53,6 +53,8 @@ class Agreement:
     def end(self) -> None:
         if self._post and self._results.taken is not None:
             own = self._results.end(f"{self._prefix}-{self._step}")
+            # This wait is ours and is bounded, but from outside it looks like a stuck collective.
+            self._watch.excuse = "waiting for the other ranks' fingerprints"
             try:
                 for step, heard in self._post.swap(self._step, own):
                     for finding in self._watch.rules.check(Fingerprints(heard, [])):
@@ -62,6 +64,8 @@ class Agreement:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None
                 self._monitor.missed([RULE], "a rank stopped sending what it holds")
+            finally:
+                self._watch.excuse = ""
 
 
 def _unless_compiling(hook: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
