@@ -1,7 +1,8 @@
 """An engine's worker processes on this host, as a checker sees them."""
 
 import socket
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 
 from infersan.catalog import COLLECTIVE_RULES, RULES
 from infersan.checker.monitor import Monitor
@@ -15,6 +16,7 @@ from infersan.trace.neighbours import Neighbours
 _CALLS = 1024
 _MOST_LINES = 8
 _PATIENCE_SECONDS = 2.0
+_SHUTDOWN_SECONDS = 0.2
 
 
 def _worlds(monitor: Monitor, pids: Collection[int]) -> dict[str, dict[int, RankView]]:
@@ -40,8 +42,12 @@ def look(monitor: Monitor, pids: Collection[int]) -> tuple[bool, list[str]]:
     return any(view.pose.excuse for view in running), lines[:_MOST_LINES]
 
 
-def post_mortem(monitor: Monitor, ending: WorkersEnding) -> None:
+def post_mortem(monitor: Monitor, ending: WorkersEnding, has_ended: Callable[[], bool]) -> None:
+    """A server that is told to stop kills its workers, and a moment later its scheduler."""
     _announced(monitor)  # which waits for a dead worker's checker to write its last calls down
+    time.sleep(_SHUTDOWN_SECONDS)
+    if has_ended():
+        return
     for world, views in _worlds(monitor, ending.pids).items():
         if not any(view.life == "dead" for view in views.values()):
             continue

@@ -47,6 +47,7 @@ class V1Reader(RunnerReader):
         self._kernel_blocks = [compat.kernel_block(table) for table in self._tables]
         self._seen = [np.zeros_like(table.block_table.np) for table in self._tables]
         self._masked = False
+        self._lengths = [np.zeros_like(table.num_blocks_per_row) for table in self._tables]
         self._columns = Columns(
             {
                 "adapter": batch.request_lora_mapping,
@@ -83,12 +84,14 @@ class V1Reader(RunnerReader):
     def _changed(self, slots: list[int]) -> list[int]:
         changed, rows = self._columns.changed(slots), len(slots)
         # The runner copies these tables whole on each step, so comparing them adds little.
-        for table, seen in zip(self._tables, self._seen, strict=True):
+        for table, seen, lengths in zip(self._tables, self._seen, self._lengths, strict=True):
             used = np.s_[:rows, : table.num_blocks_per_row[:rows].max()]
             now = table.block_table.np[used]
-            differing = np.flatnonzero((now != seen[used]).any(1))
+            # A new block may be the one that the row's last request had in that place.
+            has_grown = table.num_blocks_per_row[:rows] != lengths[:rows]
+            differing = np.flatnonzero((now != seen[used]).any(1) | has_grown)
             if differing.size:
-                seen[used] = now
+                seen[used], lengths[:rows] = now, table.num_blocks_per_row[:rows]
                 changed += differing.tolist()
         masked = bool(self._batch.has_allowed_token_ids)
         if masked != self._masked:  # from now on every row's mask is applied, or none is
