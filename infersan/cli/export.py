@@ -44,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=get_args(jsonl.Extent),
         help="all (the default for jsonl), which can take gigabytes; recent (the default for "
         "perfetto): the newest steps and those around violations; or requests: no steps, but "
-        "the summary of each request, as jsonl",
+        "the summary of each request and each violation's victims, as jsonl",
     )
     parser.epilog = "Exit codes: 0 written; 2 bad usage, no run, unreadable or unwritable."
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Union
 
 import msgspec
 
-from infersan.records import Decodes, Record, Request, Step
+from infersan.records import Decodes, Record, Request, Step, Victim
 from infersan.trace import archive, journal
 from infersan.trace.format import (
     FIRST_REQUEST,
@@ -69,12 +69,12 @@ class Process:
         yield from self._decoded(self._merged(placed, None if recent else STEPS), header)
         yield from journal.records(lambda offset, length: calls[offset : offset + length])
 
-    def requests(self) -> Iterator[Request]:
-        """The summaries of requests, in the order in which they left the batch."""
+    def requests(self) -> Iterator[Request | Victim]:
+        """What outlives the steps: each request's summary as it left the batch, and victims."""
         header, (ring,) = self._read(REQUESTS)
         placed = {at: record for at, record in _placed(ring) if at >= FIRST_REQUEST}
         records = self._decoded(self._merged(placed, REQUESTS), header)
-        return (record for record in records if isinstance(record, Request))
+        return (record for record in records if isinstance(record, Request | Victim))
 
     @property
     def has_older_steps(self) -> bool:

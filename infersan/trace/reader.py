@@ -9,7 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from infersan.records import Decodes, Duty, FixState, Gap, InternalError, Record, Request, Violation
+from infersan.records import (
+    Decodes,
+    Duty,
+    FixState,
+    Gap,
+    InternalError,
+    Record,
+    Request,
+    Victim,
+    Violation,
+)
 from infersan.trace.duties import neglected
 from infersan.trace.format import SUFFIX, TraceError
 from infersan.trace.process import CAUGHT_UP, Process, read_process
@@ -93,8 +103,11 @@ class Run:
 
     def requests(self) -> Iterator[Request]:
         """The summaries of each scheduler's requests in turn. They outlive the steps."""
-        for process in self.processes:
-            yield from process.requests()
+        return (r for each in self.processes for r in each.requests() if isinstance(r, Request))
+
+    def victims(self) -> Iterator[Victim]:
+        """All that were left to run on spoiled data, also those that no violation lists."""
+        return (r for each in self.processes for r in each.requests() if isinstance(r, Victim))
 
     def _kept(self, kind: type[_R]) -> list[_R]:
         """The records of one kind; once each, though every rank may have written the same."""

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from infersan.records import Admitted, Request, Step
+from infersan.records import Admitted, Request, Step, Victim
 from infersan.trace import archive
 from infersan.trace.reader import read
 from tests.unit.damage import command
@@ -46,6 +46,21 @@ def test_summaries_outlive_steps_and_both_are_unbroken_within_the_budget(tmp_pat
     steps, requests, problems = held(tmp_path)
     assert 0 < steps[0] < 2000 and steps == list(range(steps[0], 3000))
     assert (requests, problems) == (list(range(0, 3000, 10)), [])
+
+
+def test_victims_outlive_the_steps_and_are_exported(tmp_path):
+    writer, names = start(tmp_path), [f"r{n}" for n in range(300)]
+    for n, name in enumerate(names):
+        writer.write(Victim(0, 10 * n, n, "v1", name))
+        serve(writer, 10, 10 * n)
+    writer.close()
+    assert held(tmp_path)[0][0] > 0 and archive.segments(writer.path, "requests")
+    assert [victim.request for victim in read(tmp_path)[0].victims()] == names
+    for extent in ("requests", "all"):
+        out = tmp_path / f"{extent}.jsonl"
+        assert command("export", tmp_path, "--records", extent, "-o", out)[0] == 0
+        lines = map(json.loads, out.read_text().splitlines())
+        assert [line["request"] for line in lines if line["kind"] == "victim"] == names
 
 
 def test_the_history_grows_with_the_budget(tmp_path):
