@@ -50,7 +50,7 @@ def survey(rule, *ranks, groups=(TP,)):
 
 
 def standstill(*ranks, waited=10.0):
-    look = Standstill("w", views(*ranks), 0, waited, 10.0, False, lambda *_: "")
+    look = Standstill("w", views(*ranks), 0, waited, 10.0, False)
     return CollectiveStall(lambda _: None).on_standstill(look)
 
 

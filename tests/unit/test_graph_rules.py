@@ -8,6 +8,8 @@ from infersan.events.reports import RankReport
 from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.invariants.graph.batch import GraphBatch
 from infersan.invariants.graph.invariance import GraphInvariance
+from infersan.settings import Mode
+from tests.unit.test_ledger import TEXT, Engine
 
 VERIFY, MIXED = GraphKey(16, 4, 4, True, 1), GraphKey(16, 4, 16, False, 0)
 
@@ -46,7 +48,7 @@ def marks(policy, *admitted):
 
 
 def test_a_step_runs_twice_only_while_every_rank_can():
-    policy, seen = GraphPolicy(1.0, contains=False), []
+    policy, seen = GraphPolicy(1.0), []
     for rank, ranks in [(0, 2), (1, 2), (0, 0)]:
         policy.hear(RankReport(rank, shadows=ranks))
         seen.append(marks(policy)[1])
@@ -54,22 +56,30 @@ def test_a_step_runs_twice_only_while_every_rank_can():
 
 
 @pytest.mark.parametrize(
-    ("rule", "contains", "eager"),
+    ("rule", "mode", "eager"),
     [
-        ("graph.batch", True, [False, True, False]),
-        ("graph.addresses", True, [True, True, True]),
-        ("graph.addresses", False, [False, False, False]),
+        ("graph.batch", Mode.CONTAIN, [False, True, False]),
+        ("graph.addresses", Mode.CONTAIN, [True, True, True]),
+        ("graph.addresses", Mode.REPORT, [False, False, False]),
     ],
 )
-def test_containment_does_without_graphs_for_as_long_as_the_fault_lasts(rule, contains, eager):
-    policy = GraphPolicy(0.0, contains=contains)
-    policy.hear(RankReport(0, [Finding(rule, ["victim"], "", "", "")]))
+def test_containment_does_without_graphs_for_as_long_as_the_fault_lasts(
+    tmp_path, rule, mode, eager
+):
+    engine, policy = Engine(tmp_path, mode=mode), GraphPolicy(0.0)
+    engine.send(("victim", TEXT, 0, [1, 2, 3]), granted=[1, 2, 3])
+    engine.back(report := RankReport(0, [Finding(rule, ["victim"], "", "", "")]), victim=[10])
+    policy.hear(report)
+    for name, requests in engine.actions.ordered:
+        assert name == "avoid_graphs"
+        policy.avoid(requests)
     assert [marks(policy, name)[0] for name in ("other", "victim", "victim")] == eager
 
 
 def test_no_rank_is_told_to_do_without_graphs_while_one_would_not_hear_it():
-    policy = GraphPolicy(0.0, contains=True, workers=2)
-    policy.hear(RankReport(0, [Finding("graph.addresses", ["victim"], "", "", "")]))
+    policy = GraphPolicy(0.0, workers=2)
+    policy.hear(RankReport(0))
+    policy.avoid(None)
     assert not marks(policy)[0]
     policy.hear(RankReport(1))
     assert marks(policy)[0]

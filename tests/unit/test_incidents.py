@@ -6,8 +6,10 @@ import pytest
 
 from infersan.checker import incidents
 from infersan.dashboards.text import as_json, describe
-from infersan.events import Finding, RankReport
-from infersan.records import Victim, Violation
+from infersan.events import Finding
+from infersan.events.reports import RankReport
+from infersan.records import Violation
+from infersan.trace import image
 from infersan.trace.reader import read
 from tests.unit.test_ledger import STATE, TEXT, WINDOW, Engine
 
@@ -27,13 +29,12 @@ class Flood(Engine):
         self.back(RankReport(0, [finding]), a=[11])
         self.end("a")
 
-    def visit(self, name, tokens=TEXT, table=(1, 2, 4), sent=2):
+    def visit(self, name, tokens=TEXT, table=(1, 2, 4)):
         self.send((name, tokens, 4 * len(table) - 4, [*table]), granted=[table[-1]])
         self.back(**{name: [10]})
-        self.end(name, sent)
+        self.end(name)
 
-    def end(self, name, sent=0):
-        self.replica.response.count_escapes({name: sent}, [name])
+    def end(self, name):
         self.send(finished=[name])
         self.back()
 
@@ -49,17 +50,17 @@ def test_a_flood_is_one_violation_with_exact_counts_and_few_revisions(tmp_path):
     engine.overwrite()
     for name in names:
         engine.visit(name)
-    assert engine.run.violations[0].escaped in (None, 2000)  # never a final count that is too low
+    assert engine.run.violations[0].escaped in (None, 1001)  # never a final count that is too low
     engine.monitor.flush()
     run = engine.run
     [violation] = run.violations
-    assert (violation.victims, violation.escaped) == (1001, 2000)
+    assert (violation.victims, violation.escaped) == (1001, 1001)
     assert violation.requests == ["a", *names][: incidents.MOST_LISTED]
     assert as_json(violation)["victims"] == 1001 and "and 993 more" in describe(violation)
     assert len(engine.alerts) == run.counters["violations"] == 1
     assert sum(isinstance(record, Violation) for record in run.processes[0].kept) < 64
     assert not any(count for name, count in run.counters.items() if name.startswith("lost/"))
-    victims = [(r.violation, r.request) for r in run.records() if isinstance(r, Victim)]
+    victims = [(r.violation, r.request) for r in run.victims()]
     assert victims == [(violation.id, name) for name in ["a", *names]]
 
 
@@ -73,7 +74,7 @@ def test_a_revision_that_had_to_wait_is_written_when_it_is_due(tmp_path, monkeyp
     assert engine.run.violations[0].escaped is None
     now += 60
     engine.replica.response.incidents.flush()
-    assert engine.run.violations[0].escaped == 80
+    assert engine.run.violations[0].escaped == 41
 
 
 @pytest.mark.parametrize(
@@ -118,8 +119,8 @@ def test_a_victim_that_resumes_is_counted_once(tmp_path):
     engine.back(b=[10])
     engine.send(("b", [*TEXT, 10], 8, [1, 2, 5]), preempted=["b"], granted=[5])
     engine.back(b=[11])
-    engine.end("b", 2)
-    assert [(v.victims, v.escaped) for v in engine.run.violations] == [(2, 2)]
+    engine.end("b")
+    assert [(v.victims, v.escaped) for v in engine.run.violations] == [(2, 3)]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,7 @@ def test_an_incident_ends_with_its_block(tmp_path):
 
 def test_a_victim_costs_the_same_whatever_the_batch_and_the_count_so_far(tmp_path, monkeypatch):
     monkeypatch.setattr(incidents.time, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(image, "monotonic", lambda: 0.0)
 
     def lines_run(batch):
         engine, lines = Flood(tmp_path / str(batch), blocks=batch + 8), 0

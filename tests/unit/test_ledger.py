@@ -2,7 +2,6 @@
 
 import logging
 from array import array
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +14,7 @@ from infersan.events import (
     CacheGroup,
     CacheLayout,
     Finding,
+    Identity,
     MemoryChange,
     Origin,
     PoolJournal,
@@ -37,16 +37,19 @@ TEXT = list(range(1, 10))
 
 
 def sending(tokens):
-    outputs = [
-        SimpleNamespace(request_id=request, new_token_ids=sent, finish_reason=None)
-        for request, sent in tokens.items()
-    ]
-    return [SimpleNamespace(outputs=outputs)]
+    return [(request, sent, None) for request, sent in tokens.items()]
 
 
 class Actions:
+    """Of a scheduler that is always at a gate."""
+
+    are_possible = True
+
     def __init__(self):
-        self.recomputed, self.failed, self.evicted = [], [], set()
+        self.recomputed, self.failed, self.evicted, self.ordered = [], [], set(), []
+
+    def soon(self, name, argument):
+        self.ordered.append((name, argument))
 
     def is_open(self, request):
         return request not in self.failed
@@ -70,12 +73,12 @@ class Engine:
     """Plays a scheduler with one cache group of four-token blocks."""
 
     def __init__(self, folder, group=FULL, mode=Mode.REPORT, has_loads=False, blocks=64):
-        self.folder, self.actions, self.headers = folder, Actions(), []
+        self.folder, self.actions, self.in_flight = folder, Actions(), []
         self.monitor = monitor = Monitor(
             Settings(mode, folder), "run", {}, logging.getLogger("test")
         )
         layout = CacheLayout((group,), blocks, 0, has_loads)
-        self.replica = Replica(monitor, 0, layout, self.actions, relayed=True)
+        self.replica = Replica(monitor, Identity("run", "replica", 0, True), layout, self.actions)
 
     def send(
         self,
@@ -109,11 +112,12 @@ class Engine:
                 checkpoints={0: saves} if saves else {},
             ),
         )
-        self.headers.append(self.replica.dispatch(schedule))
+        self.in_flight.append(self.replica.dispatch(schedule).step)
 
     def back(self, *reports, **tokens):
-        self.replica.sampled(self.headers.pop(0), [*tokens], [*tokens.values()], [*reports])
-        self.replica.delivered(sending(tokens))
+        step = self.in_flight.pop(0)
+        self.replica.sampled(step, [*tokens], [*tokens.values()], [*reports])
+        self.replica.delivered(step, sending(tokens))
 
     def prefill(self, name="a", tokens=TEXT, table=(1, 2, 3)):
         self.send((name, tokens, 0, list(table)), granted=list(table))
@@ -259,10 +263,8 @@ def test_a_row_may_not_sample_in_the_middle_of_its_prompt(engine):
 def test_a_client_gets_exactly_the_accepted_tokens(engine, sent):
     engine.prefill()
     engine.send(run=[("a", 9, 3, None)], drafts={"a": [11, 12]})
-    tokens = [11, 12, 13]
-    engine.replica.sampled(engine.headers[0], ["a"], [tokens], None)
-    tokens[:] = sent
-    engine.replica.delivered(sending({"a": tokens}))
+    engine.replica.sampled(2, ["a"], [[11, 12, 13]], None)
+    engine.replica.delivered(2, sending({"a": sent}))
     assert engine.found == [("spec.rollback", ["a"])]
 
 

@@ -34,7 +34,7 @@ class Checker:
     def __init__(self, layout, after=0):
         self.ledger = Ledger(layout, after)
         self.hits = Counter()  # by content
-        self._handlers = [rule(lambda checks: None).handlers() for rule in RULES]
+        self._rules = [rule(lambda checks: None) for rule in RULES]
 
     def step(self, schedule, sampled, states=None):
         """Returns the rule and the requests of each finding."""
@@ -46,8 +46,9 @@ class Checker:
         found = [
             (finding.invariant, finding.requests)
             for fact in facts
-            for handlers in self._handlers
-            for finding in handlers.get(type(fact), lambda fact: [])(fact)
+            for rule in self._rules
+            if type(fact) in rule.handlers
+            for finding in rule.check(fact)
         ]
         self.ledger.retire()
         return found

@@ -9,12 +9,22 @@ from unittest.mock import Mock
 
 import pytest
 
-from infersan.checker import step_spans
 from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
+from infersan.checker.scheduler import Scheduler
 from infersan.checker.telemetry import Telemetry
 from infersan.dashboards.otel import config
-from infersan.events import Admission, BatchUpdate, CacheGroup, CacheLayout, Origin, Schedule
+from infersan.events import (
+    Admission,
+    BatchUpdate,
+    CacheGroup,
+    CacheLayout,
+    Delivered,
+    Identity,
+    Origin,
+    Schedule,
+)
+from infersan.events.process import NewScheduler
+from infersan.events.reports import Sampled
 from infersan.settings import Mode, Settings
 from lab.collector import collector
 
@@ -22,19 +32,26 @@ OTLP = "OTEL_EXPORTER_OTLP_"
 ON = {f"{OTLP}ENDPOINT": "http://collector:4318"}
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 PROGRAM = f"""
-import os, sys, threading
+import sys
+from array import array
 import infersan
 from infersan import plugin
-from infersan.events import Finding
+from infersan.events import *
+from infersan.events.reports import RankReport, Sampled
+from infersan.instrument.links import SchedulerLink
 infersan.attach()
-monitor = plugin._attached["torch"]
-monitor.open("rank")
+recorder = plugin._attached["torch"].open("engine core")
+layout = CacheLayout((CacheGroup("unknown", 4),), 64, 0, False)
+link = SchedulerLink(recorder, 0, layout, None, [], relayed=True)
 headers = {{"good": "00-{TRACE}-1111111111111111-01", "bad": "00-zz", "odd\\0": ""}}
-for telemetry in plugin._telemetry:
-    telemetry.parents.append(lambda names: headers)
+origins = [Origin(name, None, None, traceparent=header) for name, header in headers.items()]
+admissions = [Admission(each.name, each, array("i", [1]), 0, ([],)) for each in origins]
+update = BatchUpdate((), (), admissions, {{}})
+link.send(Schedule([], [], [], dict.fromkeys(headers, 1), {{}}, None, update, 1))
+recorder.sync()
 print([name for name in sys.modules if name in ("opentelemetry", "grpc")], flush=True)
-finding = Finding("kv.written", [], "wrong", "this", "that", ranks=[1])
-monitor.announce(monitor.violation("v", 0, 7, finding, list(headers)))
+finding = Finding("kv.written", [*headers], "wrong", "this", "that")
+link.gate(Sampled(1, [*headers], [[2]] * 3, [RankReport(1, [finding])]))
 """
 
 
@@ -127,12 +144,15 @@ def test_a_timeout_from_100_up_is_in_milliseconds(given, seconds):
 
 
 def test_a_missing_sdk_gets_one_warning(tmp_path):
-    done = run(tmp_path, ON, f"import sys; sys.modules['opentelemetry'] = None{PROGRAM}")
+    (tmp_path / "opentelemetry.py").write_text("raise ImportError")
+    done = run(tmp_path, ON | {"PYTHONPATH": str(tmp_path)})
     assert (done.returncode, done.stderr.count("otel extra")) == (0, 1)
+    assert done.stderr.count("kv.written") >= 1
 
 
 def test_off_imports_none_of_the_sdk(tmp_path):
-    assert run(tmp_path, {}).stdout == "[]\n"
+    (tmp_path / "opentelemetry.py").write_text("print('imported', flush=True)")
+    assert run(tmp_path, {"PYTHONPATH": str(tmp_path)}).stdout == "[]\n"
 
 
 @pytest.fixture(scope="module")
@@ -182,19 +202,18 @@ def test_a_dead_collector_gets_one_line_a_signal_and_no_secret(tmp_path):
 
 def test_the_global_providers_are_left_alone(tmp_path):
     check = """
-monitor.flush()
+recorder.flush()
 from opentelemetry import metrics, trace
 print(type(trace.get_tracer_provider()).__name__, type(metrics.get_meter_provider()).__name__)
 """
     env = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "console"}
     out = run(tmp_path, env, PROGRAM + check).stdout
     assert json.dumps("infersan.violation") in out
-    assert "ProxyTracerProvider _ProxyMeterProvider" in out
+    assert out.startswith("[]") and "ProxyTracerProvider _ProxyMeterProvider" in out
 
 
 def start(folder, env):
     monitor = Monitor(Settings(Mode.REPORT, folder), "run", {}, logging.getLogger("test"))
-    monitor.open("engine core")
     return monitor, Telemetry(monitor, config.read(ON | env)[0], "test")
 
 
@@ -209,15 +228,17 @@ def test_one_process_exports_a_runs_metrics_and_another_takes_over(tmp_path):
 def test_steps_are_sampled_and_only_recent_ended_requests_keep_their_trace(tmp_path):
     monitor, telemetry = start(tmp_path, {"OTEL_TRACES_SAMPLER_ARG": "0.25"})
     layout = CacheLayout((CacheGroup("unknown", 4),), 64, 0, False)
-    replica = Replica(monitor, 0, layout, Mock(), relayed=True)
-    step_spans.follow(telemetry, replica, list)
+    monitor.telemetry = telemetry
+    new = NewScheduler(Identity("run", "replica", 0, True), layout, [], True)
+    handlers = Scheduler(monitor, new, Mock(), None, None).handlers()
     for number in range(2000):
         name, ended = str(number), [str(number - 1)] if number > 1 else []
         origin = Origin(name, None, None, traceparent=f"of {name}")
         admission = Admission(name, origin, array("i", [1, 2]), 0, ([],))
         batch_update = BatchUpdate(ended, (), [admission], {})
-        header = replica.dispatch(Schedule([], [], [], {name: 2}, {}, None, batch_update))
-        replica.sampled(header, [name], [[3]], None)
-        replica.ledger.retire()
+        step = number + 1
+        handlers[Schedule](Schedule([], [], [], {name: 2}, {}, None, batch_update, step))
+        handlers[Sampled](Sampled(step, [name], [[3]], None))
+        handlers[Delivered](Delivered(step, []))
     assert 380 < len(telemetry.steps) < 620
     assert telemetry.parents[0]({"0", "1", "1900"}) == {"0": "of 0", "1900": "of 1900"}

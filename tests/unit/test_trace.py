@@ -14,7 +14,7 @@ import pytest
 from infersan.events import calls
 from infersan.events.collectives import Group
 from infersan.records import DEFERRED, Admitted, FixState, Gap, InternalError, Step
-from infersan.trace import NullWriter
+from infersan.trace import NullWriter, journal
 from infersan.trace.reader import TraceError, read
 from tests.unit.damage import command
 from tests.unit.traces import INFO, SMALL, record_run, start, step, violation
@@ -305,27 +305,13 @@ def test_closing_shrinks_the_file_and_later_calls_are_harmless(tmp_path):
     assert steps(read(tmp_path)[0]) == [1]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_cannot_close_its_parents_trace(tmp_path):
-    writer = start(tmp_path)
-    if (child := os.fork()) == 0:
-        try:
-            writer.close()
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
-    writer.write(step(1))
-    (run,) = read(tmp_path)
-    assert (run.live, steps(run)) == (True, [1])
-
-
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_journal_that_is_written_elsewhere_can_be_copied_in(tmp_path, closed):
-    writer, journal = start(tmp_path, max_bytes=1024 * SMALL), NullWriter().journal
-    lane = journal.lane("world", 0, Group("tp:0", (0, 1)), lockstep=True)
+    writer, memory = start(tmp_path, max_bytes=1024 * SMALL), memoryview(bytearray(SMALL))
+    lane = journal.Journal(memory).lane("world", 0, Group("tp:0", (0, 1)), lockstep=True)
     for _ in range(3):
         lane.record(calls.signature("all_reduce", (4,), "float32"))
-        writer.copy_journal(journal.contents().tobytes())
+        writer.copy_journal(journal.contents(memory))
     if closed:
         writer.close()
     assert [call.sequence for call in read(tmp_path)[0].records()] == [1, 2, 3]

@@ -1,12 +1,9 @@
-import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infersan.trace import Writer, remains
 from infersan.trace.reader import read
-from tests.unit.traces import SMALL, start, step, violation
+from tests.unit.traces import SMALL, start, violation
 
 
 def crash(directory, run, *kept):
@@ -88,20 +85,3 @@ def test_lesser_violations_never_push_out_a_corruption(tmp_path, lesser):
         crash(tmp_path, f"run-{number}", violation(**lesser))
     ids = [run.id for run in read(tmp_path)]
     assert ids[0] == "evidence" and "run-0" not in ids
-
-
-def test_the_trace_of_a_killed_process_is_closed_whole_and_a_live_one_is_left(tmp_path):
-    info = {"host": socket.gethostname(), "pid": os.getpid()}
-    live, killed = (Writer(tmp_path, "run", info, 16 * SMALL) for _ in range(2))
-    killed.keep(violation())
-    for number in range(50):
-        killed.write(step(number))
-    contents = killed.path.read_bytes()
-    killed.close()
-    killed.path.write_bytes(contents)
-    before = list(read(killed.path)[0].records())
-    remains.close_all(tmp_path / "run")
-    (run,) = read(killed.path)
-    assert (list(run.records()), run.violations, run.problems) == (before, [violation()], [])
-    assert run.processes[0].ended and killed.path.stat().st_size < len(contents) / 10
-    assert read(live.path)[0].live

@@ -14,10 +14,10 @@ import pytest
 
 from infersan import ids
 from infersan.checker.heartbeat import Heartbeat
-from infersan.checker.monitor import Monitor
 from infersan.cli import main
 from infersan.cli.times import moment
 from infersan.dashboards.text import as_json, describe
+from infersan.instrument.recorder import Recorder
 from infersan.records import Duty, Gap, InternalError
 from infersan.settings import Mode, Settings
 from infersan.trace import health
@@ -38,12 +38,13 @@ def report(tmp_path, capsys):
 
 
 @pytest.fixture
-def monitor(tmp_path):
+def recorder(tmp_path):
     settings = Settings(Mode.REPORT, tmp_path, skip=frozenset(["kv.identity"]), max_bytes=1 << 20)
-    monitor = Monitor(settings, "run", {}, logging.getLogger("test"))
-    monitor.add("checks/kv.written")
-    yield monitor
-    monitor.close()
+    recorder = Recorder(settings, "run", {}, logging.getLogger("test"))
+    recorder.add("checks/kv.written")
+    assert recorder.sync()
+    yield recorder
+    recorder.close()
 
 
 @pytest.mark.parametrize(
@@ -68,12 +69,12 @@ def test_only_what_was_meant_to_run_fails_a_run(tmp_path, report, kept, code):
     assert report("--run", "third")[0] == 3
 
 
-def test_a_missing_hook_is_a_failure_only_for_a_rule_that_is_needed(monitor, report):
-    monitor.unhooked(["transfer.order", "kv.identity", "step.inputs"], "it was renamed")
-    monitor.expect(["kv.identity", "kv.written"])
+def test_a_missing_hook_is_a_failure_only_for_a_rule_that_is_needed(recorder, report):
+    recorder.unhooked(["transfer.order", "kv.identity", "step.inputs"], "it was renamed")
+    recorder.expect(["kv.identity", "kv.written"])
     code, found = report()
     assert (code, "Coverage has 3 gaps." in found["verdict"]) == (0, True)
-    monitor.expect(["step.inputs"])
+    recorder.expect(["step.inputs"])
     code, found = report()
     assert (code, found["runs"][0]["missed"]) == (3, ["step.inputs"])
     assert len(found["not_covered"]) == 3
@@ -90,8 +91,8 @@ def test_a_missing_hook_is_a_failure_only_for_a_rule_that_is_needed(monitor, rep
 def test_strict_stops_for_a_failure_and_not_for_a_gap(tmp_path, act, code):
     program = (
         "import logging, os, time; from infersan import settings;"
-        "from infersan.checker.monitor import Monitor;"
-        f"m = Monitor(settings.read(), 'run', {{}}, logging.getLogger()); m.open('worker'); {act}"
+        "from infersan.instrument.recorder import Recorder;"
+        f"m = Recorder(settings.read(), 'run', {{}}, logging.getLogger()); m.open('worker'); {act}"
     )
     env = os.environ | {"INFERSAN": "strict", "INFERSAN_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=env, cwd=Path(__file__).parents[2])

@@ -11,6 +11,7 @@ from infersan.events import calls
 from infersan.events.collectives import Group
 from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Gap, InternalError, Step
+from infersan.trace import journal
 from infersan.trace.reader import read
 from tests.unit.traces import SMALL, record_run, start, step, violation
 
@@ -212,10 +213,12 @@ def test_hosts_of_one_run_merge_and_show_padding_and_a_missing_call(view, tmp_pa
     for rank, host in enumerate("ab"):
         worker = start(tmp_path / host, max_bytes=256 * SMALL)
         worker.write(Forward(0, 1, 10**18 - rank * 10**12, rank, "live", "piecewise", 1, 5, 1, 8))
-        worker.journal.context.set(1, 5, 0, "prefill")
-        lane = worker.journal.lane("w", rank, Group("tp:0", (0, 1)), lockstep=True)
+        its = journal.Journal(memory := memoryview(bytearray(SMALL)))
+        its.context.set(1, 5, 0, "prefill")
+        lane = its.lane("w", rank, Group("tp:0", (0, 1)), lockstep=True)
         for _ in range(2 - rank):
             lane.record(calls.signature("barrier"))
+        worker.copy_journal(journal.contents(memory))
         worker.close()
     page = view(tmp_path / "a", tmp_path / "b")
     assert spot(page, "Rank 0", 0)[::2] == spot(page, "Rank 1", 0)[::2]

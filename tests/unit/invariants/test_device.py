@@ -2,7 +2,6 @@
 
 import pytest
 
-from infersan.events import Identity, StepHeader, WorkerSchedule
 from infersan.events.device import Addressing, Dangling, Look, NonFinite, Row, Unsaved, Write
 from infersan.invariants.device.finite import DeviceFinite
 from infersan.invariants.device.indices import DeviceIndices
@@ -18,20 +17,16 @@ class Worker:
     def __init__(self, rule):
         self.rule = rule(lambda _: None)
         self.rows = [
-            Row("a", "a", 0, 2, 5, 0, [[1, 2]], set()),
-            Row("b", "b", 2, 1, 3, 0, [[7]], set()),
+            Row("a", "a", 0, 2, 5, 0, [[1, 2]], 1),
+            Row("b", "b", 2, 1, 3, 0, [[7]], 2),
         ]
 
-    def sees(self, kind, *fields, step=1, late=False):
-        return self.rule.check(kind(Look(step, self.rows, late), *fields))
+    def sees(self, kind, *fields, step=1, late=False, excused=()):
+        return self.rule.check(kind(Look(step, self.rows, late, excused), *fields))
 
     def addresses(self, *writes, positions=None, lengths=None, ends=None, **when):
         fields = positions or {}, lengths or {}, ends or {}, [*writes], 64, NULL
         return self.sees(Addressing, *fields, **when)
-
-    def exempts(self, step, *requests):
-        header = StepHeader(Identity("run", "replica", 0, True), step, excused=[*requests])
-        assert self.rule.check(WorkerSchedule(header, [], [], [], [], {}, {}, [])) == []
 
 
 def write(token, position, block, offset, kind="cache"):
@@ -103,19 +98,18 @@ def test_a_late_finding_says_where_its_requests_were(late, step, starts):
 
 
 @pytest.mark.parametrize(
-    ("step", "rows", "by_row", "named"),
+    ("excused", "rows", "by_row", "named"),
     [
-        (1, [0], True, []),
-        (1, [0, 1], True, [["b"]]),
-        (2, [0], True, [["a"]]),
-        (1, [0, 1], False, []),
-        (2, [0, 1], False, [["a", "b"]]),
+        (["a"], [0], True, []),
+        (["a"], [0, 1], True, [["b"]]),
+        ([], [0], True, [["a"]]),
+        (["a"], [0, 1], False, []),
+        ([], [0, 1], False, [["a", "b"]]),
     ],
 )
-def test_logits_may_be_nan_only_in_a_step_whose_own_input_was(step, rows, by_row, named):
+def test_logits_may_be_nan_only_in_a_step_whose_own_input_was(excused, rows, by_row, named):
     worker = Worker(DeviceFinite)
-    worker.exempts(1, "a")
-    assert [f.requests for f in worker.sees(NonFinite, rows, by_row, step=step)] == named
+    assert [f.requests for f in worker.sees(NonFinite, rows, by_row, excused=excused)] == named
 
 
 def test_an_index_out_of_range_names_its_tokens_request_once():

@@ -11,7 +11,8 @@ import pytest
 from infersan import catalog
 from infersan.catalog import CURES
 from infersan.checker import rules
-from infersan.events import Finding, RankReport, Schedule
+from infersan.events import Finding, Schedule
+from infersan.events.reports import RankReport
 from infersan.invariants import discovery
 from infersan.invariants.rule import Rule, Runbook
 from infersan.trace.reader import read

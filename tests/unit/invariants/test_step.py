@@ -60,10 +60,9 @@ class Worker:
 
         lengths = lengths or [start + count for start, count in zip(starts, counts, strict=True)]
         slots, sizes = slots or [*range(len(requests))], [(4 // self.split, self.split)]
+        held = {slot: read(slot) for slot in changed}
         return self.rule.check(
-            Prepared(
-                requests, starts, counts, lengths, slots, changed, read, sizes, trims, dict(grown)
-            )
+            Prepared(requests, starts, counts, lengths, slots, held, sizes, trims, dict(grown))
         )
 
 
@@ -154,9 +153,9 @@ def watch(seconds, scheduler):
     def poll(
         step=1, in_flight=(), worked=1, inside=False, has_room=True, pending=(), compiles=False
     ):
-        state = step, step - bool(in_flight), worked, [*in_flight], inside, has_room
+        state = step, step - bool(in_flight), worked, {r: r for r in in_flight}, inside, has_room
         census = [Pending("p", "p", *pending)] if pending else []
-        return Poll(1.0, LIMIT, *state, lambda: census, lambda: (compiles, ["in forward"]))
+        return Poll(1.0, LIMIT, *state, census, compiles, ["in forward"])
 
     for second in range(seconds + 1):
         found += [(second, finding) for finding in rule.check(poll(**scheduler(second)))]
