@@ -36,7 +36,9 @@ class Channel(logging.Handler):
         super().__init__()
         self.words, self.counts, self.journal, self._ring = shared.attach(memory)
         self.ticket = 0  # of the event that is being checked
-        self._control = socket.socket(fileno=control)
+        # `select` takes only low numbers, and the engine's may be high. `poll` is too coarse.
+        self._control = socket.socket(fileno=os.dup(control))
+        os.close(control)
         self._answers = Connection(answers)
         self._decode = shared.decoder()
         self._say(0, os.getpid())
