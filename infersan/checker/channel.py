@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import select
 import socket
 import sys
@@ -81,7 +82,8 @@ class Channel(logging.Handler):
             try:
                 frame = self._decode(data, length >= PICKLED)
             except msgspec.ValidationError as error:  # the engine has changed a field's type
-                source, when, ticket, _ = msgspec.msgpack.decode(data)
+                load: Any = pickle.loads if length >= PICKLED else msgspec.msgpack.decode
+                source, when, ticket, _ = load(data)
                 frame = source, when, ticket, error
             yield frame
             words[CHECKED] = position = position + LENGTH.size + size

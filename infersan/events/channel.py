@@ -82,15 +82,28 @@ def _array(_: int, data: memoryview) -> Any:
 encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
+def pickled(frame: Frame) -> bytes:
+    """As plain data, or the checker would import the engine for the sake of an enum."""
+
+    def plain(value: Any) -> Any:
+        return value.item() if isinstance(value, np.generic) else np.ascontiguousarray(value)
+
+    whole = bytes, array, np.ndarray
+    return pickle.dumps(msgspec.to_builtins(frame, builtin_types=whole, enc_hook=plain))
+
+
 def decoder() -> Callable[[bytes, bool], Frame]:
     """Its second argument says that the frame is pickled, as it is when a client's id holds a lone
     surrogate, which MessagePack cannot."""
     for module in pkgutil.iter_modules(events.__path__):
         importlib.import_module(f"{events.__name__}.{module.name}")
     kinds = reduce(or_, [FixState, *events.Event.__subclasses__()])
-    decode = msgspec.msgpack.Decoder(
-        tuple[int, int, int, kinds],  # type: ignore[valid-type]
-        dec_hook=lambda _, tokens: array("i", tokens),
-        ext_hook=_array,
-    ).decode
-    return lambda data, is_pickled: pickle.loads(data) if is_pickled else decode(data)
+    frame: Any = tuple[int, int, int, kinds]  # type: ignore[valid-type]
+
+    def tokens(_: type, values: Any) -> "array[int]":
+        return array("i", values)
+
+    decode = msgspec.msgpack.Decoder(frame, dec_hook=tokens, ext_hook=_array).decode
+    return lambda data, is_pickled: (
+        msgspec.convert(pickle.loads(data), frame, dec_hook=tokens) if is_pickled else decode(data)
+    )

@@ -8,7 +8,6 @@ import ctypes
 import fcntl
 import logging
 import os
-import pickle
 import select
 import signal
 import socket
@@ -99,7 +98,7 @@ class Channel:
             data = encode((source, _now(), ticket, event))
             frame = _pack(len(data)) + data
         except UnicodeEncodeError:
-            data = pickle.dumps((source, _now(), ticket, event))
+            data = shared.pickled((source, _now(), ticket, event))
             frame = _pack(len(data) | shared.PICKLED) + data
         with self._sending:
             if self.written + len(frame) > self._room and not self._make_room(len(frame)):
