@@ -100,13 +100,16 @@ class Channel:
         except UnicodeEncodeError:
             data = shared.pickled((source, _now(), ticket, event))
             frame = _pack(len(data) | shared.PICKLED) + data
+        size = len(frame)
         with self._sending:
-            if self.written + len(frame) > self._room and not self._make_room(len(frame)):
-                return
+            while self.written + size > self._room:
+                if not self._make_room(size):
+                    return
+            # No call comes between these, so no signal handler that sends can either.
             start = self.written - self._lap
-            self._ring[start : start + len(frame)] = frame
+            self._ring[start : start + size] = frame
             words = self.words
-            words[WRITTEN] = self.written = self.written + len(frame)
+            words[WRITTEN] = self.written = self.written + size
         if words[ASLEEP]:
             self._wake()
 
@@ -210,7 +213,8 @@ class Channel:
         free_until, lap = self.words[CHECKED] + RING_BYTES, self._lap
         wraps = self.written + size + LENGTH.size > lap + RING_BYTES
         if (lap + RING_BYTES if wraps else self.written) + size + LENGTH.size > free_until:
-            self.replace("it had fallen too far behind")
+            is_huge = 2 * size > RING_BYTES
+            self.replace("an event was too large" if is_huge else "it had fallen too far behind")
             return False
         if wraps:
             LENGTH.pack_into(self._ring, self.written - lap, 0)

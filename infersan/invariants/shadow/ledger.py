@@ -68,7 +68,7 @@ class Ledger:
         self.states: dict[int, StateCalls] = {}  # by rank, for the step about to be committed
         self._recurrent = next((g for g in layout.groups if g.kind == "recurrent"), None)
         self._crossings: list[Crossing] = []  # of the last step that had tokens
-        self._serial = 0
+        self._serial = after << 16  # past those that an earlier ledger has put in the trace
         self._rewindable = 0  # the last serial that a failed load may rewind
         self._rows = Rows([], [], [])  # of the last step
         # While the same rows only decode, their tokens are kept by step: adding them to each
