@@ -1,9 +1,11 @@
 """The checker's end of the channel from its engine's process."""
 
+import fcntl
 import logging
 import os
 import pickle
 import select
+import signal
 import socket
 import sys
 import threading
@@ -42,7 +44,11 @@ class Channel(logging.Handler):
         os.close(control)
         self._answers = Connection(answers)
         self._decode = shared.decoder()
-        self._say(0, os.getpid())
+        self.is_out_of_time = False  # its engine ended a while ago
+        # The kernel thaws a frozen checker when the engine's end of this socket closes.
+        fcntl.fcntl(answers, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(answers, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(answers, fcntl.F_SETFL, os.O_ASYNC)
         threading.Thread(target=self._end_with_engine, daemon=True).start()
 
     def ready(self) -> None:
@@ -71,7 +77,7 @@ class Channel(logging.Handler):
         stands for an event that cannot be read."""
         words, ring = self.words, self._ring
         position, end = words[CHECKED], words[WRITTEN]
-        while position < end:
+        while position < end and not self.is_out_of_time:
             start = position % RING_BYTES
             (length,) = LENGTH.unpack_from(ring, start)
             if not length:
@@ -97,12 +103,13 @@ class Channel(logging.Handler):
             self._send("answer", self.ticket, value)
 
     def mail(self, source: int, findings: list[Finding]) -> None:
+        self.words[shared.MAIL] += 1  # first, since a long message must be read to be sent
         self._send("findings", source, findings)
-        self.words[shared.MAIL] += 1
 
     def act(self, name: str, *arguments: object) -> Any:
         self._send("action", self.ticket, (name, arguments))
-        while self.is_waited_for:
+        # The engine may have acted, and replied, just before it stopped waiting.
+        while self.is_waited_for or self._answers.poll():
             self.words[shared.HEARTBEAT] += 1
             try:
                 if not self._answers.poll(0.05):
@@ -139,5 +146,7 @@ class Channel(logging.Handler):
         ended = select.poll()
         ended.register(self._control, select.POLLRDHUP)
         ended.poll()
-        time.sleep(_LAST_SECONDS)
+        time.sleep(_LAST_SECONDS / 2)
+        self.is_out_of_time = True
+        time.sleep(_LAST_SECONDS / 2)
         os._exit(1)

@@ -76,11 +76,15 @@ class Monitor:
             self.keep(record)
 
     def restarted(self, why: str) -> None:
-        """The run is not fully checked, but even under `strict` the server goes on."""
         self.add(health.RESTARTS)
+        self.lost(f"the checker was replaced, because {why}")
+
+    def lost(self, how: str) -> None:
+        """The run is not fully checked, but even under `strict` the server goes on."""
+        gap = "checker", f"{how}; the requests of that time were not checked", True
+        self._gaps[gap] = None  # so that it follows a worker into its scheduler's run
         self.add("missed")
-        reason = f"the checker was replaced, because {why}: requests of that time were not checked"
-        self.keep(Gap("checker", reason, missed=True))
+        self.keep(Gap(*gap))
 
     def add(self, counter: str, number: int = 1) -> None:
         self.writer.counts[self.writer.counter(counter)] += number

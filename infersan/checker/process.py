@@ -24,6 +24,7 @@ from infersan.events import process as events
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
+from infersan.trace import health
 from infersan.trace.process import CAUGHT_UP
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step.
@@ -67,7 +68,7 @@ class Checker:
             began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
                 self._check(*frame)
-            if has_ended:
+            if has_ended or channel.is_out_of_time:
                 self._close()
             elif abs(began - self._ticked) > _TICK_NANOSECONDS and not self._is_over:
                 self._tick(began)
@@ -232,15 +233,21 @@ class Checker:
         if self._is_over:
             return
         self._is_over = True
+        words = self._channel.words
+        words[shared.FINISHED] = 1
+        is_cut_short = (
+            self._channel.is_out_of_time and words[shared.CHECKED] < words[shared.WRITTEN]
+        )
+        if is_cut_short and not words[shared.RETIRED]:
+            self._monitor.lost("the checker was too far behind when its process ended")
         for source, part in [*self._parts.items()]:
             try:
                 part.end()
             except Exception as error:
                 self._switch_off(source, error)
         self._parts = {}
-        if not self._channel.words[shared.RETIRED]:
-            for heart in self._hearts.values():
-                heart.stop()
+        if not words[shared.RETIRED]:  # then readers know that no other checker will come
+            self._monitor.set(health.HEARTBEAT, 0)
         self._tick(self._ticked, is_thorough=True)  # a reader waits for the close itself
         self._monitor.close()
 

@@ -31,6 +31,7 @@ ASLEEP = 10  # the checker must be woken for the next event
 HEARTBEAT = 11
 MAIL = 12  # how many times it has sent a worker's findings
 STOPPING = 13  # under `strict`
+FINISHED = 14  # it has not died: it is closing its trace
 
 # The values of URGENCY.
 CALM = 0

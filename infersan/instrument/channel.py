@@ -42,6 +42,8 @@ LATE = object()  # in place of an answer
 STRICT_EXIT_CODE = 1
 _TICK_SECONDS = 0.5
 _BOOT_SECONDS = 60.0
+_FLUSH_SECONDS = 8.0  # for which a checker may be silent while alerts leave
+_CLOSE_SECONDS = 2.0
 _LONGEST_BACKOFF = 10.0
 # A wait this short is free. Longer ones may take this share of the time, on top of one whole limit.
 _FREE_SECONDS, _SHARE = 0.002, 0.1
@@ -75,7 +77,7 @@ class Channel:
         self.findings: defaultdict[int, list[Finding]] = defaultdict(list)  # by source
         self._start, self._limit, self._log, self._on_tick = start, limit, log, on_tick
         self._standing: dict[object, tuple[int, object]] = {}
-        self._room = self._lap = self._tickets = self._overdue = self._pid = 0
+        self._room = self._lap = self._tickets = self._overdue = self._given_up = 0
         self._credit, self._credited = limit, time.monotonic()
         self._is_taking = self._is_closed = False
         self._why = ""  # the checker must be replaced
@@ -129,23 +131,29 @@ class Channel:
         began = time.monotonic()
         self._credit = min(self._limit, self._credit + _SHARE * (began - self._credited))
         self._credited, allowed = began, patience or _FREE_SECONDS + self._credit
-        is_behind = self.words[CHECKED] < self._overdue
-        is_there = not (is_behind or self._is_closed) and self._is_up.wait(patience)
-        if not (is_there and self._asking.acquire(timeout=allowed)):
+        # A checker that has let one such wait run out gets no other until it has caught up.
+        is_behind = self.words[CHECKED] < (self._given_up if patience else self._overdue)
+        answer, has_acted = LATE, False
+        if (
+            not (is_behind or self._is_closed)
+            and self._is_up.wait(patience)
+            and self._asking.acquire(timeout=max(0, began + allowed - time.monotonic()))
+        ):
+            try:
+                self._tickets = self.words[ASKING] = ticket = self._tickets + 1
+                self.send(source, event, ticket)
+                self._wake()
+                answer, has_acted = self._converse(ticket, actions, began + allowed)
+            finally:
+                self.words[ASKING] = 0
+                self._asking.release()
+        else:
             self.send(source, event)
-            return LATE
-        try:
-            self._tickets = self.words[ASKING] = ticket = self._tickets + 1
-            self.send(source, event, ticket)
-            self._wake()
-            answer, has_acted = self._converse(ticket, actions, began + allowed)
-        finally:
-            self.words[ASKING] = 0
-            self._asking.release()
         if self.words[shared.STOPPING]:
             self._stop()
-        if answer is LATE:
+        if answer is LATE and not is_behind and (patience or self.is_up):
             self._overdue = self.written
+            self._given_up = self.written if patience else self._given_up
         if not patience and (answer is LATE or not has_acted):
             self._credited = now = time.monotonic()
             self._credit = max(0, self._credit - max(0, now - began - _FREE_SECONDS))
@@ -184,18 +192,15 @@ class Channel:
                 level, said = msgspec.msgpack.decode(message)
                 if level:
                     self._log.log(level, "%s", said)
-                elif said > 0:
-                    self._pid = said
                 elif self._is_taking:
                     self._is_up.set()
 
-    def close(self, *, is_answered: bool) -> None:
-        """A checker that has not answered may be frozen, and must not be left behind."""
+    def close(self) -> None:
+        """Waits, briefly, for the checker's end. One that is still at work then ends by itself."""
         self._is_closed = True
         self.replace("")
-        self._thread.join(2.0 if is_answered else self._limit)
-        if self._thread.is_alive() and self.hear():
-            self._kill()
+        self._signal(signal.SIGCONT)
+        self._thread.join(_CLOSE_SECONDS)
 
     def abandon(self) -> None:
         """In a forked child: the checker must still notice the end of its own process."""
@@ -238,17 +243,24 @@ class Channel:
                 elif its == ticket and kind == "answer":
                     return value, has_acted
                 elif its == ticket:
-                    has_acted = True
+                    # All the actions of a gate share one more limit, less the time that they take.
+                    left = deadline - time.monotonic() if has_acted else self._limit
                     self._answers.send((ticket, *_call(actions, *value)))
-                    deadline = time.monotonic() + self._limit
+                    has_acted, deadline = True, time.monotonic() + left
+                    if left < 0:
+                        break
             except (OSError, EOFError):
                 self.replace("it had died")
                 break
         return LATE, has_acted
 
     def _spawn(self) -> None:
-        self._control, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        line, control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours, answers = socket.socketpair()
+        if self.restarts:
+            self._control.close()
+            self._answers.close()
+        self._control = line
         bound = struct.pack("ll", *divmod(int(self._limit * 1e6), 10**6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # for a message that stops halfway
             ours.setsockopt(socket.SOL_SOCKET, option, bound)
@@ -258,7 +270,7 @@ class Channel:
         self._readable.register(self._answers.fileno(), select.POLLIN)
         with self._sending:
             self.words[:] = memoryview(bytes(self.words.nbytes)).cast("Q")
-            self.written = self._lap = self._room = self._overdue = self._pid = self.mail = 0
+            self.written = self._lap = self._room = self._overdue = self._given_up = self.mail = 0
             self._is_taking = True
             self.send(PROCESS, self._start(self._address, self.restarts, self._why))
             for source, event in self._standing.values():
@@ -284,40 +296,48 @@ class Channel:
             if self.words[shared.STOPPING]:
                 self._stop()
             self.replace("it had died")
-            if self._is_closed:
+            # Even now, the first checker that is lost has a successor, to record the gap.
+            is_whole = self.words[shared.FINISHED] and not self.words[shared.RETIRED]
+            if self._is_closed and (is_whole or self.restarts):
                 return
+            self._why = self._why or "it had died"
             self._log.warning("infersan: starting a new checker, because %s", self._why)
             is_repeat = self.restarts and time.monotonic() - began < _BOOT_SECONDS
             backoff = min(2 * backoff + 0.1, _LONGEST_BACKOFF) if is_repeat else 0
             time.sleep(backoff)
             with self._asking, self._hearing, contextlib.suppress(OSError):  # then try again
-                if self._is_closed:
-                    return
-                self._control.close()
-                self._answers.close()
                 self.restarts += 1
                 self._spawn()
+            if self._is_closed:
+                self.replace("")
 
     def _follow(self) -> None:
         """Until the checker has ended. Ticks are counted, so a pause of both is no silence."""
-        readable, seen, silence = select.poll(), (0, 0), 0.0
+        readable, words, seen, silence = select.poll(), self.words, (0, 0), 0.0
         readable.register(self._control, select.POLLIN)
         while self.hear():
             if readable.poll(_TICK_SECONDS * 1000):
                 continue
             self._on_tick()
-            if self._launcher and self._launcher.poll() is not None:
-                self._launcher = None
-            before, seen = seen, (self.words[HEARTBEAT], self.words[CHECKED])
+            self.collect()  # or a long message would block the checker of an idle process
+            if self._launcher:
+                self._launcher.poll()
+            before, seen = seen, (words[HEARTBEAT], words[CHECKED])
             silence = silence + _TICK_SECONDS if seen == before else 0
-            if silence > (max(2, 5 * self._limit) if seen[0] else _BOOT_SECONDS):
+            may_flush = words[ASKING] or words[shared.STOPPING] or self._is_closed
+            longest = max(_FLUSH_SECONDS if may_flush else 2, 5 * self._limit)
+            if silence > (longest if words[CHECKED] else _BOOT_SECONDS):
                 self.replace("it had stopped answering")
-                self._kill()
+                self._signal(signal.SIGKILL)
+                # One that is stuck in the kernel may never end, but it will not run again.
+                readable.poll(_TICK_SECONDS * 1000)
+                return
 
-    def _kill(self) -> None:
-        if self._pid:
+    def _signal(self, number: int) -> None:
+        """The launcher's group holds the checker, and keeps its number while the checker lives."""
+        if self._launcher and self.hear():
             with contextlib.suppress(OSError):
-                os.kill(self._pid, signal.SIGKILL)
+                os.killpg(self._launcher.pid, number)
 
     def _stop(self) -> None:
         self.hear()

@@ -53,7 +53,7 @@ class Recorder:
         if self._channel:
             self._channel.abandon()
         self._channel = None
-        self._is_closed = False
+        self._is_closed = self._has_outlived = False
         self.schedulers: set[str] = set()  # the replicas that this process schedules
         self._sources = itertools.count(PROCESS + 1)
         self._slots: dict[str, int] = {}
@@ -194,9 +194,9 @@ class Recorder:
             with contextlib.suppress(Exception):
                 if self.journal.life == "running":
                     self.journal.beat("exited")  # or its peers would take it for dead
-                is_answered = self.sync(Sync("close"))
+                self.sync(Sync("close"))
                 self._is_closed = True
-                self._channel.close(is_answered=is_answered)
+                self._channel.close()
 
     def outlive_children(self, *, is_first: bool) -> None:
         """A container ends with a run's first process, which so waits for the others' checkers.
@@ -211,7 +211,8 @@ class Recorder:
 
         def at_exit() -> None:
             runs: list[reader.Run] = []
-            if os.getpid() == pid and (is_first or is_strict):
+            if os.getpid() == pid and (is_first or is_strict) and not self._has_outlived:
+                self._has_outlived = True  # both kinds of exit handler may run
                 self.sync()
                 within(_PATIENCE_SECONDS, lambda: read(runs))
             for run in runs:
