@@ -53,7 +53,7 @@ class Checker:
         self._parts: dict[int, Part] = {}
         self._handlers: dict[int, Mapping[type, Callable[[Any], object]]] = {}
         self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
-        self._hearts: dict[int | None, Heartbeat] = {}
+        self._hearts: dict[tuple[str, int | None], Heartbeat] = {}
         self._peers: PeerSchedulers | None = None
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
         self._waits = self._is_prompt = self._is_over = False
@@ -194,13 +194,14 @@ class Checker:
         self._counted[counter.slot] = counter.name, before
 
     def _beat(self, beat: events.Beat) -> None:
-        if beat.engine not in self._hearts:
+        key = self._monitor.run, beat.engine  # a worker may join another run, with another file
+        if key not in self._hearts:
             limit = self._monitor.settings.stall_seconds
-            self._hearts[beat.engine] = Heartbeat(self._monitor.writer, limit, beat.engine)
+            self._hearts[key] = Heartbeat(self._monitor.writer, limit, beat.engine)
         if beat.mark is None:
-            self._hearts[beat.engine].stop()
+            self._hearts[key].stop()
         else:
-            self._hearts[beat.engine].beat(beat.mark, busy=beat.busy)
+            self._hearts[key].beat(beat.mark, busy=beat.busy)
 
     def _sync(self, sync: events.Sync) -> None:
         if sync.then == "close":

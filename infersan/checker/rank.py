@@ -81,7 +81,7 @@ class Rank:
             RanAside: self._ran_aside,
             Moved: lambda moved: self.otherwise(moved, moved.since),
             Gate: lambda _: None,
-            Relayed: lambda _: self._unclaimed.clear(),
+            Relayed: self._relayed,
             Found: self._found,
             **dict.fromkeys(get_args(Sighting), self._seen),
         }
@@ -197,6 +197,11 @@ class Rank:
         else:
             self._mail([finding])
         return scheduler is None
+
+    def _relayed(self, taken: Relayed) -> None:
+        self._unclaimed = [
+            (when, v) for when, v in self._unclaimed if (v.invariant, v.step) not in taken.findings
+        ]
 
     def tick(self) -> None:
         if self._unclaimed and time.monotonic() > self._unclaimed[0][0] + _UNCLAIMED_SECONDS:

@@ -227,7 +227,9 @@ class RanAside(Event):
 
 
 class Relayed(Event):
-    """A worker has taken the findings that its checker sent, for its next output."""
+    """A worker has taken findings that its checker sent, for its next output."""
+
+    findings: list[tuple[str, int]]  # the rule and the step of each
 
 
 class Pending(Struct):

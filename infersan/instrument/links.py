@@ -79,5 +79,5 @@ class WorkerLink(_Link):
         if channel.words[MAIL] != channel.mail:
             channel.collect()
         if found := channel.findings.pop(self.source, None):
-            self.send(Relayed())
+            self.send(Relayed([(each.invariant, each.step) for each in found]))
         return found or []
