@@ -10,6 +10,7 @@ import msgspec
 from infersan import catalog
 from infersan.dashboards.text import as_json, counted, describe, printable
 from infersan.records import Record, Violation
+from infersan.trace import health
 from infersan.trace.format import VERSION
 from infersan.trace.reader import Run
 
@@ -73,9 +74,11 @@ def summarize_run(run: Run) -> dict[str, Any]:
         "rules": run.rules,
         "missed": list(dict.fromkeys(gap.invariant for gap in run.gaps if gap.missed)),
         "fully_checked": run.is_fully_checked,
+        "checker_restarts": counters[health.RESTARTS],
         "processes": [
-            {**process.info, "file": str(process.path), "live": process.live}
-            for process in run.processes
+            {**last.info, "file": str(last.path), "live": last.live}
+            | ({"earlier_files": [str(each.path) for each in earlier]} if earlier else {})
+            for *earlier, last in run.files_by_process
         ],
     }
 

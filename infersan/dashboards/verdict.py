@@ -52,12 +52,21 @@ def newest(runs: Sequence[Run]) -> dict[str, Any] | None:
 
 
 def _failure(run: dict[str, Any]) -> str:
-    missed, errors = run["missed"], run["internal_errors"]
+    missed, errors = [name for name in run["missed"] if name != "checker"], run["internal_errors"]
     rest = len(missed) - _MOST_NAMED
     names = ", ".join(missed[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    said = []
+    if number := run["checker_restarts"]:
+        times = "once" if number == 1 else f"{number:,} times"
+        said.append(f"a checker was replaced {times}, so some requests went unchecked")
+    elif "checker" in run["missed"]:
+        said.append("a checker fell behind, so some requests went unchecked")
     if errors:
-        return f"{counted(errors, 'internal error')} switched off {names or 'a part of infersan'}"
-    return f"{names or 'a rule'} should have run and did not"
+        what = names or "a part of infersan"
+        said.append(f"{counted(errors, 'internal error')} switched off {what}")
+    elif names or not said:
+        said.append(f"{names or 'a rule'} should have run and did not")
+    return ", and ".join(said)
 
 
 def _spoken(seconds: int) -> str:

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from infersan.records import Violation
 from infersan.trace.format import KEPT, SUFFIX
+from infersan.trace.health import is_serving
 from infersan.trace.pauses import PAUSES
 from infersan.trace.process import Process, read_counters, read_process
 from infersan.trace.reader import Run, join
@@ -77,7 +78,9 @@ class Follower:
                 self._skips_ended = False
                 # A file that is being made has no header yet, and may have no lock.
                 for run in (
-                    run for run in join(self._processes.values()) if run.started and not run.live
+                    run
+                    for run in join(self._processes.values())
+                    if run.started and not is_serving(run)
                 ):
                     self._ignored.update(process.path for process in run.processes)
                     self._drop(run)

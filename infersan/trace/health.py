@@ -4,7 +4,7 @@ import time
 from typing import Literal, NamedTuple
 
 from infersan.trace.pauses import PAUSES
-from infersan.trace.process import Process
+from infersan.trace.process import CAUGHT_UP, Process
 from infersan.trace.reader import Run
 
 # These counters are set, not added to. All but the last two are nanoseconds since the epoch.
@@ -21,6 +21,8 @@ LATE = "checker/late"  # findings that came after the engine had stopped waiting
 
 # A watchdog beats about once a second, and a busy host may delay it.
 _LEAST_SILENCE = 3.0
+# By default, a frozen checker is killed after 10 s, and the next is started within 10 more.
+_REPLACEMENT_SECONDS = 30.0
 
 State = Literal["ok", "stalled", "frozen", "ended"]
 
@@ -34,20 +36,32 @@ class Vitals(NamedTuple):
 
 
 def of_run(run: Run) -> list[Vitals]:
-    return [each for each in map(vitals, run.processes) if each]
+    return [each for each in map(_vitals, run.files_by_process) if each]
 
 
-def vitals(process: Process) -> Vitals | None:
+def is_serving(run: Run) -> bool:
+    """Unlike `run.live`, this holds while its only checker is being replaced."""
+    return run.live or any(each.state != "ended" for each in of_run(run))
+
+
+def _vitals(files: list[Process]) -> Vitals | None:
     """None for a process that has no watchdog, or whose watchdog is off."""
-    counters, now = process.counters, time.time_ns()
+    process, now = files[-1], time.time_ns()
+    counters = {name: value for each in files for name, value in each.counters.items()}
     if not counters.get(LIMIT) or (process.live and not counters.get(HEARTBEAT)):
         return None
     progress = counters.get(PROGRESS, 0)
     silence = PAUSES.awake_since(counters.get(HEARTBEAT, 0))
+    # The heartbeat comes through the checker, whose own trouble says nothing of the server.
+    is_unheard = "checker" in process.info and (
+        not (process.live and HEARTBEAT in process.counters)
+        or PAUSES.awake_since(counters.get(CAUGHT_UP, 0)) > _LEAST_SILENCE / 2
+    )
+    is_excused = is_unheard and silence < _REPLACEMENT_SECONDS
     state: State = "ok"
     if not process.live:
-        state = "ended"
-    elif silence > max(counters[LIMIT] / 1e9, _LEAST_SILENCE):
+        state = "ok" if is_excused else "ended"
+    elif silence > max(counters[LIMIT] / 1e9, _LEAST_SILENCE) and not is_excused:
         state = "frozen"
     elif counters.get(STALL, 0) > max(progress, counters.get(IDLE, 0)):
         state = "stalled"

@@ -45,6 +45,14 @@ class Run:
         return any(process.live for process in self.processes)
 
     @property
+    def files_by_process(self) -> list[list[Process]]:
+        """Each checker that a process has had wrote a file. The oldest comes first."""
+        files: dict[object, list[Process]] = {}
+        for each in self.processes:
+            files.setdefault(each.info.get("journal", each.path), []).append(each)
+        return [*files.values()]
+
+    @property
     def violations(self) -> list[Violation]:
         """Each violation once, at its highest revision, oldest first."""
         revisions = sorted(self._kept(Violation), key=lambda violation: violation.revision)

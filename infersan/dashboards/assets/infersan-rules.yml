@@ -163,6 +163,22 @@ groups:
             The server goes on, and that part checks nothing until a restart.
           runbook_url: 'http://{{ with printf "topk(1, infersan:target:up{job=%q, server=%q})" $labels.job $labels.server | query }}{{ . | first | label "instance" }}{{ end }}/infersan/runbook#InfersanInternalError'
 
+      # Three restarts or more: increase() extrapolates, so two may come to a little over 2.
+      - alert: InfersanCheckerRestarting
+        expr: |
+          max without (instance, container, endpoint) (
+            label_replace(
+              increase(infersan_checker_restarts_total[15m]) > 2.5,
+              "server", "$1", "instance", "(.*?)(:[0-9]+)?")
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: 'A checker of infersan keeps restarting on {{ $labels.server }}'
+          description: >-
+            The server goes on, but the requests that run during each restart are not checked.
+          runbook_url: 'http://{{ with printf "topk(1, infersan:target:up{job=%q, server=%q})" $labels.job $labels.server | query }}{{ . | first | label "instance" }}{{ end }}/infersan/runbook#InfersanCheckerRestarting'
+
       - alert: InfersanRecordsDropped
         expr: |
           max without (instance, container, endpoint, kind) (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from infersan.dashboards.text import counted, printable
-from infersan.trace.health import Vitals, of_run
+from infersan.trace.health import Vitals, is_serving, of_run
 from infersan.trace.reader import Run
 
 
@@ -16,7 +16,7 @@ class Health(NamedTuple):
 
 def judge(runs: Sequence[Run]) -> Health:
     """A stall ends with the next step, or when no work is left. An idle server is healthy."""
-    serving = {run.id: of_run(run) for run in runs if run.live and not _has_lost_its_engines(run)}
+    serving = {r.id: of_run(r) for r in runs if is_serving(r) and not _has_lost_its_engines(r)}
     found = [each for its in serving.values() for each in its]
     for each in found:
         if each.state == "frozen":

@@ -29,6 +29,8 @@ METRICS = (
     Metric("infersan_paths", "counter", "Times that an execution path ran live, over all ranks"),
     Metric("infersan_records_dropped", "counter", "What found no room in the trace, by kind"),
     Metric("infersan_internal_errors", "counter", "Errors that switched a part of infersan off"),
+    Metric("infersan_checker_restarts", "counter", "Checkers that died, froze or fell behind"),
+    Metric("infersan_late_findings", "counter", "Findings that came too late to withhold output"),
     Metric("infersan_last_step_age_seconds", "gauge", "Time since a step with work last ended"),
     Metric("infersan_stalled", "gauge", "1 while an engine or a rank is stalled or frozen"),
     Metric("infersan_not_covered", "gauge", "1 if a live run has a gap in this rule's coverage"),
@@ -39,7 +41,7 @@ METRICS = (
 def sample(follower: Follower) -> dict[str, list[Sample]]:
     """By metric. Every series that can be known in advance is there from the start, at zero."""
     runs, totals = follower.look()
-    live = [run for run in runs if run.live]
+    live = [run for run in runs if health.is_serving(run)]
     counters = totals.counters
     kinds = ((rule, severity) for rule in catalog.RULES for severity in get_args(Severity))
     violations = dict.fromkeys(kinds, 0) | totals.violations
@@ -65,6 +67,8 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         "infersan_paths": _by("path", catalog.PATHS, family(counters, "paths/")),
         "infersan_records_dropped": _by("kind", (*LOSSES, "traces"), family(counters, "lost/")),
         "infersan_internal_errors": [({}, counters["internal_errors"])],
+        "infersan_checker_restarts": [({}, counters[health.RESTARTS])],
+        "infersan_late_findings": [({}, counters[health.LATE])],
         "infersan_last_step_age_seconds": _by("engine", (), ages),
         "infersan_stalled": [({}, any(each.state in ("stalled", "frozen") for each in vitals))],
         "infersan_not_covered": _by("rule", catalog.RULES, gaps),

@@ -8,6 +8,8 @@ function verdict() {
   if (!trace.complete)
     return ["warn", "No violation in what could be read, but what could not may hold some"];
   if (!trace.runs.length) return ["warn", "Nothing was checked: there is no run here"];
+  if (trace.runs.some((run) => run.checker_restarts))
+    return ["warn", "Not fully checked: a checker was replaced, so some requests went unchecked"];
   if (trace.runs.some((run) => !run.fully_checked))
     return ["warn", "Not fully checked: a part of infersan should have run and did not"];
   if (!sum(Object.values(trace.checks))) return ["warn", "Nothing was checked: no rule made a check"];
@@ -80,7 +82,8 @@ function runPanel(id) {
     each.pid,
     joined([each.engine, each.engine_version], " "),
     each.mode,
-    [each.file.split("/").at(-1), each.live && el("b.good", " live")],
+    [each.file.split("/").at(-1), each.live && el("b.good", " live"),
+      each.earlier_files && el("div.dim", `and ${counted(each.earlier_files.length, "file")} of earlier checkers`)],
   ]);
   const found = run.found.length > 0 && section("Violations", violationTable(run.found));
   return {
@@ -111,7 +114,7 @@ function coveragePanel() {
     listed("Lost for lack of room", tally(trace.lost)),
     listed(
       "Not covered",
-      trace.not_covered.map((gap) => [el("b", gap.invariant), `: ${gap.reason}`, gap.missed && el("b.bad", " (should have run)")]),
+      trace.not_covered.map((gap) => [el("b", gap.invariant), `: ${gap.reason}`, gap.missed && gap.invariant !== "checker" && el("b.bad", " (should have run)")]),
     ),
     listed("Paths run live", tally(trace.paths)),
     listed("Forward passes that were not live", tally(trace.not_live)),
