@@ -295,10 +295,11 @@ class Channel:
             self._follow()
             if self.words[shared.STOPPING]:
                 self._stop()
+            if self.words[shared.FINISHED] and not self.words[shared.RETIRED]:
+                return
             self.replace("it had died")
             # Even now, the first checker that is lost has a successor, to record the gap.
-            is_whole = self.words[shared.FINISHED] and not self.words[shared.RETIRED]
-            if self._is_closed and (is_whole or self.restarts):
+            if self._is_closed and self.restarts:
                 return
             self._why = self._why or "it had died"
             self._log.warning("infersan: starting a new checker, because %s", self._why)
