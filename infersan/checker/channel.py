@@ -77,7 +77,9 @@ class Channel(logging.Handler):
         stands for an event that cannot be read."""
         words, ring = self.words, self._ring
         position, end = words[CHECKED], words[WRITTEN]
-        while position < end and not self.is_out_of_time:
+        while position < end and not (
+            position and self.is_out_of_time
+        ):  # the first opens the trace
             start = position % RING_BYTES
             (length,) = LENGTH.unpack_from(ring, start)
             if not length:
