@@ -137,6 +137,10 @@ CASES = {
         [series("infersan_internal_errors_total", "1x30")],
         {0: [alert("InternalError", "warning")], 20: []},
     ),
+    "two restarts of a checker are quiet, and a third warns": (
+        [series("infersan_checker_restarts_total", "0x19 1 2x5 3x30")],
+        {25: [], 28: [alert("CheckerRestarting", "warning")], 45: []},
+    ),
     "dropped records inform once": (
         [series("infersan_records_dropped_total", ONCE, kind=k) for k in ("notes", "records")],
         {19: [], 20: [alert("RecordsDropped", "info")], 40: []},

@@ -12,10 +12,12 @@ from infersan.checker.heartbeat import Heartbeat
 from infersan.cli import main
 from infersan.dashboards.metrics import health, series
 from infersan.records import Gap
+from infersan.trace import Writer
 from infersan.trace.follower import Follower
 from infersan.trace.health import HEARTBEAT, STALL
+from infersan.trace.process import CAUGHT_UP
 from lab.watch import get, scrape, watching
-from tests.unit.traces import record_run, start, violation
+from tests.unit.traces import SMALL, record_run, start, violation
 
 
 def add(writer, name, number=1):
@@ -109,6 +111,39 @@ def test_a_server_is_down_without_its_engine_though_a_worker_lingers(tmp_path):
     assert status(follower) == "ok"
     core.close()
     assert status(follower) == "down"
+
+
+@pytest.mark.parametrize(
+    ("checker", "silence", "expected"),
+    [
+        ("running", 5, "frozen"),
+        ("frozen", 5, "ok"),
+        ("frozen", 3600, "frozen"),
+        ("dead", 5, "ok"),
+        ("dead", 3600, "down"),
+        ("starting", 5, "ok"),
+        ("replaced", 3600, "ok"),
+        ("ended with its engine", 0, "down"),
+    ],
+)
+def test_a_silent_checker_is_no_silent_server(tmp_path, checker, silence, expected):
+    def file():
+        writer = Writer(tmp_path, "run", {"checker": 1, "journal": "of one process"}, SMALL)
+        add(writer, CAUGHT_UP, time.time_ns() - silence * 10**9 * (checker == "frozen"))
+        return writer
+
+    Heartbeat(first := file(), 1, engine=0)
+    add(first, HEARTBEAT, -silence * 10**9)
+    if checker not in ("running", "frozen"):
+        first.close()
+    if checker in ("starting", "replaced", "ended with its engine"):
+        second = file()
+    if checker == "replaced":
+        Heartbeat(second, 1, engine=0)
+    elif checker == "ended with its engine":
+        add(second, HEARTBEAT, 0)
+        second.close()
+    assert status(Follower(tmp_path)) == expected
 
 
 def test_the_command_prints_each_violation_once_and_as_text(tmp_path):
