@@ -77,11 +77,11 @@ class Monitor:
 
     def restarted(self, why: str) -> None:
         self.add(health.RESTARTS)
-        self.lost(f"the checker was replaced, because {why}")
+        self.lost(f"it was replaced because {why}")
 
     def lost(self, how: str) -> None:
         """The run is not fully checked, but even under `strict` the server goes on."""
-        gap = "checker", f"{how}; the requests of that time were not checked", True
+        gap = "checker", f"{how}, so the requests of that time were not checked", True
         self._gaps[gap] = None  # so that it follows a worker into its scheduler's run
         self.add("missed")
         self.keep(Gap(*gap))

@@ -240,7 +240,7 @@ class Checker:
             self._channel.is_out_of_time and words[shared.CHECKED] < words[shared.WRITTEN]
         )
         if is_cut_short and not words[shared.RETIRED]:
-            self._monitor.lost("the checker was too far behind when its process ended")
+            self._monitor.lost("it was too far behind when its process ended")
         for source, part in [*self._parts.items()]:
             try:
                 part.end()

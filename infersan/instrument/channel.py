@@ -54,6 +54,9 @@ class Channel:
     """A checker that dies, freezes or falls a whole ring behind is replaced. The new one is told
     again what was declared, and nothing of the steps in between."""
 
+    _control: socket.socket
+    _answers: "Connection[Any, Any]"
+
     def __init__(
         self,
         start: Callable[[str, int, str], Start],

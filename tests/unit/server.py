@@ -89,7 +89,9 @@ class Server:
     def free_a_block_in_use(self):
         while True:
             schedule, tokens, _ = self.traffic.step()
-            if holders := [r for r in self.traffic.running if r.id in schedule.running]:
+            # A block that one step both grants and frees may have been freed first.
+            rows = (r for r in self.traffic.running if r.id in schedule.running)
+            if holders := [r for r in rows if r.table[-1] not in schedule.journal.granted]:
                 schedule.journal.freed.append(holders[-1].table[-1])
             self.step(schedule, tokens)
             if holders:

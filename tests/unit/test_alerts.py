@@ -107,9 +107,10 @@ def test_a_dead_receiver_is_reported_briefly_and_without_secrets():
         deaf.bind(("127.0.0.1", 0))
         url = f"http://ada:s3cret@127.0.0.1:{deaf.getsockname()[1]}/s3cret?key=s3cret"
         lines = announce(url, *distinct(10))
-    first, rest = (line for line in lines if "could not" in line)
+    first, *rest = (line for line in lines if "could not" in line)
     assert "ConnectionRefusedError" in first
-    assert "9 more alerts" in rest
+    # On a busy host, the first summary is due before the last alert has failed.
+    assert sum(int(line.split()[3]) for line in rest) == 9 and len(rest) < 4
     assert "s3cret" not in "".join(lines)
 
 

@@ -118,11 +118,11 @@ def test_a_server_is_down_without_its_engine_though_a_worker_lingers(tmp_path):
     [
         ("running", 5, "frozen"),
         ("frozen", 5, "ok"),
-        ("frozen", 3600, "frozen"),
+        ("frozen", 86400, "frozen"),
         ("dead", 5, "ok"),
-        ("dead", 3600, "down"),
+        ("dead", 86400, "down"),
         ("starting", 5, "ok"),
-        ("replaced", 3600, "ok"),
+        ("replaced", 86400, "ok"),
         ("ended with its engine", 0, "down"),
     ],
 )
