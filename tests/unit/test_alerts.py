@@ -109,8 +109,8 @@ def test_a_dead_receiver_is_reported_briefly_and_without_secrets():
         lines = announce(url, *distinct(10))
     first, *rest = (line for line in lines if "could not" in line)
     assert "ConnectionRefusedError" in first
-    # On a busy host, the first summary is due before the last alert has failed.
-    assert sum(int(line.split()[3]) for line in rest) == 9 and len(rest) < 4
+    # A flush sums up before it waits for the posts, by when some may have failed, and after.
+    assert sum(int(line.split()[3]) for line in rest) == 9 and len(rest) <= 2
     assert "s3cret" not in "".join(lines)
 
 
