@@ -58,14 +58,17 @@ def test_random_traffic_is_silent(tmp_path, name):
     assert report["checks"]["kv.written"] > 10
 
 
-def test_a_session_stands_the_books_down_and_says_so(tmp_path):
+def test_a_session_ends_the_tracking_of_slots_and_says_so(tmp_path):
     with serve(tmp_path, env={"INFERSAN": "strict"}) as server:
         server.generate("before", prompt(1, 40), 3)
         server.call("/open_session", {"capacity_of_str_len": 1000, "session_id": "s"})
         for turn in range(2):
             reply = server.generate(f"turn-{turn}", prompt(turn, 20), 3, session_params={"id": "s"})
             assert len(reply.tokens) == 3
-        assert server.generate("after", prompt(1, 40), 3).tokens == server.right(prompt(1, 40), 3)
+        for name in ("after", "under a new checker", "again"):
+            assert server.generate(name, prompt(1, 40), 3).tokens == server.right(prompt(1, 40), 3)
+            if name == "after":
+                server.kill_checker()
         report = server.report()
     assert (report["violations"], report["errors"]) == ([], [])
     assert (
