@@ -230,7 +230,7 @@ def test_steps_are_sampled_and_only_recent_ended_requests_keep_their_trace(tmp_p
     layout = CacheLayout((CacheGroup("unknown", 4),), 64, 0, False)
     monitor.telemetry = telemetry
     new = NewScheduler(Identity("run", "replica", 0, True), layout, [], True)
-    handlers = Scheduler(monitor, new, Mock(), None, None).handlers()
+    handlers = Scheduler(monitor, new, Mock(), None).handlers()
     for number in range(2000):
         name, ended = str(number), [str(number - 1)] if number > 1 else []
         origin = Origin(name, None, None, traceparent=f"of {name}")
