@@ -1,8 +1,11 @@
 """The checker's end of the channel from its engine's process."""
 
+import fcntl
 import logging
 import os
+import pickle
 import select
+import signal
 import socket
 import sys
 import threading
@@ -36,10 +39,16 @@ class Channel(logging.Handler):
         super().__init__()
         self.words, self.counts, self.journal, self._ring = shared.attach(memory)
         self.ticket = 0  # of the event that is being checked
-        self._control = socket.socket(fileno=control)
+        # `select` takes only low numbers, and the engine's may be high. `poll` is too coarse.
+        self._control = socket.socket(fileno=os.dup(control))
+        os.close(control)
         self._answers = Connection(answers)
         self._decode = shared.decoder()
-        self._say(0, os.getpid())
+        self.is_out_of_time = False  # its engine ended a while ago
+        # The kernel thaws a frozen checker when the engine's end of this socket closes.
+        fcntl.fcntl(answers, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(answers, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(answers, fcntl.F_SETFL, os.O_ASYNC)
         threading.Thread(target=self._end_with_engine, daemon=True).start()
 
     def ready(self) -> None:
@@ -68,7 +77,9 @@ class Channel(logging.Handler):
         stands for an event that cannot be read."""
         words, ring = self.words, self._ring
         position, end = words[CHECKED], words[WRITTEN]
-        while position < end:
+        while position < end and not (
+            position and self.is_out_of_time
+        ):  # the first opens the trace
             start = position % RING_BYTES
             (length,) = LENGTH.unpack_from(ring, start)
             if not length:
@@ -79,7 +90,8 @@ class Channel(logging.Handler):
             try:
                 frame = self._decode(data, length >= PICKLED)
             except msgspec.ValidationError as error:  # the engine has changed a field's type
-                source, when, ticket, _ = msgspec.msgpack.decode(data)
+                load: Any = pickle.loads if length >= PICKLED else msgspec.msgpack.decode
+                source, when, ticket, _ = load(data)
                 frame = source, when, ticket, error
             yield frame
             words[CHECKED] = position = position + LENGTH.size + size
@@ -93,12 +105,13 @@ class Channel(logging.Handler):
             self._send("answer", self.ticket, value)
 
     def mail(self, source: int, findings: list[Finding]) -> None:
+        self.words[shared.MAIL] += 1  # first, since a long message must be read to be sent
         self._send("findings", source, findings)
-        self.words[shared.MAIL] += 1
 
     def act(self, name: str, *arguments: object) -> Any:
         self._send("action", self.ticket, (name, arguments))
-        while self.is_waited_for:
+        # The engine may have acted, and replied, just before it stopped waiting.
+        while self.is_waited_for or self._answers.poll():
             self.words[shared.HEARTBEAT] += 1
             try:
                 if not self._answers.poll(0.05):
@@ -135,5 +148,7 @@ class Channel(logging.Handler):
         ended = select.poll()
         ended.register(self._control, select.POLLRDHUP)
         ended.poll()
-        time.sleep(_LAST_SECONDS)
+        time.sleep(_LAST_SECONDS / 2)
+        self.is_out_of_time = True
+        time.sleep(_LAST_SECONDS / 2)
         os._exit(1)

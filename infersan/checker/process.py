@@ -24,6 +24,7 @@ from infersan.events import process as events
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
+from infersan.trace import health
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step.
 _PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
@@ -51,7 +52,7 @@ class Checker:
         self._parts: dict[int, Part] = {}
         self._handlers: dict[int, Mapping[type, Callable[[Any], object]]] = {}
         self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
-        self._hearts: dict[int | None, Heartbeat] = {}
+        self._hearts: dict[tuple[str, int | None], Heartbeat] = {}
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
         self._waits = self._is_prompt = self._is_over = False
         self._ticked = self._busy_until = 0
@@ -65,7 +66,7 @@ class Checker:
             began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
                 self._check(*frame)
-            if has_ended:
+            if has_ended or channel.is_out_of_time:
                 self._close()
             elif abs(began - self._ticked) > _TICK_NANOSECONDS and not self._is_over:
                 self._tick(began)
@@ -188,13 +189,14 @@ class Checker:
         self._counted[counter.slot] = counter.name, before
 
     def _beat(self, beat: events.Beat) -> None:
-        if beat.engine not in self._hearts:
+        key = self._monitor.run, beat.engine  # a worker may join another run, with another file
+        if key not in self._hearts:
             limit = self._monitor.settings.stall_seconds
-            self._hearts[beat.engine] = Heartbeat(self._monitor.writer, limit, beat.engine)
+            self._hearts[key] = Heartbeat(self._monitor.writer, limit, beat.engine)
         if beat.mark is None:
-            self._hearts[beat.engine].stop()
+            self._hearts[key].stop()
         else:
-            self._hearts[beat.engine].beat(beat.mark, busy=beat.busy)
+            self._hearts[key].beat(beat.mark, busy=beat.busy)
 
     def _sync(self, sync: events.Sync) -> None:
         if sync.then == "close":
@@ -226,15 +228,21 @@ class Checker:
         if self._is_over:
             return
         self._is_over = True
+        words = self._channel.words
+        words[shared.FINISHED] = 1
+        is_cut_short = (
+            self._channel.is_out_of_time and words[shared.CHECKED] < words[shared.WRITTEN]
+        )
+        if is_cut_short and not words[shared.RETIRED]:
+            self._monitor.lost("it was too far behind when its process ended")
         for source, part in [*self._parts.items()]:
             try:
                 part.end()
             except Exception as error:
                 self._switch_off(source, error)
         self._parts = {}
-        if not self._channel.words[shared.RETIRED]:
-            for heart in self._hearts.values():
-                heart.stop()
+        if not words[shared.RETIRED]:  # then readers know that no other checker will come
+            self._monitor.set(health.HEARTBEAT, 0)
         self._tick(self._ticked, is_thorough=True)  # a reader waits for the close itself
         self._monitor.close()
 
