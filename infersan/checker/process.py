@@ -130,7 +130,9 @@ class Checker:
             events.Sync: self._sync,
             events.Beat: self._beat,
             events.Found: lambda e: workers.announce(monitor, e, []),
-            events.WorkersEnding: lambda e: workers.post_mortem(monitor, e, self._channel.has_ended),
+            events.WorkersEnding: lambda e: workers.post_mortem(
+                monitor, e, self._channel.has_ended
+            ),
             events.PeerSchedulers: self._new_peers,
             events.NewScheduler: self._new_scheduler,
             events.NewWorker: self._new_worker,

@@ -141,6 +141,9 @@ class Replica:
             heard += [*self._merged(step), *disagreements] if self._heard else disagreements
             if (facts := ledger.commit(step, requests, tokens)) or heard:
                 self._judge(facts, step, heard)
+        # A row that has gone without its token makes the next one suspect.
+        if step.lengths is not step.counts and any(s.ahead > 0 for s in step.rows.sequences):
+            self._needs_output = max(self._needs_output, number + 1)
 
     def delivered(self, number: int, outputs: Sequence[Output], *, are_known: bool = True) -> None:
         """Call with what the engine is about to send to its clients. The sampled tokens must be

@@ -87,7 +87,8 @@ class Response:
             late.finding.starts = {}
             if violation is None or violation.tokens_escaped:
                 late.finding.remedy = "fail"
-            outcome = self._try(self._containment.contain, late.finding, late.affected, late.blocks)
+            left = [sequence for sequence in late.affected if not sequence.action]
+            outcome = self._try(self._containment.contain, late.finding, left, late.blocks)
             if outcome is None:
                 return
             self.overdue.popleft()
@@ -207,7 +208,8 @@ class Response:
             sequence.joined &= not finding.taints
             sequence.cause = finding.invariant
         outcome = self._try(self._containment.contain, finding, affected, blocks)
-        if self.contains and not outcome:
+        is_dealt_with = affected and all(sequence.action for sequence in affected)
+        if self.contains and not (outcome or is_dealt_with):
             self._monitor.add(health.LATE)
             self.overdue.append(_Overdue(finding, affected, blocks))
         return affected, bool(news), outcome

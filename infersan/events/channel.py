@@ -40,7 +40,10 @@ HAS_FINDINGS = 2
 
 COUNTERS = 256
 JOURNAL_BYTES = 2560 << 10
-RING_BYTES = 32 << 20
+RING_BYTES = 128 << 20
+USUAL_BYTES = (
+    16 << 20
+)  # the rest is touched only by a backlog, or by a step with millions of tokens
 LENGTH = struct.Struct("<I")  # ahead of each frame; 0 where the ring wraps
 PICKLED = 1 << 31
 _HEAD_BYTES = mmap.PAGESIZE
@@ -58,10 +61,8 @@ class Memory(NamedTuple):
 
 
 def attach(descriptor: int) -> Memory:
-    """The first touch of a page costs more than an event does, so the ring pays for it now."""
     head = memoryview(mmap.mmap(descriptor, _HEAD_BYTES + JOURNAL_BYTES))
-    flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-    ring = mmap.mmap(descriptor, RING_BYTES, flags, offset=len(head))
+    ring = mmap.mmap(descriptor, RING_BYTES, offset=len(head))
     words = head[:_HEAD_BYTES].cast("Q")
     return Memory(words[:COUNTERS], words[COUNTERS : 2 * COUNTERS], head[_HEAD_BYTES:], ring)
 

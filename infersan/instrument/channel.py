@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import fcntl
 import logging
+import mmap
 import os
 import select
 import signal
@@ -33,6 +34,7 @@ from infersan.events.channel import (
     HEARTBEAT,
     LENGTH,
     RING_BYTES,
+    USUAL_BYTES,
     WRITTEN,
     encode,
 )
@@ -70,6 +72,8 @@ class Channel:
         self._memory = ctypes.CDLL(None).memfd_create(name, 1)
         os.ftruncate(self._memory, shared.SIZE)
         self.words, self.counts, self.journal, self._ring = shared.attach(self._memory)
+        # The first touch of a page costs more than an event does, so pay for it now.
+        self._ring[: USUAL_BYTES : mmap.PAGESIZE] = bytes(USUAL_BYTES // mmap.PAGESIZE)
         self._address = f"/proc/{os.getpid()}/fd/{self._memory} {name.decode()}"
         # The host's other ranks tell by this lock that the process is alive.
         self._alive = os.open(f"/proc/self/fd/{self._memory}", os.O_RDONLY)
@@ -218,16 +222,19 @@ class Channel:
         """The length of a wrap always fits behind a frame."""
         if not self._is_taking:
             return False
-        free_until, lap = self.words[CHECKED] + RING_BYTES, self._lap
-        wraps = self.written + size + LENGTH.size > lap + RING_BYTES
-        if (lap + RING_BYTES if wraps else self.written) + size + LENGTH.size > free_until:
+        checked, lap, needed = self.words[CHECKED], self._lap, size + LENGTH.size
+        free_until, end = checked + RING_BYTES, self.written - lap + needed
+        has_room_behind = checked - lap >= USUAL_BYTES // 2 + needed
+        wraps = end > (USUAL_BYTES if has_room_behind else RING_BYTES)
+        if (lap + RING_BYTES if wraps else self.written) + needed > free_until:
             is_huge = 2 * size > RING_BYTES
             self.replace("an event was too large" if is_huge else "it had fallen too far behind")
             return False
         if wraps:
             LENGTH.pack_into(self._ring, self.written - lap, 0)
             self.written = self._lap = lap + RING_BYTES
-        self._room = min(free_until, self._lap + RING_BYTES) - LENGTH.size
+        look_again = max(self._lap + USUAL_BYTES, self.written + needed)
+        self._room = min(free_until, look_again) - LENGTH.size
         return True
 
     def _wake(self) -> None:

@@ -35,7 +35,8 @@ from infersan.events import (
     WorkerSchedule,
 )
 from infersan.events import channel as shared
-from infersan.events.channel import RING_BYTES
+from infersan.events.channel import RING_BYTES, USUAL_BYTES
+from infersan.events.process import Gaps
 from infersan.events.reports import RankReport
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.watchdog import Flight, Watchdog
@@ -163,11 +164,12 @@ def test_the_ring_wraps_at_every_distance_from_its_end_and_loses_nothing(start, 
 
     for spare in range(-1, 7):
         assert recorder.sync()
-        while (left := RING_BYTES - channel.written % RING_BYTES) > 3 << 20:
+        while (left := USUAL_BYTES - channel.written % RING_BYTES) > 3 << 20:
             overhead = send(draw.randrange(1 << 19, 1 << 21) | 1)
             send(draw.randrange(300))
             server.serve(1)
             assert sent % 16 or recorder.sync()
+        assert recorder.sync()
         send(left - overhead - spare)
         send(1 << 16)
         server.serve(1)
@@ -175,6 +177,15 @@ def test_the_ring_wraps_at_every_distance_from_its_end_and_loses_nothing(start, 
     counters = (run := the_run(tmp_path)).counters
     assert channel.written > 8 * RING_BYTES and counters["runs/warmup"] == sent
     assert counters["checks/kv.written"] > server.steps and run.violations == reasons(run) == []
+
+
+def test_a_backlog_may_fill_the_ring_to_its_real_end(start, tmp_path):
+    recorder, piece = start(wait=30), "x" * (RING_BYTES // 3 - 100)
+    worker = WorkerLink(recorder, 0, 0, [])
+    for _ in range(5):
+        worker.send(Gaps([], piece, False))
+        assert recorder.sync()
+    assert recorder.channel.written > RING_BYTES and reasons(the_run(tmp_path)) == []
 
 
 def test_an_event_larger_than_the_ring_costs_a_gap_that_says_so(start, tmp_path):
