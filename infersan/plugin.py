@@ -77,34 +77,33 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
     from infersan.instrument.recorder import Recorder
-    from infersan.instrument.vllm import front_end, tracing
+    from infersan.instrument.vllm import tracing
 
     if is_first:
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
         os.environ["INFERSAN_RUN"] = f"{stamp}-{os.urandom(3).hex()}"
         os.environ["INFERSAN_DIR"] = str(settings.directory)  # a child may start elsewhere
     hooks = {"vllm": vllm, "sglang": sglang, "torch": torch}[engine]
+    version = releases.installed(engine)
     if monitor := _attached.get("torch"):  # the program went on to start an engine
         torch.stand_down()
     else:
-        monitor = Recorder(settings, os.environ["INFERSAN_RUN"], hooks.describe(), log)
+        described = {"engine": engine, "engine_version": version}
+        monitor = Recorder(settings, os.environ["INFERSAN_RUN"], described, log)
         monitor.outlive_children(is_first=is_first)
     _attached[engine] = monitor
     Guard(monitor, "the OpenTelemetry export", [])(_export, monitor)
     if settings.stall_seconds >= settings_module.NEVER:
         monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
     installation.install(settings.fixes, monitor.fix_state, engine)
-    releases.vet(monitor, engine, hooks.describe()["engine_version"])
-    if engine == "sglang":
-        sglang.install(monitor)
-    else:
-        hooks.install(monitor)
-        if engine == "vllm":
-            front_end.note_if_rust(monitor)
-            if monitor.otel:
-                tracing.install(monitor, ["OTEL_", _USERS_ENDPOINT])
-        if len(_attached) == 1:
-            afd.install(monitor)
+    releases.vet(monitor, engine, version)
+    hooks.install(monitor)
+    if engine == "vllm" and monitor.otel:
+        vllm.pass_to_ray("OTEL_", _USERS_ENDPOINT)
+        if monitor.otel.traces:
+            tracing.install(monitor)
+    if engine != "sglang" and len(_attached) == 1:
+        afd.install(monitor)
 
 
 def _export(monitor: Any) -> None:

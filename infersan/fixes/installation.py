@@ -10,11 +10,10 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import resources
 
-import wrapt
-
 from infersan import errors
 from infersan.catalog import FIXES, Fix
 from infersan.fixes.patching import Patches
+from infersan.patches import when_imported
 from infersan.records import DEFERRED, FixState
 
 # A forked child inherits this along with the patches that it describes.
@@ -80,7 +79,7 @@ def _schedule(fix: Fix, on_state: Callable[[FixState], None]) -> None:
     if sys.modules.keys().isdisjoint(awaited):
         settle(FixState(fix.name, False, f"{DEFERRED} {' or '.join(awaited)}"))
     for module in awaited.copy():
-        wrapt.register_post_import_hook(on_import, module)
+        when_imported(on_import, module)
 
 
 def _install(fix: Fix, on_state: Callable[[FixState], None]) -> FixState:

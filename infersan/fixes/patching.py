@@ -1,11 +1,10 @@
 """Puts a fix's code around the engine's, so that an error in the fix stays out of the engine."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import wrapt
+from infersan.patches import Call, Patch, around, undo, when_imported
 
 
 class Refusal(RuntimeError):
@@ -41,7 +40,8 @@ class Patches:
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self._on_error = on_error
         self._active = True
-        self._originals: list[tuple[Hook, Any]] = []
+        self._hooks: list[Hook] = []
+        self._patches: list[Patch] = []
 
     def add(self, hook: Hook) -> None:
         if isinstance(hook.owner, str):
@@ -50,34 +50,29 @@ class Patches:
             def attach(imported: Any) -> None:
                 self.add(hook._replace(owner=getattr(imported, name) if name else imported))
 
-            wrapt.register_post_import_hook(lambda found: self._call(attach, (found,), {}), module)
+            when_imported(lambda found: self._call(attach, (found,), {}), module)
             return
 
-        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            arguments = args if instance is None else (instance, *args)
-            if hook.finds:
-                self._call(self._add_found, (hook.finds, *arguments), kwargs)
-            if changes := self._call(hook.before, arguments, kwargs):
-                kwargs = {**kwargs, **changes}
-            result = wrapped(*args, **kwargs)
-            replacement = self._call(hook.after, (result, *arguments), kwargs)
-            return result if replacement is None else replacement
-
-        original = inspect.getattr_static(hook.owner, hook.name)
-        setattr(hook.owner, hook.name, wrapt.FunctionWrapper(original, wrapper))
-        self._originals.append((hook, original))
+        self._patches.append(Patch(hook.owner, hook.name, around(self._run, hook)))
+        self._hooks.append(hook)
         if hook.then:
             hook.then(hook.owner)
 
     def undo(self) -> None:
-        """Only safe before anyone else has wrapped the same names."""
         self._active = False
-        for hook, original in reversed(self._originals):
-            setattr(hook.owner, hook.name, original)
+        undo(self._patches)
+
+    def _run(self, hook: Hook, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if hook.finds:
+            self._call(self._add_found, (hook.finds, *args), kwargs)
+        kwargs.update(self._call(hook.before, args, kwargs) or {})
+        result = call(*args, **kwargs)
+        replacement = self._call(hook.after, (result, *args), kwargs)
+        return result if replacement is None else replacement
 
     def _add_found(self, finds: Callable[..., list[Hook]], /, *args: Any, **kwargs: Any) -> None:
         for hook in finds(*args, **kwargs):
-            if all(hook != added for added, _ in self._originals):
+            if hook not in self._hooks:
                 self.add(hook)
 
     def _call(self, callback: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:

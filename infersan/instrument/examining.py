@@ -2,30 +2,37 @@
 
 import importlib
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-
-import wrapt
 
 from infersan.catalog import FIXES
 from infersan.fixes import installation
 from infersan.instrument import reads, releases
+from infersan.instrument.hooks import Row
 
 Record = dict[str, Any]
 
 
-def examine(
-    engine: str, version: str, hooks: Iterable[tuple[str, str, list[str]]]
-) -> Iterator[Record]:
+def examine(engine: str, table: ModuleType) -> Iterator[Record]:
     """A `doing` record goes ahead of each use of the engine, to name the place of a crash."""
-    is_tested = releases.is_tested(engine, version)
+    is_tested = releases.is_tested(engine, releases.installed(engine))
     yield {"kind": "release", "supported": is_tested, "range": releases.span(engine)}
     yield {"kind": "doing", "what": f"importing {engine}"}
     importlib.import_module(engine)
-    for module, name, rules in hooks:
-        yield {"kind": "doing", "what": f"looking for {module}.{name}"}
-        yield {"kind": "hook", "target": f"{module}.{name}", "rules": rules, **_find(module, name)}
+    for row in rows(table):
+        module, _, cls = row.owner.partition(":")
+        for name in row.methods.split():
+            yield {"kind": "doing", "what": f"looking for {row.target(name)}"}
+            found = _find(module, f"{cls}.{name}".lstrip("."))
+            is_spare = row.lacks == "method" or (
+                row.lacks == "module" and module not in sys.modules
+            )
+            if found["found"] or not is_spare:
+                yield {"kind": "hook", "target": row.target(name), "rules": [*row.rules], **found}
     for name, entry in FIXES.items():
         if fix := entry.within(engine):
             yield {"kind": "doing", "what": f"probing for the defect of {name}"}
@@ -34,6 +41,10 @@ def examine(
             except Exception as error:
                 present, reason = None, told(error)
             yield {"kind": "defect", "fix": name, "present": present, "reason": reason}
+
+
+def rows(table: ModuleType) -> list[Row]:
+    return [row for row in vars(table).values() if isinstance(row, Row)]
 
 
 def look_up_reads(
@@ -80,7 +91,7 @@ def _find(module: str, name: str) -> Record:
             return {"found": False, "reason": f"there is no module {error.name}"}
         return {"found": None, "reason": told(error)}
     try:
-        wrapt.resolve_path(imported, name)
+        attrgetter(name)(imported)
     except AttributeError:
         return {"found": False, "reason": f"the module has no {name}"}
     return {"found": True, "reason": ""}

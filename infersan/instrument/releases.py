@@ -2,12 +2,20 @@
 
 import dataclasses
 import re
+from importlib import metadata
 
 from infersan import errors
 from infersan.instrument.recorder import Recorder
 from infersan.settings import Mode
 
 TESTED = {"vllm": ((0, 30), (0, 36)), "sglang": ((1, 0), (1, 0))}
+
+
+def installed(engine: str) -> str:
+    try:
+        return metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def is_tested(engine: str, version: str) -> bool:

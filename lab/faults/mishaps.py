@@ -124,7 +124,7 @@ def outermost_calls() -> Iterator[set[str]]:
         return str(frame.f_globals.get("__name__")).startswith("infersan.")
 
     def is_boundary(code: CodeType) -> bool:
-        catches, wraps = "Exception" in code.co_names, "wrapped" in code.co_varnames
+        catches, wraps = "Exception" in code.co_names, "call" in code.co_varnames
         return catches or wraps or "<" in code.co_qualname or code.co_name == "register"
 
     def note(frame: FrameType, event: str, _: object) -> None:

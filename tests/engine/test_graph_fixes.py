@@ -171,7 +171,7 @@ def test_a_models_own_sizes_encoder_and_graphs():
         )
         with mock.patch.object(VllmConfig, "use_v2_model_runner", False, create=True):
             for hf.use_ordered_embeddings in (True, False):
-                startup.on_core(monitor)(list, Blank(vllm_config=config), (), {})
+                startup.note_gaps(monitor, config)
         return found, [call.args for call in monitor.not_covered.call_args_list]
 
     found, [(rules, reason)] = isolated(judge, env=ON)

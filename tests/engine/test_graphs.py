@@ -178,7 +178,7 @@ def settle(rows, dispatches):
             mock.patch.object(dp_utils, "get_dp_group", lambda group=group: group),
             mock.patch("torch.distributed.all_reduce", vote),
         ):
-            ran, sync = runner_v2.on_dispatch(dp_utils.dispatch_cg_and_sync_dp, None, args, kwargs)
+            ran, sync = runner_v2.on_dispatch(dp_utils.dispatch_cg_and_sync_dp)(*args, **kwargs)
         outcomes[rank] = ran.cg_mode.name, ran.num_ubatches, sync.num_tokens_across_dp.tolist()
     return outcomes[0], outcomes[1]
 

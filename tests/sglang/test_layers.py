@@ -1,7 +1,6 @@
 """The per-layer gate of `transfer.order`, and the `layer-gate` fix, on SGLang's real pools."""
 
 import functools
-import importlib
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -264,7 +263,8 @@ def graph(bench, backend):
     """A stand-in for the prefill runner, whose replay reads through addresses that it captured."""
     built = layerwise.mla()
     captured = list(built[0].kv_buffer)
-    runner = SimpleNamespace(backend=type(backend, (), {})(), execute=lambda run, pool: run(pool))
+    attributes = {"backend": type(backend, (), {})(), "execute": lambda _, run, pool: run(pool)}
+    runner = type("GraphRunner", (), attributes)()
     return bench.step(
         built, lambda pool: (all(map(fresh, captured)), type(pool.kv_buffer)), graphs=runner
     )
@@ -446,11 +446,6 @@ def test_there_is_no_watch_without_a_counter():
     monitor = mock.Mock(settings=SimpleNamespace(skip=()))
     assert layers.attach(monitor, scheduler, None) is None
     assert not monitor.method_calls
-
-
-@pytest.mark.parametrize(("module", "name", "_"), layers.TARGETS)
-def test_each_target_exists(module, name, _):
-    assert callable(functools.reduce(getattr, name.split("."), importlib.import_module(module)))
 
 
 def test_a_fix_named_for_another_engine_is_reported_as_not_applied():

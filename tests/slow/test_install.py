@@ -57,7 +57,7 @@ for module in pkgutil.walk_packages(infersan.__path__, "infersan."):
 given = settings.read({"INFERSAN": "1", "INFERSAN_DIR": "own"})
 monitor = Monitor(given, "run", {}, logging.getLogger())
 assert Rules(monitor, monitor.open("worker")).names == list(catalog.RULES)
-hooks.wrap_on_import(monitor, "colorsys", "rgb_to_hsv", lambda *_: "hooked", [])
+hooks.Row("colorsys", "rgb_to_hsv").on_import(monitor, hooks.around(lambda *_: "hooked"))
 assert importlib.import_module("colorsys").rgb_to_hsv() == "hooked"
 served = sidecar.Sidecar("127.0.0.1", 0, Follower(Path("own")))
 assert b"infersan_processes 1.0" in generate_latest(served.registry)

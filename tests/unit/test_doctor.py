@@ -11,7 +11,6 @@ import pytest
 
 from infersan.cli import main
 from infersan.doctor import child
-from infersan.instrument.vllm.methods import ON_INSTANCES
 from tests.unit.machines import INTERLEAVED, install_smi
 
 ROOT = Path(__file__).parents[2]
@@ -201,16 +200,6 @@ def test_a_target_is_found_or_missing_or_unknown(install, doctor):
     assert found["vllm.v1.core.sched.scheduler.Scheduler.__init__"] is False
     assert found["vllm.v1.engine.core.EngineCore.collective_rpc"] is None
     assert "preemption-cache: the probe failed" in said(report["defects"], "unknown")
-
-
-def test_each_method_that_a_hook_replaces_by_name_is_looked_for():
-    # NIXL's objects are of classes that differ by release, or that are not vLLM's.
-    files = [f for f in (ROOT / "infersan/instrument/vllm").rglob("*.py") if f.name != "nixl.py"]
-    call = re.compile(r'(?:original|follow_metadata)\([\w.()]+, "(\w+)"\)')
-    hooked = {name for file in files for name in call.findall(file.read_text())}
-    assert "free_blocks" in hooked
-    optional = {"compute_logits", "propose"}  # of a model and a drafter, if they have them
-    assert hooked - {name for entry in ON_INSTANCES for name in entry.names} == optional
 
 
 def test_a_refusal_is_a_problem_only_with_its_fix_on(examined, doctor, monkeypatch):

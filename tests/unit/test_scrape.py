@@ -48,7 +48,8 @@ def run(tmp_path, monkeypatch):
 
 
 def vllm_registry(monitor):
-    return vllm.Metrics(monitor).on_registry(CollectorRegistry, None, (), {})
+    vllm.Metrics(monitor).join(registry := CollectorRegistry())
+    return registry
 
 
 def vllm_route(monitor):
@@ -57,13 +58,13 @@ def vllm_route(monitor):
 
 
 def sglang_route(monitor):
-    render = sglang.on_render(monitor)
-
     async def stock(*_):
         return "200 OK", [], b""
 
+    render = sglang.on_render(monitor)(stock)
+
     async def route():
-        return (await render(stock, None, ("", "", {}), {}))[2]
+        return (await render(None, "", "", {}))[2]
 
     return route
 

@@ -14,6 +14,7 @@ import torch
 
 from infersan.fixes.gating import buffer_proxies, sglang_pools
 from infersan.fixes.gating.sglang_pools import LayerBuffers
+from infersan.patches import Patch, around
 
 _GRAPH_RUNNERS = ("prefill_cuda_graph_runner", "decode_cuda_graph_runner")
 
@@ -92,7 +93,7 @@ class Load:
             return None
 
     def _around(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        _put(self._hooks, vars(owner), name, partial(hook, getattr(owner, name)))
+        self._hooks.callback(Patch(owner, name, around(hook)).undo)
 
     def _fetch(self, container: LayerBuffers, place: int | None, buffer: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -23,6 +23,10 @@ FIX = Fix(
 _open: list["_Gate"] = []  # at most one: a process has one scheduler
 
 
+class _Counter(SimpleNamespace):
+    """Unlike its base, it can be referred to weakly, as the owner of a hook must."""
+
+
 class _Scheduler(SimpleNamespace):
     """Stands in for SGLang's, which cannot run a batch without a model."""
 
@@ -35,7 +39,7 @@ def present() -> bool:
     from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 
     buffer = torch.zeros(1, 1)
-    counter = SimpleNamespace(num_layers=1, consumer_index=0, wait_until=lambda _: buffer.fill_(1))
+    counter = _Counter(num_layers=1, consumer_index=0, wait_until=lambda _: buffer.fill_(1))
     # The constructor needs the server's arguments, which are not parsed yet.
     pool = object.__new__(MLATokenToKVPool)
     vars(pool).update(device="cpu", start_layer=0, layer_num=1, kv_buffer=[buffer])

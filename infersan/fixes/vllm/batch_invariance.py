@@ -11,6 +11,7 @@ from infersan.fixes.patching import Hook, Refusal, with_stand_in
 from infersan.fixes.vllm import invariance_policy
 from infersan.fixes.vllm.compat import v1_dispatch
 from infersan.fixes.vllm.support.probing import Blank
+from infersan.patches import Call, Patch, around
 
 FIX = Fix(
     name="batch-invariance",
@@ -93,8 +94,7 @@ def _ground_v1(_result: None, runner: Any, *_: Any, **__: Any) -> None:
     # A V1 drafter has piecewise graphs or none. Those that lack the method have no dispatcher.
     drafter, name = getattr(runner, "drafter", None), "initialize_cudagraph_keys"
     if invariance_policy.is_on() and hasattr(drafter, name):
-        method, reference = getattr(type(drafter), name), weakref.ref(drafter)
-        setattr(drafter, name, lambda cudagraph_mode: method(reference(), CUDAGraphMode.NONE))
+        Patch(drafter, name, around(lambda call, cudagraph_mode: call(CUDAGraphMode.NONE)))
 
 
 def _ground_v2(_result: None, runner: Any, *_: Any, **__: Any) -> None:
@@ -105,17 +105,17 @@ def _ground_v2(_result: None, runner: Any, *_: Any, **__: Any) -> None:
         _warn(drafter)
         return
     # On the instance, since each kind of drafter overrides the method. It must not keep it alive.
-    method, reference = getattr(type(drafter), name), weakref.ref(drafter)
+    reference = weakref.ref(drafter)
 
-    def initialise(cudagraph_mode: Any) -> None:
+    def initialise(call: Call, cudagraph_mode: Any) -> None:
         # Only the drafter knows what it makes of the mode. Nothing is captured until later.
-        method(reference(), cudagraph_mode)
+        call(cudagraph_mode)
         if _has_piecewise(reference()):
-            method(reference(), CUDAGraphMode.NONE)
+            call(CUDAGraphMode.NONE)
         if _has_piecewise(reference()):
             _warn(reference())
 
-    setattr(drafter, name, initialise)
+    Patch(drafter, name, around(initialise))
 
 
 def _has_piecewise(drafter: Any) -> bool:

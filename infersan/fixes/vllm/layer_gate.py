@@ -22,6 +22,7 @@ from infersan.fixes.gating.gate import LayerGate
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
 from infersan.fixes.vllm.support.probing import Blank
+from infersan.patches import Call, Patch, around
 
 FIX = Fix(
     name="layer-gate",
@@ -118,21 +119,21 @@ class _GatedConnector:
         self._places = {name: n for n, layer in enumerate(self._layers) for name in layer.buffers}
         # This table outlives an engine, so it must not lead back to the connector or the model.
         self._modules = weakref.WeakValueDictionary({n: modules[n] for n in self._places})
-        start, save = connector.start_load_kv, connector.wait_for_save
 
-        def on_start(forward_context: Any, *args: Any, **kwargs: Any) -> Any:
+        def on_start(start: Call, forward_context: Any, *args: Any, **kwargs: Any) -> Any:
             started = start(forward_context, *args, **kwargs)
             if self.due:
                 self.due = False
                 self._close(connector, forward_context)
             return started
 
-        def on_save(*args: Any, **kwargs: Any) -> Any:
+        def on_save(save: Call, *args: Any, **kwargs: Any) -> Any:
             self._open(len(self._layers) - 1)
             self.release()
             return save(*args, **kwargs)
 
-        connector.start_load_kv, connector.wait_for_save = on_start, on_save
+        Patch(connector, "start_load_kv", around(on_start))
+        Patch(connector, "wait_for_save", around(on_save))
 
     def release(self) -> None:
         self.due, self._gates = False, []
@@ -160,8 +161,7 @@ class _GatedConnector:
         self._reached(-1 if is_hooked else len(self._layers))
 
     def _take_over(self, loader: vllm_loaders.Loader) -> None:
-        connector = loader.connector
-        wait, hidden = getattr(connector, vllm_loaders.WAIT), vars(connector).get(vllm_loaders.WAIT)
+        wait = getattr(loader.connector, vllm_loaders.WAIT)
 
         def wait_for(place: int) -> None:
             layer = self._layers[place]
@@ -181,11 +181,7 @@ class _GatedConnector:
                 wait(layer_name)
 
         self._gates.append(LayerGate(range(len(self._layers)), wait_for).__enter__())
-        setattr(connector, vllm_loaders.WAIT, on_wait)
-        if hidden is None:
-            self._undo.callback(delattr, connector, vllm_loaders.WAIT)
-        else:
-            self._undo.callback(setattr, connector, vllm_loaders.WAIT, hidden)
+        self._undo.callback(Patch(loader.connector, vllm_loaders.WAIT, lambda _: on_wait).undo)
 
     def _used(self, place: int) -> None:
         if threading.get_ident() == self._thread and not self._waiting:  # else it is the loader

@@ -4,7 +4,7 @@ from typing import Any
 
 from infersan.instrument.afd import camp2p, nccl
 from infersan.instrument.afd.connection import RULES
-from infersan.instrument.hooks import wrap_on_import
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.recorder import Recorder
 
 # For `infersan.StageWire`, whose callers have no monitor to pass.
@@ -18,12 +18,10 @@ def install(monitor: Recorder) -> None:
     camp2p.install(monitor)
     nccl.install(monitor)
 
-    def create(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        connector = wrapped(*args, **kwargs)
+    def created(connector: Any, *_: Any, **__: Any) -> None:
         if not {camp2p.CONNECTOR, nccl.CONNECTOR} & {c.__name__ for c in type(connector).__mro__}:
             name = type(connector).__name__
             monitor.not_covered(RULES, f"the transfers of afd-plugin's {name} are not followed")
-        return connector
 
-    factory = "afd_plugin.connectors.factory"
-    wrap_on_import(monitor, factory, "AFDConnectorFactory.create_connector", create, RULES)
+    factory = Row("afd_plugin.connectors.factory:AFDConnectorFactory", "create_connector", RULES)
+    factory.on_import(monitor, Guard(monitor, "the hook on afd-plugin", RULES).after(created))

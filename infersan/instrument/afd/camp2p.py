@@ -7,11 +7,10 @@ a compiled model, and sees any padding that the operator's body has added.
 import threading
 from typing import Any
 
-import wrapt
-
-from infersan.instrument.afd.connection import RULES, Connection
-from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.instrument.afd.connection import RULES, Connection, when_initialised
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.patches import Call, Patch, around
 
 CONNECTOR = "CAMP2pAFDConnector"
 _MODULE = "afd_plugin.connectors.npu.camp2p"
@@ -23,15 +22,7 @@ _PARAMETERS = (
 
 def install(monitor: Recorder) -> None:
     kernel = _Kernel(monitor)
-
-    def initialise(wrapped: Any, connector: Any, args: Any, kwargs: Any) -> Any:
-        was_initialised = connector.is_initialized
-        result = wrapped(*args, **kwargs)
-        if not was_initialised:
-            kernel.guard(kernel.follow, connector)
-        return result
-
-    wrap_on_import(monitor, _MODULE, f"{CONNECTOR}.init_afd_connector", initialise, RULES)
+    when_initialised(monitor, f"{_MODULE}:{CONNECTOR}", kernel.guard, kernel.follow)
 
 
 class _Kernel:
@@ -50,19 +41,18 @@ class _Kernel:
         for stage, name in enumerate(connector.hccl_comm_name_list):
             self._stages[name] = connection, stage
         if not self._is_wrapped:
-            kernels = torch.ops.afd_ascend
-            kernels.a2e = wrapt.FunctionWrapper(kernels.a2e, self._around)
+            Patch(torch.ops.afd_ascend, "a2e", around(self._on_call))
             self._is_wrapped = True
 
-    def _around(self, wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _on_call(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         # Under a torch function mode, such as a default device, torch looks the kernel up by
         # name and calls it again.
         if (thread := threading.get_ident()) in self._inside:
-            return wrapped(*args, **kwargs)
+            return call(*args, **kwargs)
         self.guard(self._measure, args, kwargs)
         self._inside.add(thread)
         try:
-            return wrapped(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             self._inside.discard(thread)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from infersan.instrument import examining
-from infersan.instrument.sglang import describe, targets
+from infersan.instrument.sglang import table
 
 # What the hooks mean by these names for a variable.
 _CLASSES = {
@@ -15,5 +15,5 @@ _FOREIGN = "co_argcount", "co_varnames", "_get_default_store", "restricted_regis
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[examining.Record]:
-    yield from examining.examine("sglang", describe()["engine_version"], targets())
+    yield from examining.examine("sglang", table)
     yield from examining.look_up_reads("sglang", _CLASSES, _FOREIGN)

@@ -5,10 +5,9 @@ import functools
 import gzip
 from typing import Any
 
-from infersan.instrument.hooks import Guard, Wrapper
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
-
-TARGET = "sglang.srt.observability.prometheus_exposition", "PrometheusExpositionProcess.render"
+from infersan.patches import Call, Wrapper, around
 
 
 def on_render(monitor: Recorder) -> Wrapper:
@@ -37,8 +36,8 @@ def on_render(monitor: Recorder) -> Wrapper:
             return status, headers, gzip.compress(ours + gzip.decompress(body))
         return status, headers, ours + body
 
-    async def render(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        page = await wrapped(*args, **kwargs)
+    async def render(call: Call, process: Any, /, *args: Any, **kwargs: Any) -> Any:
+        page = await call(process, *args, **kwargs)
         return await asyncio.to_thread(guard, lambda: joined(page, *args, **kwargs)) or page
 
-    return render
+    return around(render)

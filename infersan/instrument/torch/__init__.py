@@ -1,38 +1,27 @@
 """Hooks on torch.distributed, for engines and for plain programs alike."""
 
-from importlib import metadata
 from types import ModuleType
 from typing import Any
-
-import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.bypass import Bypass
+from infersan.patches import Call, Patch, Wrapper, around, when_imported
 
 _guards: list[Guard] = []
 
 
-def describe() -> dict[str, str]:
-    try:
-        return {"engine": "torch", "engine_version": metadata.version("torch")}
-    except metadata.PackageNotFoundError:
-        return {"engine": "torch", "engine_version": "unknown"}
+def patch_distributed(name: str, wrapper: Wrapper) -> None:
+    """Hooks a function of torch.distributed under each of its names, once that is imported."""
 
-
-def around(name: str, wrapper: Any) -> None:
-    """Wraps a function of torch.distributed under each of its names, once that is imported."""
-
-    def attach(module: ModuleType) -> None:
+    def attach(module: Any) -> None:
         if hasattr(module, name):
-            wrapped = wrapt.FunctionWrapper(getattr(module, name), wrapper)
-            setattr(module, name, wrapped)
-            setattr(module.distributed_c10d, name, wrapped)
-            if hasattr(mesh := getattr(module, "device_mesh", None), name):
-                setattr(mesh, name, wrapped)
+            for owner in module, module.distributed_c10d, getattr(module, "device_mesh", None):
+                if hasattr(owner, name):
+                    Patch(owner, name, wrapper)
 
-    wrapt.register_post_import_hook(attach, "torch.distributed")
+    when_imported(attach, "torch.distributed")
 
 
 def stand_down() -> None:
@@ -51,9 +40,9 @@ def install(monitor: Recorder) -> None:
 
         groups.follow_program(monitor)
 
-    def on_init(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def on_init(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         with bypass.expected():
-            result = wrapped(*args, **kwargs)
+            result = call(*args, **kwargs)
         guard(begin)
         return result
 
@@ -62,5 +51,5 @@ def install(monitor: Recorder) -> None:
             guard(begin)
 
     bypass = Bypass(monitor, guard)
-    around("init_process_group", on_init)
-    wrapt.register_post_import_hook(on_import, "torch.distributed")
+    patch_distributed("init_process_group", around(on_init))
+    when_imported(on_import, "torch.distributed")

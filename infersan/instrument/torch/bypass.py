@@ -6,10 +6,10 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.instrument.hooks import Guard, wrap_on_import
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.recorder import Recorder
 
-_MODULE = "torch.distributed.distributed_c10d"
+_DEFAULT_GROUP = Row("torch.distributed.distributed_c10d", "_update_default_pg")
 
 
 class Bypass:
@@ -18,12 +18,7 @@ class Bypass:
     def __init__(self, monitor: Recorder, guard: Guard) -> None:
         self._monitor = monitor
         self._is_expected = False
-
-        def on_default(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            guard(self._look, *args[:1] or [kwargs.get("pg")])
-            return wrapped(*args, **kwargs)
-
-        wrap_on_import(monitor, _MODULE, "_update_default_pg", on_default, [])
+        _DEFAULT_GROUP.on_import(monitor, guard.before(self._look))
 
     @contextlib.contextmanager
     def expected(self) -> Iterator[None]:
@@ -33,10 +28,10 @@ class Bypass:
         finally:
             self._is_expected = False
 
-    def _look(self, group: Any) -> None:
+    def _look(self, pg: Any) -> None:
         # Some programs swap the default group for a while, by the same function.
         callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-        if group and not self._is_expected and "init_process_group" in callers and group.size() > 1:
+        if pg and not self._is_expected and "init_process_group" in callers and pg.size() > 1:
             self._monitor.open("rank")
             self._monitor.missed(
                 ["collective.sequence", "collective.stall"],

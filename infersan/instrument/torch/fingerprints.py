@@ -8,10 +8,18 @@ import torch
 import torch.distributed as dist
 
 from infersan.events.collectives import Fingerprint
+from infersan.patches import Call, Patch
 
 _PROJECTIONS = 4
 _ROUNDINGS = 16  # the tolerance, in units of the dtype's precision
 _GOLDEN = (5**0.5 - 1) / 2
+# A method of a process group, its operation, and the result among its arguments.
+_RESULTS: list[tuple[str, str, Call]] = [
+    ("allreduce", "all_reduce", lambda args: args[0][0]),
+    ("allgather", "all_gather", lambda args: torch.cat([part.flatten() for part in args[0][0]])),
+    ("_allgather_base", "all_gather", lambda args: args[0]),
+    ("all_gather_single", "all_gather", lambda args: args[0]),
+]
 
 
 def is_sampled(number: int, share: float) -> bool:
@@ -69,7 +77,7 @@ def _period(device: Any) -> Any:
 def hook_process_groups(current: Callable[[], Any]) -> None:
     """For a plain program. Only a call that is about to be waited for anyway is looked at."""
 
-    def sketching(call: Any, op: str, result_of: Callable[[Any], Any]) -> Any:
+    def sketching(op: str, result_of: Call, call: Call) -> Call:
         def collective(process_group: Any, *args: Any, **kwargs: Any) -> Any:
             groups, lane, before = current(), None, None
             try:
@@ -100,11 +108,6 @@ def hook_process_groups(current: Callable[[], Any]) -> None:
 
         return collective
 
-    cls = dist.ProcessGroup
-    cls.allreduce = sketching(cls.allreduce, "all_reduce", lambda args: args[0][0])
-    cls.allgather = sketching(
-        cls.allgather, "all_gather", lambda args: torch.cat([part.flatten() for part in args[0][0]])
-    )
-    for name in ("_allgather_base", "all_gather_single"):
-        if hasattr(cls, name):
-            setattr(cls, name, sketching(getattr(cls, name), "all_gather", lambda args: args[0]))
+    for name, op, result_of in _RESULTS:
+        if hasattr(dist.ProcessGroup, name):
+            Patch(dist.ProcessGroup, name, functools.partial(sketching, op, result_of))

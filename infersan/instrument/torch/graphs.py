@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from infersan.instrument.collectives.collectives import Collectives
+from infersan.patches import Call, Patch
 from infersan.trace.journal import Lane
 
 _REPLAYS, _OPEN = "_infersan_collectives", "_infersan_is_capturing"
@@ -51,8 +52,14 @@ def _hook_once() -> None:
 
 
 def hook(cls: Any) -> None:
-    begin, replay = cls.capture_begin, cls.replay
+    Patch(cls, "capture_begin", _beginning)
+    Patch(cls, "replay", _replaying)
+    for name in _ENDS:
+        if hasattr(cls, name):
+            Patch(cls, name, _ending)
 
+
+def _beginning(begin: Call) -> Call:
     def on_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if observer := _observer and _observer():
             observer.capturing(graph)
@@ -62,19 +69,20 @@ def hook(cls: Any) -> None:
             _watch.context.captured = []
         return result
 
+    return on_begin
+
+
+def _replaying(replay: Call) -> Call:
     def on_replay(graph: Any) -> Any:
         for record in getattr(graph, _REPLAYS, ()) if _watch else ():
             record()
         observer = _observer and _observer()
         return observer.replay(graph, replay) if observer else replay(graph)
 
-    cls.capture_begin, cls.replay = on_begin, on_replay
-    for name in _ENDS:
-        if hasattr(cls, name):
-            setattr(cls, name, _ending(getattr(cls, name)))
+    return on_replay
 
 
-def _ending(end: Any) -> Any:
+def _ending(end: Call) -> Call:
     def on_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(graph, _OPEN, False):
             setattr(graph, _OPEN, False)

@@ -10,6 +10,7 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ from infersan.events.collectives import Group
 from infersan.instrument.collectives import collectives
 from infersan.instrument.collectives.process_group import agree
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.torch import around, fingerprints, graphs
+from infersan.instrument.torch import fingerprints, graphs, patch_distributed
 from infersan.invariants.collective.sequence import is_lockstep
+from infersan.patches import Call, Patch, around
 from infersan.trace.journal import Lane
 
 _MOST_SIGNATURES = 4096
@@ -214,19 +216,19 @@ def _hook(deep: bool) -> None:
     unknown = unknown_operations(cls)
     if deep:
         fingerprints.hook_process_groups(lambda: current)
-    cls.allreduce = recording_all_reduce(cls.allreduce)
+    Patch(cls, "allreduce", _recording_all_reduce)
     for name, (op, key) in _METHODS.items():
         if hasattr(cls, name):
-            setattr(cls, name, _recording(getattr(cls, name), op, key))
+            Patch(cls, name, partial(_recording, op, key))
     for name in _PAIRS:
-        setattr(cls, name, _recording_pair(getattr(cls, name), name))
+        Patch(cls, name, partial(_recording_pair, name))
     for name in unknown:
-        setattr(cls, name, _noticing(getattr(cls, name), name))
-    around("destroy_process_group", _on_destroy)
+        Patch(cls, name, partial(_noticing, name))
+    patch_distributed("destroy_process_group", around(_on_destroy))
     os.register_at_fork(after_in_child=_disown)
 
 
-def recording_all_reduce(call: Any) -> Any:
+def _recording_all_reduce(call: Call) -> Any:
     """By far the most frequent, so it does in line what `_recording` does."""
     signatures = Signatures("all_reduce")
 
@@ -244,7 +246,7 @@ def recording_all_reduce(call: Any) -> Any:
     return _untraced(allreduce)
 
 
-def _recording(call: Any, op: str, key: Callable[[Any], Any]) -> Any:
+def _recording(op: str, key: Call, call: Call) -> Any:
     signatures = Signatures(op)
 
     def collective(process_group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -267,7 +269,7 @@ def _record(process_group: Any, signatures: Signatures, key: Any, args: Any) -> 
             groups.trip(error)
 
 
-def _recording_pair(call: Any, name: str) -> Any:
+def _recording_pair(name: str, call: Call) -> Any:
     signatures = Signatures(name[:4])
 
     def point_to_point(process_group: Any, *args: Any, **kwargs: Any) -> Any:
@@ -283,7 +285,7 @@ def _recording_pair(call: Any, name: str) -> Any:
     return _untraced(point_to_point)
 
 
-def _noticing(call: Any, name: str) -> Any:
+def _noticing(name: str, call: Call) -> Any:
     def operation(*args: Any, **kwargs: Any) -> Any:
         if groups := current:
             rules = "collective.sequence", "collective.stall"
@@ -308,14 +310,14 @@ def _has_compiled() -> bool:
     return bool(dynamo and getattr(dynamo, "counters", {}).get("frames", {}).get("total"))
 
 
-def _on_destroy(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def _on_destroy(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     group = args[0] if args else kwargs.get("group")
     if (groups := current) and group in (None, dist.group.WORLD):
         try:
             groups.close()
         except Exception as error:
             groups.trip(error)
-    return wrapped(*args, **kwargs)
+    return call(*args, **kwargs)
 
 
 def _disown() -> None:

@@ -6,6 +6,7 @@ from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import fingerprints
+from infersan.patches import Call
 
 RULE = "collective.agreement"
 _MOST_ROWS = 256
@@ -36,22 +37,19 @@ class Results:
         taken, self.taken = self.taken, None
         return (self.guard(_finish, taken, prefix) or []) if taken else []
 
-    def sketching(self, call: Any, op: str, group: str) -> Any:
-        def collective(input_: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.taken is None:
-                return call(input_, *args, **kwargs)
-            before = self.guard(_project, input_) if op == "all_reduce" else None
-            result = call(input_, *args, **kwargs)
-            self._calls += 1
-            what = f"the result of the step's collective {self._calls} of {group}, an {op}"
-            self.guard(self._take, what, result, before)
-            return result
+    def on_collective(self, op: str, group: str, call: Call, input_: Any, *a: Any, **k: Any) -> Any:
+        if self.taken is None:
+            return call(input_, *a, **k)
+        before = self.guard(_project, input_) if op == "all_reduce" else None
+        result = call(input_, *a, **k)
+        self._calls += 1
+        what = f"the result of the step's collective {self._calls} of {group}, an {op}"
+        self.guard(self._take, what, result, before)
+        return result
 
-        return collective
-
-    def hidden(self, states: Any) -> None:
+    def hidden(self, hidden_states: Any, *_: Any, **__: Any) -> None:
         if self.taken is not None:
-            self.guard(self._take, _HIDDEN, states)
+            self.guard(self._take, _HIDDEN, hidden_states)
 
     def split_layer(self, name: str, _: Any, inputs: tuple[Any, ...]) -> None:
         """A forward pre-hook, for a layer of which each rank computes some of the columns."""

@@ -4,24 +4,19 @@ from typing import Any
 
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.patches import Wrapper
 
 
-def offer(monitor: Recorder) -> Any:
+def offer(monitor: Recorder) -> Wrapper:
     """Wraps the making of the default group. Others that follow make every rank wait for it."""
-    guard = Guard(monitor, "the hook on the default process group", [])
 
-    def post() -> None:
+    def post(*_: Any, **__: Any) -> None:
         import torch.distributed as dist
 
         if dist.get_world_size() > 1:
             dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), monitor.run)
 
-    def on_init(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
-        guard(post)
-        return result
-
-    return on_init
+    return Guard(monitor, "the hook on the default process group", []).after(post)
 
 
 def join(monitor: Recorder, together: int) -> None:

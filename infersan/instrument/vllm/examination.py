@@ -1,18 +1,15 @@
 """Looks at the installed vLLM for `infersan doctor`, in a process of its own and with no model."""
 
 import argparse
-import importlib.util
-import logging
+import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from infersan import settings
 from infersan.fixes.vllm import invariance_policy
 from infersan.instrument import examining
 from infersan.instrument.examining import Record
-from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import describe, targets
-from infersan.instrument.vllm.methods import ON_INSTANCES
+from infersan.instrument.vllm import table
 
 # What the hooks mean by these names for a variable.
 _CLASSES = {
@@ -36,8 +33,8 @@ _V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[Record]:
-    yield from examining.examine("vllm", describe()["engine_version"], _hooks())
-    unused = () if _exists(_V1_RUNNER) else ("runner_v1", "drafter", "seeds")
+    yield from examining.examine("vllm", table)
+    unused = () if _V1_RUNNER in sys.modules else ("runner_v1", "drafter", "seeds")
     yield from examining.look_up_reads("vllm", _CLASSES, _FOREIGN, unused)
     yield {"kind": "doing", "what": "running the self-test"}
     for outcome in importlib.import_module("infersan.instrument.vllm.selftest").run():
@@ -79,22 +76,3 @@ def _engine_arguments(serve: Sequence[str]) -> Any:
     parsed = parser.parse_args(["serve", *words])
     parsed.model = parsed.model_tag or parsed.model
     return AsyncEngineArgs.from_cli_args(parsed)
-
-
-def _hooks() -> Iterator[tuple[str, str, list[str]]]:
-    # `contain` has every hook. A monitor that is never opened writes nothing.
-    everything = settings.read({"INFERSAN": "contain"})
-    monitor = Recorder(everything, "doctor", describe(), logging.getLogger(__name__))
-    for module, name, _, rules in targets(monitor):
-        yield module, name, list(rules)
-    for entry in ON_INSTANCES:
-        if not entry.optional or _exists(entry.module):
-            for name in entry.names:
-                yield entry.module, f"{entry.owner}.{name}", entry.rules
-
-
-def _exists(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except Exception:
-        return False

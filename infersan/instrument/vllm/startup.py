@@ -3,50 +3,43 @@
 from typing import Any
 
 from infersan.fixes.vllm import invariance_policy
-from infersan.instrument.hooks import Guard, Wrapper
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
+from infersan.patches import Call, around
 
-_WHERE = "the review of settings for batch invariance"
+
+def install(monitor: Recorder) -> None:
+    guard = Guard(monitor, "the review of settings for batch invariance", [])
+    table.ARGUMENTS.on_import(monitor, around(_on_config, monitor, guard))
+    note = guard.after(lambda _, core, *__, **___: note_gaps(monitor, core.vllm_config))
+    table.CORE.on_import(monitor, __init__=note)
 
 
-def on_config(monitor: Recorder) -> Wrapper:
+def _on_config(
+    monitor: Recorder, guard: Guard, call: Call, arguments: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """Only the process that builds the configuration can tell the user's sizes from defaults."""
-    guard = Guard(monitor, _WHERE, [])
-
-    def warn(arguments: Any, config: Any, chosen: frozenset[str]) -> None:
-        # Each of several API servers builds the configuration again, after their parent.
-        if arguments._api_process_count > 1 and arguments._api_process_rank >= 0:
-            return
-        fixed = monitor.is_fixed(invariance_policy.FIX)
-        for verdict in invariance_policy.review(config, chosen):
-            if verdict.action != "gap":
-                monitor.log.warning("infersan: batch invariance: %s", verdict.told(fixed))
-
-    def wrapper(wrapped: Any, arguments: Any, args: Any, kwargs: Any) -> Any:
-        if not guard(invariance_policy.is_on):
-            return wrapped(*args, **kwargs)
-        chosen = guard(invariance_policy.sizes_chosen, arguments)
-        config = wrapped(*args, **kwargs)
-        guard(warn, arguments, config, chosen)
-        return config
-
-    return wrapper
+    if not guard(invariance_policy.is_on):
+        return call(arguments, *args, **kwargs)
+    chosen = guard(invariance_policy.sizes_chosen, arguments)
+    config = call(arguments, *args, **kwargs)
+    guard(_warn, monitor, arguments, config, chosen)
+    return config
 
 
-def on_core(monitor: Recorder) -> Wrapper:
-    """Gaps go into the trace, which the front end need not keep."""
-    guard = Guard(monitor, _WHERE, [])
+def _warn(monitor: Recorder, arguments: Any, config: Any, chosen: frozenset[str]) -> None:
+    # Each of several API servers builds the configuration again, after their parent.
+    if arguments._api_process_count > 1 and arguments._api_process_rank >= 0:
+        return
+    fixed = monitor.is_fixed(invariance_policy.FIX)
+    for verdict in invariance_policy.review(config, chosen):
+        if verdict.action != "gap":
+            monitor.log.warning("infersan: batch invariance: %s", verdict.told(fixed))
 
-    def record(core: Any) -> None:
-        for verdict in (
-            invariance_policy.review(core.vllm_config) if invariance_policy.is_on() else ()
-        ):
-            if verdict.action == "gap":
-                monitor.not_covered(["graph.invariance"], verdict.message)
 
-    def wrapper(wrapped: Any, core: Any, args: Any, kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
-        guard(record, core)
-        return result
-
-    return wrapper
+def note_gaps(monitor: Recorder, config: Any) -> None:
+    """In the engine core, since the front end need not keep a trace."""
+    for verdict in invariance_policy.review(config) if invariance_policy.is_on() else ():
+        if verdict.action == "gap":
+            monitor.not_covered(["graph.invariance"], verdict.message)

@@ -1,18 +1,18 @@
 """In a sampled step, compares what the ranks that run the same batch should hold alike."""
 
-import functools
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from infersan.events.collectives import Fingerprints
-from infersan.instrument.hooks import original
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang import table
 from infersan.instrument.torch.fingerprint_exchange import FingerprintExchange, OutOfStepError
 from infersan.instrument.torch.groups import Groups
 from infersan.instrument.torch.results import RULE, Results, share
+from infersan.patches import Call
 
 
 def offer(monitor: Recorder) -> None:
@@ -39,11 +39,12 @@ class Agreement:
             return
         self._post = FingerprintExchange(coordinator.ranks)
         for op in ("all_reduce", "all_gather"):
-            call = original(coordinator, op)
-            hook = results.sketching(call, op, coordinator.unique_name)
-            setattr(coordinator, op, _unless_compiling(hook, call))
+            hook = partial(results.on_collective, op, coordinator.unique_name)
+            table.RESULTS.patch(coordinator, **{op: partial(_unless_compiling, hook)})
         if hidden_too:
-            _see_hidden_states(results)
+            from sglang.srt.layers.logits_processor import LogitsProcessor
+
+            table.LOGITS.patch(LogitsProcessor, partial(_see_hidden_states, results))
 
     def begin(self, step: int, is_live: bool) -> None:
         if self._post:
@@ -68,23 +69,21 @@ class Agreement:
                 self._watch.excuse = ""
 
 
-def _unless_compiling(hook: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_compiling(hook: Call, call: Call) -> Call:
     def collective(*args: Any, **kwargs: Any) -> Any:
-        return (call if torch.compiler.is_compiling() else hook)(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return call(*args, **kwargs)
+        return hook(call, *args, **kwargs)
 
     return collective
 
 
-def _see_hidden_states(results: Results) -> None:
+def _see_hidden_states(results: Results, call: Call) -> Call:
     """They show a sum that was spoiled above the coordinator, or made by a fused kernel."""
-    from sglang.srt.layers.logits_processor import LogitsProcessor
 
-    get_logits = LogitsProcessor._get_logits
-
-    @functools.wraps(get_logits)
     def on_logits(processor: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             results.hidden(hidden_states)
-        return get_logits(processor, hidden_states, *args, **kwargs)
+        return call(processor, hidden_states, *args, **kwargs)
 
-    LogitsProcessor._get_logits = on_logits
+    return on_logits

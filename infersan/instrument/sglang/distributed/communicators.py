@@ -6,32 +6,34 @@ A coordinator hands each call to one of these or to torch, so none is counted tw
 import weakref
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from infersan.instrument.hooks import original
+from infersan.instrument.sglang import table
 from infersan.instrument.torch.groups import Groups, Signatures
+from infersan.patches import Call
 
-# By the coordinator's attribute: each method's operation, and the place of its input.
+# By the coordinator's attribute.
 _TRANSPORTS = {
-    "pynccl_comm": {
-        "all_reduce": ("all_reduce", 0),
-        "outplace_all_reduce": ("all_reduce", 0),
-        "all_to_all_single": ("all_to_all", 1),
-    },
-    "ca_comm": {
-        "custom_all_reduce": ("all_reduce", 0),
-        "all_gather_reg": ("all_gather", 0),
-        "all_gather_unreg": ("all_gather", 0),
-        "reduce_scatter": ("reduce_scatter", 0),
-    },
-    "qr_comm": {"quick_all_reduce": ("all_reduce", 0)},
-    "pymscclpp_comm": {"all_reduce": ("all_reduce", 0), "all_gather": ("all_gather", 1)},
-    "torch_symm_mem_comm": {"all_reduce": ("all_reduce", 0)},
-    "pcie_ipc_comm": {"pcie_ipc_all_reduce": ("all_reduce", 0)},
+    "pynccl_comm": table.NCCL,
+    "ca_comm": table.CUSTOM,
+    "qr_comm": table.QUICK,
+    "pymscclpp_comm": table.MSCCLPP,
+    "torch_symm_mem_comm": table.SYMMETRIC,
+    "pcie_ipc_comm": table.PCIE,
 }
-_FUSED = ("fused_allreduce_rmsnorm", "fused_allreduce_rmsnorm_quant_per_group")
+# A transport's method: its operation, and the place of its input.
+_METHODS = {
+    **{f"{kind}all_reduce": ("all_reduce", 0) for kind in ("", "outplace_", "custom_", "quick_")},
+    "pcie_ipc_all_reduce": ("all_reduce", 0),
+    "all_to_all_single": ("all_to_all", 1),
+    "all_gather": ("all_gather", 1),
+    "all_gather_reg": ("all_gather", 0),
+    "all_gather_unreg": ("all_gather", 0),
+    "reduce_scatter": ("reduce_scatter", 0),
+}
 _SHARED_MEMORY = {
     "shm_allreduce": ("all_reduce", 0),
     "shm_allgather": ("all_gather", 0),
@@ -44,16 +46,16 @@ Note = Callable[..., None]  # is given the call's arguments
 def attach(groups: Groups, coordinator: Any) -> None:
     if not (lane := groups.lane(coordinator.device_group)):
         return
-    for attribute, methods in _TRANSPORTS.items():
+    nccl = _nccl_notes(groups, coordinator.device_group, lane.record)
+    for attribute, row in _TRANSPORTS.items():
         transport = getattr(coordinator, attribute, None)
-        for name, (op, place) in methods.items():
-            _before(groups, transport, name, _plain(lane.record, op, place))
-    for name, note in _nccl_notes(groups, coordinator.device_group, lane.record).items():
-        _before(groups, getattr(coordinator, "pynccl_comm", None), name, note)
+        for name in row.methods.split():
+            own = nccl.get(name) if row is table.NCCL else None
+            note = own or _plain(lane.record, *_METHODS[name])
+            row.patch(transport, **{name: partial(_before, groups, transport, note)})
     all_reduce = _plain(lane.record, "all_reduce", 0)
-    _before(groups, coordinator, "_flashinfer_allreduce", all_reduce)
-    for name in _FUSED:
-        _if_taken(groups, coordinator, name, all_reduce)
+    table.FLASHINFER.patch(coordinator, partial(_before, groups, coordinator, all_reduce))
+    table.FUSED.patch(coordinator, partial(_if_taken, groups, all_reduce))
 
 
 def attach_shared_memory(groups: Groups, coordinator: Any) -> None:
@@ -61,7 +63,7 @@ def attach_shared_memory(groups: Groups, coordinator: Any) -> None:
     if not (lane := groups.lane(coordinator.device_group)):
         return
 
-    def recording(call: Any, note: Note) -> Any:
+    def recording(note: Note, call: Call) -> Call:
         def collective(*args: Any, **kwargs: Any) -> Any:
             if args and type(args[0]) is torch.Tensor:  # the compiler tries it on fake ones
                 _note(groups, note, args, kwargs)
@@ -73,7 +75,7 @@ def attach_shared_memory(groups: Groups, coordinator: Any) -> None:
         if packet := getattr(torch.ops.sgl_kernel, name, None):
             # Within the operator, which the compiler must go on knowing. Its code calls `default`.
             for entry in (packet.default, packet):
-                entry._op = recording(entry._op, _plain(lane.record, op, place))
+                table.CPU_KERNEL.patch(entry, partial(recording, _plain(lane.record, op, place)))
 
 
 def _plain(record: Any, op: str, place: int) -> Note:
@@ -127,27 +129,21 @@ def _note(groups: Groups, note: Note, args: Any, kwargs: Any) -> None:
         groups.trip(error)
 
 
-def _before(groups: Groups, transport: Any, name: str, note: Note) -> None:
+def _before(groups: Groups, transport: Any, note: Note, call: Call) -> Call:
     """A transport that is `disabled` returns at once, and sends nothing."""
-    if not hasattr(transport, name):
-        return
-    call, is_compiling = original(transport, name), torch.compiler.is_dynamo_compiling
-    alive = weakref.ref(transport)
+    alive, is_compiling = weakref.ref(transport), torch.compiler.is_dynamo_compiling
 
     def collective(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and not getattr(alive(), "disabled", False):
             _note(groups, note, args, kwargs)
         return call(*args, **kwargs)
 
-    setattr(transport, name, collective)
+    return collective
 
 
-def _if_taken(groups: Groups, coordinator: Any, name: str, note: Note) -> None:
+def _if_taken(groups: Groups, note: Note, call: Call) -> Call:
     """A fused kernel may decline with None, and a plain all-reduce follows. It is only queued, so
     its record is in time even if it hangs."""
-    if not hasattr(coordinator, name):
-        return
-    call = original(coordinator, name)
 
     def collective(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
@@ -155,4 +151,4 @@ def _if_taken(groups: Groups, coordinator: Any, name: str, note: Note) -> None:
             _note(groups, note, args, kwargs)
         return result
 
-    setattr(coordinator, name, collective)
+    return collective

@@ -5,31 +5,18 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.instrument.hooks import Guard, original, wrap_on_import
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.sglang import options
-from infersan.instrument.torch import around, runs
+from infersan.instrument.sglang import options, table
+from infersan.instrument.torch import patch_distributed, runs
+from infersan.patches import Call, around
 
 if TYPE_CHECKING:
     from infersan.instrument.sglang.distributed.agreement import Agreement
 
-_STATE, _SCHEDULER = "sglang.srt.distributed.parallel_state", "sglang.srt.managers.scheduler"
-_NCCL = "sglang.srt.distributed.device_communicators.pynccl"
 _CALLS, _STALL = ["collective.sequence", "collective.stall"], ["collective.stall"]
 _AGREEMENT = ["collective.agreement"]
-TARGETS: list[tuple[str, str, list[str]]] = [
-    (_STATE, "GroupCoordinator.__init__", [*_CALLS, *_AGREEMENT]),
-    (_STATE, "GroupCoordinator.all_reduce", _AGREEMENT),
-    (_STATE, "GroupCoordinator.all_gather", _AGREEMENT),
-    (_NCCL, "PyNcclCommunicator.all_reduce", _CALLS),
-    (_NCCL, "PyNcclCommunicator.all_gather", _CALLS),
-    (_NCCL, "PyNcclCommunicator.reduce_scatter", _CALLS),
-    ("sglang.srt.layers.logits_processor", "LogitsProcessor._get_logits", _AGREEMENT),
-    (_SCHEDULER, "Scheduler.run_event_loop", _STALL),
-    (_SCHEDULER, "Scheduler._process_input_request", _STALL),
-    (_SCHEDULER, "Scheduler.on_idle", _STALL),
-]
 _WORK = ("Tokenized", "BatchTokenized", "AbortReq")  # how the names of ordinary inputs begin
 
 _watch: "ParallelWatch | None" = None
@@ -39,7 +26,7 @@ def install(monitor: Recorder) -> None:
     """The record begins with SGLang's first group, so that it is there when graphs are captured."""
     guard = Guard(monitor, "the hook on SGLang's groups", COLLECTIVE_RULES)
 
-    def offer() -> None:
+    def offer(*_: Any, **__: Any) -> None:
         from infersan.instrument.sglang.distributed import agreement
 
         agreement.offer(monitor)
@@ -54,21 +41,16 @@ def install(monitor: Recorder) -> None:
         if _watch:
             _watch.follow(coordinator)
 
-    def on_init(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
-        guard(offer)
-        return result
-
-    def on_group(wrapped: Any, coordinator: Any, args: Any, kwargs: Any) -> Any:
-        result = wrapped(*args, **kwargs)
+    def on_group(call: Call, coordinator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = call(coordinator, *args, **kwargs)
         guard(follow, coordinator)
         if _watch and not guard.on:
             _watch.retire()
         return result
 
-    around("init_process_group", runs.offer(monitor))
-    around("init_process_group", on_init)
-    wrap_on_import(monitor, _STATE, "GroupCoordinator.__init__", on_group, COLLECTIVE_RULES)
+    patch_distributed("init_process_group", runs.offer(monitor))
+    patch_distributed("init_process_group", guard.after(offer))
+    table.NEW_GROUP.on_import(monitor, around(on_group))
 
 
 def attach(monitor: Recorder, scheduler: Any, rank: WorkerLink) -> "ParallelWatch | None":
@@ -124,9 +106,12 @@ class ParallelWatch:
         watch.engine, watch.leads_replica = layout.dp_rank or 0, self._leads
         watch.worker = rank.source
         self._note_unseen(layout)
-        self._hook_loop(scheduler)
-        self._hook_control(scheduler)
-        self._hook_idleness(scheduler)
+        table.LOOP.patch(
+            scheduler,
+            run_event_loop=around(self._on_loop),
+            _process_input_request=around(self._on_input),
+            on_idle=around(self._on_idle),
+        )
         self._excuse("")
 
     def begin(self, step: int, tokens: int, phase: str) -> None:
@@ -160,49 +145,32 @@ class ParallelWatch:
         self._watch.excuse = reason
         self._context.set(self._context.step, 0, 0, "setup" if reason else "")
 
-    def _hook_loop(self, scheduler: Any) -> None:
+    def _on_loop(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """SGLang swallows a scheduler's exception and has every process killed, so the last look
         cannot wait for the exit."""
-        run, watch = original(scheduler, "run_event_loop"), self._watch
+        self._watch.thread = threading.get_ident()
+        try:
+            return call(*args, **kwargs)
+        except Exception:
+            self._guard(self._watch.stop, "exited")
+            raise
+        finally:
+            self._guard(self._watch.stop, "stopping")
 
-        def on_loop(*args: Any, **kwargs: Any) -> Any:
-            watch.thread = threading.get_ident()
-            try:
-                return run(*args, **kwargs)
-            except Exception:
-                self._guard(watch.stop, "exited")
-                raise
-            finally:
-                self._guard(watch.stop, "stopping")
-
-        scheduler.run_event_loop = on_loop
-
-    def _hook_control(self, scheduler: Any) -> None:
+    def _on_input(self, call: Call, request: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A weight update or a profile's dump takes each rank its own time."""
-        handle = original(scheduler, "_process_input_request")
+        if (kind := type(request).__name__).startswith(_WORK):
+            return call(request, *args, **kwargs)
+        self._excuse(f"handling {kind}")
+        try:
+            return call(request, *args, **kwargs)
+        finally:
+            self._excuse("")
 
-        def on_input(request: Any, *args: Any, **kwargs: Any) -> Any:
-            kind = type(request).__name__
-            if kind.startswith(_WORK):
-                return handle(request, *args, **kwargs)
-            self._excuse(f"handling {kind}")
-            try:
-                return handle(request, *args, **kwargs)
-            finally:
-                self._excuse("")
-
-        scheduler._process_input_request = on_input
-
-    def _hook_idleness(self, scheduler: Any) -> None:
-        """Or a hang hours later would name the last step's requests."""
-        rest, context = original(scheduler, "on_idle"), self._context
-
-        def on_idle(*args: Any, **kwargs: Any) -> Any:
-            if context.step:
-                context.set(0, 0, 0, context.phase)
-            return rest(*args, **kwargs)
-
-        scheduler.on_idle = on_idle
+    def _on_idle(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self._context.step:  # or a hang hours later would name the last step's requests
+            self._context.set(0, 0, 0, self._context.phase)
+        return call(*args, **kwargs)
 
     def _note_unseen(self, layout: Any) -> None:
         from sglang.srt.environ import envs

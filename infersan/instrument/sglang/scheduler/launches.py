@@ -12,6 +12,7 @@ from infersan.instrument.sglang import coverage
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.worker import checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy, upload
+from infersan.patches import undo
 
 # Rows are also read again in turn, at this many slots a step whatever the contexts' lengths.
 _AUDITED_PER_STEP = 256
@@ -99,7 +100,8 @@ class Launcher:
                 known = self._admit(request, launch)
             launch.running.append(known)
         if self.slots and self.obstacle:
-            self.slots.on, self.slots = False, None
+            undo(self.slots.patches)
+            self.slots = None
         if self.slots:
             self._ask(launch, self.slots)
             if self._saves_states and is_decode and any(due := batch.mamba_track_mask_cpu or ()):

@@ -1,26 +1,26 @@
 """Hooks on SGLang's scheduler. Each rank has one, with a shadow state of its own."""
 
-import importlib
 import weakref
 from typing import Any
-
-import wrapt
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
 from infersan.events.process import PROCESS, PeerSchedulers
 from infersan.events.slots import Unfollowed
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.sglang import coverage, duties
+from infersan.instrument.sglang import coverage, duties, table
+from infersan.instrument.sglang.distributed import parallel
 from infersan.instrument.sglang.options import SLOT_RULES
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
+from infersan.instrument.sglang.transfer import disaggregation, layers
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
+from infersan.patches import Call, around
 from infersan.settings import Mode
 
 _DEVICE_RULES = ["device.slots", "device.finite"]
@@ -58,9 +58,9 @@ class SchedulerWatch:
         self._launcher = Launcher(scheduler, None if reason else SlotWatch(scheduler, self._guard))
         self._settlement = Settlement(self.link, self.rank)
         self._queues = SchedulerQueues(proxy, self._settlement.in_flight)
-        self._watchdog = None
         if self.leads:
             self._watchdog = Watchdog(monitor, self.link, self._queues)
+            self._guard.on_trip.append(self._watchdog.stop)  # unseen steps look like a stall
         runner = scheduler.tp_worker.model_runner
         self.runner = RunnerWatch(
             monitor, runner, self.rank, Guard(monitor, "the model runner's hook", _DEVICE_RULES)
@@ -69,97 +69,88 @@ class SchedulerWatch:
         self._processing: Launch | None = None
         self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
         self._layers_guard = Guard(monitor, "the hook on layer-wise loads", ["transfer.order"])
-        self._parallel = self._parallel_guard(
-            _attach, "distributed.parallel", monitor, scheduler, self.rank
-        )
-        self._layers = self._layers_guard(_attach, "transfer.layers", monitor, scheduler, self.rank)
-        self._hook_steps(scheduler)
-        self._hook_messages(scheduler)
+        self._parallel = self._parallel_guard(parallel.attach, monitor, scheduler, self.rank)
+        self._layers = self._layers_guard(layers.attach, monitor, scheduler, self.rank)
+        self._hook(scheduler)
         if scheduler.disaggregation_mode.name != "NULL":
             guard = Guard(monitor, "the hook on disaggregation", TRANSFER_RULES)
-            guard(_attach, "transfer.disaggregation", monitor, scheduler, self)
+            guard(disaggregation.attach, monitor, scheduler, self)
         in_flight = self._settlement.in_flight
         monitor.requests_in_flight = lambda: [n for each in in_flight.copy() for n in each.requests]
         self.is_reached = False
         duties.declare(monitor, scheduler, place, self)
 
-    def _hook_steps(self, scheduler: Any) -> None:
-        run, process = original(scheduler, "run_batch"), original(scheduler, "process_batch_result")
-
-        def on_run(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            self.is_reached = True
-            if batch.forward_mode.is_prebuilt():  # no model runs
-                return run(batch, *args, **kwargs)
-            self.launched += bool(batch.reqs)
-            launch = self._guarded(self._launch, batch) if batch.reqs else None
-            self._begin(batch, launch)
-            try:
-                return run(batch, *args, **kwargs)
-            finally:
-                self._end(batch, launch)
-
-        def on_result(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            self._guarded(self._expect, batch)
-            result = process(batch, *args, **kwargs)
-            self._processing = None
-            self._guarded(self._settlement.settle, batch.forward_iter or 0)
-            return result
-
-        scheduler.run_batch, scheduler.process_batch_result = on_run, on_result
-
-    def _hook_messages(self, scheduler: Any) -> None:
-        actions, enqueue = self.actions, original(scheduler, "_add_request_to_queue")
-        link, take = self.link, original(scheduler, "process_input_requests")
+    def _hook(self, scheduler: Any) -> None:
+        run, result = around(self._on_run), around(self._on_result)
+        table.SCHEDULER.patch(scheduler, run_batch=run, process_batch_result=result)
         # Its own: a condemned request must end, whatever else has been switched off.
-        guard = Guard(self._monitor, "containment", ["containment"])
+        self._containing = guard = Guard(self._monitor, "containment", ["containment"])
+        # On the classes, whose instances have slots. A process has one of each.
+        table.RECEIVER.patch(type(scheduler.request_receiver), self._on_receive)
+        table.STREAMER.patch(type(scheduler.output_streamer), self._on_stream)
+        scheduler.request_retirer.stream_output = scheduler.output_streamer.stream_output
+        if self._monitor.settings.mode is Mode.CONTAIN:
+            table.INPUTS.patch(
+                scheduler,
+                _add_request_to_queue=guard.before(lambda req, *_, **__: self.actions.rehouse(req)),
+                process_input_requests=around(self._on_inputs),
+            )
 
-        def on_receive(receive: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _on_run(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self.is_reached = True
+        if batch.forward_mode.is_prebuilt():  # no model runs
+            return call(batch, *args, **kwargs)
+        self.launched += bool(batch.reqs)
+        launch = self._guard(self._launch, batch) if batch.reqs else None
+        self._begin(batch, launch)
+        try:
+            return call(batch, *args, **kwargs)
+        finally:
+            self._end(batch, launch)
+
+    def _on_result(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._guard(self._expect, batch)
+        result = call(batch, *args, **kwargs)
+        self._processing = None
+        self._guard(self._settlement.settle, batch.forward_iter or 0)
+        return result
+
+    def _on_inputs(self, call: Call, /, recv_reqs: Any, *args: Any, **kwargs: Any) -> Any:
+        rest = self._containing(self.actions.obey, recv_reqs) if recv_reqs else None
+        return call(recv_reqs if rest is None else rest, *args, **kwargs)
+
+    def _on_receive(self, call: Call) -> Call:
+        actions, link, guard = self.actions, self.link, self._containing
+
+        def receive(receiver: Any, *args: Any, **kwargs: Any) -> Any:
             self._queues.turns += 1
             # Between steps too, so that an idle server's cache is dealt with before a new request.
             if link.contains and not link.is_clear():
-                self._guarded(link.gate)
+                self._guard(link.gate)
             if actions.order and not args and (carrier := guard(actions.carrier)):
-                kwargs = {**kwargs, "local_reqs": [*(kwargs.get("local_reqs") or ()), carrier]}
-            received = receive(*args, **kwargs)
+                kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
+            received = call(receiver, *args, **kwargs)
             if received and actions.order:
                 guard(actions.confirm, received)
             return received  # with the carrier, for the next pipeline stage
 
-        def on_inputs(recv_reqs: Any, *args: Any, **kwargs: Any) -> Any:
-            rest = guard(actions.obey, recv_reqs) if recv_reqs else None
-            return take(recv_reqs if rest is None else rest, *args, **kwargs)
+        return receive
 
-        def on_stream(stream: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            requests = args[0] if args else kwargs.get("reqs")
+    def _on_stream(self, call: Call) -> Call:
+        actions = self.actions
+
+        def stream(streamer: Any, reqs: Any, *args: Any, **kwargs: Any) -> Any:
             # SGLang has the step's tokens by now, and nothing has left yet.
-            if (launch := self._processing) and requests and requests[0].rid in launch.requests:
-                self._processing, actions.streaming = None, requests
-                self._guarded(self._settlement.settle, launch.iteration)
+            if (launch := self._processing) and reqs and reqs[0].rid in launch.requests:
+                self._processing, actions.streaming = None, reqs
+                self._guard(self._settlement.settle, launch.iteration)
                 actions.streaming = ()
             if not actions.condemned:
-                return stream(*args, **kwargs)
-            with actions.withholding(requests) as shown:
-                others = {name: value for name, value in kwargs.items() if name != "reqs"}
-                return stream(shown, *args[1:], **others)
+                return call(streamer, reqs, *args, **kwargs)
+            with actions.withholding(reqs) as shown:
+                return call(streamer, shown, *args, **kwargs)
 
-        def on_enqueue(req: Any, *args: Any, **kwargs: Any) -> Any:
-            guard(actions.rehouse, req)
-            return enqueue(req, *args, **kwargs)
-
-        # On the classes, whose instances have slots. A process has one of each.
-        streamer = scheduler.output_streamer
-        wrapt.wrap_function_wrapper(type(scheduler.request_receiver), "recv_requests", on_receive)
-        wrapt.wrap_function_wrapper(type(streamer), "stream_output", on_stream)
-        scheduler.request_retirer.stream_output = streamer.stream_output
-        if self._monitor.settings.mode is Mode.CONTAIN:
-            scheduler._add_request_to_queue = on_enqueue
-            scheduler.process_input_requests = on_inputs
-
-    def _guarded(self, observer: Any, *args: Any) -> Any:
-        result = self._guard(observer, *args)
-        if not self._guard.on and self._watchdog:
-            self._watchdog.stop()
-        return result
+        return stream
 
     def _launch(self, batch: Any) -> Launch:
         tracked_slots = self._launcher.slots is not None
@@ -208,7 +199,3 @@ class SchedulerWatch:
             if launch.iteration == batch.forward_iter:
                 launch.sent_before = [len(each.request.output_ids) for each in launch.running]
                 self._processing = launch
-
-
-def _attach(part: str, *args: Any) -> Any:
-    return importlib.import_module(f"infersan.instrument.sglang.{part}").attach(*args)

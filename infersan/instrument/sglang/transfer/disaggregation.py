@@ -1,36 +1,17 @@
 """Hooks on a prefill or a decode server's transfers. They read only what is on the host."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
 from infersan.events import Origin
 from infersan.events.transfers import NewConnector, Polled, Sending
 from infersan.ids import shorten
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang import table
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
-
-_DECODE, _PREFILL = "sglang.srt.disaggregation.decode", "sglang.srt.disaggregation.prefill"
-_COMMON = "sglang.srt.disaggregation.common.conn"
-_ARRIVAL = ["transfer.order", "transfer.outcome"]
-_ALL = [*_ARRIVAL, "transfer.lease", "step.progress"]
-TARGETS = [
-    (_DECODE, "DecodePreallocQueue._send_kv_metadata", _ALL),
-    (_COMMON, "CommonKVReceiver.send_metadata", _ALL),
-    (_COMMON, "CommonKVManager.apply_prefill_status", _ALL),
-    (_COMMON, "CommonKVManager.note_abort_ack", ["transfer.lease"]),
-    (_DECODE, "DecodeTransferQueue._commit_transfer_to_req", _ARRIVAL),
-    (_DECODE, "DecodeTransferQueue.move_transferred_with_outcomes", _ALL),
-    (_DECODE, "DecodeReqToTokenPool.free", ["transfer.lease"]),
-    (_PREFILL, "SchedulerDisaggregationPrefillMixin._send_kv", ["step.progress"]),
-    (
-        _PREFILL,
-        "SchedulerDisaggregationPrefillMixin.process_disagg_prefill_transfer_queue",
-        ["step.progress"],
-    ),
-]
+from infersan.patches import Call, around, undo
 
 
 def attach(monitor: Recorder, scheduler: Any, watch: Any) -> None:
@@ -47,7 +28,9 @@ def attach(monitor: Recorder, scheduler: Any, watch: Any) -> None:
         _hook_decode(scheduler, Completions(monitor, scheduler, polls), guard)
     else:
         monitor.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
-        _hook_prefill(scheduler, _Sends(polls), guard)
+        sends = _Sends(polls)
+        chunk, review = guard.before(sends.on_chunk), guard.before(sends.review)
+        table.SENDS.patch(scheduler, _send_kv=chunk, process_disagg_prefill_transfer_queue=review)
 
 
 def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None:
@@ -61,50 +44,29 @@ def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None
         """The slots may be published later, once a step in flight has ended."""
         receiver = entry.kv_receiver
         if getattr(receiver, "kv_mgr", None) is manager and hasattr(receiver, "bootstrap_infos"):
-            publish = original(receiver, "send_metadata")
 
-            def on_publish(pages: Any, *args: Any, **kwargs: Any) -> Any:
-                del receiver.send_metadata
-                guard(completions.published, entry, pages, receive_rows)
-                return publish(pages, *args, **kwargs)
+            def publishing(pages: Any, *_: Any, **__: Any) -> None:
+                undo(once)
+                completions.published(entry, pages, receive_rows)
 
-            receiver.send_metadata = on_publish
+            once = table.KV_RECEIVER.patch(receiver, guard.before(publishing))
 
-    commit = original(queue, "_commit_transfer_to_req")
-    move = original(queue, "move_transferred_with_outcomes")
-
-    def on_commit(entry: Any) -> Any:
+    def on_commit(call: Call, entry: Any) -> Any:
         handles = guard(completions.handles, entry)  # committing clears what the engine knows
-        result = commit(entry)
+        result = call(entry)
         if handles is not None:
             guard(completions.committed, entry, handles)
         return result
 
-    def on_move(*args: Any, **kwargs: Any) -> Any:
-        result = move(*args, **kwargs)
-        guard(completions.review)
-        return result
-
-    queue._commit_transfer_to_req, queue.move_transferred_with_outcomes = on_commit, on_move
-    _before(manager, "apply_prefill_status", completions.on_status, guard)
-    _before(manager, "note_abort_ack", completions.on_acknowledgement, guard)
-    _before(scheduler.req_to_token_pool, "free", completions.released, guard)
-    _before(waiting, "_send_kv_metadata", on_destination, guard)
-
-
-def _hook_prefill(scheduler: Any, sends: "_Sends", guard: Guard) -> None:
-    _before(scheduler, "_send_kv", sends.on_chunk, guard)
-    _before(scheduler, "process_disagg_prefill_transfer_queue", sends.review, guard)
-
-
-def _before(owner: Any, name: str, observer: Callable[..., None], guard: Guard) -> None:
-    call = original(owner, name)
-
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        guard(lambda: observer(*args, **kwargs))
-        return call(*args, **kwargs)
-
-    setattr(owner, name, hook)
+    table.ARRIVALS.patch(
+        queue,
+        _commit_transfer_to_req=around(on_commit),
+        move_transferred_with_outcomes=guard.after(lambda *_, **__: completions.review()),
+    )
+    status, ack = guard.before(completions.on_status), guard.before(completions.on_acknowledgement)
+    table.KV_MANAGER.patch(manager, apply_prefill_status=status, note_abort_ack=ack)
+    table.DECODE_ROWS.patch(scheduler.req_to_token_pool, guard.before(completions.released))
+    table.DESTINATIONS.patch(waiting, guard.before(on_destination))
 
 
 class _Sends:

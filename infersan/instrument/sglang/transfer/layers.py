@@ -14,19 +14,12 @@ from infersan.fixes.gating.sglang_pools import LayerBuffers
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang import table
 from infersan.instrument.sglang.transfer import accessors, host_tier
+from infersan.patches import Call, around, undo
 
 RULES, _OUTCOME = ["transfer.order"], ["transfer.outcome"]
-# These are hooked on their instances, and only for the length of a step that loads.
-TARGETS: list[tuple[str, str, list[str]]] = [
-    ("sglang.srt.managers.cache_controller", "LayerDoneCounter.wait_until", RULES),
-    ("sglang.srt.managers.cache_controller", "LayerLoadingEvent.wait", RULES),
-    (
-        "sglang.srt.model_executor.runner.prefill_cuda_graph_runner",
-        "PrefillCudaGraphRunner.execute",
-        RULES,
-    ),
-]
+_ROWS = {row.methods: row for row in (table.LAYER_COUNTER, table.LAYER_EVENT, table.PREFILL_GRAPHS)}
 # Kept for each layer, but a request's own scratch, which no load fills.
 _NOT_LOADED = re.compile(
     r"_tail|key_state|rope_position|intermediate|replayssm|workspace|staging|request_window"
@@ -131,6 +124,9 @@ class _Step(sglang_load.Load):
         self._loaded = {container.name for container in self.containers}
         self.left_out: set[str] = set()  # those that the load does not fill, until they are read
         self._unfilled: list[BufferRead] = []
+
+    def _around(self, owner: Any, name: str, hook: Call) -> None:
+        self._hooks.callback(undo, _ROWS[name].patch(owner, around(hook)))
 
     def fetched(self, container: LayerBuffers, place: int | None, buffer: Any) -> Any:
         if container.name not in self._loaded or not isinstance(buffer, torch.Tensor):

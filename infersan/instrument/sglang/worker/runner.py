@@ -4,12 +4,14 @@ import weakref
 from typing import Any
 
 from infersan.events import Ran
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang import table
 from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy
+from infersan.patches import Call, around
 
 _PREFILL_PATHS = {"Piecewise": "piecewise", "Breakable": "breakable"}
 _NONE = "", None
@@ -27,26 +29,20 @@ class RunnerWatch:
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
         self._checks_logits = "device.finite" in rank.rules
-        paths = Guard(monitor, "the record of paths", ["paths"])
-        forward, sample = original(runner, "forward"), original(runner, "sample")
+        self._guard, self._paths = guard, Guard(monitor, "the record of paths", ["paths"])
+        table.RUNNER.patch(
+            runner, forward=around(self._on_forward), sample=guard.after(self._sampled)
+        )
 
-        def on_forward(forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
-            self.executed = _NONE
-            if self.launch:
-                guard(self._before, self.launch, forward_batch)
-            output = forward(forward_batch, *args, **kwargs)
-            paths(self._record, forward_batch)
-            if self.launch:
-                guard(self._after, self.launch, output)
-            return output
-
-        def on_sample(*args: Any, **kwargs: Any) -> Any:
-            tokens = sample(*args, **kwargs)
-            if self.launch:
-                guard(self._sampled, self.launch, tokens)
-            return tokens
-
-        runner.forward, runner.sample = on_forward, on_sample
+    def _on_forward(self, call: Call, /, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self.executed = _NONE
+        if self.launch:
+            self._guard(self._before, self.launch, forward_batch)
+        output = call(forward_batch, *args, **kwargs)
+        self._paths(self._record, forward_batch)
+        if self.launch:
+            self._guard(self._after, self.launch, output)
+        return output
 
     def _before(self, launch: Launch, batch: Any) -> None:
         self.has_run = True
@@ -64,8 +60,9 @@ class RunnerWatch:
         if self._checkpoints:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
-    def _sampled(self, launch: Launch, tokens: Any) -> None:
-        launch.outputs = HostCopy([tokens.flatten()])
+    def _sampled(self, tokens: Any, *_: Any, **__: Any) -> None:
+        if self.launch:
+            self.launch.outputs = HostCopy([tokens.flatten()])
 
     def _record(self, batch: Any) -> None:
         (kind, executor), launch, rows = self.executed, self.launch, batch.batch_size

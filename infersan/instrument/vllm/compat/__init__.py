@@ -8,6 +8,7 @@ import numpy as np
 
 from infersan.events import Tables
 from infersan.events.graphs import GraphKey
+from infersan.patches import Call
 
 _OURS = "infersan"
 _STATE_SLOTS = (
@@ -86,20 +87,24 @@ def explain_error(output: Any, message: str, is_invalid: bool = False) -> None:
         output.stop_reason = f"{_OURS}: {message}" if is_invalid else _OURS
 
 
-def raise_our_errors(put: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def raise_our_errors(call: Call) -> Call:
     """Wraps the front end's queue for a request. In 0.30 a stream that fails before its first
     token is taken for an empty chunk, and ends as if it had succeeded."""
-    completions = getattr(args[0], "outputs", None) if args else None
-    for completion in completions if isinstance(completions, list) else ():
-        if getattr(completion, "finish_reason", None) == "error":
-            whose, _, invalid = str(completion.stop_reason).partition(": ")
-            if whose == _OURS and invalid:
-                from vllm.exceptions import VLLMValidationError
 
-                return put(VLLMValidationError(invalid))
-            if whose == _OURS:
-                return put(RuntimeError("infersan withheld a corrupted answer"))
-    return put(*args, **kwargs)
+    def put(queue: Any, *args: Any, **kwargs: Any) -> Any:
+        completions = getattr(args[0], "outputs", None) if args else None
+        for completion in completions if isinstance(completions, list) else ():
+            if getattr(completion, "finish_reason", None) == "error":
+                whose, _, invalid = str(completion.stop_reason).partition(": ")
+                if whose == _OURS and invalid:
+                    from vllm.exceptions import VLLMValidationError
+
+                    return call(queue, VLLMValidationError(invalid))
+                if whose == _OURS:
+                    return call(queue, RuntimeError("infersan withheld a corrupted answer"))
+        return call(queue, *args, **kwargs)
+
+    return put
 
 
 def loaded_groups(connector: Any, request: Any, groups: int) -> Collection[int]:

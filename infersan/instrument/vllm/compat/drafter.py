@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from infersan.events.drafters import Drafting
-from infersan.instrument.hooks import Guard, original
-from infersan.instrument.vllm import compat
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.runner import RunnerReader
+from infersan.patches import undo
 
 
 def follow(reader: RunnerReader, guard: Guard) -> None:
@@ -19,40 +20,27 @@ def follow(reader: RunnerReader, guard: Guard) -> None:
     layers = compat.draft_layers(drafter)
     if drafter is None or not layers:
         return
-    propose = original(drafter, "propose")
-    is_hooked = getattr(drafter.propose, "__self__", None) is not drafter
-    watching = True
 
-    def check(metadata: Any) -> None:
-        nonlocal watching
-        drafting = _read(runner, layers, metadata.block_table_tensor)
-        if drafting:
-            rank.send(drafting)
-        watching = bool(drafting and drafting.overwritten)
-        if not watching and runner.drafter.propose is on_propose:
-            if is_hooked:
-                runner.drafter.propose = propose
-            else:
-                del runner.drafter.propose
+    def check(*_: Any, common_attn_metadata: Any, **__: Any) -> None:
+        if patches[0].is_applied:
+            if drafting := _read(runner, layers, common_attn_metadata.block_table_tensor):
+                rank.send(drafting)
+            if not (drafting and drafting.overwritten):
+                undo(patches)
 
-    def on_propose(*args: Any, **kwargs: Any) -> Any:
-        if watching:
-            guard(lambda: check(kwargs["common_attn_metadata"]))
-        return propose(*args, **kwargs)
-
-    drafter.propose = on_propose
+    patches = table.DRAFTER.patch(drafter, guard.before(check))
 
 
-def _read(runner: Any, layers: set[str], table: Any) -> Drafting | None:
+def _read(runner: Any, layers: set[str], handed: Any) -> Drafting | None:
     """None for a table that is a copy, which says nothing of its group."""
     batch, groups = runner.input_batch, runner.kv_cache_config.kv_cache_groups
     addresses = [each.block_table.gpu.data_ptr() for each in batch.block_table.block_tables]
     own = {g for g, group in enumerate(groups) if layers.intersection(group.layer_names)}
     # A layer that reads another's KV belongs to that one's group.
     own.update(group.kv_cache_group_id for group in runner.drafter.draft_attn_groups)
-    if not own or table.data_ptr() not in addresses:
+    if not own or handed.data_ptr() not in addresses:
         return None
-    given, overwritten = addresses.index(table.data_ptr()), []
+    given, overwritten = addresses.index(handed.data_ptr()), []
     if given not in own:
         modules = runner.vllm_config.compilation_config.static_forward_context
         written = [span for name in layers for span in _first_block(modules[name])]

@@ -7,14 +7,12 @@ import copy
 import sys
 from typing import Any
 
-import wrapt
-
 from infersan.events.reports import RankReport
-from infersan.instrument.hooks import Guard, Wrapper, original
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.worker import relay
+from infersan.patches import Call, Wrapper, around
 
-EXECUTOR = "vllm.v1.executor.ray_executor"
-DISPATCH = "RayDistributedExecutor._execute_dag"
+_EXECUTOR = table.RAY_EXECUTOR.owner.partition(":")[0]
 
 
 def is_used(config: Any) -> bool:
@@ -22,33 +20,25 @@ def is_used(config: Any) -> bool:
         return False
     from vllm.v1.executor.abstract import Executor
 
-    return any(base.__module__ == EXECUTOR for base in Executor.get_class(config).__mro__)
+    return any(base.__module__ == _EXECUTOR for base in Executor.get_class(config).__mro__)
 
 
-def wrap_in_actor(name: str, wrapper: Wrapper) -> None:
-    """Wraps a method of the worker's wrapper once more, if this process is such an actor.
+def wrap_in_actor(wrapper: Wrapper) -> None:
+    """Hooks the making of the worker once more, if this process is such an actor.
 
-    Ray subclasses it with copies of all its methods, made before any plugin could load here.
+    Ray subclasses its wrapper with copies of all methods, made before any plugin could load here.
     """
     base = getattr(sys.modules.get("vllm.v1.executor.ray_utils"), "RayWorkerWrapper", None)
     for actor in base.__subclasses__() if base else ():
-        if name in vars(actor):
-            wrapt.wrap_function_wrapper(actor, name, wrapper)
+        if table.NEW_WORKER.methods in vars(actor):
+            table.NEW_WORKER.patch(actor, wrapper)
 
 
-def ask_every_actor(guard: Guard) -> Wrapper:
+def ask_every_actor(executor: Any, *_: Any, **__: Any) -> None:
     """The executor reads more than one actor's output only for a KV connector's aggregator."""
-
-    def aggregate(executor: Any) -> None:
-        if not isinstance(executor.kv_output_aggregator, _Aggregator):
-            executor.kv_output_aggregator = _Aggregator(executor.kv_output_aggregator)
-            executor.has_connector = True
-
-    def wrapper(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
-        guard(aggregate, executor)
-        return wrapped(*args, **kwargs)
-
-    return wrapper
+    if not isinstance(executor.kv_output_aggregator, _Aggregator):
+        executor.kv_output_aggregator = _Aggregator(executor.kv_output_aggregator)
+        executor.has_connector = True
 
 
 class _Aggregator(relay.Aggregator):
@@ -66,29 +56,28 @@ class Stage:
         from vllm.distributed import get_pp_group
         from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-        self._execute = original(runner, "execute_model")
-        self._sample = original(runner, "sample_tokens")
         self._is_last, self._blank = get_pp_group().is_last_rank, EMPTY_MODEL_RUNNER_OUTPUT
         self._for_next_stage: Any = None
         self._earlier: list[RankReport] = []
-        runner.execute_model, runner.sample_tokens = self._on_execute, self._on_sample
+        execute, sample = around(self._on_execute), around(self._on_sample)
+        table.RUNNER_STEPS.patch(runner, execute_model=execute, sample_tokens=sample)
 
-    def execute_model(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        output = self._execute(step, *args, **kwargs)
+    def execute_model(self, step: Any, call: Call, *args: Any, **kwargs: Any) -> Any:
+        output = call(step, *args, **kwargs)
         if self._is_last:
             return output
         self._for_next_stage = output
         return self._blank
 
-    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
-        return self._sample(*args, **kwargs)
+    def sample_tokens(self, call: Call, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
 
-    def _on_execute(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_execute(self, call: Call, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         step = scheduler_output
         if getattr(step, "infersan", None) is None:
-            return self._execute(step, *args, **kwargs)
+            return call(step, *args, **kwargs)
         self._earlier = getattr(step, "infersan_verdicts", [])
-        output = self._with_earlier(self.execute_model(step, *args, **kwargs))
+        output = self._with_earlier(self.execute_model(step, call, *args, **kwargs))
         if self._is_last:
             return output
         # The step itself goes on to the next stage, beside the hidden states.
@@ -96,8 +85,8 @@ class Stage:
         output, self._for_next_stage = self._for_next_stage, None
         return output
 
-    def _on_sample(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_earlier(self.sample_tokens(*args, **kwargs))
+    def _on_sample(self, call: Call, *args: Any, **kwargs: Any) -> Any:
+        return self._with_earlier(self.sample_tokens(call, *args, **kwargs))
 
     def _with_earlier(self, output: Any) -> Any:
         if output is None or not self._earlier:

@@ -2,16 +2,18 @@
 
 import zlib
 from array import array
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from infersan.events import Prepared, Slot
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.links import WorkerLink
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.sampling import Columns
+from infersan.patches import Call, around
 
 
 class V1Reader(RunnerReader):
@@ -21,19 +23,19 @@ class V1Reader(RunnerReader):
         speculation = runner.speculative_config
         self._trims_drafts = bool(speculation and speculation.use_ngram_gpu())
         # The runner calls this once its inputs are built, and for dummy runs.
-        decide = original(runner, "_determine_batch_execution_and_padding")
+        table.V1_BATCH.patch(
+            runner, _determine_batch_execution_and_padding=around(self._on_decision)
+        )
 
-        def on_decision(*args: Any, **kwargs: Any) -> Any:
-            if self.is_ordered_eager and rank.kind == "live":
-                kwargs["force_eager"] = True
-            decision = decide(*args, **kwargs)
-            guard(lambda: self._decided(decision, *args, **kwargs))
-            return decision
+    def _on_decision(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_ordered_eager and self.rank.kind == "live":
+            kwargs["force_eager"] = True
+        decision = call(*args, **kwargs)
+        self.guard(partial(self._decided, decision, *args, **kwargs))
+        return decision
 
-        runner._determine_batch_execution_and_padding = on_decision
-
-    def attach_to_metadata(self) -> None:
-        self.follow_metadata(self.itself(), "_build_attention_metadata")
+    def metadata_builder(self) -> tuple[Row, Any]:
+        return table.V1_METADATA, self.itself()
 
     def prompt_of(self, new: Any) -> Any:
         return new.prompt_token_ids
@@ -44,10 +46,10 @@ class V1Reader(RunnerReader):
             return
         self._batch = batch
         self._tables = batch.block_table.block_tables
-        self._kernel_blocks = [compat.kernel_block(table) for table in self._tables]
-        self._seen = [np.zeros_like(table.block_table.np) for table in self._tables]
+        self._kernel_blocks = [compat.kernel_block(each) for each in self._tables]
+        self._seen = [np.zeros_like(each.block_table.np) for each in self._tables]
         self._masked = False
-        self._lengths = [np.zeros_like(table.num_blocks_per_row) for table in self._tables]
+        self._lengths = [np.zeros_like(each.num_blocks_per_row) for each in self._tables]
         self._columns = Columns(
             {
                 "adapter": batch.request_lora_mapping,
@@ -84,14 +86,14 @@ class V1Reader(RunnerReader):
     def _changed(self, slots: list[int]) -> list[int]:
         changed, rows = self._columns.changed(slots), len(slots)
         # The runner copies these tables whole on each step, so comparing them adds little.
-        for table, seen, lengths in zip(self._tables, self._seen, self._lengths, strict=True):
-            used = np.s_[:rows, : table.num_blocks_per_row[:rows].max()]
-            now = table.block_table.np[used]
+        for each, seen, lengths in zip(self._tables, self._seen, self._lengths, strict=True):
+            used = np.s_[:rows, : each.num_blocks_per_row[:rows].max()]
+            now = each.block_table.np[used]
             # A new block may be the one that the row's last request had in that place.
-            has_grown = table.num_blocks_per_row[:rows] != lengths[:rows]
+            has_grown = each.num_blocks_per_row[:rows] != lengths[:rows]
             differing = np.flatnonzero((now != seen[used]).any(1) | has_grown)
             if differing.size:
-                seen[used], lengths[:rows] = now, table.num_blocks_per_row[:rows]
+                seen[used], lengths[:rows] = now, each.num_blocks_per_row[:rows]
                 changed += differing.tolist()
         masked = bool(self._batch.has_allowed_token_ids)
         if masked != self._masked:  # from now on every row's mask is applied, or none is
@@ -112,4 +114,4 @@ class V1Reader(RunnerReader):
         if batch.num_computed_tokens_cpu[row] < prompt:
             state["prompt"] = zlib.crc32(batch.token_ids_cpu[row, :prompt])
         tables = [t.block_table.np[row, : t.num_blocks_per_row[row]] for t in self._tables]
-        return Slot([array("i", table.tobytes()) for table in tables], state)
+        return Slot([array("i", each.tobytes()) for each in tables], state)

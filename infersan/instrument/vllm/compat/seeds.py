@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 from infersan.events import RequestId
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import table
 
 _KEPT = 16  # more than the steps that can be in flight
 
@@ -20,19 +21,12 @@ class Seeds:
         self._states: dict[RequestId, dict[int, Any]] = {}
         self._resumed: set[RequestId] = set()
         # A recomputation has no drafts, and so draws other numbers whatever the state.
-        if not hasattr(runner, "_update_states") or runner.speculative_config:
+        if hasattr(runner, "_update_states") and not runner.speculative_config:
+            table.V1_BATCH.patch(runner, _update_states=guard.after(self._updated))
+
+    def _updated(self, _result: Any, step: Any, *_: Any, **__: Any) -> None:
+        if not (self._states or self._runner.input_batch.generators):
             return
-        update = original(runner, "_update_states")
-
-        def on_update(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            result = update(scheduler_output, *args, **kwargs)
-            if self._states or self._runner.input_batch.generators:
-                guard(self._before_step, scheduler_output)
-            return result
-
-        runner._update_states = on_update
-
-    def _before_step(self, step: Any) -> None:
         self._resumed |= self._states.keys() & step.scheduled_cached_reqs.resumed_req_ids
         for request in step.finished_req_ids:
             self._states.pop(request, None)

@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any
 
 from infersan.events.collectives import Fingerprint
-from infersan.instrument.hooks import original
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.results import RULE, Results
+from infersan.instrument.vllm import table
+from infersan.patches import around
 
 
 class Agreement:
@@ -48,20 +49,13 @@ class Agreement:
             # Compiled code calls the inner method. The outer one also sees a call that is skipped.
             name = f"_{op}_out_place" if config.compilation_config.mode else op
             if group.use_custom_op_call or not config.compilation_config.mode:
-                hook = results.sketching(original(group, name), op, group.unique_name)
-                setattr(group, name, hook)
+                wrapper = around(results.on_collective, op, group.unique_name)
+                table.RESULTS.patch(group, **{name: wrapper})
         model = self._runner.get_model()
         if not config.compilation_config.mode:
             for name, layer in _split_layers(model, group.world_size):
                 layer.register_forward_pre_hook(partial(results.split_layer, name))
-        if hasattr(model, "compute_logits"):
-            compute = original(model, "compute_logits")
-
-            def on_logits(hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-                results.hidden(hidden_states)
-                return compute(hidden_states, *args, **kwargs)
-
-            model.compute_logits = on_logits
+        table.LOGITS.patch(model, results.guard.before(results.hidden))
 
 
 def _split_layers(model: Any, ranks: int) -> list[tuple[str, Any]]:

@@ -1,14 +1,15 @@
 """Records the calls of vLLM's device communicators, most of which torch never sees."""
 
-import weakref
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from infersan.instrument.hooks import original
 from infersan.instrument.torch.groups import Groups, Signatures
+from infersan.instrument.vllm import table
+from infersan.patches import Call, Wrapper, unbound
 
 _PLAIN = {
     "all_reduce": "all_reduce",
@@ -41,29 +42,26 @@ def attach(groups: Groups, coordinator: Any, on_declared: OnDeclared) -> None:
         return
     # Without shared memory a CPU's calls go straight to torch, where they are seen anyway.
     is_torch = getattr(communicator, "dist_module", None) is torch.distributed
-    for name, op in (_EXPERTS if is_torch else _PLAIN | _EXPERTS).items():
-        if hasattr(communicator, name):
-            hook = recording(communicator, name, op, lane.record, groups.trip)
-            setattr(communicator, name, hook)
+    hooks: dict[str, Wrapper] = {
+        name: partial(_recording, name, op, lane.record, groups.trip)
+        for name, op in (_EXPERTS if is_torch else _PLAIN | _EXPERTS).items()
+    }
     for name in ("all_gatherv", "reduce_scatterv", "reduce_scatterv_into_output"):
-        if hasattr(communicator, name):
-            uneven = _Uneven(name, coordinator, lane.record, on_declared)
-            setattr(communicator, name, _observed(communicator, name, uneven.record, groups))
+        uneven = _Uneven(name, coordinator, lane.record, on_declared)
+        hooks[name] = partial(_observed, uneven.record, groups)
     if getattr(communicator, "supports_tensor_dict", False):
         names = ["send_tensor_dict", "recv_tensor_dict"]
     else:
         names = [] if is_torch else ["send", "recv"]
     for name in names:
-        record = _pair_recorder(groups, coordinator, name)
-        setattr(communicator, name, _observed(communicator, name, record, groups))
+        hooks[name] = partial(_observed, _pair_recorder(groups, coordinator, name), groups)
+    table.COMMUNICATOR.patch(communicator, **hooks)
 
 
-def recording(
-    communicator: Any, name: str, op: str, record: Any, trip: Callable[[Exception], None]
-) -> Any:
-    """Does in line what `original` does: a call more is a fifth of this hook's cost."""
+def _recording(name: str, op: str, record: Call, trip: Call, call: Call) -> Call:
+    """In one frame: a call more is a fifth of this hook's cost."""
     signatures, is_compiling = Signatures(op), torch.compiler.is_dynamo_compiling
-    cls, alive = type(communicator), weakref.ref(communicator)
+    cls, alive = unbound(call, name)
 
     def collective(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling():  # on a CPU no opaque operator hides this from the compiler
@@ -79,9 +77,7 @@ def recording(
     return collective
 
 
-def _observed(communicator: Any, name: str, record: Any, groups: Groups) -> Any:
-    call = original(communicator, name)
-
+def _observed(record: Call, groups: Groups, call: Call) -> Call:
     def collective(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             try:

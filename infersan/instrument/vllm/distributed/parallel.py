@@ -7,11 +7,12 @@ from typing import Any
 
 from infersan.events.collectives import Declared, Fingerprint
 from infersan.events.process import WorkersEnding
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import runs
-from infersan.instrument.vllm import compat, duties, options
+from infersan.instrument.vllm import compat, duties, options, table
+from infersan.patches import Call, Wrapper, around
 
 _watch: "weakref.ref[ParallelWatch] | None" = None
 
@@ -21,50 +22,46 @@ def is_parallel(config: Any) -> bool:
     return bool(parallel.world_size * parallel.data_parallel_size > 1)
 
 
-def offer_run(monitor: Recorder) -> Any:
-    return runs.offer(monitor)
-
-
 def join_run(monitor: Recorder, config: Any) -> None:
     """A worker that was started apart takes the run of its replica's first rank, which is on the
     scheduler's host."""
     runs.join(monitor, config.parallel_config.world_size)
 
 
-def on_group(wrapped: Any, coordinator: Any, args: Any, kwargs: Any) -> Any:
+def on_group(call: Call, coordinator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a group that is made after the worker."""
-    result = wrapped(*args, **kwargs)
+    result = call(coordinator, *args, **kwargs)
     if watch := _watch and _watch():
         watch.guard(watch.follow, coordinator)
     return result
 
 
-def on_stage(wrapped: Any, micro_batch: Any, args: Any, kwargs: Any) -> Any:
+def on_stage(call: Call) -> Call:
     """Micro-batches run on threads of their own, one at a time. This is called at each switch."""
-    if watch := _watch and _watch():
-        watch.guard(watch.switch, micro_batch.id)
-    return wrapped(*args, **kwargs)
+
+    def on_switch(micro_batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if watch := _watch and _watch():
+            watch.guard(watch.switch, micro_batch.id)
+        return call(micro_batch, *args, **kwargs)
+
+    return on_switch
 
 
-def on_executor_shutdown(monitor: Recorder) -> Any:
-    guard = Guard(monitor, "the look at dead workers", ["collective.stall"])
+def on_executor_shutdown(monitor: Recorder) -> Wrapper:
     lock = threading.Lock()  # a second caller must not end the process under the first
 
-    def look(executor: Any) -> None:
-        pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
-        if len(pids) > 1 and not getattr(executor, "shutting_down", False):
-            engine = executor.parallel_config.data_parallel_index
-            monitor.sync(WorkersEnding(pids, engine, monitor.requests_in_flight()))
+    def look(executor: Any, *_: Any, **__: Any) -> None:
+        if sys.is_finalizing() or not lock.acquire(timeout=5):
+            return
+        try:
+            pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
+            if len(pids) > 1 and not getattr(executor, "shutting_down", False):
+                engine = executor.parallel_config.data_parallel_index
+                monitor.sync(WorkersEnding(pids, engine, monitor.requests_in_flight()))
+        finally:
+            lock.release()
 
-    def shutdown(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
-        if not sys.is_finalizing() and lock.acquire(timeout=5):
-            try:
-                guard(look, executor)
-            finally:
-                lock.release()
-        return wrapped(*args, **kwargs)
-
-    return shutdown
+    return Guard(monitor, "the look at dead workers", table.EXECUTOR_END.rules).before(look)
 
 
 def attach(
@@ -114,13 +111,7 @@ class ParallelWatch:
             if (coordinator := reference()) and hasattr(coordinator, "device_group"):
                 self.follow(coordinator)
         _watch = weakref.ref(self)
-        shutdown = original(worker, "shutdown")
-
-        def on_shutdown(*args: Any, **kwargs: Any) -> Any:
-            guard(watch.stop, "stopping")
-            return shutdown(*args, **kwargs)
-
-        worker.shutdown = on_shutdown
+        table.WORKER_END.patch(worker, guard.before(lambda *_, **__: watch.stop("stopping")))
 
     def follow(self, coordinator: Any) -> None:
         from infersan.instrument.vllm.distributed import communicators
@@ -137,7 +128,8 @@ class ParallelWatch:
         counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
         tokens = step.total_num_scheduled_tokens
         if not self._drafter_followed:
-            self._follow_drafter()
+            self._drafter_followed = True
+            table.DRAFTER.patch(compat.drafter_of(self._runner), around(self._on_propose))
         if self._compares:
             self._agreement.begin(number, tokens)
         if tokens == len(counts) + sum(map(len, drafts.values())):
@@ -178,19 +170,10 @@ class ParallelWatch:
             fact = Declared(what, context.stage, rows, declared)
             self._watch.declared(fact, self._groups.world)
 
-    def _follow_drafter(self) -> None:
-        self._drafter_followed, context = True, self._context
-        drafter = compat.drafter_of(self._runner)
-        if drafter is None or not hasattr(drafter, "propose"):
-            return
-        propose = original(drafter, "propose")
-
-        def on_propose(*args: Any, **kwargs: Any) -> Any:
-            phase = context.phase
-            context.set(context.step, context.tokens, 0, "setup" if phase == "setup" else "draft")
-            try:
-                return propose(*args, **kwargs)
-            finally:
-                context.set(context.step, context.tokens, 0, phase)
-
-        drafter.propose = on_propose
+    def _on_propose(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        context, phase = self._context, self._context.phase
+        context.set(context.step, context.tokens, 0, "setup" if phase == "setup" else "draft")
+        try:
+            return call(*args, **kwargs)
+        finally:
+            context.set(context.step, context.tokens, 0, phase)

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.scheduler.containment import SchedulerActions
 from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.patches import Call, around
 from infersan.settings import Mode
 
 RULE = "device.finite"
@@ -59,21 +61,17 @@ class ClientInputs:
         self._monitor = monitor
         self._actions = actions
         self._seen = 0
-        if RULE in monitor.settings.skip:
-            return
-        guard = Guard(monitor, "the hook on clients' embeddings", [RULE])
-        add = original(scheduler, "add_request")
+        self._guard = Guard(monitor, "the hook on clients' embeddings", [RULE])
+        if RULE not in monitor.settings.skip:
+            table.ARRIVALS.patch(scheduler, add_request=around(self._on_add))
 
-        def on_add(request: Any, *args: Any, **kwargs: Any) -> Any:
-            flaw = getattr(request, _FLAW, "")
-            if flaw:
-                guard(_hide_from_cache, request)
-            result = add(request, *args, **kwargs)
-            if flaw:
-                guard(self._set_apart, request, flaw)
-            return result
-
-        scheduler.add_request = on_add
+    def _on_add(self, call: Call, /, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if flaw := getattr(request, _FLAW, ""):
+            self._guard(_hide_from_cache, request)
+        result = call(request, *args, **kwargs)
+        if flaw:
+            self._guard(self._set_apart, request, flaw)
+        return result
 
     def _set_apart(self, request: Any, flaw: str) -> None:
         if self._monitor.settings.mode is Mode.CONTAIN:

@@ -8,8 +8,8 @@ import weakref
 from typing import Any
 
 from infersan.events import RequestId
-from infersan.instrument.hooks import original
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
+from infersan.patches import Call, around
 
 WITHHELD = "The server detected corrupted data for this request and withheld the answer."
 
@@ -18,9 +18,8 @@ class Failures:
     def __init__(self, scheduler: Any) -> None:
         self.untold: dict[RequestId, str] = {}  # what each client has yet to hear
         self._scheduler = weakref.proxy(scheduler)
-        self._finish = original(scheduler, "finish_requests")
         self._ended: dict[RequestId, Any] = {}
-        scheduler.finish_requests = self._on_finish
+        table.SCHEDULER.patch(scheduler, finish_requests=around(self._on_finish))
 
     def fail(self, request: RequestId, message: str = WITHHELD) -> None:
         """The request stops at once, and the engine skips what it has in flight. Its client is
@@ -28,13 +27,15 @@ class Failures:
         from vllm.v1.request import RequestStatus
 
         self.untold[request] = message
-        for ended in self._finish(request, RequestStatus.FINISHED_ERROR):
+        for ended in self._scheduler.finish_requests(request, RequestStatus.FINISHED_ERROR):
             self._ended[request] = ended
             self._scheduler.grammar_compile_error_reqs.update({request: None})  # a set in 0.30
 
-    def _on_finish(self, request_ids: Any, finished_status: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_finish(
+        self, call: Call, /, request_ids: Any, finished_status: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """The engine makes an error output for each request that this returns."""
-        finished = self._finish(request_ids, finished_status, *args, **kwargs)
+        finished = call(request_ids, finished_status, *args, **kwargs)
         if self._ended and finished_status.name == "FINISHED_ERROR" and type(request_ids) is set:
             ours = {r: self._ended.pop(r) for r in request_ids & self._ended.keys()}
             finished = [*(ours | {request.request_id: request for request in finished}).values()]

@@ -1,11 +1,12 @@
 """Hooks on the block pool. A grant that is withdrawn, or a free, never reaches the schedule."""
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from infersan.events import PoolJournal
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import table
+from infersan.patches import Call, around, unbound
 
 
 class PoolWatch:
@@ -17,10 +18,13 @@ class PoolWatch:
         self.journal: PoolJournal | None = None  # the scheduler hook takes it at each step
         self.on_free: Callable[[list[int]], None] | None = None
         self._blocks = pool.blocks
-        original(pool, "get_new_blocks")  # raises if there is none
-        cls, alive, free_blocks = type(pool), weakref.ref(pool), original(pool, "free_blocks")
+        self._guard = guard
+        table.POOL.patch(pool, get_new_blocks=self._on_grant, free_blocks=around(self._on_free))
 
-        # A decode calls this every few steps, so it does in line what `original` and `guard` do.
+    def _on_grant(self, call: Call) -> Call:
+        """A decode calls this every few steps, so it does in line what `Guard.after` does."""
+        guard, (cls, alive) = self._guard, unbound(call, "get_new_blocks")
+
         def grant(*args: Any, **kwargs: Any) -> Any:
             blocks = cls.get_new_blocks(alive(), *args, **kwargs)
             if guard.on:
@@ -32,13 +36,13 @@ class PoolWatch:
                     guard.trip(error)
             return blocks
 
-        def free(ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-            blocks = list(ordered_blocks)  # it may be an iterator
-            result = free_blocks(blocks, *args, **kwargs)
-            guard(self._freed, blocks)
-            return result
+        return grant
 
-        pool.get_new_blocks, pool.free_blocks = grant, free
+    def _on_free(self, call: Call, /, ordered_blocks: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks = list(ordered_blocks)  # it may be an iterator
+        result = call(blocks, *args, **kwargs)
+        self._guard(self._freed, blocks)
+        return result
 
     def open_journal(self) -> PoolJournal:
         if self.journal is None:

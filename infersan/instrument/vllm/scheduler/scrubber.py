@@ -1,11 +1,12 @@
 """Keeps blocks that may hold a NaN out of the pool until every rank has zeroed them."""
 
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from infersan.events import BlockId, RequestId
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import table
+from infersan.patches import Call, Patch, around, undo
 
 
 class Scrubber:
@@ -25,8 +26,7 @@ class Scrubber:
         self._waiting: set[BlockId] = set()
         self._ordered: dict[int, list[BlockId]] = {}  # by step
         self._resetting = False
-        # The owner and name of a method, our hook, and the earlier hook that it hides, if any.
-        self._hooks: list[tuple[Any, str, Any, Any]] = []
+        self._patches: list[Patch] = []
 
     @property
     def _pool(self) -> Any:
@@ -46,50 +46,42 @@ class Scrubber:
         self._hook()
 
     def _hook(self) -> None:
-        if self._hooks:
+        if self._patches:
             return
         scheduler = self._scheduler.get_request_counts.__self__  # ours is a weak proxy
-        self._wrap(scheduler, "schedule", self._on_schedule)
-        self._wrap(scheduler, "update_from_output", self._on_update)
-        self._wrap(scheduler, "reset_prefix_cache", self._on_reset)
-        self._wrap(self._pool, "free_blocks", self._on_free)
+        on_schedule, on_update = around(self._on_schedule), around(self._on_update)
+        self._patches = [
+            *table.SCHEDULER.patch(scheduler, schedule=on_schedule, update_from_output=on_update),
+            *table.ARRIVALS.patch(scheduler, reset_prefix_cache=around(self._on_reset)),
+            *table.POOL.patch(self._pool, free_blocks=around(self._on_free)),
+        ]
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        call = original(owner, name)
-        hidden = call if call is getattr(owner, name) else None
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(call, *args, **kwargs)
-
-        setattr(owner, name, hook)
-        self._hooks.append((weakref.proxy(owner), name, hook, hidden))
-
-    def _on_schedule(self, schedule: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_schedule(self, call: Call, *args: Any, **kwargs: Any) -> Any:
         due = [*self._waiting]  # the step may still use a block that its scheduling frees
-        step = schedule(*args, **kwargs)
+        step = call(*args, **kwargs)
         self._guard(self._order, step, due)
         self._guard(self._note_writes, step)
         return step
 
-    def _on_update(self, update: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = update(scheduler_output, *args, **kwargs)
+    def _on_update(self, call: Call, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(scheduler_output, *args, **kwargs)
         self._guard(self._release, scheduler_output)
         return outputs
 
-    def _on_free(self, free: Any, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    def _on_free(self, call: Call, ordered_blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         blocks = list(ordered_blocks)
-        result = free(blocks, *args, **kwargs)
+        result = call(blocks, *args, **kwargs)
         if self._written and not self._resetting:
             self._guard(self._catch, [block.block_id for block in blocks])
         return result
 
-    def _on_reset(self, reset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_reset(self, call: Call, *args: Any, **kwargs: Any) -> Any:
         """The pool refuses a reset, and so a sleep, while any block is held."""
         pinned = [self._pool.blocks[b] for b in self._waiting.union(*self._ordered.values())]
         self._resetting = True
         self._guard(self._unpin, [block.block_id for block in pinned])
         try:
-            return reset(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             self._resetting = False
             self._guard(self._pool.touch, pinned)
@@ -110,9 +102,9 @@ class Scrubber:
             if scheduler.requests.get(name) is not request:
                 del followed[name]
                 continue
-            for table in scheduler.kv_cache_manager.get_blocks(name).blocks:
+            for blocks in scheduler.kv_cache_manager.get_blocks(name).blocks:
                 # A host tier has a pool, and ids, of its own.
-                ours = (b for b in table if b.block_id < len(pool) and pool[b.block_id] is b)
+                ours = (b for b in blocks if b.block_id < len(pool) and pool[b.block_id] is b)
                 written.update(block.block_id for block in ours if not block.is_null)
         copies = step.kv_cache_block_copies or ()
         written.update(c.dst_block_id for c in copies if c.src_block_id in written)
@@ -145,7 +137,6 @@ class Scrubber:
                 self._unpin(self._ordered.pop(number))
         if self._followed or self._written or self._waiting or self._ordered:
             return
-        if all(getattr(owner, name) is ours for owner, name, ours, _ in self._hooks):
-            for owner, name, _, hidden in self._hooks:
-                setattr(owner, name, hidden) if hidden else delattr(owner, name)
-            self._hooks = []
+        if all(patch.is_outermost() for patch in self._patches):
+            undo(self._patches)
+            self._patches = []

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -22,10 +21,10 @@ from infersan.events import (
 from infersan.events.channel import CALM, CHECKED, HAS_FINDINGS, URGENCY
 from infersan.events.reports import RankReport, Sampled
 from infersan.events.transfers import Cache
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat, duties, options
+from infersan.instrument.vllm import compat, duties, options, table
 from infersan.instrument.vllm.distributed.parallel import is_parallel
 from infersan.instrument.vllm.scheduler import layout
 from infersan.instrument.vllm.scheduler.client_inputs import ClientInputs
@@ -38,9 +37,12 @@ from infersan.instrument.vllm.scheduler.requests import arrival_of
 from infersan.instrument.vllm.transfer import scheduler_side
 from infersan.instrument.vllm.worker import relay
 from infersan.instrument.watchdog import Watchdog
+from infersan.patches import Call, around, unbound
 
 _ATTRIBUTE = "_infersan"
+_WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
 _DELIVERY = attrgetter("request_id", "new_token_ids", "finish_reason")
+_RESUMED = attrgetter("resumed_req_ids")  # through 0.33
 
 
 def attach(monitor: Recorder, scheduler: Any) -> None:
@@ -61,22 +63,18 @@ def confirm(monitor: Recorder, core: Any) -> None:
         monitor.missed(RULES, f"no hook attached to {type(core.scheduler).__name__}")
 
 
-def weights_changed(core: Any) -> None:
-    if watch := getattr(core.scheduler, _ATTRIBUTE, None):
-        watch.link.send(WeightsChanged())
-
-
-def workers_called(core: Any) -> None:
+def workers_called(core: Any, method: Any, *_: Any, **__: Any) -> None:
     """The engine's user runs something on the workers, which may do anything."""
     if watch := getattr(getattr(core, "scheduler", None), _ATTRIBUTE, None):  # none at start-up
         watch.touched = "memory"
+        if method in _WEIGHT_UPDATES:
+            watch.link.send(WeightsChanged())
 
 
 class SchedulerWatch:
     def __init__(self, monitor: Recorder, scheduler: Any) -> None:
-        # Before anything is attached: half of the hooks would fill books that nobody empties.
-        for name in ("schedule", "update_from_output", "shutdown"):
-            original(scheduler, name)  # raises if there is none
+        # Before anything is attached: half of the hooks would fill a journal that nobody empties.
+        table.SCHEDULER.require(scheduler)
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
         scrub_guard = Guard(monitor, "the zeroing of blocks", ["device.finite"])
@@ -101,11 +99,16 @@ class SchedulerWatch:
         self._has_states = any(group.kind == "recurrent" for group in cache.groups)
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
         self._watchdog = Watchdog(monitor, self.link, self.queues)
-        self._guard.on_trip = self._watchdog.stop  # books that stand still look like a stall
-        self._hook(scheduler, monitor)
+        self._guard.on_trip.append(self._watchdog.stop)  # steps that go unseen look like a stall
+        table.SCHEDULER.patch(
+            scheduler,
+            schedule=self._on_schedule,
+            update_from_output=self._on_update,
+            shutdown=around(self._on_shutdown),
+        )
         self._follows_caller = False
         # A reset usually follows an update, which must then be dated before what is cached next.
-        self._suspect_weights(scheduler, "reset_prefix_cache", lambda: True)
+        table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.before(self._resetting))
         ClientInputs(monitor, scheduler, self._actions)
         if scheduler.connector is not None:
             parts = self.link, self._pool, self._guard
@@ -115,18 +118,15 @@ class SchedulerWatch:
         monitor.requests_in_flight = lambda: [*queues.names(queues.in_flight.copy()).values()]
         duties.of_scheduler(monitor, scheduler, self.link, queues)
 
-    def _hook(self, scheduler: Any, monitor: Recorder) -> None:
-        cls, alive = type(scheduler), weakref.ref(scheduler)
-        shutdown = original(scheduler, "shutdown")
-        guard, failures, link, pool = self._guard, self._failures, self.link, self._pool
-        # Its own, so that a token is withheld even if the checks have since been switched off.
-        telling = Guard(monitor, "the withholding of outputs", RULES)
+    def _on_schedule(self, call: Call) -> Call:
+        """This and `_on_update` run on every step, so they do in line what a guard does, and unpack
+        arguments only when they must: each of these costs a percent of a small step."""
+        cls, alive = unbound(call, "schedule")
+        guard, link, pool, graphs = self._guard, self.link, self._pool, self._graphs
         resumes, has_states = compat.resumes_among_running(), self._has_states
-        queues, in_flight, graphs = self.queues, self.queues.in_flight, self._graphs
+        queues, in_flight = self.queues, self.queues.in_flight
         channel, send, source = link.channel, link.channel.send, link.source
 
-        # These two run on every step, so they do in line what `original` and `guard` do, and
-        # unpack arguments only when they must: each of these costs a percent of a small step.
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
             if link.contains and not link.is_clear():
                 guard(link.gate)
@@ -157,7 +157,7 @@ class SchedulerWatch:
                         or step.finished_req_ids
                         or step.preempted_req_ids
                         or step.kv_cache_block_copies
-                        or (resumes and cached.resumed_req_ids)
+                        or (resumes and _RESUMED(cached))
                         or (has_states and _checkpoints(step))
                     ):
                         self._add_batch_update(step, schedule, header)
@@ -177,6 +177,15 @@ class SchedulerWatch:
                 except Exception as error:
                     guard.trip(error)
             return step
+
+        return on_schedule
+
+    def _on_update(self, call: Call) -> Call:
+        cls, alive = unbound(call, "update_from_output")
+        guard, failures, link = self._guard, self._failures, self.link
+        in_flight, send, source = self.queues.in_flight, link.channel.send, link.source
+        # Its own, so that a token is withheld even if the checks have since been switched off.
+        telling = Guard(self._monitor, "the withholding of outputs", RULES)
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
             own = None
@@ -220,14 +229,12 @@ class SchedulerWatch:
                 telling(failures.tell, outputs)
             return outputs
 
-        def on_shutdown(*args: Any, **kwargs: Any) -> Any:
-            self._watchdog.stop()
-            monitor.flush()  # a child process ends without running exit handlers
-            return shutdown(*args, **kwargs)
+        return on_update
 
-        scheduler.schedule = on_schedule
-        scheduler.update_from_output = on_update
-        scheduler.shutdown = on_shutdown
+    def _on_shutdown(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        self._watchdog.stop()
+        self._monitor.flush()  # a child process ends without running exit handlers
+        return call(*args, **kwargs)
 
     def _wait(self, sampled: Sampled, flight: InFlight) -> dict[RequestId, list[int]]:
         """The checker has had a step's time for its verdict, and needs the output only if that is
@@ -277,22 +284,15 @@ class SchedulerWatch:
     def follow_caller(self, scheduler: Any) -> None:
         """A program that holds the model can write to it whenever the engine is idle."""
         if not self._follows_caller:
-            self._follows_caller, its = True, self._scheduler
-            self._suspect_weights(
-                scheduler, "add_request", lambda: not its.has_unfinished_requests()
-            )
+            self._follows_caller = True
+            table.ARRIVALS.patch(scheduler, add_request=self._guard.before(self._adding))
 
-    def _suspect_weights(self, scheduler: Any, method: str, when: Callable[[], bool]) -> None:
-        if not hasattr(scheduler, method):
-            return
-        call = original(scheduler, method)
+    def _adding(self, *_: Any, **__: Any) -> None:
+        if not (self.touched or self._scheduler.has_unfinished_requests()):
+            self.touched = "weights"
 
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if not self.touched and self._guard(when):
-                self.touched = "weights"
-            return call(*args, **kwargs)
-
-        setattr(scheduler, method, hook)
+    def _resetting(self, *_: Any, **__: Any) -> None:
+        self.touched = self.touched or "weights"
 
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """To the books, zeroing a block is handing it out. A connector's loads exempt some."""

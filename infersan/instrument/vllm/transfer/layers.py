@@ -2,16 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from infersan.events.layers import BufferRead, LayerStep, LayerWait
 from infersan.events.transfers import LoadOrder
 from infersan.fixes.gating import reads, vllm_layers, vllm_loaders
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
+from infersan.patches import Call, Patch, around
 
 if TYPE_CHECKING:
     from infersan.fixes.gating.access_hooks import LayerHooks, Listener, Use
@@ -35,7 +37,7 @@ class LayerWatch:
         self._guard = Guard(monitor, "the hook on layer-wise loads", RULES)
         self._connector = weakref.ref(connector)
         self._loads: Sequence[LoadOrder] = ()
-        self._hooks: list[tuple[Any, str, Any]] = []
+        self._patches: list[Patch] = []
         self._listening: dict[str, tuple[LayerHooks, Listener]] = {}
         self._layers: list[vllm_layers.Layer] = []
         self._states: dict[int, tuple[str, Any]] = {}  # by group, if their loads can be checked
@@ -100,43 +102,32 @@ class LayerWatch:
         self._thread = threading.get_ident()
         connector = self._connector()
         for loader in vllm_loaders.layerwise(connector):
-            self._follow_waits(loader)
-        start = original(connector, "start_load_kv")
+            on_wait = around(self._on_wait, iter(self._layers if loader.counts else ()))
+            self._patches += table.CONNECTOR.patch(loader.connector, wait_for_layer_load=on_wait)
+        self._patches += table.CONNECTOR.patch(connector, start_load_kv=around(self._on_start))
 
-        def on_start(forward_context: Any, *args: Any, **kwargs: Any) -> Any:
-            states = self._guard(self._before_start) if self._states else None
-            started = start(forward_context, *args, **kwargs)
-            if states and (left := self._guard(states.left_behind)):
-                self._guard(self._rank.send, left)
-            self._guard(self._started, forward_context)
-            return started
-
-        self._hook(connector, "start_load_kv", on_start)
+    def _on_start(self, call: Call, /, forward_context: Any, *args: Any, **kwargs: Any) -> Any:
+        states = self._guard(self._before_start) if self._states else None
+        started = call(forward_context, *args, **kwargs)
+        if states and (left := self._guard(states.left_behind)):
+            self._guard(self._rank.send, left)
+        self._guard(self._started, forward_context)
+        return started
 
     def _before_start(self) -> "LoadedStates":
         from infersan.instrument.vllm.transfer.loaded_states import LoadedStates  # it needs torch
 
         return LoadedStates(self._loads, self._states)
 
-    def _follow_waits(self, loader: vllm_loaders.Loader) -> None:
-        wait = original(loader.connector, vllm_loaders.WAIT)
-        in_turn = iter(self._layers if loader.counts else ())
-
-        def on_wait(layer_name: str) -> Any:
-            outer, self._in_connector = self._in_connector, True
-            try:
-                return wait(layer_name)
-            finally:
-                self._in_connector = outer
-                self._guard(self._arrived, layer_name)
-                if layer := next(in_turn, None):
-                    self._guard(self._arrived, layer.buffers[0])
-
-        self._hook(loader.connector, vllm_loaders.WAIT, on_wait)
-
-    def _hook(self, owner: Any, name: str, hook: Any) -> None:
-        self._hooks.append((owner, name, vars(owner).get(name)))
-        setattr(owner, name, hook)
+    def _on_wait(self, in_turn: Iterator[vllm_layers.Layer], call: Call, layer_name: str) -> Any:
+        outer, self._in_connector = self._in_connector, True
+        try:
+            return call(layer_name)
+        finally:
+            self._in_connector = outer
+            self._guard(self._arrived, layer_name)
+            if layer := next(in_turn, None):
+                self._guard(self._arrived, layer.buffers[0])
 
     def _started(self, forward_context: Any) -> None:
         """Not earlier: what a connector fetches as it starts, it may keep."""
@@ -183,12 +174,8 @@ class LayerWatch:
         wire.remove(listener)
 
     def _detach(self) -> None:
-        while self._hooks:
-            owner, name, hidden = self._hooks.pop()
-            if hidden is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, hidden)
+        while self._patches:
+            self._patches.pop().undo()
         for name in list(self._listening):
             self._stop_listening(name)
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 from infersan.catalog import TRANSFER_RULES
 from infersan.events import RequestId
 from infersan.events.transfers import HandleState, LoadOrder, Wire
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.transfer.addresses import Coverage
 from infersan.instrument.vllm.transfer.descriptors import DescriptorList, Descriptors, Peer, regions
+from infersan.patches import Call, around
 
 if TYPE_CHECKING:
     from infersan.instrument.vllm.transfer.staging import Arrived
 
 _RULES = [rule for rule in TRANSFER_RULES if rule != "transfer.identity"]
 _BY_ADDRESS = ("transfer.lease", "transfer.outcome", "transfer.geometry")
-_NEW_AGENT = "_create_nixl_wrapper"
-_CONVERT = "post_process_device_kv_on_receive"
 _STATES: dict[str, HandleState] = {"NIXL_SUCCESS": "unseen", "NIXL_IN_PROG": "open"}
 
 
@@ -123,87 +123,73 @@ class NixlWatch:
         return over
 
     def _attach(self, worker: Any) -> None:
-        guard = self._guard
-        read, meet = original(worker, "_read_blocks_for_req"), original(worker, "add_remote_agent")
-
-        def on_read(req_id: str, *args: Any, **kwargs: Any) -> Any:
-            order = self._orders.get(req_id) if guard.on else None
-            load = self._loads.setdefault(order.serial, _Load(order)) if order else None
-            self._reading = load
-            try:
-                return read(req_id, *args, **kwargs)
-            finally:
-                self._reading = None
-                if load:  # now, while the data is on its way
-                    guard(self._assess, order, load)
-
-        def on_meet(nixl_agent_meta: Any, *args: Any, **kwargs: Any) -> Any:
-            self._handshake.peer = guard(self._peer, nixl_agent_meta)  # vLLM goes on to edit it
-            try:
-                return meet(nixl_agent_meta, *args, **kwargs)
-            finally:
-                self._handshake.peer = None
-
-        worker._read_blocks_for_req, worker.add_remote_agent = on_read, on_meet
+        read, meet = around(self._on_read), around(self._on_meet)
+        table.NIXL_READS.patch(worker, _read_blocks_for_req=read, add_remote_agent=meet)
         # From 0.36 a restored checkpoint gets a new agent, and may have had none.
-        renews = hasattr(worker, _NEW_AGENT)
-        if renews:
-            setattr(worker, _NEW_AGENT, _observed(original(worker, _NEW_AGENT), guard, self._watch))
+        renews = table.NIXL_RESTORE.patch(worker, self._guard.after(self._watch))
         if hasattr(worker, "nixl_wrapper") or not renews:
             self._watch(worker.nixl_wrapper)
         if self._monitor.settings.deep:
-            self._staging_guard(self._follow_conversions, worker)
+            guard = self._staging_guard
+            guard(table.NIXL_CONVERSION.patch, worker, guard.before(self._joining))
         self._worker = weakref.proxy(worker)
         permutes = worker.kv_transfer_config.enable_permute_local_kv
         self.is_plain = not (
             worker.use_host_buffer or permutes or worker.backend_name == "CPU_ATTN"
         )
 
-    def _watch(self, agent: Any) -> None:
-        guard = self._guard
-        check, release = original(agent, "check_xfer_state"), original(agent, "release_xfer_handle")
+    def _on_read(self, call: Call, /, req_id: str, *args: Any, **kwargs: Any) -> Any:
+        order = self._orders.get(req_id) if self._guard.on else None
+        self._reading = load = self._loads.setdefault(order.serial, _Load(order)) if order else None
+        try:
+            return call(req_id, *args, **kwargs)
+        finally:
+            self._reading = None
+            if load:  # now, while the data is on its way
+                self._guard(self._assess, order, load)
 
-        def on_check(handle: Any) -> Any:
-            state = "ERR"
-            try:
-                state = check(handle)
-                return state
-            finally:
-                guard(self._told, state, handle)
+    def _on_meet(self, call: Call, /, nixl_agent_meta: Any, *args: Any, **kwargs: Any) -> Any:
+        self._handshake.peer = self._guard(self._peer, nixl_agent_meta)  # vLLM goes on to edit it
+        try:
+            return call(nixl_agent_meta, *args, **kwargs)
+        finally:
+            self._handshake.peer = None
 
-        def on_release(handle: Any) -> Any:
-            ours = self._handles.get(id(handle))
-            state = guard(ours.state) if ours else None
-            result = release(handle)  # raises if the transfer cannot be cancelled
-            if ours and state:
-                ours.final = "abandoned" if state == "open" else state
-            return result
+    def _watch(self, agent: Any, *_: Any, **__: Any) -> None:
+        after = self._guard.after
+        table.NIXL_AGENT.patch(
+            agent,
+            check_xfer_state=around(self._on_check),
+            release_xfer_handle=around(self._on_release),
+            get_xfer_descs=after(self._converting),
+            prep_xfer_dlist=after(self._prepared),
+            make_prepped_xfer=after(self._made),
+            transfer=after(self._told),
+            release_dlist_handle=after(self._dropped),
+        )
 
-        agent.check_xfer_state, agent.release_xfer_handle = on_check, on_release
-        for name, observer in (
-            ("get_xfer_descs", self._converting),
-            ("prep_xfer_dlist", self._prepared),
-            ("make_prepped_xfer", self._made),
-            ("transfer", self._told),
-            ("release_dlist_handle", self._dropped),
-        ):
-            setattr(agent, name, _observed(original(agent, name), guard, observer))
+    def _on_check(self, call: Call, handle: Any) -> Any:
+        state = "ERR"
+        try:
+            state = call(handle)
+            return state
+        finally:
+            self._guard(self._told, state, handle)
 
-    def _follow_conversions(self, worker: Any) -> None:
+    def _on_release(self, call: Call, handle: Any) -> Any:
+        ours = self._handles.get(id(handle))
+        state = self._guard(ours.state) if ours else None
+        result = call(handle)  # raises if the transfer cannot be cancelled
+        if ours and state:
+            ours.final = "abandoned" if state == "open" else state
+        return result
+
+    def _joining(self, block_size_ratio: int, *_: Any, **__: Any) -> None:
         from infersan.instrument.vllm.transfer.staging import Arrived  # it needs torch
 
-        convert = original(worker, _CONVERT)
-
-        def count(block_size_ratio: int, *_: Any, **__: Any) -> None:
-            for load in self._loads.values() if self._cache and block_size_ratio > 1 else ():
-                if load.arrived is None and {handle.final for handle in load.handles} == {"done"}:
-                    load.arrived = Arrived(self._cache, load.order, load.pieces, block_size_ratio)
-
-        def on_convert(*args: Any, **kwargs: Any) -> Any:
-            self._staging_guard(lambda: count(*args, **kwargs))
-            return convert(*args, **kwargs)
-
-        setattr(worker, _CONVERT, on_convert)
+        for load in self._loads.values() if self._cache and block_size_ratio > 1 else ():
+            if load.arrived is None and {handle.final for handle in load.handles} == {"done"}:
+                load.arrived = Arrived(self._cache, load.order, load.pieces, block_size_ratio)
 
     def _peer(self, handshake: Any) -> Peer:
         is_converted = handshake.block_size != self._worker.block_size
@@ -276,12 +262,3 @@ class NixlWatch:
     def _close(self, load: _Load) -> None:
         for ours in load.handles:
             del self._handles[id(ours.handle)]
-
-
-def _observed(call: Any, guard: Guard, observer: Any) -> Any:
-    def hook(*args: Any, **kwargs: Any) -> Any:
-        result = call(*args, **kwargs)
-        guard(lambda: observer(result, *args, **kwargs))
-        return result
-
-    return hook

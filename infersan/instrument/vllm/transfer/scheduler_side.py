@@ -9,21 +9,21 @@ from infersan.catalog import TRANSFER_RULES
 from infersan.events import RequestId
 from infersan.events import transfers as events
 from infersan.instrument.channel import LATE
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.requests import arrival_of, inputs_of
 from infersan.instrument.vllm.transfer import connectors, offload
 from infersan.invariants.transfer.manifests import MOST_CHARACTERS
+from infersan.patches import Call, around
 
 CARRIER = "infersan"  # the manifest's key among a request's transfer parameters
 ORDERS = "infersan_transfers"  # the attribute of a step
 _OFFER = "_infersan_load"
 _NO_LOAD = (0, False)
 _LONGEST_PEER = 120
-_GROUPS_FOR_PREFIX = "get_loaded_kv_cache_group_ids_for_prefix"
 
 
 def attach(
@@ -33,31 +33,22 @@ def attach(
 
     Returns the source of the connector's events.
     """
-    connector = scheduler.connector
-    after_alloc = original(connector, "update_state_after_alloc")
-    match = original(connector, "get_num_new_matched_tokens")
-    rewind = original(scheduler, "_update_requests_with_invalid_blocks")
-
-    def on_load(*args: Any, **kwargs: Any) -> Any:
-        kv(lambda: pool.loading(*args, **kwargs))
-        return after_alloc(*args, **kwargs)
-
-    def on_match(request: Any, *args: Any, **kwargs: Any) -> Any:
-        matched = match(request, *args, **kwargs)
-        # A recomputation must not load back what was stored of its faulty run.
-        return _NO_LOAD if kv(lambda: arrival_of(request).origin.recomputed) else matched
-
-    def on_failure(*args: Any, **kwargs: Any) -> Any:
-        kv(link.send, events.Rewinding())
-        return rewind(*args, **kwargs)
-
-    connector.update_state_after_alloc = on_load
-    connector.get_num_new_matched_tokens = on_match
-    scheduler._update_requests_with_invalid_blocks = on_failure
+    table.CONNECTOR.patch(
+        scheduler.connector,
+        update_state_after_alloc=kv.before(pool.loading),
+        get_num_new_matched_tokens=kv.after(_unless_recomputed, replaces=True),
+    )
+    table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
     guard = Guard(monitor, "the hook on the scheduler's connector", rules)
-    watch = guard(ConnectorWatch, monitor, scheduler, link, pool, guard, kv)
+    kv.on_trip.append(lambda: setattr(guard, "on", False))  # transfers rest on the ledger
+    watch = guard(ConnectorWatch, monitor, scheduler, link, pool, guard)
     return watch.source if watch else 0
+
+
+def _unless_recomputed(_matched: Any, request: Any, *_: Any, **__: Any) -> Any:
+    """A recomputation must not load back what was stored of its faulty run."""
+    return _NO_LOAD if arrival_of(request).origin.recomputed else None
 
 
 @dataclass
@@ -73,13 +64,7 @@ class ConnectorWatch:
     needs a manifest. For these the scheduler waits, in every mode."""
 
     def __init__(
-        self,
-        monitor: Recorder,
-        scheduler: Any,
-        link: SchedulerLink,
-        pool: PoolWatch,
-        guard: Guard,
-        kv: Guard,
+        self, monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, guard: Guard
     ) -> None:
         self._scheduler = weakref.proxy(scheduler)
         self._link = link
@@ -88,7 +73,6 @@ class ConnectorWatch:
         self._restarts = link.channel.restarts
         self._pool = pool
         self._guard = guard
-        self._kv = kv
         self._label = connectors.label(scheduler.connector)
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
@@ -103,44 +87,26 @@ class ConnectorWatch:
         if self._lossy:
             monitor.not_covered(["transfer.order"], "each rank's report, under fault tolerance")
 
-        connector, block_pool = scheduler.connector, scheduler.kv_cache_manager.block_pool
-        self._after(connector, "get_num_new_matched_tokens", self._matched)
-        if hasattr(connector, _GROUPS_FOR_PREFIX):
-            self._after(connector, _GROUPS_FOR_PREFIX, self._narrowed)
-        self._after(connector, "update_state_after_alloc", self._allocated)
-        self._after(connector, "request_finished", self._finished)
-        if hasattr(connector, "request_finished_all_groups"):
-            self._after(connector, "request_finished_all_groups", self._finished)
-        self._after(block_pool, "get_new_blocks", self._granted)
-        self._after(scheduler, "schedule", self._scheduled)
-        pool.on_free = lambda blocks: self._observe(self._freed, blocks)
-        self._hook_results(connector)
+        connector, finished = scheduler.connector, guard.after(self._finished, replaces=True)
+        table.CONNECTOR.patch(
+            connector,
+            get_num_new_matched_tokens=guard.after(self._matched, replaces=True),
+            update_state_after_alloc=guard.after(self._allocated),
+            request_finished=finished,
+            update_connector_output=around(self._on_results),
+        )
+        table.PREFIX_GROUPS.patch(connector, guard.after(self._narrowed))
+        table.ALL_GROUPS.patch(connector, finished)
+        block_pool = scheduler.kv_cache_manager.block_pool
+        table.POOL.patch(block_pool, get_new_blocks=guard.after(self._granted))
+        table.SCHEDULER.patch(scheduler, schedule=guard.after(self._scheduled))
+        pool.on_free = partial(guard, self._freed)
 
-    def _observe(self, observer: Any, *args: Any) -> Any:
-        """What is known of transfers rests on the ledger."""
-        return self._guard(observer, *args) if self._kv.on else None
-
-    def _after(self, owner: Any, name: str, observer: Any) -> None:
-        """`observer` gets the result and the arguments, and may return another result."""
-        call = original(owner, name)
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            result = call(*args, **kwargs)
-            other = self._observe(lambda: observer(result, *args, **kwargs))
-            return result if other is None else other
-
-        setattr(owner, name, hook)
-
-    def _hook_results(self, connector: Any) -> None:
-        update = original(connector, "update_connector_output")
-
-        def on_results(connector_output: Any) -> Any:
-            from_ranks = self._observe(_finished_ids, connector_output)
-            result = update(connector_output)
-            self._observe(self._results, connector_output, from_ranks)
-            return result
-
-        connector.update_connector_output = on_results
+    def _on_results(self, call: Call, connector_output: Any) -> Any:
+        from_ranks = self._guard(_finished_ids, connector_output)
+        result = call(connector_output)
+        self._guard(self._results, connector_output, from_ranks)
+        return result
 
     def _matched(self, matched: Any, request: Any, num_computed_tokens: int) -> Any:
         (count, asynchronous), start = matched, num_computed_tokens
@@ -191,12 +157,12 @@ class ConnectorWatch:
         if not (offer and num_external_tokens):
             return
         tables, allowed = [], []
-        for g, (group, table) in enumerate(
+        for g, (group, held) in enumerate(
             zip(self._link.layout.groups, blocks.blocks, strict=True)
         ):
-            tables.append([block.block_id for block in table] if g in offer.groups else [])
+            tables.append([block.block_id for block in held] if g in offer.groups else [])
             first = 0 if group.kind == "unknown" else offer.start // group.block_size
-            new = (b for b in self._pool.ours(table[first:]) if not b.is_null)
+            new = (b for b in self._pool.ours(held[first:]) if not b.is_null)
             allowed += [b.block_id for b in new if group.kind != "unknown" or b.block_hash is None]
         self._followed[name], self._has_loads = request, True
         extent = offer.start, offer.start + num_external_tokens, offer.asynchronous
@@ -208,8 +174,8 @@ class ConnectorWatch:
         if holds:
             tables = self._scheduler.kv_cache_manager.get_blocks(name).blocks
             nested = block_ids and isinstance(block_ids[0], list)
-            offered = {b for table in (block_ids if nested else [block_ids]) for b in table}
-            ours = {block.block_id for table in tables for block in self._pool.ours(table)}
+            offered = {b for held in (block_ids if nested else [block_ids]) for b in held}
+            ours = {block.block_id for held in tables for block in self._pool.ours(held)}
             origin = arrival_of(request).origin
             awaits_peer = bool(params or _params(request).get("do_remote_decode"))
             self._tell(events.Sending(name, origin, computed, offered & ours, awaits_peer))

@@ -2,19 +2,22 @@
 
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from infersan.events import RequestId
 from infersan.events.transfers import Completion, DigestOrder, LoadOrder, TransferReport
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.transfer.layers import LayerWatch
 from infersan.instrument.vllm.transfer.nixl import NixlWatch
 from infersan.instrument.vllm.transfer.outbox import Outbox
 from infersan.instrument.vllm.transfer.scheduler_side import ORDERS
+from infersan.patches import Call, around
 
 Pending = dict[int, Callable[[], list[Any] | None]]  # checksums, by the serial of their order
 
@@ -38,40 +41,21 @@ class WorkerConnector:
         self._gated = False
         self._relayed = True
         self._nixl = NixlWatch(monitor, connector, self._loads)
+        table.CONNECTOR.patch(
+            connector,
+            register_kv_caches=guard.after(partial(self._registered, connector)),
+            get_transfer_results=guard.after(self._reported),
+            get_block_ids_with_load_errors=guard.after(self._failed),
+            shutdown=around(self._on_shutdown),
+        )
 
-        register = original(connector, "register_kv_caches")
-        results = original(connector, "get_transfer_results")
-        errors = original(connector, "get_block_ids_with_load_errors")
-        shutdown = original(connector, "shutdown")
-        label = connectors.label(connector)
-        # The seal is the lease's, and the sample of the weights is the identity's.
-        on_buffers = "transfer.content", "transfer.lease", "transfer.identity"
-        cache_guard = Guard(monitor, "the hook on the cache's buffers", on_buffers)
+    def _on_shutdown(self, call: Call) -> Any:
+        self._cache = self._layers = None  # they hold the cache's memory
+        return call()
 
-        def on_register(kv_caches: Any, *args: Any, **kwargs: Any) -> Any:
-            result = register(kv_caches, *args, **kwargs)
-            guard(self._registered, connector, kv_caches, label, cache_guard)
-            return result
-
-        def on_results(*args: Any, **kwargs: Any) -> Any:
-            result = results(*args, **kwargs)
-            guard(self._reported, result)
-            return result
-
-        def on_errors() -> Any:
-            invalid = errors()
-            if invalid:
-                guard(lambda: self._news.put(TransferReport(invalid=list(invalid))))
-            return invalid
-
-        def on_shutdown() -> Any:
-            self._cache = self._layers = None  # they hold the cache's memory
-            return shutdown()
-
-        connector.shutdown = on_shutdown
-        connector.register_kv_caches = on_register
-        connector.get_transfer_results = on_results
-        connector.get_block_ids_with_load_errors = on_errors
+    def _failed(self, invalid: Any) -> None:
+        if invalid:
+            self._news.put(TransferReport(invalid=list(invalid)))
 
     def before_step(self, step: Any, relayed: bool) -> None:
         self._relayed = relayed
@@ -97,14 +81,15 @@ class WorkerConnector:
 
         return news
 
-    def _registered(
-        self, connector: Any, kv_caches: Mapping[str, Any], label: str, guard: Guard
-    ) -> None:
+    def _registered(self, connector: Any, _result: Any, kv_caches: Any, *_: Any, **__: Any) -> None:
         from infersan.instrument.vllm.transfer.buffers import CacheBuffers  # it needs torch
 
         runner, nixl = self._runner, self._nixl
+        # The seal is the lease's, and the sample of the weights is the identity's.
+        on_buffers = "transfer.content", "transfer.lease", "transfer.identity"
+        guard = Guard(self._monitor, "the hook on the cache's buffers", on_buffers)
         self._cache = cache = CacheBuffers(runner, kv_caches, guard, nixl.is_plain)
-        if label == connectors.NIXL or self._monitor.settings.deep:
+        if connectors.label(connector) == connectors.NIXL or self._monitor.settings.deep:
             cache.prepare_checksums()
         nixl.registered(cache)
         self._news.put(TransferReport(cache=cache.report()))
@@ -129,7 +114,7 @@ class WorkerConnector:
         if self._digests is not None and self._cache and (read := self._cache.checksums(order)):
             self._digests[order.serial] = read
 
-    def _reported(self, results: Any) -> None:
+    def _reported(self, results: Any, *_: Any, **__: Any) -> None:
         settled = self._nixl.settled()
         ended = results.finished_recving or results.finished_sending or results.failed_recving
         if not (settled or ended):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from infersan.events import Prepared
 from infersan.events.adapters import Route, Routing
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
 _BASE = Route(-1, 0)
@@ -47,19 +48,11 @@ class RouteReader:
         self._told: _Told | None = None
         self._seen: object = None
         for kernels in set(manager.punica_wrapper_mapping.values()):
-            self._follow(kernels, guard)
+            table.ADAPTER_SLOTS.patch(kernels, guard.after(self._updated))
 
-    def _follow(self, kernels: Any, guard: Guard) -> None:
-        update = original(kernels, "update_metadata")
-
-        def on_update(*args: Any, **kwargs: Any) -> Any:
-            result = update(*args, **kwargs)
-            guard(lambda: self._updated(*args, **kwargs))
-            return result
-
-        kernels.update_metadata = on_update
-
-    def _updated(self, mapping: Any, lora_index_to_id: Any, *_: Any, **__: Any) -> None:
+    def _updated(
+        self, _result: Any, mapping: Any, lora_index_to_id: Any, *_: Any, **__: Any
+    ) -> None:
         if mapping.type.name == "LANGUAGE":  # an encoder's tokens are not the batch's
             self._told, self._seen = _Told(mapping.index_mapping, [*lora_index_to_id]), None
 

@@ -16,7 +16,7 @@ from infersan.events.graphs import Shadowed
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.transfer import connectors
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
@@ -42,7 +42,7 @@ class Shadow:
         self.is_due = self.is_capturing = False
         self._monitor, self._reader, self._rank = monitor, reader, rank
         self._guard = Guard(monitor, "the run without a graph", [RULE])
-        self._guard.on_trip = lambda: setattr(reader, "shadows", 0)
+        self._guard.on_trip.append(lambda: setattr(reader, "shadows", 0))
         self._has_peers = reader.runner.vllm_config.parallel_config.world_size > 1
         self._model: Any = None
         self._call: Call | None = None
@@ -56,7 +56,8 @@ class Shadow:
         if reason := obstacle(self._reader.runner):
             self._monitor.not_covered([RULE], reason)
         else:
-            self._guard(self._hook)
+            cls = type(self._reader.runner.get_model())
+            self._guard(table.MODEL_CALL.patch, cls, self._on_call)
             self._reader.shadows = config.parallel_config.world_size * self._guard.on
 
     def take_call(self) -> Call | None:
@@ -71,15 +72,14 @@ class Shadow:
         self._compare("full", expected, call.output)
         return result
 
-    def _hook(self) -> None:
+    def _on_call(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """On the class, outside whatever is compiled. A hook on the module would be traced."""
         from vllm.forward_context import get_forward_context
         from vllm.utils.torch_utils import weak_ref_tensor
 
-        model, shadow = self._reader.runner.get_model(), weakref.ref(self)
-        cls, call = type(model), type(model).__call__
-        runner = self._reader.runner
+        runner, shadow = self._reader.runner, weakref.ref(self)
         self._model = lambda *args, **kwargs: call(runner.get_model(), *args, **kwargs)
-        identity = id(model)
+        identity = id(runner.get_model())
 
         def remember(self: Shadow, args: Any, kwargs: Any, output: Any) -> None:
             context = copy.copy(get_forward_context())
@@ -87,7 +87,6 @@ class Shadow:
             # A real reference would keep the graphs from sharing that memory.
             self._call = Call(args, kwargs, context, weak_ref_tensor(_hidden(output)))
 
-        # On the class, outside whatever is compiled. A hook on the module would be traced.
         def on_call(module: Any, *args: Any, **kwargs: Any) -> Any:
             self = shadow()
             if self is None or id(module) != identity or not (self.is_due or self.is_capturing):
@@ -105,7 +104,7 @@ class Shadow:
             self._compare("piecewise", expected, output)
             return output
 
-        cls.__call__ = on_call
+        return on_call
 
     def _without_graph(self, args: Any, kwargs: Any, context: Any) -> Any:
         self.is_due, self._batch = False, self._reader.live

@@ -12,31 +12,21 @@ from msgspec.structs import replace
 
 from infersan.events import Prepared, StepHeader
 from infersan.events.graphs import GraphKey, Moved, Replay
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels import pointers
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.captured_tensors import CapturedTensors
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.graph_shadow import Call, Shadow
 from infersan.instrument.vllm.worker.paths import SidePaths
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
 RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
 _OURS = "_infersan_captured"
-_MAY_MOVE_WEIGHTS = (
-    "reload_weights",
-    "update_weights",
-    "finish_weight_update",
-    "apply_model",
-    "wake_up",
-    "checkpoint_restore",
-)
-_LEAST_PAUSE, _PAUSE_RATIO = (
-    0.25,
-    2000,
-)  # between two looks at every weight: seconds, and to one's cost
+# Between two looks at every weight: in seconds, and as a multiple of one look's cost.
+_LEAST_PAUSE, _PAUSE_RATIO = 0.25, 2000
 
 
 class _Metadata(NamedTuple):
@@ -91,10 +81,8 @@ class GraphWatch:
         self._last_replay: Replay | None = None
         self._follows_addresses = "graph.addresses" in rank.rules
         graphs.observe(self)
-        self._before(worker.model_runner, "capture_model", self._starting_captures)
-        for name in _MAY_MOVE_WEIGHTS:
-            if hasattr(worker, name):
-                self._before(worker, name, self._stir)
+        table.CAPTURE.patch(worker.model_runner, self.guard.before(self._starting_captures))
+        table.WEIGHT_MOVES.patch(worker, self.guard.before(self._stir))
 
     def begin(self, header: StepHeader, tokens: int) -> None:
         self._step, self._has_looked = header.step, False
@@ -145,19 +133,10 @@ class GraphWatch:
         if known.key is not None and self._reader.on_dummy_replay:
             self._reader.on_dummy_replay(known.states)
 
-    def _before(self, owner: Any, name: str, observer: Any) -> None:
-        call = original(owner, name)
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            self.guard(observer)
-            return call(*args, **kwargs)
-
-        setattr(owner, name, hook)
-
-    def _stir(self) -> None:
+    def _stir(self, *_: Any, **__: Any) -> None:
         self._is_stirred = True
 
-    def _starting_captures(self) -> None:
+    def _starting_captures(self, *_: Any, **__: Any) -> None:
         graphs.observe(self)
         self._residents, self._read, self._is_stirred = None, [], True
         self._reader.keep_metadata()

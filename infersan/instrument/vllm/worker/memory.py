@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from infersan.events import MemoryChange, WorkerSchedule
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
+from infersan.patches import Call, around
 
 RULES = ["kv.written", "kv.identity"]
 _SAMPLES = 1 << 16  # of each weight
-_DISCARDING = ("sleep", "discard", "initialize_from_config")
 
 
 class _Look(NamedTuple):
@@ -39,22 +40,16 @@ class MemoryWatch:
         self._is_followed = self._is_awake = self._is_cache_due = self._is_released = False
         self._before: list[Any] = []  # the cache's sums, ahead of a call that may discard it
         self._last: tuple[int, list[list[int]]] | None = None  # a step, and the weights' sums
-        for name in _DISCARDING:
-            if hasattr(worker, name):
-                self._around(worker, name, self._may_discard)
+        for row in table.SLEEP, table.DISCARD, table.NEW_CACHE:
+            row.patch(worker, around(self._on_change, self._may_discard))
 
-    def _around(self, owner: Any, name: str, before: Callable[[], None] | None = None) -> None:
-        call = original(owner, name)
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if before:
-                self.guard(before)
-            try:
-                return call(*args, **kwargs)
-            finally:
-                self.is_due = self.guard.on
-
-        setattr(owner, name, hook)
+    def _on_change(self, before: Call | None, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        if before:
+            self.guard(before)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.is_due = self.guard.on
 
     def _may_discard(self) -> None:
         """Whether a sleep keeps the cache depends on its backend, so compare."""
@@ -114,10 +109,9 @@ class MemoryWatch:
 
     def _follow(self) -> None:
         self._is_followed = True
-        if hasattr(model := self._runner.get_model(), "load_weights"):
-            self._around(model, "load_weights")
+        table.WEIGHT_LOAD.patch(self._runner.get_model(), around(self._on_change, None))
         if (extensible := getattr(self._runner, "extensible_kv_cache", None)) is not None:
-            self._around(extensible, "release_physical", self._released)
+            table.CACHE_RELEASE.patch(extensible, around(self._on_change, self._released))
 
     def _look_at_cache(self) -> Callable[[], bool]:
         """A step has written it, so it is lost if it is blank, or if most of it has changed."""

@@ -5,8 +5,8 @@ import weakref
 from typing import Any
 
 from infersan.events import RanAside
-from infersan.instrument.hooks import original
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
+from infersan.patches import Call, around
 
 _encoder_watchers: "weakref.WeakSet[SidePaths]" = weakref.WeakSet()
 
@@ -62,12 +62,11 @@ class SidePaths:
     def __init__(self, runner: Any, rank: Any, graphs: Any) -> None:
         self._rank, self._graphs = rank, graphs
         drafter = compat.drafter_of(runner)
-        if drafter is not None and hasattr(drafter, "propose") and getattr(drafter, "model", None):
-            propose = original(drafter, "propose")
-            drafter.propose = lambda *args, **kwargs: self.run("drafter", propose, args, kwargs)
+        if getattr(drafter, "model", None):
+            table.DRAFTER.patch(drafter, around(self.run, "drafter"))
         _encoder_watchers.add(self)
 
-    def run(self, role: str, call: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, role: str, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         before = self._graphs.replays
         result = call(*args, **kwargs)
         replays = self._graphs.replays - before
@@ -76,6 +75,6 @@ class SidePaths:
         return result
 
 
-def on_encoder(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def on_encoder(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     watcher = next(iter(_encoder_watchers), None)
-    return watcher.run("encoder", wrapped, args, kwargs) if watcher else wrapped(*args, **kwargs)
+    return watcher.run("encoder", call, *args, **kwargs) if watcher else call(*args, **kwargs)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.events.reports import RankReport
+from infersan.patches import Call
 
-EXECUTOR = "vllm.v1.executor.multiproc_executor"
 KEY = ("infersan",)
 _STEP_CALLS = ("execute_model", "sample_tokens")
 _SLOT = "ec_output_aggregator"
@@ -57,6 +57,7 @@ def blank_output(output: Any, waits: bool) -> Any:
 
 
 def _then(promise: Any, change: Callable[[Any, Any], Any], argument: object) -> Any:
+    """A continuation on one step's output, for which a recorded `Patch` would cost too much."""
     resolve = promise.get_output
 
     def get_output() -> Any:
@@ -68,11 +69,15 @@ def _then(promise: Any, change: Callable[[Any, Any], Any], argument: object) -> 
     return promise
 
 
-def ask_every_rank(wrapped: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+def ask_every_rank(call: Call) -> Call:
     """Only one rank answers a step, unless the executor is given an aggregator."""
-    if args and args[0] in _STEP_CALLS and _takes_aggregator(type(executor).collective_rpc):
-        kwargs = {**kwargs, _SLOT: Aggregator(kwargs.get(_SLOT))}
-    return wrapped(*args, **kwargs)
+
+    def on_rpc(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and args[0] in _STEP_CALLS and _takes_aggregator(type(executor).collective_rpc):
+            kwargs[_SLOT] = Aggregator(kwargs.get(_SLOT))
+        return call(executor, *args, **kwargs)
+
+    return on_rpc
 
 
 @functools.cache

@@ -4,13 +4,15 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from infersan.events import Prepared, Ran, RequestId, Slot
 from infersan.events.graphs import Routed
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.vllm.worker import paths
+from infersan.patches import Call, unbound
 
 
 class RunnerReader(ABC):
@@ -48,15 +50,19 @@ class RunnerReader(ABC):
     def on_metadata(self, listener: Callable[[Any, Prepared], None]) -> None:
         """It gets the metadata that a live step's layers are given, by layer name."""
         self._listeners.append(listener)
-        self.attach_to_metadata()
+        self._follow_metadata()
 
-    def follow_metadata(self, owner: Any, method: str) -> None:
-        if self._follows_metadata:
-            return
-        build, self._follows_metadata = original(owner, method), True
+    def _follow_metadata(self) -> None:
+        if not self._follows_metadata:
+            row, owner = self.metadata_builder()
+            row.patch(owner, partial(self._on_build, row.methods))
+            self._follows_metadata = True
+
+    def _on_build(self, name: str, call: Call) -> Call:
+        cls, alive = unbound(call, name)
 
         def on_build(*args: Any, **kwargs: Any) -> Any:
-            built = build(*args, **kwargs)
+            built = getattr(cls, name)(alive(), *args, **kwargs)
             batch, self.batch = self.batch, None
             by_layer = built[0] if isinstance(built, tuple) else built
             # A later micro-batch may be all padding, and then begins at another row.
@@ -68,11 +74,11 @@ class RunnerReader(ABC):
                     listener(by_layer, batch)
             return built
 
-        setattr(owner, method, on_build)
+        return on_build
 
     def keep_metadata(self) -> None:
         self._keeps_metadata = True
-        self.attach_to_metadata()
+        self._follow_metadata()
 
     def readmitted(self, request: RequestId) -> None:
         self._readmitted.add(hash(request))
@@ -108,8 +114,8 @@ class RunnerReader(ABC):
         self.rank.send(batch)
 
     @abstractmethod
-    def attach_to_metadata(self) -> None:
-        """Call `follow_metadata` for the place where this runner builds it."""
+    def metadata_builder(self) -> tuple[Row, Any]:
+        """The method that builds a batch's attention metadata, and its owner."""
 
     @abstractmethod
     def before_step(self) -> None:

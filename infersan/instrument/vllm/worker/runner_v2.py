@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from infersan.events import Growth, Prepared, Slot
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.links import WorkerLink
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.positions import Positions
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.sampling import SENT, Columns
+from infersan.patches import Call, unbound
 
 _SAMPLER_COLUMNS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p")},
@@ -33,22 +34,26 @@ _SAMPLER_COLUMNS = {
 _running: Callable[[], "V2Reader | None"] = lambda: None  # noqa: E731
 
 
-def on_dispatch(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def on_dispatch(call: Call) -> Call:
     """Wraps the function that settles a step's path and padding, data-parallel peers included."""
-    reader = _running()
-    if reader and reader.is_ordered_eager and reader.rank.kind == "live":
-        # Data-parallel ranks vote on both. Once they have agreed on micro-batches, each picks its
-        # graph alone, and those that replay one pad to another size.
-        kwargs = {**kwargs, "need_eager": True}
-        if kwargs.get("allow_ubatching") and reader.runner.dp_size > 1:
-            kwargs["allow_ubatching"] = False
-    decision = wrapped(*args, **kwargs)
-    if reader and reader.guard.on:
-        try:
-            reader.ran(decision[0].cg_mode, args[1], args[2], decision[0])
-        except Exception as error:
-            reader.guard.trip(error)
-    return decision
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        reader = _running()
+        if reader and reader.is_ordered_eager and reader.rank.kind == "live":
+            # Data-parallel ranks vote on both. Once they have agreed on micro-batches, each picks
+            # its graph alone, and those that replay one pad to another size.
+            kwargs["need_eager"] = True
+            if kwargs.get("allow_ubatching") and reader.runner.dp_size > 1:
+                kwargs["allow_ubatching"] = False
+        decision = call(*args, **kwargs)
+        if reader and reader.guard.on:
+            try:
+                reader.ran(decision[0].cg_mode, args[1], args[2], decision[0])
+            except Exception as error:
+                reader.guard.trip(error)
+        return decision
+
+    return dispatch
 
 
 class V2Reader(RunnerReader):
@@ -58,7 +63,10 @@ class V2Reader(RunnerReader):
         self._reference = _running = weakref.ref(self)
         self.batches: Any = None  # of the device's checks, which need no hook of their own here
         self._block_tables: Callable[[], Any] = lambda: None
-        prepare_attn = original(runner, "prepare_attn")
+        table.V2_BATCH.patch(runner, self._on_batch)
+
+    def _on_batch(self, call: Call) -> Call:
+        guard, (cls, alive) = self.guard, unbound(call, "prepare_attn")
 
         def on_batch(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self.checking and guard.on:
@@ -67,15 +75,15 @@ class V2Reader(RunnerReader):
                     self._prepared(input_batch)
                 except Exception as error:
                     guard.trip(error)
-            prepared = prepare_attn(input_batch, *args, **kwargs)
+            prepared = cls.prepare_attn(alive(), input_batch, *args, **kwargs)
             if self.batches:
                 self.batches.seen = input_batch, prepared
             return prepared
 
-        runner.prepare_attn = on_batch
+        return on_batch
 
-    def attach_to_metadata(self) -> None:
-        self.follow_metadata(self.runner.model_state, "prepare_attn")
+    def metadata_builder(self) -> tuple[Row, Any]:
+        return table.V2_METADATA, self.runner.model_state
 
     def prompt_of(self, new: Any) -> Any:
         return new.prefill_token_ids
@@ -89,7 +97,7 @@ class V2Reader(RunnerReader):
         self._block_tables = weakref.ref(tables)
         slots = runner.max_num_reqs
         self._changed: set[int] = set()
-        self._tables = [np.zeros(table.gpu.shape, np.int32) for table in tables.block_tables]
+        self._tables = [np.zeros(each.gpu.shape, np.int32) for each in tables.block_tables]
         self._lengths = tables.num_blocks.np
         self._kernel_blocks = compat.kernel_blocks(tables)
         self._prompts = [0] * slots
@@ -108,38 +116,26 @@ class V2Reader(RunnerReader):
         self._columns = Columns(columns)
         self._seeded = runner.sampler and compat.logits_state(runner.sampler, "seeds_set")
 
-        for group, table in enumerate(tables.block_tables):
-            self._follow(table, functools.partial(self._wrote_table, group))
+        for group, each in enumerate(tables.block_tables):
+            self._follow(each, functools.partial(self._wrote_table, group))
         self._follow(runner.req_states.all_token_ids, self._wrote_prompt)
         self._follow(runner.req_states.num_computed_tokens, self._wrote_position)
 
-    @staticmethod
-    def _shadow(column: Any) -> Any:
+    def _shadow(self, column: Any) -> Any:
         """A copy of a host column as it was when it was last sent to the device."""
-        send, staged = original(column, "copy_to_uva"), column.np
-        sent = staged.copy()
-
-        def on_send(*args: Any, **kwargs: Any) -> Any:
-            sent[:] = staged
-            return send(*args, **kwargs)
-
-        column.copy_to_uva = on_send
+        staged, sent = column.np, column.np.copy()
+        table.V2_COLUMN.patch(column, self.guard.before(lambda *_, **__: np.copyto(sent, staged)))
         return sent
 
     def _follow(self, tensor: Any, wrote: Callable[[int, int, Any], None]) -> None:
         """A staged tensor clears its writes right after launching the kernel that applies them."""
-        clear, staged = original(tensor, "clear_staged_writes"), weakref.proxy(tensor)
+        staged = weakref.proxy(tensor)
 
         def apply() -> None:
-            for slot, offset, values in compat.staged_writes(staged):
-                wrote(slot, offset, values)
+            for write in compat.staged_writes(staged) if staged._staged_write_indices else ():
+                wrote(*write)
 
-        def on_clear() -> None:
-            if staged._staged_write_indices:
-                self.guard(apply)
-            clear()
-
-        tensor.clear_staged_writes = on_clear
+        table.V2_WRITES.patch(tensor, self.guard.before(apply))
 
     def _wrote_table(self, group: int, slot: int, offset: int, values: Any) -> None:
         end = offset + len(values)
@@ -184,5 +180,5 @@ class V2Reader(RunnerReader):
         if "seed" in state:
             state["seed"] = int(state["seed"]) % 2**64 if self._seeded[slot] else None
         lengths = self._lengths[:, slot].tolist()
-        tables = (table[slot, :n] for table, n in zip(self._tables, lengths, strict=True))
-        return Slot([array("i", table.tobytes()) for table in tables], state)
+        tables = (each[slot, :n] for each, n in zip(self._tables, lengths, strict=True))
+        return Slot([array("i", each.tobytes()) for each in tables], state)

@@ -5,9 +5,10 @@ from typing import Any
 
 from infersan.events import WorkerSchedule
 from infersan.events.weights import Woken
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import table
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
 RULES = ["weights.restored"]
@@ -24,21 +25,13 @@ class SleepWatch:
         self.awaited: set[str] = set()  # tensors that must hold something when the model runs
         self._runner, self._rank = reader.runner, rank
         self._is_awake = True
-        for name in ("sleep", "discard"):
-            if hasattr(worker, name) and RULES[0] in rank.rules:
-                setattr(worker, name, self._ahead_of(original(worker, name)))
+        for row in (table.SLEEP, table.DISCARD) if RULES[0] in rank.rules else ():
+            row.patch(worker, self.guard.before(self._remember))
 
-    def _ahead_of(self, call: Any) -> Any:
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if self._is_awake:
-                self._is_awake = False
-                self.guard(self._remember)
-            return call(*args, **kwargs)
-
-        return hook
-
-    def _remember(self) -> None:
-        self.awaited |= {name for name, tensor in self._tensors() if _holds_something(tensor)}
+    def _remember(self, *_: Any, **__: Any) -> None:
+        if self._is_awake:
+            self._is_awake = False
+            self.awaited |= {name for name, tensor in self._tensors() if _holds_something(tensor)}
 
     def before_step(self, orders: WorkerSchedule) -> None:
         """While something is blank, each step that admits a request looks at it again."""

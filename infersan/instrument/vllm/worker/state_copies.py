@@ -11,12 +11,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import wrapt
-
 from infersan.events import Acceptance, Prepared, RequestId, StateCopy
 from infersan.instrument.hooks import Guard
+from infersan.instrument.vllm import table
+from infersan.patches import Call, around
 
-_MODULE = "vllm.v1.worker.mamba_utils"
 _CONTEXT = "MambaSpecDecodeGPUContext"
 _Copies = tuple[dict[RequestId, StateCopy], dict[RequestId, Acceptance] | None]
 # Of the runner that was last given a step: a process runs one model at a time.
@@ -84,6 +83,7 @@ class CopyReader:
 
     def moving(
         self,
+        _context: Any,
         num_reqs: int,
         state_idx_gpu: Any,
         src_col_gpu: Any,
@@ -94,6 +94,7 @@ class CopyReader:
 
     def saving(
         self,
+        _context: Any,
         num_reqs: int,
         num_accepted_tokens_gpu: Any,
         state_idx_gpu: Any,
@@ -104,13 +105,15 @@ class CopyReader:
             told = state_idx_gpu, num_accepted_tokens_gpu, new_num_computed_tokens_gpu
             self._saving = _launch(num_reqs, idx_mapping, *told)
 
-    def listed(self, collect: Any, args: Any, kwargs: Any) -> None:
+    def listed(self, *args: Any, **kwargs: Any) -> None:
         """Without speculation, the V1 runner lists its copies on the host."""
+        from vllm.v1.worker.mamba_utils import collect_mamba_copy_meta as collect
+
         given = inspect.signature(collect).bind(*args, **kwargs).arguments
         copy = given["src_block_idx"], given["accept_token_bias"], given["dest_block_idx"]
         self._listed[given["req_state"].req_id] = copy
 
-    def launched(self) -> None:
+    def launched(self, *_: Any, **__: Any) -> None:
         self._made |= self._listed
 
 
@@ -133,15 +136,19 @@ def _by_request(launch: _Launch | None, rows: _Rows) -> dict[RequestId, tuple[in
 def _install() -> None:
     from vllm.v1.worker import mamba_utils
 
-    def hook(name: str, tell: Callable[[CopyReader, Any, Any, Any], None]) -> None:
-        @wrapt.patch_function_wrapper(_MODULE, name)
-        def _(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            if reader := _running():
-                reader.guard(tell, reader, wrapped, args, kwargs)
-            return wrapped(*args, **kwargs)
+    table.STATE_COPIES.patch(
+        getattr(mamba_utils, _CONTEXT),
+        run_fused_precopy=around(_tell, CopyReader.moving),
+        run_fused_postprocess_align=around(_tell, CopyReader.saving),
+    )
+    table.V1_STATE_COPIES.patch(
+        mamba_utils,
+        collect_mamba_copy_meta=around(_tell, CopyReader.listed),
+        do_mamba_copy_block=around(_tell, CopyReader.launched),
+    )
 
-    hook(f"{_CONTEXT}.run_fused_precopy", lambda its, _, a, k: its.moving(*a, **k))
-    hook(f"{_CONTEXT}.run_fused_postprocess_align", lambda its, _, a, k: its.saving(*a, **k))
-    if hasattr(mamba_utils, "collect_mamba_copy_meta"):
-        hook("collect_mamba_copy_meta", CopyReader.listed)
-        hook("do_mamba_copy_block", lambda its, *_: its.launched())
+
+def _tell(observer: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    if reader := _running():
+        reader.guard(functools.partial(observer, reader, *args, **kwargs))
+    return call(*args, **kwargs)

@@ -17,10 +17,10 @@ from infersan.events import (
 )
 from infersan.events.device import Sighting
 from infersan.events.reports import RankReport
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat, duties, options
+from infersan.instrument.vllm import compat, duties, options, table
 from infersan.instrument.vllm.compat import drafter, ray_graph
 from infersan.instrument.vllm.compat.runner_v1 import V1Reader
 from infersan.instrument.vllm.compat.seeds import Seeds
@@ -31,6 +31,7 @@ from infersan.instrument.vllm.worker import adapters, memory, recurrent, relay, 
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.runner_v2 import V2Reader
 from infersan.instrument.vllm.worker.state_copies import CopyReader
+from infersan.patches import Call, around, unbound
 from infersan.records import RunKind
 from infersan.settings import Mode
 
@@ -74,16 +75,16 @@ def _follow_device(monitor: Recorder, worker: Any, reader: RunnerReader) -> Any:
     return DeviceWatch(monitor, worker, reader)
 
 
-def on_adapter(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
-    adapter = wrapped(*args, **kwargs)
+def on_adapter(call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
+    adapter = call(manager, *args, **kwargs)
     for watch in _watches:
         watch.adapter_guard(watch.loaded, manager, adapter)
     return adapter
 
 
-def on_connector(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+def on_connector(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     """The worker's half of a KV connector is made after the worker."""
-    connector = wrapped(*args, **kwargs)
+    connector = call(*args, **kwargs)
     for watch in _watches:
         watch.transfer_guard(watch.connected, connector)
     return connector
@@ -145,13 +146,18 @@ class WorkerWatch:
             seeds(Seeds, runner, seeds)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
-        execute, sample = original(stepped, "execute_model"), original(stepped, "sample_tokens")
-        rank, guard = self._rank, self._guard
+        table.STEPS.patch(stepped, execute_model=self._on_execute, sample_tokens=self._on_sample)
+        table.IDLE_STEP.patch(worker, around(self._labelled, "dummy"))
+        for row in table.CAPTURE, table.TRIAL_CAPTURE:
+            row.patch(runner, around(self._labelled, "capture"))
+
+    def _on_execute(self, call: Call) -> Call:
+        rank, guard, (cls, alive) = self._rank, self._guard, unbound(call, "execute_model")
 
         def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             header = getattr(scheduler_output, "infersan", None)
             if header is None:
-                return execute(scheduler_output, *args, **kwargs)
+                return call(scheduler_output, *args, **kwargs)
             self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
             guard(self._ordered, scheduler_output, header)
             if self._graphs or header.scrub:
@@ -162,47 +168,42 @@ class WorkerWatch:
             if self._connector:
                 self._connector.before_step(scheduler_output, header.sender.relayed)
             try:
-                output = execute(scheduler_output, *args, **kwargs)
+                output = cls.execute_model(alive(), scheduler_output, *args, **kwargs)
             finally:
                 rank.kind = "dummy"
                 if self._parallel:
                     self._parallel.end()
             return self._answer(output)
 
+        return on_execute
+
+    def _on_sample(self, call: Call) -> Call:
+        cls, alive = unbound(call, "sample_tokens")
+
         def on_sample(*args: Any, **kwargs: Any) -> Any:
-            if rank.kind == "warmup":
-                return sample(*args, **kwargs)
-            if self._parallel is None:
-                return self._answer(sample(*args, **kwargs))
-            self._parallel.resume()
-            try:
-                return self._answer(sample(*args, **kwargs))
-            finally:
-                self._parallel.end()
-
-        stepped.execute_model, stepped.sample_tokens = on_execute, on_sample
-        self._label(worker, "execute_dummy_batch", "dummy")
-        self._label(runner, "capture_model", "capture")
-        self._label(runner, "profile_cudagraph_memory", "capture")
-
-    def _label(self, owner: Any, method: str, kind: RunKind) -> None:
-        if not hasattr(owner, method):
-            return
-        call, rank = original(owner, method), self._rank
-        watch = self._parallel if kind == "dummy" else None
-
-        def labelled(*args: Any, **kwargs: Any) -> Any:
-            before, rank.kind = rank.kind, kind
-            if watch:
-                watch.begin_dummy()
-            try:
+            if self._rank.kind == "warmup":
                 return call(*args, **kwargs)
+            if self._parallel:
+                self._parallel.resume()
+            try:
+                return self._answer(cls.sample_tokens(alive(), *args, **kwargs))
             finally:
-                rank.kind = before
-                if watch:
-                    watch.end()
+                if self._parallel:
+                    self._parallel.end()
 
-        setattr(owner, method, labelled)
+        return on_sample
+
+    def _labelled(self, kind: RunKind, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        rank, watch = self._rank, self._parallel if kind == "dummy" else None
+        before, rank.kind = rank.kind, kind
+        if watch:
+            watch.begin_dummy()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            rank.kind = before
+            if watch:
+                watch.end()
 
     def _ordered(self, step: Any, header: StepHeader) -> None:
         reader = self._reader

@@ -8,8 +8,9 @@ from typing import Any
 from msgspec import Struct
 
 from infersan.events import RequestId
-from infersan.instrument.hooks import original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels.step_check_layout import Inputs
+from infersan.instrument.vllm import table
 
 
 class Batch(Struct, gc=False):
@@ -23,17 +24,13 @@ class Batch(Struct, gc=False):
 class V2Batches:
     """The reader of the runner sets `seen` for a live batch."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, guard: Guard) -> None:
         self._adaptive = getattr(runner, "adaptive_verification", None) is not None
         self.seen: Any = None  # the last batch; the watch clears it
-        prepare = original(runner, "prepare_dummy_attn")
+        table.V2_TENSORS.patch(runner, prepare_dummy_attn=guard.after(self._dummy))
 
-        def on_dummy(input_batch: Any, *args: Any, **kwargs: Any) -> Any:
-            prepared = prepare(input_batch, *args, **kwargs)
-            self.seen = input_batch, prepared
-            return prepared
-
-        runner.prepare_dummy_attn = on_dummy
+    def _dummy(self, prepared: Any, input_batch: Any, *_: Any, **__: Any) -> None:
+        self.seen = input_batch, prepared
 
     def read(self) -> Batch:
         batch, (_, slots) = self.seen
@@ -61,24 +58,18 @@ class V2Batches:
 
 
 class V1Batches:
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, guard: Guard) -> None:
         self._runner = weakref.proxy(runner)
         self.seen: Any = None
         self._drafts: Any = None
-        prepare, map_slots = (
-            original(runner, n) for n in ("_prepare_inputs", "_get_slot_mappings")
-        )
+        inputs, slots = guard.after(self._prepared), guard.after(self._mapped)
+        table.V1_TENSORS.patch(runner, _prepare_inputs=inputs, _get_slot_mappings=slots)
 
-        def on_inputs(*args: Any, **kwargs: Any) -> Any:
-            self._drafts = prepared = prepare(*args, **kwargs)
-            return prepared
+    def _prepared(self, prepared: Any, *_: Any, **__: Any) -> None:
+        self._drafts = prepared
 
-        def on_slots(*args: Any, **kwargs: Any) -> Any:
-            slots = map_slots(*args, **kwargs)
-            self.seen = kwargs, slots
-            return slots
-
-        runner._prepare_inputs, runner._get_slot_mappings = on_inputs, on_slots
+    def _mapped(self, slots: Any, *_: Any, **sizes: Any) -> None:
+        self.seen = sizes, slots
 
     def read(self) -> Batch:
         runner, (sizes, (slots, _)) = self._runner, self.seen

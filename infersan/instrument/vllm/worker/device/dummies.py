@@ -5,19 +5,20 @@ result is copied out ahead of the next live step's screen.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from infersan.events import Prepared
 from infersan.events.device import Write
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.kernels.step_check_layout import Shape
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.device import coverage
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
 from infersan.instrument.vllm.worker.runner import RunnerReader
+from infersan.patches import Wrapper, undo
 
 _NO_SLOT = -1
 
@@ -105,43 +106,18 @@ class Dummies:
         drafts = compat.draft_layers(drafter)
         self._draft_groups = {self._group_of.get(name) for name in drafts}
 
-        def watch(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
-            hooks.enter_context(self._observed(owner, name, before, after))
+        def watch(row: Row, owner: Any, wrapper: Wrapper) -> None:
+            hooks.callback(undo, row.patch(owner, wrapper))
 
-        if isinstance(self._batches, V2Batches):
-            watch(runner.model_state, "prepare_attn", after=self._built)
-            if drafts:
-                watch(drafter, "propose", before=self._drafting)
-                watch(runner.block_tables, "compute_slot_mappings", after=self._mapped)
-        else:
-            watch(runner, "_build_attention_metadata", after=self._built)
-            if drafts and hasattr(drafter, "_get_slot_mapping"):
-                watch(drafter, "_get_slot_mapping", after=self._mapped_by_layer)
+        guard = self._guard
+        watch(*self._reader.metadata_builder(), guard.after(self._built))
+        if drafts and isinstance(self._batches, V2Batches):
+            watch(table.DRAFTER, drafter, guard.before(self._drafting))
+            watch(table.V2_SLOTS, runner.block_tables, guard.after(self._mapped))
+        elif drafts:
+            watch(table.V1_DRAFT_SLOTS, drafter, guard.after(self._mapped_by_layer))
 
-    @contextlib.contextmanager
-    def _observed(
-        self, owner: Any, name: str, before: Any, after: Callable[[Any], None] | None
-    ) -> Iterator[None]:
-        call, hidden = original(owner, name), getattr(owner, name)
-
-        def hook(*args: Any, **kwargs: Any) -> Any:
-            if before:
-                self._guard(before)
-            result = call(*args, **kwargs)
-            if after:
-                self._guard(after, result)
-            return result
-
-        setattr(owner, name, hook)
-        try:
-            yield
-        finally:
-            if getattr(hidden, "__self__", None) is owner:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, hidden)
-
-    def _built(self, built: Any) -> None:
+    def _built(self, built: Any, *_: Any, **__: Any) -> None:
         """It is read once the model has run, since it may point at buffers that are still to be
         cleared. The V1 runner has a list for micro-batches."""
         built = built[0] if isinstance(built, tuple) else built
@@ -160,16 +136,16 @@ class Dummies:
             for slots in tensors if layer in self._group_of else ():
                 self._fold(_Source("state", self._group_of[layer], 1, 1), slots)
 
-    def _drafting(self) -> None:
+    def _drafting(self, *_: Any, **__: Any) -> None:
         self._look_at_own()
         self._is_drafting = True
 
-    def _mapped(self, by_group: Any) -> None:
+    def _mapped(self, by_group: Any, *_: Any, **__: Any) -> None:
         for group, size in self._sizes.items() if self._is_drafting else ():
             if group in self._draft_groups:
                 self._fold(_Source("draft", group, size, size), by_group[group])
 
-    def _mapped_by_layer(self, by_layer: Mapping[str, torch.Tensor]) -> None:
+    def _mapped_by_layer(self, by_layer: Mapping[str, torch.Tensor], *_: Any, **__: Any) -> None:
         for group, slots in {self._group_of.get(n, -1): t for n, t in by_layer.items()}.items():
             if group in self._sizes:
                 self._fold(_Source("draft", group, self._sizes[group], self._sizes[group]), slots)

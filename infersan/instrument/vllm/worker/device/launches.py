@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from infersan.events import StepHeader, WorkerSchedule
 from infersan.events.device import Look, Sighting
-from infersan.instrument.hooks import Guard, original
+from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels import step_check
 from infersan.instrument.kernels.step_check_layout import EXPONENTS, UNSEEN, Page, Selection
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat
+from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
 from infersan.instrument.vllm.worker.device.coverage import FINITE, INDICES, RULES, SLOTS
@@ -28,6 +28,7 @@ from infersan.instrument.vllm.worker.device.dummies import Dummies, Touched
 from infersan.instrument.vllm.worker.device.expectations import Books, Expected
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.runner_v2 import V2Reader
+from infersan.patches import Call, around, unbound
 
 _SPARE_PAGES = 6
 
@@ -59,33 +60,25 @@ class DeviceWatch:
         self._unanswered: deque[tuple[Any, _Launch]] = deque()
         if not set(RULES) & set(reader.rank.rules):
             return
-        warm_up = original(worker, "compile_or_warm_up_model")
-
         # Ahead of vLLM's warm-up, which ends by forbidding syncs and further compilation.
-        def on_warm_up(*args: Any, **kwargs: Any) -> Any:
-            if not self._ready:
-                self._guard(self._prepare, reader.itself())
-            return warm_up(*args, **kwargs)
+        table.WARM_UP.patch(worker, self._guard.before(self._prepare))
+        for row in table.DUMMY_RUN, table.CAPTURE:
+            row.patch(worker.model_runner, around(self._on_idle))
 
-        worker.compile_or_warm_up_model = on_warm_up
-        for name in ("_dummy_run", "capture_model"):
-            setattr(worker.model_runner, name, self._idling(original(worker.model_runner, name)))
-
-    def _idling(self, run: Any) -> Any:
+    def _on_idle(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """An idle data-parallel rank's batch, a health probe, or a capture on a live server."""
+        if self._books is None or not (self._guard.on and self._counts_slots):
+            return call(*args, **kwargs)
+        if kwargs.get("valid_dummy_state_slots") or kwargs.get("context_len"):
+            self._monitor.not_covered([SLOTS], "warm-ups that ask for real blocks")
+            return call(*args, **kwargs)
+        with self._dummies.watching():
+            return call(*args, **kwargs)
 
-        def on_run(*args: Any, **kwargs: Any) -> Any:
-            if self._books is None or not (self._guard.on and self._counts_slots):
-                return run(*args, **kwargs)
-            if kwargs.get("valid_dummy_state_slots") or kwargs.get("context_len"):
-                self._monitor.not_covered([SLOTS], "warm-ups that ask for real blocks")
-                return run(*args, **kwargs)
-            with self._dummies.watching():
-                return run(*args, **kwargs)
-
-        return on_run
-
-    def _prepare(self, runner: Any) -> None:
+    def _prepare(self, *_: Any, **__: Any) -> None:
+        if self._ready:
+            return
+        runner: Any = self._reader.itself()
         monitor, config, rules = self._monitor, runner.vllm_config, self._reader.rank.rules
         self._shape = shape = coverage.shape(runner, monitor, rules)
         self._selection, self._may_skip_indexer = coverage.selection(runner, monitor, rules)
@@ -98,7 +91,7 @@ class DeviceWatch:
         self._pages = itertools.cycle([Page(shape) for _ in range(2 * depth + _SPARE_PAGES)])
         self._wants_logits, self._counts_slots = FINITE in rules, SLOTS in rules
         kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
-        self._batches: V1Batches | V2Batches = kind(runner)
+        self._batches: V1Batches | V2Batches = kind(runner, self._guard)
         if isinstance(self._reader, V2Reader):
             self._reader.batches = self._batches
         self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
@@ -106,32 +99,29 @@ class DeviceWatch:
         self._ready = True
 
     def _follow_logits(self, runner: Any) -> None:
-        owner, name = getattr(runner, "model_state", None), "compute_sample_logits"  # 0.35
-        if not hasattr(owner, name):
-            owner, name = runner.get_model(), "compute_logits"
         if getattr(runner, "batch_sharder", None) is not None:
             if self._wants_logits:
                 self._monitor.not_covered([FINITE], "each rank has the logits of only some rows")
-            sample = original(runner, "sample")
-
-            def on_sample(*args: Any, **kwargs: Any) -> Any:
-                if self._due:
-                    self._guard(self._look, None)
-                return sample(*args, **kwargs)
-
-            runner.sample = on_sample
+            look = self._guard.before(lambda *_, **__: self._look(None) if self._due else None)
+            table.V2_TENSORS.patch(runner, sample=look)
         elif runner.is_pooling_model:
             self._monitor.not_covered([FINITE], "a pooling model has no logits")
-        elif hasattr(owner, name):
-            compute = original(owner, name)
+        else:
+            row, owner = table.V2_LOGITS, getattr(runner, "model_state", None)  # 0.35
+            if not hasattr(owner, row.methods):
+                row, owner = table.LOGITS, runner.get_model()
+            row.patch(owner, partial(self._on_logits, row.methods))
 
-            def on_logits(*args: Any, **kwargs: Any) -> Any:
-                logits = compute(*args, **kwargs)
-                if self._due:
-                    self._guard(self._look, logits)
-                return logits
+    def _on_logits(self, name: str, call: Call) -> Call:
+        cls, alive = unbound(call, name)
 
-            setattr(owner, name, on_logits)
+        def on_logits(*args: Any, **kwargs: Any) -> Any:
+            logits = getattr(cls, name)(alive(), *args, **kwargs)
+            if self._due:
+                self._guard(self._look, logits)
+            return logits
+
+        return on_logits
 
     def zero(self, blocks: Sequence[int]) -> None:
         self._zeroing_guard(zeroing.zero, self._reader.runner, blocks)
