@@ -10,7 +10,7 @@ from infersan import catalog, errors
 from infersan import settings as settings_module
 from infersan.settings import Mode, Settings
 
-_attached: dict[str, Any] = {}  # the monitor, by who asked for it
+_attached: dict[str, Any] = {}  # the recorder, by who asked for it
 # vLLM's --otlp-traces-endpoint overwrites the user's variable for the processes that it starts.
 _USERS_ENDPOINT = "_INFERSAN_TRACES_ENDPOINT"
 
@@ -64,8 +64,8 @@ def _once(log: logging.Logger, engine: str) -> None:
     try:
         _start(settings, log, is_first, engine)
     except Exception as error:  # it would stop the engine's start-up
-        if monitor := _attached.get(engine):
-            monitor.broke("the installation of hooks", error, catalog.RULES)
+        if recorder := _attached.get(engine):
+            recorder.broke("the installation of hooks", error, catalog.RULES)
         else:
             log.error("infersan: nothing is checked after an internal %s", errors.describe(error))
             if settings.mode is Mode.STRICT:
@@ -80,38 +80,38 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     from infersan.instrument.vllm import tracing
 
     if is_first:
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        os.environ["INFERSAN_RUN"] = f"{stamp}-{os.urandom(3).hex()}"
+        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        os.environ["INFERSAN_RUN"] = f"{started}-{os.urandom(3).hex()}"
         os.environ["INFERSAN_DIR"] = str(settings.directory)  # a child may start elsewhere
     hooks = {"vllm": vllm, "sglang": sglang, "torch": torch}[engine]
     version = releases.installed(engine)
-    if monitor := _attached.get("torch"):  # the program went on to start an engine
+    if recorder := _attached.get("torch"):  # the program went on to start an engine
         torch.stand_down()
     else:
         described = {"engine": engine, "engine_version": version}
-        monitor = Recorder(settings, os.environ["INFERSAN_RUN"], described, log)
-        monitor.outlive_children(is_first=is_first)
-    _attached[engine] = monitor
-    Guard(monitor, "the OpenTelemetry export", [])(_export, monitor)
+        recorder = Recorder(settings, os.environ["INFERSAN_RUN"], described, log)
+        recorder.outlive_children(is_first=is_first)
+    _attached[engine] = recorder
+    Guard(recorder, "the OpenTelemetry export", [])(_export, recorder)
     if settings.stall_seconds >= settings_module.NEVER:
-        monitor.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
-    installation.install(settings.fixes, monitor.fix_state, engine)
-    releases.vet(monitor, engine, version)
-    hooks.install(monitor)
-    if engine == "vllm" and monitor.otel:
+        recorder.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
+    installation.install(settings.fixes, recorder.fix_state, engine)
+    releases.vet(recorder, engine, version)
+    hooks.install(recorder)
+    if engine == "vllm" and recorder.otel:
         vllm.pass_to_ray("OTEL_", _USERS_ENDPOINT)
-        if monitor.otel.traces:
-            tracing.install(monitor)
+        if recorder.otel.traces:
+            tracing.install(recorder)
     if engine != "sglang" and len(_attached) == 1:
-        afd.install(monitor)
+        afd.install(recorder)
 
 
-def _export(monitor: Any) -> None:
+def _export(recorder: Any) -> None:
     """Has the checker export to OpenTelemetry, if the user's OTEL_* variables ask for it."""
     from infersan.dashboards.otel import config as otel
 
     is_first = _USERS_ENDPOINT not in os.environ
     endpoint = os.environ.setdefault(_USERS_ENDPOINT, os.environ.get(otel.TRACES_ENDPOINT, ""))
-    monitor.otel, warnings = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
+    recorder.otel, warnings = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
     for warning in warnings if is_first else ():
-        monitor.log.warning("infersan: %s", warning)
+        recorder.log.warning("infersan: %s", warning)

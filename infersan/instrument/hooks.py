@@ -40,7 +40,7 @@ class Row(NamedTuple):
         self.require(owner, wrappers)
         return [Patch(owner, name, its) for name, its in wrappers.items() if hasattr(owner, name)]
 
-    def on_import(self, monitor: Recorder, each: Wrapper | None = None, **named: Wrapper) -> None:
+    def on_import(self, recorder: Recorder, each: Wrapper | None = None, **named: Wrapper) -> None:
         """Hooks the row's own class or module once it is imported: a process imports nothing for
         us."""
         module, _, cls = self.owner.partition(":")
@@ -51,9 +51,9 @@ class Row(NamedTuple):
                 try:
                     self.patch(getattr(imported, cls, None) if cls else imported, **{name: wrapper})
                 except MissingError as error:
-                    monitor.unhooked(self.rules, str(error))
+                    recorder.unhooked(self.rules, str(error))
                 except Exception as error:
-                    monitor.broke("the installation of hooks", error, self.rules)
+                    recorder.broke("the installation of hooks", error, self.rules)
 
         when_imported(attach, module)
 
@@ -74,10 +74,10 @@ class MissingError(AttributeError):
 class Guard:
     """Runs our side of a hook. After one error it stays off, and says what is no longer checked."""
 
-    def __init__(self, monitor: Recorder, where: str, invariants: Iterable[str]) -> None:
+    def __init__(self, recorder: Recorder, where: str, invariants: Iterable[str]) -> None:
         self.on = True
         self.on_trip: list[Call] = []
-        self._monitor = monitor
+        self._recorder = recorder
         self._where = where
         self._invariants = list(invariants)
 
@@ -104,8 +104,8 @@ class Guard:
             stop()
         if isinstance(error, MissingError):
             with contextlib.suppress(Exception):
-                self._monitor.missed(error.rules, str(error))
-        self._monitor.broke(self._where, error, self._invariants)
+                self._recorder.missed(error.rules, str(error))
+        self._recorder.broke(self._where, error, self._invariants)
 
     def _before(self, observer: Call, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         if self.on:

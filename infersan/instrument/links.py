@@ -20,7 +20,7 @@ class _Link:
         self.source, self.channel = recorder.declare(event), recorder.channel
         self.send = partial(self.channel.send, self.source)
         self.rules = [name for name in RULES if name not in settings.skip and name not in without]
-        self.waits = settings.mode is not Mode.REPORT  # for a verdict, before an output leaves
+        self.waits = settings.mode is not Mode.REPORT  # for the checker, before an output leaves
         self.contains = settings.mode is Mode.CONTAIN
 
 

@@ -38,14 +38,14 @@ def in_force(table: Iterable[Option], config: Any, read: Callable[[str], Any]) -
     return [each for each in table if (value := read(each.name)) and each.when(value, config)]
 
 
-def report(monitor: Recorder, options: Sequence[Option], idle: Collection[str]) -> list[str]:
+def report(recorder: Recorder, options: Sequence[Option], idle: Collection[str]) -> list[str]:
     """Returns the rules to switch off. Those that are `idle` have nothing to check on this server
     anyway, and get no gap."""
     off = list(dict.fromkeys(rule for option in options for rule in option.off))
-    silent = {*idle, *monitor.settings.skip}
+    silent = {*idle, *recorder.settings.skip}
     for option in options:
         stopped = [rule for rule in option.off if rule not in silent]
-        monitor.not_covered(stopped, option.describe_off())
+        recorder.not_covered(stopped, option.describe_off())
         blind = [rule for rule in option.blind if rule not in silent and rule not in off]
-        monitor.not_covered(blind, option.describe_blind())
+        recorder.not_covered(blind, option.describe_blind())
     return off

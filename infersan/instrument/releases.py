@@ -29,17 +29,17 @@ def span(engine: str) -> str:
     return " to ".join("{}.{}".format(*each) for each in dict.fromkeys(TESTED[engine]))
 
 
-def vet(monitor: Recorder, engine: str, version: str) -> None:
+def vet(recorder: Recorder, engine: str, version: str) -> None:
     """Call before the hooks go on. They go on all the same, but act only where that is known to
     work: elsewhere `contain` becomes `report`."""
     if engine not in TESTED:
         return
     if not is_tested(engine, version):
         reason = f"{engine} {version} is outside the tested releases, {span(engine)}"
-        monitor.not_covered(["engine"], reason)
-    if monitor.settings.mode is Mode.CONTAIN and (doubt := _doubt(engine, version)):
-        monitor.settings = dataclasses.replace(monitor.settings, mode=Mode.REPORT)
-        monitor.missed(["contain"], f"on {engine} {version}, faults are only reported: {doubt}")
+        recorder.not_covered(["engine"], reason)
+    if recorder.settings.mode is Mode.CONTAIN and (doubt := _doubt(engine, version)):
+        recorder.settings = dataclasses.replace(recorder.settings, mode=Mode.REPORT)
+        recorder.missed(["contain"], f"on {engine} {version}, faults are only reported: {doubt}")
 
 
 def _doubt(engine: str, version: str) -> str:

@@ -14,16 +14,16 @@ from infersan.trace.journal import Lane
 class StageLinks:
     """Each sender and receiver make a group, in which the nth send meets the nth slice."""
 
-    def __init__(self, monitor: Recorder, store: Any, rank: int, size: int, name: str) -> None:
-        if not monitor.is_open:
-            monitor.run = agree(store, "run", monitor.run)
-        self._watch = watch = collectives.of(monitor)
+    def __init__(self, recorder: Recorder, store: Any, rank: int, size: int, name: str) -> None:
+        if not recorder.is_open:
+            recorder.run = agree(store, "run", recorder.run)
+        self._watch = watch = collectives.of(recorder)
         self._world = watch.enter(store, name, rank, size)
         self._name = name
         self._lanes: dict[tuple[int, int], Lane] = {}
         self._sent, self._sliced = Signatures("sent"), Signatures("sliced")
         self._told: set[int] = set()
-        writer = monitor.open("rank")
+        writer = recorder.open("rank")
         self._counts, self._two_stage = writer.counts, writer.counter("paths/two-stage")
         graphs.follow(watch)
 

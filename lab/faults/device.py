@@ -183,7 +183,7 @@ def dead_screen(after: int) -> None:
         if next(launches) < after:
             launch(*args, **kwargs)
 
-    patch("infersan.instrument.kernels.step_check_reference:Twin.launch")(on_launch)
+    patch("infersan.instrument.kernels.step_check_reference:Reference.launch")(on_launch)
     patch("infersan.instrument.kernels.step_check_kernel:Kernel.launch")(on_launch)
 
 

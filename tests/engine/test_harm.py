@@ -128,7 +128,7 @@ def test_a_violation_outlives_the_deletion_of_the_folder(survive, folder):
 @pytest.mark.parametrize(
     ("target", "lost"),
     [
-        ("instrument.vllm.worker.device.expectations:Books.follow", "device.slots"),
+        ("instrument.vllm.worker.device.expectations:Expectations.follow", "device.slots"),
         ("invariants.shadow.ledger:Ledger.commit", "kv.written"),
     ],
     ids=["hook", "checker"],

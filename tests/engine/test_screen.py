@@ -1,4 +1,4 @@
-"""The screen's kernel against its twin: in Triton's interpreter, and on a GPU if there is one."""
+"""The step check's kernel against its reference: in Triton's interpreter, and on any GPU."""
 
 import os
 import random
@@ -13,7 +13,7 @@ import torch
 from infersan.instrument.kernels import step_check
 from infersan.instrument.kernels import step_check_layout as at
 from infersan.instrument.kernels.step_check_kernel import Kernel
-from infersan.instrument.kernels.step_check_reference import Twin
+from infersan.instrument.kernels.step_check_reference import Reference
 from lab.isolate import isolated
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,9 +21,9 @@ SHAPE = at.Shape(DEVICE, ((0, 16), (2, 48)), 400, 1000)
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from infersan.instrument.kernels.step_check_kernel import screen
+from infersan.instrument.kernels.step_check_kernel import check_step
 
-source = triton.compiler.ASTSource(screen, dict.fromkeys(screen.arg_names, "i64"))
+source = triton.compiler.ASTSource(check_step, dict.fromkeys(check_step.arg_names, "i64"))
 print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"])
 """
 
@@ -100,19 +100,19 @@ def test_the_kernel_and_the_twin_find_the_same():
             step_check.prove(Kernel(shape), shape)
         for seed in range(30):
             step = sound_step(seed)
-            assert not any(evidence(Twin(SHAPE), *step))
+            assert not any(evidence(Reference(SHAPE), *step))
             plane = damage(seed, *step[2:])
             if step[2].tokens > 100 and plane != at.INDEX:  # too slow to interpret
                 step = (*step[:4], None)
             found = evidence(Kernel(SHAPE), *step)
-            assert found == evidence(Twin(SHAPE), *step)
+            assert found == evidence(Reference(SHAPE), *step)
             assert found[at.FLAG] and len(found[plane]) == 1
 
     compare() if DEVICE.type == "cuda" else isolated(compare, env={"INFERSAN": "0"})
 
 
 def test_a_screen_that_finds_nothing_fails_its_self_test():
-    class Blind(Twin):
+    class Blind(Reference):
         def launch(self, page, *step):
             super().launch(page, *step)
             page.take()

@@ -278,7 +278,7 @@ def create_another_connector(folder):
     )
     config = SimpleNamespace(additional_config={"afd": {}}, parallel_config=parallel)
     AFDConnectorFactory.create_connector(0, 0, config)
-    afd.monitor_in_use.open("other")
+    afd.recorder_in_use.open("other")
 
 
 @needs_plugin

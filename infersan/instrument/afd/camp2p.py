@@ -20,15 +20,15 @@ _PARAMETERS = (
 )
 
 
-def install(monitor: Recorder) -> None:
-    kernel = _Kernel(monitor)
-    when_initialised(monitor, f"{_MODULE}:{CONNECTOR}", kernel.guard, kernel.follow)
+def install(recorder: Recorder) -> None:
+    kernel = _Kernel(recorder)
+    when_initialised(recorder, f"{_MODULE}:{CONNECTOR}", kernel.guard, kernel.follow)
 
 
 class _Kernel:
-    def __init__(self, monitor: Recorder) -> None:
-        self.guard = Guard(monitor, f"the hook on {CONNECTOR}", RULES)
-        self._monitor = monitor
+    def __init__(self, recorder: Recorder) -> None:
+        self.guard = Guard(recorder, f"the hook on {CONNECTOR}", RULES)
+        self._recorder = recorder
         self._is_wrapped = False
         self._inside: set[int] = set()  # threads, of which each stage has one
         # Each stage has a communicator of its own, and the kernel is told only that one's name.
@@ -37,7 +37,7 @@ class _Kernel:
     def follow(self, connector: Any) -> None:
         import torch
 
-        connection = Connection(self._monitor, self.guard, connector, connector.afd_pg)
+        connection = Connection(self._recorder, self.guard, connector, connector.afd_pg)
         for stage, name in enumerate(connector.hccl_comm_name_list):
             self._stages[name] = connection, stage
         if not self._is_wrapped:

@@ -11,7 +11,7 @@ from infersan.patches import Call, Patch, around
 RULES = ["stage.sizes"]
 
 
-def when_initialised(monitor: Recorder, connector: str, guard: Guard, follow: Call) -> None:
+def when_initialised(recorder: Recorder, connector: str, guard: Guard, follow: Call) -> None:
     """`follow` is given each instance of that "module:Class", once."""
 
     def initialise(call: Call, made: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -21,13 +21,13 @@ def when_initialised(monitor: Recorder, connector: str, guard: Guard, follow: Ca
             guard(follow, made)
         return result
 
-    Row(connector, "init_afd_connector", RULES).on_import(monitor, around(initialise))
+    Row(connector, "init_afd_connector", RULES).on_import(recorder, around(initialise))
 
 
 class Connection:
     """One initialised connector. Ranks are those of the AFD world, where FFN ranks come first."""
 
-    def __init__(self, monitor: Recorder, guard: Guard, connector: Any, world: Any) -> None:
+    def __init__(self, recorder: Recorder, guard: Guard, connector: Any, world: Any) -> None:
         from infersan.instrument.stages import StageLinks
 
         self.is_attention: bool = connector.afd_config.role == "attention"
@@ -38,7 +38,7 @@ class Connection:
         self._live = True
         size = connector.attn_size + connector.ffn_size
         self._links = StageLinks(
-            monitor, world.get_group_store(), connector.world_rank, size, name="afd"
+            recorder, world.get_group_store(), connector.world_rank, size, name="afd"
         )
         plane = connector.control_plane
         # An FFN rank's runner drops the warm-up flag before it updates the connector.

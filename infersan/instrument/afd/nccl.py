@@ -14,8 +14,8 @@ CONNECTOR = "P2pNcclAFDConnector"
 _MODULE = "afd_plugin.connectors.gpu.p2p"
 
 
-def install(monitor: Recorder) -> None:
-    guard = Guard(monitor, f"the hook on {CONNECTOR}", RULES)
+def install(recorder: Recorder) -> None:
+    guard = Guard(recorder, f"the hook on {CONNECTOR}", RULES)
     worlds: list[Any] = []
 
     def created(group: Any, *_: Any, group_name: str = "", **__: Any) -> None:
@@ -23,12 +23,12 @@ def install(monitor: Recorder) -> None:
             worlds[:] = [group]
 
     def follow(connector: Any) -> None:
-        connection = Connection(monitor, guard, connector, worlds.pop())
+        connection = Connection(recorder, guard, connector, worlds.pop())
         watch = _watch_sends if connection.is_attention else _watch_receives
         watch(guard, connection, connector)
 
-    Row(_MODULE, "init_afd_process_group", RULES).on_import(monitor, guard.after(created))
-    when_initialised(monitor, f"{_MODULE}:{CONNECTOR}", guard, follow)
+    Row(_MODULE, "init_afd_process_group", RULES).on_import(recorder, guard.after(created))
+    when_initialised(recorder, f"{_MODULE}:{CONNECTOR}", guard, follow)
 
 
 def _watch_sends(guard: Guard, connection: Connection, connector: Any) -> None:

@@ -28,9 +28,9 @@ class StageWire:
         self._declared: dict[int, int] = {}
         self._held: dict[int, int] = {}
         self._links: Any = None
-        if monitor := afd.monitor_in_use:
-            self._guard = Guard(monitor, "StageWire", RULES)
-            self._links = self._guard(lambda: StageLinks(monitor, store, rank, size, name=name))
+        if recorder := afd.recorder_in_use:
+            self._guard = Guard(recorder, "StageWire", RULES)
+            self._links = self._guard(lambda: StageLinks(recorder, store, rank, size, name=name))
 
     def publish(self, counts: Sequence[Sequence[int]], index: int) -> list[list[int]]:
         """On every sender, once a step: returns the counts to give to the receivers.

@@ -31,22 +31,22 @@ _LAST_TRIES, _SILENT_TRIES = 3, 4
 _instances: dict[tuple[int, int], "Collectives"] = {}
 
 
-def of(monitor: Recorder) -> "Collectives":
+def of(recorder: Recorder) -> "Collectives":
     """The one for this process. A forked child gets its own."""
-    key = os.getpid(), id(monitor)
+    key = os.getpid(), id(recorder)
     if key not in _instances:
-        _instances[key] = Collectives(monitor)
+        _instances[key] = Collectives(recorder)
     return _instances[key]
 
 
 class Collectives:
-    def __init__(self, monitor: Recorder) -> None:
-        writer = monitor.open("rank")
-        self.monitor = monitor
+    def __init__(self, recorder: Recorder) -> None:
+        writer = recorder.open("rank")
+        self.recorder = recorder
         self.journal = writer.journal
         self.context = self.journal.context
         self.rules = Rules(
-            monitor, writer, [rule for rule in RULES if rule not in COLLECTIVE_RULES]
+            recorder, writer, [rule for rule in RULES if rule not in COLLECTIVE_RULES]
         )
         # An engine's hooks set these.
         self.thread = threading.get_ident()  # that makes the calls
@@ -59,9 +59,9 @@ class Collectives:
 
         self._worlds: list[World] = []
         self._neighbours = Neighbours(
-            monitor.settings.directory / monitor.run, socket.gethostname()
+            recorder.settings.directory / recorder.run, socket.gethostname()
         )
-        self._limit = monitor.settings.stall_seconds
+        self._limit = recorder.settings.stall_seconds
         self._period = min(0.5, max(0.02, self._limit / 8))
         self._pose = Pose(socket.gethostname())
         self._topology: topology.Topology | None = None
@@ -100,7 +100,7 @@ class Collectives:
                     self._last_look(world, failed and life == "exited")
             finally:
                 world.peers.close()
-        self.monitor.flush()
+        self.recorder.flush()
 
     def on_device(self, uuid: str) -> None:
         self._pose.device = uuid
@@ -124,14 +124,14 @@ class Collectives:
         self._tell(
             Found(finding, self.engine, "for new requests" if may_repeat else "always", True)
         )
-        if self.monitor.settings.mode is Mode.STRICT:
-            self.monitor.sync()
+        if self.recorder.settings.mode is Mode.STRICT:
+            self.recorder.sync()
 
     def _tell(self, found: Found) -> None:
-        self.monitor.channel.send(self.worker, found)
+        self.recorder.channel.send(self.worker, found)
 
     def _beat(self, mark: int | None, busy: bool = False) -> None:
-        self.monitor.channel.send(PROCESS, Beat(None, mark, busy))
+        self.recorder.channel.send(PROCESS, Beat(None, mark, busy))
 
     def stop(self, life: Life) -> None:
         if self.journal.life == "running":
@@ -143,7 +143,7 @@ class Collectives:
         """A record with a call missing would make a healthy rank look guilty."""
         if self.journal.life != "retired":
             self.journal.beat("retired")
-            self.monitor.broke(where, error, COLLECTIVE_RULES)
+            self.recorder.broke(where, error, COLLECTIVE_RULES)
 
     def _at_exit(self) -> None:
         try:
@@ -193,7 +193,7 @@ class Collectives:
             world.exchange(beat, wanted, self._period / 2, self._waited >= self._limit / 2)
             if world.peers.is_file and self._waited > 2 and len(world.peers.local) < world.size - 1:
                 reason = "ranks that share neither a trace folder nor a TCP store, while they run"
-                self.monitor.not_covered(["collective.sequence", "stage.sizes"], reason)
+                self.recorder.not_covered(["collective.sequence", "stage.sizes"], reason)
             if self.journal.life == "running":
                 self._compare(world)
             if is_due:
@@ -238,8 +238,8 @@ class Collectives:
                     finding.severity = "hazard"
                     finding.details.append("or one rank made a call in compiled code, unseen")
                 self._tell(Found(finding, self.engine, "once" if finding.recorded else "", True))
-        for sketches in world.sketches():
-            for finding in self.rules.check(sketches):
+        for fingerprints in world.fingerprints():
+            for finding in self.rules.check(fingerprints):
                 finding.identifier = f"{world.name}-{finding.identifier}"
                 self._announce(finding)
 
@@ -266,7 +266,7 @@ class Collectives:
             world.judge_all()
         self._compare(world)
         for _ in range(_LAST_TRIES):  # its peers are leaving at the same moment
-            if world.has_open_sketches() or (world.judged(leads=True) and not failed):
+            if world.has_open_fingerprints() or (world.judged(leads=True) and not failed):
                 time.sleep(0.1)
                 world.exchange(self.journal.beat(), everyone, 1.0)
                 self._compare(world)

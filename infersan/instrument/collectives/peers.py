@@ -58,7 +58,7 @@ class Peers:
         self.is_file = type(inner).__name__ == "FileStore"
         self.is_cut_off = False
         self._neighbours = neighbours
-        self._pulse = Heartbeat(period)
+        self._heartbeat = Heartbeat(period)
         self._local: dict[int, Neighbour] = {}
         self._scans = 0
         self._remote: dict[int, tuple[int, Life, RankView]] = {}
@@ -110,12 +110,12 @@ class Peers:
         for rank in wanted:
             if neighbour := self._local.get(rank):
                 views[rank] = neighbour.view(self._world, most)
-                self._pulse.take(rank, journal.status(neighbour.read)[0], views[rank], "frozen")
+                self._heartbeat.take(rank, journal.status(neighbour.read)[0], views[rank], "frozen")
             elif not only_local and (known := self._remote.get(rank)):
                 beat, life, its = known
                 views[rank] = RankView(life, its.pose, its.trails)
                 if not self.is_file:
-                    self._pulse.take(rank, beat, views[rank], "silent")
+                    self._heartbeat.take(rank, beat, views[rank], "silent")
         return views
 
     def close(self) -> None:
@@ -164,10 +164,10 @@ class Peers:
     def _call(self, own: RankView, beat: int, remote: list[int]) -> None:
         trails = [(group, trail.data) for group, trail in own.trails.items()]
         posted = msgspec.msgpack.encode(_Posted(own.pose, trails))
-        if is_news := (posted, own.life) != self._posted:
+        if has_changed := (posted, own.life) != self._posted:
             self.post("view", posted)
             self._posted = posted, own.life
-        if is_news or not self.is_file:
+        if has_changed or not self.is_file:
             self.post("beat", msgspec.msgpack.encode((beat, own.life)))
         beats = self.fetch("beat", remote)
         for rank, data in self.fetch("view", beats).items():

@@ -15,7 +15,7 @@ from infersan.trace import journal as journals
 from infersan.trace.journal import Journal, Lane
 from infersan.trace.neighbours import Neighbours
 
-_SKETCHES_KEPT = 64
+_FINGERPRINTS_KEPT = 64
 _Posted = list[tuple[Fingerprint, list[int]]]
 
 
@@ -40,9 +40,9 @@ class World:
         self._lanes: dict[Group, Lane] = {}
         self._compared: dict[Group, int] = {}  # our own entries when it was last up to date
         self._judges_all = False
-        self._sketches: deque[tuple[Fingerprint, list[int]]] = deque(maxlen=_SKETCHES_KEPT)
+        self._fingerprints: deque[tuple[Fingerprint, list[int]]] = deque(maxlen=_FINGERPRINTS_KEPT)
         self._fetched: dict[int, _Posted] = {}
-        self._seen: deque[str] = deque(maxlen=4 * _SKETCHES_KEPT)
+        self._seen: deque[str] = deque(maxlen=4 * _FINGERPRINTS_KEPT)
         self._posted = ""
         journal.enrol(self.name, rank)
         if journal.life == "exited":  # from an earlier world
@@ -70,7 +70,7 @@ class World:
         return any(rank == self.rank for rank, _ in loop.owed(views))
 
     def judged(self, *, leads: bool) -> list[Group]:
-        """The groups with news: those in which this rank comes first, or else the others."""
+        """The groups with new calls: those in which this rank comes first, or else the others."""
         return [
             group
             for group, lane in self._lanes.items()
@@ -104,22 +104,22 @@ class World:
     def exchange(
         self, beat: int, wanted: Collection[int], wait: float, is_still: bool = True
     ) -> None:
-        swap = self._swap_sketches if self.has_open_sketches() else None
+        swap = self._swap_fingerprints if self.has_open_fingerprints() else None
         self.peers.exchange(self._view, beat, wanted, swap, wait, is_still)
 
-    def sketched(self, sketch: Fingerprint, members: Iterable[int]) -> None:
-        """A sketch derives from users' data, so it goes through the store and into no file."""
-        sketch.result = sketch.result.tolist()
-        self._sketches.append((sketch, list(members)))
+    def add_fingerprint(self, fingerprint: Fingerprint, members: Iterable[int]) -> None:
+        """A fingerprint derives from users' data, so it goes through the store and into no file."""
+        fingerprint.result = fingerprint.result.tolist()
+        self._fingerprints.append((fingerprint, list(members)))
 
-    def sketches(self) -> Iterator[Fingerprints]:
+    def fingerprints(self) -> Iterator[Fingerprints]:
         """Of the calls that this rank compares, once every member's is here."""
         if not self._fetched:
             return
         theirs = {
             (r, its.key): its for r, posted in list(self._fetched.items()) for its, _ in posted
         }
-        for own, members in list(self._sketches):
+        for own, members in list(self._fingerprints):
             found = {r: own if r == self.rank else theirs.get((r, own.key)) for r in members}
             if members[0] == self.rank and own.key not in self._seen and all(found.values()):
                 self._seen.append(own.key)
@@ -128,17 +128,17 @@ class World:
     def _view(self, most: int) -> RankView:
         return journals.view(self._journal.read, self.name, most)
 
-    def has_open_sketches(self) -> bool:
-        kept = list(self._sketches)
+    def has_open_fingerprints(self) -> bool:
+        kept = list(self._fingerprints)
         unseen = (members[0] == self.rank and its.key not in self._seen for its, members in kept)
         return bool(kept) and (kept[-1][0].key != self._posted or any(unseen))
 
-    def _swap_sketches(self) -> None:
-        kept = list(self._sketches)
-        self.peers.post("sketches", msgspec.msgpack.encode(kept))
+    def _swap_fingerprints(self) -> None:
+        kept = list(self._fingerprints)
+        self.peers.post("fingerprints", msgspec.msgpack.encode(kept))
         self._posted = kept[-1][0].key
         wanted = {rank for _, members in kept if members[0] == self.rank for rank in members[1:]}
-        for rank, data in self.peers.fetch("sketches", wanted).items():
+        for rank, data in self.peers.fetch("fingerprints", wanted).items():
             self._fetched[rank] = msgspec.msgpack.decode(data, type=_Posted)
 
 
@@ -147,5 +147,5 @@ def agree(store: Any, key: str, proposal: str) -> str:
     return str(store.compare_set(f"infersan/{key}", "", proposal).decode())
 
 
-def _as_array(sketch: Fingerprint) -> Fingerprint:
-    return msgspec.structs.replace(sketch, result=np.array(sketch.result, np.float32))
+def _as_array(fingerprint: Fingerprint) -> Fingerprint:
+    return msgspec.structs.replace(fingerprint, result=np.array(fingerprint.result, np.float32))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 _WORDS_AT_ONCE = 1 << 16
 
 
-class Twin:
+class Reference:
     def __init__(self, views: list[torch.Tensor], shard: int) -> None:
         self._views = views
         self._shard = shard

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from infersan.instrument.kernels.checksum_reference import Twin
+from infersan.instrument.kernels.checksum_reference import Reference
 
 Pending = Callable[[], NDArray[np.uint32]]
 
@@ -48,7 +48,7 @@ class BlockChecksums:
         self._lengths = np.array([len(buffer) for buffer in buffers], np.int64)
         self._backend = _backend([_bytes_by_head(buffer) for buffer in buffers], shard)
         # The kernel reads at the memory's speed, and the caller does not wait for it.
-        self.is_fast = not isinstance(self._backend, Twin)
+        self.is_fast = not isinstance(self._backend, Reference)
 
     def start(self, buffers: Sequence[int], blocks: Sequence[int], key: int) -> Pending:
         """Checksums the blocks as they are at this point of the current stream.
@@ -72,7 +72,7 @@ def _backend(views: list[torch.Tensor], shard: int) -> _Backend:
         from infersan.instrument.kernels.checksum_kernel import Kernel
 
         return Kernel(views, shard)
-    return Twin(views, shard)
+    return Reference(views, shard)
 
 
 def _bytes_by_head(buffer: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Picks how a step's tensors are screened on this device, by trying each way on known input."""
+"""Picks how a step's tensors are checked on this device, by trying each way on known input."""
 
 from array import array
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import torch
 
 from infersan.instrument.kernels import step_check_layout as at
 from infersan.instrument.kernels.step_check_layout import Inputs, Page, Selection, Shape
-from infersan.instrument.kernels.step_check_reference import Twin
+from infersan.instrument.kernels.step_check_reference import Reference
 
 
 class StepCheck(Protocol):
@@ -27,13 +27,13 @@ def choose(shape: Shape, note: Callable[[str], None]) -> tuple[str, StepCheck]:
     """Compiles, and waits for the device. `note` is told of each way that failed."""
     for name, make in _ways(shape):
         try:
-            prove(screen := make(), shape)
+            prove(check := make(), shape)
         except Exception as error:
             note(f"the {name} failed its self-test: {error!r}")
         else:
-            return name, screen
-    prove(twin := Twin(shape), shape)
-    return "torch", twin
+            return name, check
+    prove(reference := Reference(shape), shape)
+    return "torch", reference
 
 
 def _ways(shape: Shape) -> Iterator[tuple[str, Callable[[], StepCheck]]]:
@@ -51,7 +51,7 @@ def _ways(shape: Shape) -> Iterator[tuple[str, Callable[[], StepCheck]]]:
         yield "Triton launch", lambda: kernel(False)
 
 
-def prove(screen: StepCheck, shape: Shape) -> None:
+def prove(check: StepCheck, shape: Shape) -> None:
     """A row at position 0 and a row of padding: first sound, then wrong in every respect."""
     page, lanes = Page(shape), range(len(shape.groups))
     owners = at.shared(shape, max(1, len(lanes)), 3)
@@ -73,7 +73,7 @@ def prove(screen: StepCheck, shape: Shape) -> None:
         logits = tensor([[1, -torch.inf, torch.nan if bad else 0]], torch.bfloat16)
         selection = Selection(tensor([[5 * bad, -1]], torch.int32), 1)
         ticket = page.fill(array("i", [0, 1, 7, 0, 0]).tobytes())
-        screen.launch(page, owners, inputs, logits, selection)
+        check.launch(page, owners, inputs, logits, selection)
         if shape.device.type != "cpu":
             torch.accelerator.synchronize(shape.device)
         found = page.take()

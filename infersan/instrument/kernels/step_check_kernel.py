@@ -1,4 +1,4 @@
-"""A step's screen as one Triton launch. `screen_twin` defines it.
+"""A step's check as one Triton launch. `step_check_reference` defines it.
 
 Every argument is an unspecialised int64, addresses included, so one compiled kernel serves every
 step and can be launched without Triton's dispatch. Reads of host memory are slow, so each program
@@ -103,7 +103,7 @@ class Kernel:
             *of_selection,
         )
         if self._direct is None:
-            self._compiled = screen[(programs,)](*arguments)
+            self._compiled = check_step[(programs,)](*arguments)
         else:
             run, stream, index, function, metadata = self._direct
             run(programs, 1, 1, stream(index), function, metadata, None, None, None, *arguments)
@@ -132,7 +132,7 @@ def _sign(job, receipt, count):
 
 
 @triton.jit(do_not_specialize=list(range(26)))
-def screen(
+def check_step(
     job: tl.int64,
     evidence: tl.int64,
     capacity: tl.int64,

@@ -1,12 +1,12 @@
-"""The memory that the host shares with a step's screen, and the tensors that the screen reads.
+"""The memory that the host shares with a step's check, and the tensors that the check reads.
 
 A page has a job and evidence. The job is int64: a ticket, three receipts, and (address, block size)
 for each cache group. Then come int32 `edges` [rows + 1], and `serials`, `starts` and `slacks`
-[rows]. The evidence is int64 [planes, capacity], all `UNSEEN` unless the screen has raised the
+[rows]. The evidence is int64 [planes, capacity], all `UNSEEN` unless the check has raised the
 flag, which is its first entry.
 
-No evidence is also what a screen leaves that never ran. So each launch has a new ticket, and the
-screen writes into the receipts the ticket plus the number of rows, of lines of logits and of
+No evidence is also what a check leaves that never ran. So each launch has a new ticket, and the
+check writes into the receipts the ticket plus the number of rows, of lines of logits and of
 tokens' indices that it has examined.
 
 `owners` [groups, blocks] holds `serial * SERIAL + entry` for the request that may write a block.

@@ -1,4 +1,4 @@
-"""A step's screen in plain torch, for devices without Triton. It defines what the kernel does."""
+"""A step's check in plain torch, for devices without Triton. It defines what the kernel does."""
 
 import torch
 
@@ -6,7 +6,7 @@ from infersan.instrument.kernels import step_check_layout as at
 from infersan.instrument.kernels.step_check_layout import Inputs, Page, Selection, Shape
 
 
-class Twin:
+class Reference:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
 

@@ -16,15 +16,15 @@ from infersan.instrument.sglang.distributed import parallel
 from infersan.patches import Call, when_imported
 
 
-def install(monitor: Recorder) -> None:
+def install(recorder: Recorder) -> None:
     watches: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def attach(_: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         from infersan.instrument.sglang.scheduler.steps import SchedulerWatch  # it needs torch
 
-        scheduler._infersan = SchedulerWatch(monitor, scheduler)
+        scheduler._infersan = SchedulerWatch(recorder, scheduler)
         watches.add(scheduler._infersan)
-        monitor.sync()  # so that the first step finds the checker ready
+        recorder.sync()  # so that the first step finds the checker ready
 
     def executing(kind: str, call: Call) -> Call:
         def execute(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,14 +36,14 @@ def install(monitor: Recorder) -> None:
 
     def verify(module: ModuleType) -> None:
         if not hasattr(module, "Scheduler"):
-            monitor.log.warning("infersan: nothing is checked: this SGLang has no Scheduler")
-            monitor.open("other")
-            monitor.missed(RULES, "this SGLang has no Scheduler")
+            recorder.log.warning("infersan: nothing is checked: this SGLang has no Scheduler")
+            recorder.open("other")
+            recorder.missed(RULES, "this SGLang has no Scheduler")
 
-    guard = Guard(monitor, "the scheduler hook", RULES)
-    table.SCHEDULER.on_import(monitor, __init__=guard.after(attach))
+    guard = Guard(recorder, "the scheduler hook", RULES)
+    table.SCHEDULER.on_import(recorder, __init__=guard.after(attach))
     when_imported(verify, table.SCHEDULER.owner.partition(":")[0])
     for row in table.EAGER, table.DECODE_GRAPHS, table.PREFILL_GRAPHS, table.CPU_GRAPHS:
-        row.on_import(monitor, partial(executing, row.owner.partition(":")[2]))
-    table.METRICS.on_import(monitor, front_end.on_render(monitor))
-    Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)(parallel.install, monitor)
+        row.on_import(recorder, partial(executing, row.owner.partition(":")[2]))
+    table.METRICS.on_import(recorder, front_end.on_render(recorder))
+    Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)(parallel.install, recorder)

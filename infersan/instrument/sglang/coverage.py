@@ -58,26 +58,26 @@ def layout(scheduler: Any, *, tracks_slots: bool) -> CacheLayout:
     return CacheLayout((CacheGroup("full", size),), allocator.size // size + 2, 0, has_loads)
 
 
-def unchecked(scheduler: Any, parallel: Any, monitor: Recorder) -> list[str]:
+def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:
-        monitor.not_covered(["state.continuity"], "SGLang's recurrent state")
+        recorder.not_covered(["state.continuity"], "SGLang's recurrent state")
     unread = []
     if not scheduler.spec_algorithm.is_none():
-        monitor.not_covered(["spec.rollback", "device.finite"], "speculative decoding")
+        recorder.not_covered(["spec.rollback", "device.finite"], "speculative decoding")
         unread = ["device.finite"]
     if not scheduler.is_generation:
-        monitor.not_covered(["device.finite"], "an embedding model has no logits")
+        recorder.not_covered(["device.finite"], "an embedding model has no logits")
     if getattr(scheduler.model_config.hf_text_config, "index_topk", None):
-        monitor.not_covered(["device.indices"], "SGLang's sparse indexers")
+        recorder.not_covered(["device.indices"], "SGLang's sparse indexers")
     if scheduler.memory_saver_adapter.enabled:
-        monitor.not_covered(["weights.restored"], "SGLang's release of memory")
+        recorder.not_covered(["weights.restored"], "SGLang's release of memory")
     graphs = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
     if any("GraphRunner" in type(each).__name__ for each in graphs):
-        monitor.not_covered(_GRAPH_RULES, "SGLang's graphs; only the path is recorded")
+        recorder.not_covered(_GRAPH_RULES, "SGLang's graphs; only the path is recorded")
     unused = [] if parallel.tp_size * parallel.pp_size > 1 else COLLECTIVE_RULES
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *_GRAPH_RULES, *unused, *unread, *options.review(monitor)]
+    return [*_NEVER, *_GRAPH_RULES, *unused, *unread, *options.review(recorder)]

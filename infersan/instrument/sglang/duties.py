@@ -9,17 +9,17 @@ from infersan.trace.duties import DECODED, WORKED
 _UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]
 
 
-def declare(monitor: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
+def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     """The first rank also writes the start-up line. `watch` is its `SchedulerWatch`."""
-    idle = _idle(monitor, scheduler, has_loads=watch.link.layout.has_loads)
+    idle = _idle(recorder, scheduler, has_loads=watch.link.layout.has_loads)
     rules = [rule for rule in watch.link.rules if rule not in idle]
     if watch.leads:
-        monitor.greet(rules)
-    monitor.expect(rules)
+        recorder.greet(rules)
+    recorder.expect(rules)
     lag = 2 * place.pp_size + 3  # the checker gets a step only with its result
-    monitor.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
+    recorder.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
     if place.pp_rank == place.pp_size - 1:
-        monitor.expect({"device.finite"} & {*rules}, DECODED, lag)
+        recorder.expect({"device.finite"} & {*rules}, DECODED, lag)
 
     engine, hooks = weakref.proxy(scheduler), weakref.proxy(watch)
     before = scheduler.forward_ct
@@ -28,15 +28,15 @@ def declare(monitor: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
         steps = engine.forward_ct - before
         return False if hooks.is_reached else (steps > 1 or None)
 
-    monitor.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
+    recorder.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
 
 
-def _idle(monitor: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
+def _idle(recorder: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
     needs = [
         (_UNCHECKED, False),
         (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),
         (["kv.identity"], not getattr(scheduler.tree_cache, "disable", False)),
-        (["collective.agreement"], monitor.settings.deep),
+        (["collective.agreement"], recorder.settings.deep),
         (["device.finite"], scheduler.is_generation),
     ]
     return {rule for rules, is_met in needs if not is_met for rule in rules}

@@ -10,8 +10,8 @@ from infersan.instrument.recorder import Recorder
 from infersan.patches import Call, Wrapper, around
 
 
-def on_render(monitor: Recorder) -> Wrapper:
-    guard = Guard(monitor, "the metrics", [])
+def on_render(recorder: Recorder) -> Wrapper:
+    guard = Guard(recorder, "the metrics", [])
 
     @functools.cache
     def registry() -> Any:
@@ -20,7 +20,7 @@ def on_render(monitor: Recorder) -> Wrapper:
         from infersan.dashboards.metrics.scrape import RunCollector
 
         ours = CollectorRegistry()
-        ours.register(RunCollector(monitor.settings.directory / monitor.run, guard, monitor.log))
+        ours.register(RunCollector(recorder.settings.directory / recorder.run, guard, recorder.log))
         return ours
 
     def joined(page: Any, accept: str, accept_encoding: str, params: Any) -> Any:

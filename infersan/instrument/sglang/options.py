@@ -72,10 +72,10 @@ def read(name: str) -> Any:
     return options.lookup(getattr(runtime_context, f"get_{part}")(), path)
 
 
-def review(monitor: Recorder) -> list[str]:
+def review(recorder: Recorder) -> list[str]:
     """Reports this server's gaps, and returns the rules that are off."""
     from sglang.srt.runtime_context import get_parallel
 
-    place, idle = get_parallel(), [] if monitor.settings.deep else _AGREEMENT
+    place, idle = get_parallel(), [] if recorder.settings.deep else _AGREEMENT
     idle = idle if place.tp_size * place.pp_size > 1 else COLLECTIVE_RULES
-    return options.report(monitor, in_force(), idle)
+    return options.report(recorder, in_force(), idle)

@@ -30,15 +30,15 @@ def stand_down() -> None:
         guard.on = False
 
 
-def install(monitor: Recorder) -> None:
+def install(recorder: Recorder) -> None:
     """For a program that is no engine: follows each default process group from now on."""
-    guard = Guard(monitor, "the hook on torch.distributed", COLLECTIVE_RULES)
+    guard = Guard(recorder, "the hook on torch.distributed", COLLECTIVE_RULES)
     _guards.append(guard)
 
     def begin() -> None:
         from infersan.instrument.torch import groups
 
-        groups.follow_program(monitor)
+        groups.follow_program(recorder)
 
     def on_init(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         with bypass.expected():
@@ -50,6 +50,6 @@ def install(monitor: Recorder) -> None:
         if module.is_available() and module.is_initialized():
             guard(begin)
 
-    bypass = Bypass(monitor, guard)
+    bypass = Bypass(recorder, guard)
     patch_distributed("init_process_group", around(on_init))
     when_imported(on_import, "torch.distributed")

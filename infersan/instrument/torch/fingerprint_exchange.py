@@ -1,6 +1,6 @@
-"""Carries each sampled step's sketches to a group's first rank, before the step's tokens leave.
+"""Carries each sampled step's fingerprints to a group's first rank, before the step's tokens leave.
 
-Sketches derive from users' data and go into no file. They have a gloo connection of their own:
+Fingerprints derive from users' data and go into no file. They have a gloo connection of their own:
 on one of the engine's, a rank that had fallen out of step would take them for requests.
 """
 
@@ -19,7 +19,7 @@ from infersan.events.collectives import Fingerprint
 
 _SIZE, _HEADER = 1 << 20, 8
 _MOST_PENDING = 8
-_PATIENCE = timedelta(seconds=2)  # after that the verdict comes late
+_PATIENCE = timedelta(seconds=2)  # after that a finding comes late
 _MEETING, _TIMEOUT = timedelta(minutes=2), timedelta(minutes=30)
 _Letter = tuple[int, list[tuple[str, str, float, bytes, int, bool]]]
 
@@ -35,18 +35,18 @@ class FingerprintExchange:
         self._members = members
         self._place = place = members.index(dist.get_rank())
         store = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore(f"infersan/sketches/{members[0]}", store)
+        store = dist.PrefixStore(f"infersan/fingerprints/{members[0]}", store)
         self._gloo = dist.ProcessGroupGloo(store, place, len(members), _MEETING)
         self._pending: deque[tuple[int, Any, list[Any]]] = deque()
 
     def swap(
-        self, step: int, sketches: list[Fingerprint]
+        self, step: int, fingerprints: list[Fingerprint]
     ) -> Iterator[tuple[int, dict[int, list[Fingerprint]]]]:
         """On the first rank, yields each step for which all have now been heard."""
         inboxes = [_blank() for _ in self._members] if self._place == 0 else []
         options = dist.GatherOptions()
         options.rootRank, options.timeout = 0, _TIMEOUT
-        work = self._gloo.gather([inboxes] if inboxes else [], [_pack(step, sketches)], options)
+        work = self._gloo.gather([inboxes] if inboxes else [], [_pack(step, fingerprints)], options)
         self._pending.append((step, work, inboxes))
         if inboxes:
             with contextlib.suppress(RuntimeError):  # the wait ends, and the call goes on
@@ -68,11 +68,11 @@ def _blank() -> Any:
     return torch.zeros(_SIZE, dtype=torch.uint8, device="cpu")
 
 
-def _pack(step: int, sketches: list[Fingerprint]) -> Any:
+def _pack(step: int, fingerprints: list[Fingerprint]) -> Any:
     """If not all fit, those before the last give way: a wrong result spoils what follows it."""
     items = [
         (s.key, s.what, s.tolerance, s.result.tobytes(), len(s.result), s.unchanged)
-        for s in sketches
+        for s in fingerprints
     ]
     while len(data := msgspec.msgpack.encode((step, items))) > _SIZE - _HEADER:
         items = [*items[: len(items) * 3 // 4 - 1], items[-1]]

@@ -77,7 +77,7 @@ def _period(device: Any) -> Any:
 def hook_process_groups(current: Callable[[], Any]) -> None:
     """For a plain program. Only a call that is about to be waited for anyway is looked at."""
 
-    def sketching(op: str, result_of: Call, call: Call) -> Call:
+    def fingerprinting(op: str, result_of: Call, call: Call) -> Call:
         def collective(process_group: Any, *args: Any, **kwargs: Any) -> Any:
             groups, lane, before = current(), None, None
             try:
@@ -100,8 +100,8 @@ def hook_process_groups(current: Callable[[], Any]) -> None:
                     result, group = result_of(args), lane.listing.group
                     what = f"the result of collective {lane.count} of {group.name}, an {op}"
                     key = f"{group.name}-{group.members[0]}-{lane.count}"
-                    sketch = finish(key, what, result.dtype, project(result, 16), before)
-                    groups.world.sketched(sketch, group.members)
+                    fingerprint = finish(key, what, result.dtype, project(result, 16), before)
+                    groups.world.add_fingerprint(fingerprint, group.members)
                 except Exception as error:
                     groups.trip(error)
             return work
@@ -110,4 +110,4 @@ def hook_process_groups(current: Callable[[], Any]) -> None:
 
     for name, op, result_of in _RESULTS:
         if hasattr(dist.ProcessGroup, name):
-            Patch(dist.ProcessGroup, name, functools.partial(sketching, op, result_of))
+            Patch(dist.ProcessGroup, name, functools.partial(fingerprinting, op, result_of))

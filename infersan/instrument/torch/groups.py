@@ -53,15 +53,15 @@ class Signatures(dict[Any, Signature]):
 class Groups:
     """The default process group of this process, and those made from it."""
 
-    def __init__(self, monitor: Recorder, *, sketches_too: bool) -> None:
+    def __init__(self, recorder: Recorder, *, compares_results: bool) -> None:
         global current
-        self.watch = watch = collectives.of(monitor)
+        self.watch = watch = collectives.of(recorder)
         store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
         self.world = watch.enter(store, f"torch-{next(_worlds)}", rank, dist.get_world_size())
-        self.deep = monitor.settings.deep if sketches_too else 0.0
+        self.deep = recorder.settings.deep if compares_results else 0.0
         if self.deep and self.world.peers.is_file:
             self.deep = 0.0
-            monitor.not_covered(["collective.agreement"], "its data must not go into a FileStore")
+            recorder.not_covered(["collective.agreement"], "its data must not go into a FileStore")
         self._names: dict[int, str] = {}
         self._pairs: dict[tuple[int, int | None, bool], Lane] = {}
         self._knows_device = False
@@ -88,7 +88,7 @@ class Groups:
         key = id(process_group), peer, sends
         if key not in self._pairs and len(self._pairs) >= _MOST_PAIRS:
             reason = f"sends and receives, past a rank's first {_MOST_PAIRS} directions and peers"
-            self.watch.monitor.not_covered(["collective.stall"], reason)
+            self.watch.recorder.not_covered(["collective.stall"], reason)
         elif key not in self._pairs and (group := self._group(process_group)):
             ends = (*(() if peer is None else (group.members[peer],)), self.world.rank)
             self._pairs[key] = self.world.lane(
@@ -137,12 +137,12 @@ class Groups:
             self.watch.on_device(str(torch.cuda.get_device_properties().uuid))
 
 
-def follow_program(monitor: Recorder) -> None:
+def follow_program(recorder: Recorder) -> None:
     if dist.get_world_size() > 1 and dist.get_backend() != "fake":
         # A launcher starts each rank by itself, and they should share a run.
-        if not monitor.is_open:
-            monitor.run = agree(dist.distributed_c10d._get_default_store(), "run", monitor.run)
-        Groups(monitor, sketches_too=True).watch.may_miss_calls = _has_compiled
+        if not recorder.is_open:
+            recorder.run = agree(dist.distributed_c10d._get_default_store(), "run", recorder.run)
+        Groups(recorder, compares_results=True).watch.may_miss_calls = _has_compiled
 
 
 def _first(position: int) -> Callable[[Any], Any]:
@@ -289,7 +289,7 @@ def _noticing(name: str, call: Call) -> Any:
     def operation(*args: Any, **kwargs: Any) -> Any:
         if groups := current:
             rules = "collective.sequence", "collective.stall"
-            groups.watch.monitor.not_covered(rules, f"calls of ProcessGroup.{name}")
+            groups.watch.recorder.not_covered(rules, f"calls of ProcessGroup.{name}")
         return call(*args, **kwargs)
 
     return _untraced(operation)

@@ -15,9 +15,9 @@ from infersan.invariants.collective.sequence import is_lockstep
 class LoopGroups(Groups):
     """`stage` ranks in a row make a pipeline stage."""
 
-    def __init__(self, monitor: Recorder, stage: int) -> None:
+    def __init__(self, recorder: Recorder, stage: int) -> None:
         self._stage = stage
-        super().__init__(monitor, sketches_too=False)
+        super().__init__(recorder, compares_results=False)
         self.world.has_loop = True
 
     def lane(self, process_group: Any) -> Any:

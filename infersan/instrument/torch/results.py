@@ -1,4 +1,4 @@
-"""In a sampled step, sketches what every rank of one group should hold alike."""
+"""In a sampled step, takes fingerprints of what every rank of one group should hold alike."""
 
 from typing import Any
 
@@ -16,15 +16,15 @@ _INPUT = "the input of "
 _HIDDEN_TOLERANCE = 0.05
 
 
-def share(monitor: Recorder) -> float:
-    return monitor.settings.deep if RULE not in monitor.settings.skip else 0.0
+def share(recorder: Recorder) -> float:
+    return recorder.settings.deep if RULE not in recorder.settings.skip else 0.0
 
 
 class Results:
-    def __init__(self, monitor: Recorder) -> None:
-        self.guard = Guard(monitor, "the hook on collectives' results", [RULE])
+    def __init__(self, recorder: Recorder) -> None:
+        self.guard = Guard(recorder, "the hook on collectives' results", [RULE])
         self.taken: list[tuple[str, Any, Any, Any]] | None = None  # None: the step is not sampled
-        self._share = share(monitor)
+        self._share = share(recorder)
         self._calls = 0
 
     def begin(self, step: int, has_work: bool) -> bool:
@@ -63,10 +63,10 @@ class Results:
 
 def _finish(taken: list[tuple[str, Any, Any, Any]], prefix: object) -> list[Fingerprint]:
     done = [fingerprints.finish(f"{prefix}/{n}", *each) for n, each in enumerate(taken)]
-    for sketch in done:
-        if sketch.what == _HIDDEN or sketch.what.startswith(_INPUT):
-            sketch.key = f"{prefix}/{sketch.what}/{len(sketch.result)}"
-            sketch.tolerance = max(sketch.tolerance, _HIDDEN_TOLERANCE)
+    for fingerprint in done:
+        if fingerprint.what == _HIDDEN or fingerprint.what.startswith(_INPUT):
+            fingerprint.key = f"{prefix}/{fingerprint.what}/{len(fingerprint.result)}"
+            fingerprint.tolerance = max(fingerprint.tolerance, _HIDDEN_TOLERANCE)
     return done
 
 

@@ -7,28 +7,28 @@ from infersan.instrument.recorder import Recorder
 from infersan.patches import Wrapper
 
 
-def offer(monitor: Recorder) -> Wrapper:
+def offer(recorder: Recorder) -> Wrapper:
     """Wraps the making of the default group. Others that follow make every rank wait for it."""
 
     def post(*_: Any, **__: Any) -> None:
         import torch.distributed as dist
 
         if dist.get_world_size() > 1:
-            dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), monitor.run)
+            dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), recorder.run)
 
-    return Guard(monitor, "the hook on the default process group", []).after(post)
+    return Guard(recorder, "the hook on the default process group", []).after(post)
 
 
-def join(monitor: Recorder, together: int) -> None:
+def join(recorder: Recorder, together: int) -> None:
     """Each `together` ranks take the run of their first. A rank must do so before it writes
     anything that its peers read."""
     import torch.distributed as dist
 
-    if dist.is_initialized() and not monitor.is_open:
+    if dist.is_initialized() and not recorder.is_open:
         rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
         key = _key(rank - rank % together)
         if rank % together and store.check([key]):
-            monitor.run = store.get(key).decode()
+            recorder.run = store.get(key).decode()
 
 
 def _key(rank: int) -> str:

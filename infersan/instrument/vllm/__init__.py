@@ -26,19 +26,19 @@ def pass_to_ray(*variables: str) -> None:
     when_imported(add, "vllm.ray.ray_env")
 
 
-def install(monitor: Recorder) -> None:
+def install(recorder: Recorder) -> None:
     """Each process attaches to the parts that it goes on to create."""
-    origins = Guard(monitor, "the hook on new requests", table.ORIGINS.rules)
-    embeddings = Guard(monitor, "the look at clients' embeddings", [client_inputs.RULE])
+    origins = Guard(recorder, "the hook on new requests", table.ORIGINS.rules)
+    embeddings = Guard(recorder, "the look at clients' embeddings", [client_inputs.RULE])
 
     def attach(row: Row, name: str, function: Call, where: str) -> Wrapper:
         # A guard for each object, so that an error in one engine leaves a later one checked.
         def hook(call: Call, made: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = call(made, *args, **kwargs)
-            Guard(monitor, where, row.rules)(function, monitor, made)
+            Guard(recorder, where, row.rules)(function, recorder, made)
             return result
 
-        row.on_import(monitor, **{name: around(hook)})
+        row.on_import(recorder, **{name: around(hook)})
         return around(hook)
 
     def preprocess(call: Call, core: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,13 +51,13 @@ def install(monitor: Recorder) -> None:
     attach(table.SCHEDULER, "__init__", scheduler.attach, "the scheduler hook")
     attach(table.CORE, "get_supported_tasks", scheduler.confirm, "the engine core hook")
     in_worker = attach(table.NEW_WORKER, "init_device", worker.attach, "the worker hook")
-    Guard(monitor, "the hook on Ray's actor", worker.RULES)(ray_graph.wrap_in_actor, in_worker)
+    Guard(recorder, "the hook on Ray's actor", worker.RULES)(ray_graph.wrap_in_actor, in_worker)
     rpc = origins.before(scheduler.workers_called)
-    table.ORIGINS.on_import(monitor, preprocess_add_request=around(preprocess), collective_rpc=rpc)
-    ray = Guard(monitor, "the hook on Ray's executor", worker.RULES)
+    table.ORIGINS.on_import(recorder, preprocess_add_request=around(preprocess), collective_rpc=rpc)
+    ray = Guard(recorder, "the hook on Ray's executor", worker.RULES)
     for row, wrapper in (
         (table.EXECUTOR, relay.ask_every_rank),
-        (table.EXECUTOR_END, parallel.on_executor_shutdown(monitor)),
+        (table.EXECUTOR_END, parallel.on_executor_shutdown(recorder)),
         (table.RAY_EXECUTOR, ray.before(ray_graph.ask_every_actor)),
         (table.V2_DISPATCH, runner_v2.on_dispatch),
         (table.ENCODER, around(paths.on_encoder)),
@@ -66,10 +66,10 @@ def install(monitor: Recorder) -> None:
         (table.NEW_GROUP, around(parallel.on_group)),
         (table.MICRO_BATCH, parallel.on_stage),
     ):
-        row.on_import(monitor, wrapper)
-    if monitor.settings.mode is Mode.CONTAIN:
-        table.OUTPUTS.on_import(monitor, compat.raise_our_errors)
-    startup.install(monitor)
-    front_end.install(monitor)
-    patch_distributed("init_process_group", runs.offer(monitor))
+        row.on_import(recorder, wrapper)
+    if recorder.settings.mode is Mode.CONTAIN:
+        table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
+    startup.install(recorder)
+    front_end.install(recorder)
+    patch_distributed("init_process_group", runs.offer(recorder))
     pass_to_ray("INFERSAN")

@@ -15,20 +15,20 @@ _GRAPHS = ["graph.batch", "graph.addresses"]
 _ROWS = ["step.inputs", "device.slots", "device.finite", "device.indices"]
 
 
-def of_scheduler(monitor: Recorder, scheduler: Any, link: SchedulerLink, queues: Any) -> None:
+def of_scheduler(recorder: Recorder, scheduler: Any, link: SchedulerLink, queues: Any) -> None:
     """Also writes the start-up line."""
     config, kinds = scheduler.vllm_config, {group.kind for group in link.layout.groups}
     idle = [] if kinds - {"unknown"} else _KV
     if "recurrent" not in kinds:
         idle = [*idle, "state.continuity"]
-    rules = [r for r in applicable(monitor, config) if r in link.rules and r not in idle]
-    monitor.greet(rules)
-    monitor.expect(rules)
+    rules = [r for r in applicable(recorder, config) if r in link.rules and r not in idle]
+    recorder.greet(rules)
+    recorder.expect(rules)
     lag = _lag(config)
-    monitor.expect({"spec.rollback"} & {*rules}, "paths/speculation", lag)
+    recorder.expect({"spec.rollback"} & {*rules}, "paths/speculation", lag)
     # Only the workers know of a pipeline stage that answers too early to be judged.
     if link.identity.relayed and config.parallel_config.pipeline_parallel_size == 1:
-        monitor.expect({"state.continuity"} & {*rules}, "steps", lag)
+        recorder.expect({"state.continuity"} & {*rules}, "steps", lag)
 
     engine = weakref.proxy(scheduler)
 
@@ -36,23 +36,23 @@ def of_scheduler(monitor: Recorder, scheduler: Any, link: SchedulerLink, queues:
         steps = getattr(engine, "current_step", 0)  # which goes up before the hook sees the step
         return False if queues.dispatched else (steps > 1 or None)
 
-    monitor.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
+    recorder.witness(rules, "steps ran without reaching the scheduler's hook", is_bypassed)
 
 
-def of_worker(monitor: Recorder, worker: Any) -> list[str]:
+def of_worker(recorder: Recorder, worker: Any) -> list[str]:
     """Returns the rules that rest on the hooks of the model runner."""
     config, parallel = worker.vllm_config, worker.vllm_config.parallel_config
-    rules, lag = applicable(monitor, config), _lag(config)
-    monitor.expect(rule for rule in rules if rule not in _OF_SCHEDULER)
-    monitor.expect({"step.inputs"} & {*rules}, WORKED, 2)
-    monitor.expect({"device.slots"} & {*rules}, WORKED, lag)
+    rules, lag = applicable(recorder, config), _lag(config)
+    recorder.expect(rule for rule in rules if rule not in _OF_SCHEDULER)
+    recorder.expect({"step.inputs"} & {*rules}, WORKED, 2)
+    recorder.expect({"device.slots"} & {*rules}, WORKED, lag)
     if worker.rank == parallel.world_size - parallel.tensor_parallel_size:  # it has the logits
-        monitor.expect({"device.finite"} & {*rules}, DECODED, lag)
-    monitor.expect({"graph.batch"} & {*rules}, "paths/full", 2)
+        recorder.expect({"device.finite"} & {*rules}, DECODED, lag)
+    recorder.expect({"graph.batch"} & {*rules}, "paths/full", 2)
     return [rule for rule in rules if rule in (*_ROWS, *_GRAPHS)]
 
 
-def of_collectives(monitor: Recorder, world: World, rank: WorkerLink) -> None:
+def of_collectives(recorder: Recorder, world: World, rank: WorkerLink) -> None:
     """For a tensor-parallel rank, whose every step makes a call."""
     before = world.work
 
@@ -60,7 +60,7 @@ def of_collectives(monitor: Recorder, world: World, rank: WorkerLink) -> None:
         return world.work == before if rank.worked > 1 else None
 
     reason = "steps ran without reaching the hooks on collectives"
-    monitor.witness(["collective.sequence", "collective.stall"], reason, is_bypassed)
+    recorder.witness(["collective.sequence", "collective.stall"], reason, is_bypassed)
 
 
 def _lag(config: Any) -> int:

@@ -12,22 +12,22 @@ from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import table
 
 
-def install(monitor: Recorder) -> None:
-    metrics = Metrics(monitor)
+def install(recorder: Recorder) -> None:
+    metrics = Metrics(recorder)
     table.METRICS.on_import(
-        monitor,
+        recorder,
         get_prometheus_registry=metrics.guard.after(metrics.join),
-        attach_router=Guard(monitor, "the runbook's route", []).before(_add_runbook),
+        attach_router=Guard(recorder, "the runbook's route", []).before(_add_runbook),
     )
-    table.MULTIPROCESS.on_import(monitor, metrics.guard.after(metrics.join_multiprocess))
-    guard = Guard(monitor, "the note on the Rust front end", [])
-    table.RUST.on_import(monitor, guard.before(lambda *_, **__: _note_rust(monitor)))
+    table.MULTIPROCESS.on_import(recorder, metrics.guard.after(metrics.join_multiprocess))
+    guard = Guard(recorder, "the note on the Rust front end", [])
+    table.RUST.on_import(recorder, guard.before(lambda *_, **__: _note_rust(recorder)))
 
 
 class Metrics:
-    def __init__(self, monitor: Recorder) -> None:
-        self._monitor = monitor
-        self.guard = Guard(monitor, "the metrics", [])
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.guard = Guard(recorder, "the metrics", [])
         self._collector: Any = None
         self._joined: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -40,19 +40,19 @@ class Metrics:
         from infersan.dashboards.metrics.scrape import RunCollector
 
         if self._collector is None:
-            folder = self._monitor.settings.directory / self._monitor.run
-            self._collector = RunCollector(folder, self.guard, self._monitor.log)
+            folder = self._recorder.settings.directory / self._recorder.run
+            self._collector = RunCollector(folder, self.guard, self._recorder.log)
         if registry not in self._joined:
             registry.register(self._collector)
             self._joined.add(registry)
 
 
-def _note_rust(monitor: Recorder) -> None:
+def _note_rust(recorder: Recorder) -> None:
     """vLLM's Rust front end runs none of these hooks. The process that starts it says so."""
-    monitor.open("launcher")
+    recorder.open("launcher")
     reason = "the Rust front end does not serve infersan's {}; `infersan watch` does"
-    monitor.not_covered(["metrics"], reason.format("series on /metrics"))
-    monitor.not_covered(["runbook"], reason.format("runbook"))
+    recorder.not_covered(["metrics"], reason.format("series on /metrics"))
+    recorder.not_covered(["runbook"], reason.format("runbook"))
 
 
 def _add_runbook(app: Any, *_: Any, **__: Any) -> None:

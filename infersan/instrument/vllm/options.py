@@ -167,18 +167,18 @@ TABLE = [
 ]
 
 
-def review(monitor: Recorder, config: Any) -> list[str]:
+def review(recorder: Recorder, config: Any) -> list[str]:
     """Reports this server's gaps, and returns the rules that are off."""
-    model, idle = config.model_config, _idle(monitor, config)
+    model, idle = config.model_config, _idle(recorder, config)
     if not (model.is_hybrid or model.is_attention_free):
         idle.update(_STATE)
-    return options.report(monitor, _in_force(config), idle)
+    return options.report(recorder, _in_force(config), idle)
 
 
-def applicable(monitor: Recorder, config: Any) -> list[str]:
+def applicable(recorder: Recorder, config: Any) -> list[str]:
     """The rules that are on, and for which this `VllmConfig` makes work."""
     off = {rule for option in _in_force(config) for rule in option.off}
-    left_out = {*off, *_idle(monitor, config), *monitor.settings.skip}
+    left_out = {*off, *_idle(recorder, config), *recorder.settings.skip}
     return [rule for rule in RULES if rule not in left_out]
 
 
@@ -192,10 +192,10 @@ def _in_force(config: Any) -> list[Option]:
     return options.in_force(TABLE, config, partial(read, config))
 
 
-def _idle(monitor: Recorder, config: Any) -> set[str]:
+def _idle(recorder: Recorder, config: Any) -> set[str]:
     model, parallel = config.model_config, config.parallel_config
     spreads_experts = parallel.data_parallel_size > 1 and getattr(model, "is_moe", False)
-    transfer, deep = config.kv_transfer_config, monitor.settings.deep
+    transfer, deep = config.kv_transfer_config, recorder.settings.deep
     by_nixl = transfer and connectors.NIXL in str(transfer.kv_connector).upper()
     needs = [
         (["kv.identity"], config.cache_config.enable_prefix_caching),

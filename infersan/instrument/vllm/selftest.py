@@ -61,22 +61,22 @@ class Outcome(NamedTuple):
 def run() -> Iterator[Outcome]:
     """Takes about a second, with a checker of its own, and leaves no trace, log line or alert."""
     with tempfile.TemporaryDirectory() as folder:
-        monitor = _Witness(folder)
-        trials = {what: partial(_drill, monitor, *drill) for what, drill in _DRILLS.items()}
-        trials["reading the cache groups"] = partial(_read_groups, monitor)
+        recorder = _Witness(folder)
+        trials = {what: partial(_drill, recorder, *drill) for what, drill in _DRILLS.items()}
+        trials["reading the cache groups"] = partial(_read_groups, recorder)
         outcomes = []
         for what, trial in trials.items():
             try:
                 outcomes.append(Outcome(what, trial()))
             except Exception as error:
                 outcomes.append(Outcome(what, told(error)))
-        monitor.close()
+        recorder.close()
     return iter(outcomes)
 
 
-def _drill(monitor: "_Witness", layers: tuple[str, ...], fault: Any, victims_end: str) -> str:
+def _drill(recorder: "_Witness", layers: tuple[str, ...], fault: Any, victims_end: str) -> str:
     failures = (
-        _Drill(monitor, fault).run(layers, runs_ahead, victims_end) for runs_ahead in (False, True)
+        _Drill(recorder, fault).run(layers, runs_ahead, victims_end) for runs_ahead in (False, True)
     )
     return next(filter(None, failures), "")
 
@@ -107,8 +107,8 @@ class _Witness(Recorder):
 
 
 class _Drill:
-    def __init__(self, monitor: _Witness, fault: "Callable[[_Drill, Any], None] | None") -> None:
-        self._monitor, self._fault = monitor, fault
+    def __init__(self, recorder: _Witness, fault: "Callable[[_Drill, Any], None] | None") -> None:
+        self._recorder, self._fault = recorder, fault
         self._requests: dict[str, Any] = {}
         self._tables: dict[str, list[int]] = {}  # of the first cache group
         self._slots: dict[tuple[int, int], int] = {}  # by block and offset
@@ -116,20 +116,20 @@ class _Drill:
         self._has_struck = False
 
     def run(self, layers: tuple[str, ...], runs_ahead: bool, victims_end: str) -> str:
-        monitor = self._monitor
-        monitor.errors = []
+        recorder = self._recorder
+        recorder.errors = []
         options: dict[str, Any] = {"runs_ahead": runs_ahead, "checkpoints": runs_ahead}
         with probing.scheduler(32, 0, layers, **options) as scheduler:
             self._scheduler = scheduler
             _complete(scheduler.vllm_config)
-            hooks.attach(monitor, scheduler)
+            hooks.attach(recorder, scheduler)
             try:
                 answers = self._serve(1 + runs_ahead)
             finally:
                 scheduler.shutdown()
-        violations = monitor.new_violations()
-        if monitor.errors:
-            return monitor.errors[0]
+        violations = recorder.new_violations()
+        if recorder.errors:
+            return recorder.errors[0]
         if violations and not self._fault:
             first = violations[0]
             return f"{first.invariant} raised a false alarm: {first.message}"
@@ -233,7 +233,7 @@ def _complete(config: Any) -> None:
     config.device_config, config.compilation_config = Blank(device_type="cpu"), Blank()
 
 
-def _read_groups(monitor: Recorder) -> str:
+def _read_groups(recorder: Recorder) -> str:
     """As a worker's hooks do ahead of the captures, which only a GPU makes."""
     with probing.scheduler(32, 0, (*_FULL, "SlidingWindow", "Mamba")) as scheduler:
         config, cache = scheduler.vllm_config, scheduler.kv_cache_config
@@ -241,7 +241,7 @@ def _read_groups(monitor: Recorder) -> str:
     runner = Blank(vllm_config=config, kv_cache_config=cache, get_model=torch.nn.Module)
     if obstacle := graph_shadow.obstacle(runner):
         return f"plain cache groups were taken for {obstacle}"
-    paged = coverage.shape(runner, monitor, coverage.RULES).groups
+    paged = coverage.shape(runner, recorder, coverage.RULES).groups
     return "" if paged == ((0, BLOCK), (1, BLOCK)) else f"the paged groups were read as {paged}"
 
 

@@ -12,15 +12,15 @@ from infersan.patches import Call, around
 _headers: ContextVar[Mapping[str, str] | None] = ContextVar("infersan_headers", default=None)
 
 
-def install(monitor: Recorder) -> None:
+def install(recorder: Recorder) -> None:
     """Without --otlp-traces-endpoint, vLLM drops a request's traceparent in the API server: in
     0.30 the routes do, after asking `is_tracing_enabled`, and in 0.35 `add_request` does. Letting
     it through does not turn vLLM's own spans on."""
     table.TRACING.on_import(
-        monitor,
+        recorder,
         is_tracing_enabled=around(_is_enabled),
         add_request=around(_add_request),
-        _add_request=Guard(monitor, "the OpenTelemetry hook", []).before(_restore),
+        _add_request=Guard(recorder, "the OpenTelemetry hook", []).before(_restore),
     )
 
 

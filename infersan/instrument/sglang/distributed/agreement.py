@@ -15,9 +15,9 @@ from infersan.instrument.torch.results import RULE, Results, share
 from infersan.patches import Call
 
 
-def offer(monitor: Recorder) -> None:
+def offer(recorder: Recorder) -> None:
     """Before the engine's groups are made, so that every rank's share is known after."""
-    dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), repr(share(monitor)))
+    dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), repr(share(recorder)))
 
 
 def _key(rank: int) -> str:
@@ -28,14 +28,14 @@ class Agreement:
     """Its hooks are set before the model is compiled: later ones would make it compile again."""
 
     def __init__(self, groups: Groups, coordinator: Any, *, hidden_too: bool) -> None:
-        self._watch, self._monitor = groups.watch, groups.watch.monitor
+        self._watch, self._recorder = groups.watch, groups.watch.recorder
         self._prefix = f"{groups.world.name}-{coordinator.ranks[0]}"
-        self._results = results = Results(self._monitor)
+        self._results = results = Results(self._recorder)
         self._post: FingerprintExchange | None = None
         self._step = 0
         store, keys = dist.distributed_c10d._get_default_store(), [*map(_key, coordinator.ranks)]
         if not store.check(keys) or len({store.get(key) for key in keys}) > 1:
-            self._monitor.not_covered([RULE], "ranks whose INFERSAN_DEEP is not the same")
+            self._recorder.not_covered([RULE], "ranks whose INFERSAN_DEEP is not the same")
             return
         self._post = FingerprintExchange(coordinator.ranks)
         for op in ("all_reduce", "all_gather"):
@@ -64,7 +64,7 @@ class Agreement:
             except OutOfStepError:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None
-                self._monitor.missed([RULE], "a rank stopped sending what it holds")
+                self._recorder.missed([RULE], "a rank stopped sending what it holds")
             finally:
                 self._watch.excuse = ""
 

@@ -22,22 +22,22 @@ _WORK = ("Tokenized", "BatchTokenized", "AbortReq")  # how the names of ordinary
 _watch: "ParallelWatch | None" = None
 
 
-def install(monitor: Recorder) -> None:
+def install(recorder: Recorder) -> None:
     """The record begins with SGLang's first group, so that it is there when graphs are captured."""
-    guard = Guard(monitor, "the hook on SGLang's groups", COLLECTIVE_RULES)
+    guard = Guard(recorder, "the hook on SGLang's groups", COLLECTIVE_RULES)
 
     def offer(*_: Any, **__: Any) -> None:
         from infersan.instrument.sglang.distributed import agreement
 
-        agreement.offer(monitor)
+        agreement.offer(recorder)
 
     def follow(coordinator: Any) -> None:
         global _watch
         import torch.distributed as dist
 
         if _watch is None and dist.get_world_size() > 1 and not _is_elastic():
-            runs.join(monitor, dist.get_world_size())
-            _watch = ParallelWatch(monitor, guard)
+            runs.join(recorder, dist.get_world_size())
+            _watch = ParallelWatch(recorder, guard)
         if _watch:
             _watch.follow(coordinator)
 
@@ -48,14 +48,14 @@ def install(monitor: Recorder) -> None:
             _watch.retire()
         return result
 
-    patch_distributed("init_process_group", runs.offer(monitor))
+    patch_distributed("init_process_group", runs.offer(recorder))
     patch_distributed("init_process_group", guard.after(offer))
-    table.NEW_GROUP.on_import(monitor, around(on_group))
+    table.NEW_GROUP.on_import(recorder, around(on_group))
 
 
-def attach(monitor: Recorder, scheduler: Any, rank: WorkerLink) -> "ParallelWatch | None":
+def attach(recorder: Recorder, scheduler: Any, rank: WorkerLink) -> "ParallelWatch | None":
     if _is_elastic():
-        monitor.not_covered(COLLECTIVE_RULES, "groups whose members change while they serve")
+        recorder.not_covered(COLLECTIVE_RULES, "groups whose members change while they serve")
     if _watch:
         _watch.serve(scheduler, rank)
     return _watch
@@ -65,18 +65,18 @@ class ParallelWatch:
     """The phase is `setup`, in which no wait is a stall, until the scheduler is built and while
     it handles a control request. Between steps there is none."""
 
-    def __init__(self, monitor: Recorder, guard: Guard) -> None:
+    def __init__(self, recorder: Recorder, guard: Guard) -> None:
         from infersan.instrument.torch.loop import LoopGroups
 
-        self._monitor, self._guard = monitor, guard
+        self._recorder, self._guard = recorder, guard
         self._layout = layout = _context().get_parallel()
         self._leads = not (layout.pp_rank or layout.attn_cp_rank or layout.attn_tp_rank)
-        monitor.open("engine core" if self._leads else "worker")
-        self._groups = LoopGroups(monitor, layout.tp_size)
+        recorder.open("engine core" if self._leads else "worker")
+        self._groups = LoopGroups(recorder, layout.tp_size)
         self._watch = watch = self._groups.watch
         self._context = watch.context
         self._agreement: Agreement | None = None
-        self._compares = Guard(monitor, "the comparison of collectives' results", _AGREEMENT)
+        self._compares = Guard(recorder, "the comparison of collectives' results", _AGREEMENT)
         watch.busy = False
         self._excuse("starting")
 
@@ -94,7 +94,7 @@ class ParallelWatch:
         communicators.attach(groups, coordinator)
         if coordinator.unique_name == "tp:0" and coordinator.device.type == "cpu":
             communicators.attach_shared_memory(groups, coordinator)
-        if name.startswith("tp:") and not self._agreement and results.share(self._monitor):
+        if name.startswith("tp:") and not self._agreement and results.share(self._recorder):
             self._compares(self._compare, coordinator)
 
     def retire(self) -> None:
@@ -136,7 +136,7 @@ class ParallelWatch:
     def _compare(self, coordinator: Any) -> None:
         from infersan.instrument.sglang.distributed.agreement import Agreement
 
-        if _AGREEMENT[0] in options.review(self._monitor):
+        if _AGREEMENT[0] in options.review(self._recorder):
             return
         hidden_too = self._layout.attn_cp_size == 1
         self._agreement = Agreement(self._groups, coordinator, hidden_too=hidden_too)
@@ -175,7 +175,7 @@ class ParallelWatch:
     def _note_unseen(self, layout: Any) -> None:
         from sglang.srt.environ import envs
 
-        note, settings = self._monitor.not_covered, _context().get_exec()
+        note, settings = self._recorder.not_covered, _context().get_exec()
         on_cpu = _context().get_device().device == "cpu"
         note(_CALLS, "collectives of SGLang's other threads, such as HiCache's prefetch")
         if not on_cpu:
@@ -191,7 +191,7 @@ class ParallelWatch:
         elif on_cpu and settings.graph.enable_torch_compile:
             note(_CALLS, "gloo's collectives in compiled code")
             self._watch.may_miss_calls = lambda: True
-        if self._monitor.settings.deep:
+        if self._recorder.settings.deep:
             note(_AGREEMENT, "steps that replay a graph or run compiled code")
             if layout.pp_size > 1 or layout.attn_dp_size > 1:
                 note(_AGREEMENT, "groups other than the tensor-parallel one of a replica")

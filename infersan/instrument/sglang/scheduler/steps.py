@@ -27,19 +27,19 @@ _DEVICE_RULES = ["device.slots", "device.finite"]
 
 
 class SchedulerWatch:
-    def __init__(self, monitor: Recorder, scheduler: Any) -> None:
+    def __init__(self, recorder: Recorder, scheduler: Any) -> None:
         from sglang.srt.runtime_context import get_parallel
 
         place = get_parallel()
         engine, number = place.dp_rank or 0, place.pp_rank * place.tp_size + place.tp_rank
         self.leads = not (place.pp_rank or place.attn_tp_rank or place.attn_cp_rank)
-        self._monitor = monitor
-        self._guard = Guard(monitor, "the scheduler hook", [*SLOT_RULES, "step.progress"])
+        self._recorder = recorder
+        self._guard = Guard(recorder, "the scheduler hook", [*SLOT_RULES, "step.progress"])
         self._is_speculative = not scheduler.spec_algorithm.is_none()
-        monitor.open("engine core" if self.leads else "worker")
-        without = coverage.unchecked(scheduler, place, monitor)
+        recorder.open("engine core" if self.leads else "worker")
+        without = coverage.unchecked(scheduler, place, recorder)
         if reason := coverage.obstacle(scheduler, place):
-            monitor.not_covered(SLOT_RULES, reason)
+            recorder.not_covered(SLOT_RULES, reason)
             without += SLOT_RULES
 
         layout = coverage.layout(scheduler, tracks_slots=not reason)
@@ -48,48 +48,50 @@ class SchedulerWatch:
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
             is_apart = scheduler.server_args.node_rank > 0 and not self.leads
-            monitor.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
+            recorder.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
         self.rank = WorkerLink(
-            monitor, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"]
+            recorder, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"]
         )
-        parts = monitor, engine, layout, self.actions, without
+        parts = recorder, engine, layout, self.actions, without
         self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"
         self._launcher = Launcher(scheduler, None if reason else SlotWatch(scheduler, self._guard))
         self._settlement = Settlement(self.link, self.rank)
         self._queues = SchedulerQueues(proxy, self._settlement.in_flight)
         if self.leads:
-            self._watchdog = Watchdog(monitor, self.link, self._queues)
+            self._watchdog = Watchdog(recorder, self.link, self._queues)
             self._guard.on_trip.append(self._watchdog.stop)  # unseen steps look like a stall
         runner = scheduler.tp_worker.model_runner
         self.runner = RunnerWatch(
-            monitor, runner, self.rank, Guard(monitor, "the model runner's hook", _DEVICE_RULES)
+            recorder, runner, self.rank, Guard(recorder, "the model runner's hook", _DEVICE_RULES)
         )
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
-        self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
-        self._layers_guard = Guard(monitor, "the hook on layer-wise loads", ["transfer.order"])
-        self._parallel = self._parallel_guard(parallel.attach, monitor, scheduler, self.rank)
-        self._layers = self._layers_guard(layers.attach, monitor, scheduler, self.rank)
+        self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
+        self._layers_guard = Guard(recorder, "the hook on layer-wise loads", ["transfer.order"])
+        self._parallel = self._parallel_guard(parallel.attach, recorder, scheduler, self.rank)
+        self._layers = self._layers_guard(layers.attach, recorder, scheduler, self.rank)
         self._hook(scheduler)
         if scheduler.disaggregation_mode.name != "NULL":
-            guard = Guard(monitor, "the hook on disaggregation", TRANSFER_RULES)
-            guard(disaggregation.attach, monitor, scheduler, self)
+            guard = Guard(recorder, "the hook on disaggregation", TRANSFER_RULES)
+            guard(disaggregation.attach, recorder, scheduler, self)
         in_flight = self._settlement.in_flight
-        monitor.requests_in_flight = lambda: [n for each in in_flight.copy() for n in each.requests]
+        recorder.requests_in_flight = lambda: [
+            n for each in in_flight.copy() for n in each.requests
+        ]
         self.is_reached = False
-        duties.declare(monitor, scheduler, place, self)
+        duties.declare(recorder, scheduler, place, self)
 
     def _hook(self, scheduler: Any) -> None:
         run, result = around(self._on_run), around(self._on_result)
         table.SCHEDULER.patch(scheduler, run_batch=run, process_batch_result=result)
         # Its own: a condemned request must end, whatever else has been switched off.
-        self._containing = guard = Guard(self._monitor, "containment", ["containment"])
+        self._containing = guard = Guard(self._recorder, "containment", ["containment"])
         # On the classes, whose instances have slots. A process has one of each.
         table.RECEIVER.patch(type(scheduler.request_receiver), self._on_receive)
         table.STREAMER.patch(type(scheduler.output_streamer), self._on_stream)
         scheduler.request_retirer.stream_output = scheduler.output_streamer.stream_output
-        if self._monitor.settings.mode is Mode.CONTAIN:
+        if self._recorder.settings.mode is Mode.CONTAIN:
             table.INPUTS.patch(
                 scheduler,
                 _add_request_to_queue=guard.before(lambda req, *_, **__: self.actions.rehouse(req)),
@@ -157,7 +159,7 @@ class SchedulerWatch:
         launch = self._launcher.launch(self.launched, batch)
         if tracked_slots and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
-            self._monitor.not_covered(SLOT_RULES, reason)
+            self._recorder.not_covered(SLOT_RULES, reason)
             self.link.channel.declare(self.link.source, Unfollowed(SLOT_RULES))
             self.actions.tracks_slots = False
         self._settlement.launched(launch)
@@ -183,7 +185,7 @@ class SchedulerWatch:
             launch.iteration = batch.forward_iter or 0
             if not self.runner.has_run:
                 # A speculative worker runs the model by ways of its own.
-                note = self._monitor.not_covered if self._is_speculative else self._monitor.missed
+                note = self._recorder.not_covered if self._is_speculative else self._recorder.missed
                 note(_DEVICE_RULES, "a step did not reach the runner's hook")
 
     def _phase(self, batch: Any) -> str:

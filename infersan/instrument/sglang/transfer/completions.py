@@ -63,8 +63,8 @@ class _Load:
 
 
 class Completions:
-    def __init__(self, monitor: Recorder, scheduler: Any, polls: Polls) -> None:
-        self.monitor = monitor
+    def __init__(self, recorder: Recorder, scheduler: Any, polls: Polls) -> None:
+        self.recorder = recorder
         self._polls, self._serials = polls, itertools.count(1)
         self._manager = manager = scheduler.disagg_decode_prealloc_queue.kv_manager
         self._caches = not scheduler.tree_cache.disable
@@ -74,20 +74,20 @@ class Completions:
         # Elsewhere the ids that a peer gets are not those of the pool, or move.
         self._knows_pages = not (scheduler.enable_hisparse or scheduler.enable_unified_memory)
         if not self._knows_pages:
-            monitor.not_covered(["transfer.lease"], "loads under HiSparse or unified memory")
+            recorder.not_covered(["transfer.lease"], "loads under HiSparse or unified memory")
         self._hears_drains = getattr(manager, "enable_deferred_decode_kv_release", False)
         if not self._hears_drains:
             reason = "the next user of an aborted load's slots, where SGLang frees them at once"
-            monitor.not_covered(["transfer.lease"], reason)
+            recorder.not_covered(["transfer.lease"], reason)
         reason = "what a transport really moves: a prefill rank's report is taken on trust"
-        monitor.not_covered(["transfer.order", "transfer.outcome"], reason)
+        recorder.not_covered(["transfer.order", "transfer.outcome"], reason)
 
     def published(self, entry: Any, pages: Any, rows: tuple[int, int] | None) -> None:
         request, receiver = entry.req, entry.kv_receiver
         if receiver.bootstrap_infos is None:  # nobody is told
             return
         if rows is None:
-            self.monitor.not_covered(["transfer.lease"], "loads into host memory")
+            self.recorder.not_covered(["transfer.lease"], "loads into host memory")
         blocks = pages.tolist() if rows and self._knows_pages else []
         start, end = rows or (0, len(request.origin_input_ids))
         peer = receiver.bootstrap_addr[:_LONGEST_PEER].encode(errors="replace").decode()
@@ -162,7 +162,7 @@ class Completions:
         is_dead = load.is_moving and (
             load.receiver.bootstrap_addr not in self._manager.prefill_info_table
         )
-        limit = self.monitor.settings.stall_seconds
+        limit = self.recorder.settings.stall_seconds
         is_lost = load.released and time.monotonic() - load.released > limit
         if is_dead or is_lost or "open" not in load.handles():
             self._give_up(load)

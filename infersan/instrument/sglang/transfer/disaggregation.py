@@ -14,20 +14,20 @@ from infersan.instrument.sglang.transfer.completions import Completions, Polls
 from infersan.patches import Call, around, undo
 
 
-def attach(monitor: Recorder, scheduler: Any, watch: Any) -> None:
+def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
     new = NewConnector(watch.link.source, 1, 1, rank=watch.rank.number, leads=watch.leads)
-    polls = Polls(weakref.proxy(watch), monitor.declare(new))
-    guard = Guard(monitor, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
-    monitor.not_covered(
+    polls = Polls(weakref.proxy(watch), recorder.declare(new))
+    guard = Guard(recorder, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
+    recorder.not_covered(
         ["transfer.identity", "transfer.geometry", "transfer.content"],
         "SGLang's transfers, which carry no manifest",
     )
     if scheduler.server_args.enable_pd_role_switch:
-        monitor.not_covered(TRANSFER_RULES, "transfers after a switch of role")
+        recorder.not_covered(TRANSFER_RULES, "transfers after a switch of role")
     if scheduler.disaggregation_mode.name == "DECODE":
-        _hook_decode(scheduler, Completions(monitor, scheduler, polls), guard)
+        _hook_decode(scheduler, Completions(recorder, scheduler, polls), guard)
     else:
-        monitor.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
+        recorder.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
         sends = _Sends(polls)
         chunk, review = guard.before(sends.on_chunk), guard.before(sends.review)
         table.SENDS.patch(scheduler, _send_kv=chunk, process_disagg_prefill_transfer_queue=review)
@@ -37,7 +37,7 @@ def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None
     waiting, queue = scheduler.disagg_decode_prealloc_queue, scheduler.disagg_decode_transfer_queue
     manager = waiting.kv_manager
     if not hasattr(manager, "apply_prefill_status"):
-        completions.monitor.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
+        completions.recorder.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
         return
 
     def on_destination(entry: Any, *_: Any, receive_rows: Any = None, **__: Any) -> None:

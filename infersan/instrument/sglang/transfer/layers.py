@@ -30,22 +30,22 @@ _UNSEEN = (
 )
 
 
-def attach(monitor: Recorder, scheduler: Any, rank: WorkerLink) -> "LayerWatch | None":
-    if {*RULES, *_OUTCOME} <= {*monitor.settings.skip}:
+def attach(recorder: Recorder, scheduler: Any, rank: WorkerLink) -> "LayerWatch | None":
+    if {*RULES, *_OUTCOME} <= {*recorder.settings.skip}:
         return None
-    guard = Guard(monitor, "the hook on layer-wise loads", [*RULES, *_OUTCOME])
+    guard = Guard(recorder, "the hook on layer-wise loads", [*RULES, *_OUTCOME])
     return (
-        LayerWatch(monitor, scheduler, rank, guard) if guard(_loads, monitor, scheduler) else None
+        LayerWatch(recorder, scheduler, rank, guard) if guard(_loads, recorder, scheduler) else None
     )
 
 
-def _loads(monitor: Recorder, scheduler: Any) -> bool:
+def _loads(recorder: Recorder, scheduler: Any) -> bool:
     if getattr(scheduler, "enable_unified_cache_external_linker", False):
         return True  # a linker can be attached while the server runs
     pool = sglang_load.runner_of(scheduler).token_to_kv_pool
     counter = getattr(pool, "layer_transfer_counter", None)
     if counter is not None and type(counter).__name__.startswith("FlexKV"):
-        monitor.not_covered(RULES, "FlexKV's layer-wise loads, which no batch announces")
+        recorder.not_covered(RULES, "FlexKV's layer-wise loads, which no batch announces")
         return False
     return counter is not None
 
@@ -58,10 +58,10 @@ def _host_tier(scheduler: Any) -> Any:
 class LayerWatch:
     """Its hooks are on only from `begin` to `end` of a step that loads."""
 
-    def __init__(self, monitor: Recorder, scheduler: Any, rank: WorkerLink, guard: Guard) -> None:
-        self._monitor, self._rank, self._guard = monitor, rank, guard
+    def __init__(self, recorder: Recorder, scheduler: Any, rank: WorkerLink, guard: Guard) -> None:
+        self._recorder, self._rank, self._guard = recorder, rank, guard
         self._scheduler = weakref.ref(scheduler)
-        self._survey = Guard(monitor, "the survey of HiCache's host pools", _OUTCOME)
+        self._survey = Guard(recorder, "the survey of HiCache's host pools", _OUTCOME)
         self._step: _Step | None = None
         self._host = _host_tier(scheduler)
         self._left_out: set[str] | None = None  # known from the first load on
@@ -80,12 +80,12 @@ class LayerWatch:
             return
         runner = sglang_load.runner_of(self._scheduler())
         if sglang_load.is_loading(runner, batch) and batch.forward_mode.is_extend():
-            self._step = step = _Step(runner, batch, self._monitor, self._guard)
+            self._step = step = _Step(runner, batch, self._recorder, self._guard)
             if self._host is not None:
                 host, self._host = self._host, None
                 self._left_out = self._survey(host_tier.left_out, host, step.containers)
                 if self._left_out is None:
-                    self._monitor.not_covered(_OUTCOME, "which buffers HiCache's host pools copy")
+                    self._recorder.not_covered(_OUTCOME, "which buffers HiCache's host pools copy")
             step.left_out = {*(self._left_out or ())}
             step.open()
 
@@ -99,7 +99,7 @@ class LayerWatch:
         return step
 
     def _judge(self, step: "_Step") -> None:
-        self._monitor.not_covered(RULES, _UNSEEN)
+        self._recorder.not_covered(RULES, _UNSEEN)
         if step.is_visible:
             self._rank.send(step.event())
             if self._left_out is not None:
@@ -107,10 +107,10 @@ class LayerWatch:
 
 
 class _Step(sglang_load.Load):
-    def __init__(self, runner: Any, batch: Any, monitor: Recorder, guard: Guard) -> None:
+    def __init__(self, runner: Any, batch: Any, recorder: Recorder, guard: Guard) -> None:
         super().__init__(runner, batch, guard.trip)
         self.is_visible = True
-        self._monitor = monitor
+        self._recorder = recorder
         self._replayed = False
         self._requests = list(batch.reqs)
         decoding = {id(request) for request in getattr(batch, "decoding_reqs", None) or ()}
@@ -142,7 +142,7 @@ class _Step(sglang_load.Load):
         layer = self._layer(container, place)
         if layer is None:
             reason = f"reads of the pool's {container.name}, whose layer cannot be told"
-            self._monitor.not_covered(RULES, reason)
+            self._recorder.not_covered(RULES, reason)
         if layer is None or layer in self._arrived:
             return None
         by = accessors.taker(self.survey.holders)
@@ -166,9 +166,9 @@ class _Step(sglang_load.Load):
     def replays(self, breakable: bool) -> None:
         self._replayed, self.is_visible = True, breakable
         where = "the captured pieces of a breakable graph" if breakable else "a graph replay"
-        self._monitor.not_covered(RULES, f"the order of waits and reads in {where}")
+        self._recorder.not_covered(RULES, f"the order of waits and reads in {where}")
         if self.left_out:
-            self._monitor.not_covered(_OUTCOME, f"reads of {min(self.left_out)} in {where}")
+            self._recorder.not_covered(_OUTCOME, f"reads of {min(self.left_out)} in {where}")
 
     def event(self) -> LayerStep:
         self._settle(everything=True)

@@ -20,7 +20,7 @@ _NONE = "", None
 class RunnerWatch:
     """The hooks run on the forward stream, so their copies end before the step's own output."""
 
-    def __init__(self, monitor: Recorder, runner: Any, rank: WorkerLink, guard: Guard) -> None:
+    def __init__(self, recorder: Recorder, runner: Any, rank: WorkerLink, guard: Guard) -> None:
         self.launch: Launch | None = None  # while a live step runs
         # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
@@ -29,7 +29,7 @@ class RunnerWatch:
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
         self._checks_logits = "device.finite" in rank.rules
-        self._guard, self._paths = guard, Guard(monitor, "the record of paths", ["paths"])
+        self._guard, self._paths = guard, Guard(recorder, "the record of paths", ["paths"])
         table.RUNNER.patch(
             runner, forward=around(self._on_forward), sample=guard.after(self._sampled)
         )

@@ -45,8 +45,8 @@ class _Aggregator(relay.Aggregator):
     def aggregate(self, outputs: list[Any], output_rank: int = 0) -> Any:
         output = super().aggregate(outputs, output_rank)
         # Arrays arrive as views of Ray's channel, which blocks for as long as one is held.
-        verdicts = copy.deepcopy(relay.verdicts_on(output))
-        return relay.attach(output, lambda: verdicts)
+        reports = copy.deepcopy(relay.reports_on(output))
+        return relay.attach(output, lambda: reports)
 
 
 class Stage:
@@ -76,12 +76,12 @@ class Stage:
         step = scheduler_output
         if getattr(step, "infersan", None) is None:
             return call(step, *args, **kwargs)
-        self._earlier = getattr(step, "infersan_verdicts", [])
+        self._earlier = getattr(step, "infersan_reports", [])
         output = self._with_earlier(self.execute_model(step, call, *args, **kwargs))
         if self._is_last:
             return output
         # The step itself goes on to the next stage, beside the hidden states.
-        step.infersan_verdicts = relay.verdicts_on(output)
+        step.infersan_reports = relay.reports_on(output)
         output, self._for_next_stage = self._for_next_stage, None
         return output
 
@@ -93,4 +93,4 @@ class Stage:
             return output
         earlier, self._earlier = self._earlier, []
         ready = output.get_output() if hasattr(output, "get_output") else output
-        return relay.attach(ready, lambda: [*earlier, *relay.verdicts_on(ready)])
+        return relay.attach(ready, lambda: [*earlier, *relay.reports_on(ready)])

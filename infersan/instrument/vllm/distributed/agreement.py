@@ -1,4 +1,4 @@
-"""In a sampled step, sketches what every rank of the tensor-parallel group should hold alike."""
+"""In a sampled step, fingerprints what all ranks of a tensor-parallel group should hold alike."""
 
 from functools import partial
 from typing import Any
@@ -14,10 +14,10 @@ class Agreement:
     """A graph replay runs no hook on a collective. A wrong sum still shows at its end, in the
     hidden states from which each rank computes its part of the logits."""
 
-    def __init__(self, monitor: Recorder, runner: Any) -> None:
-        self._monitor = monitor
+    def __init__(self, recorder: Recorder, runner: Any) -> None:
+        self._recorder = recorder
         self._runner = runner
-        self._results = Results(monitor)
+        self._results = Results(recorder)
         self._hooked = False
 
     def begin(self, step: int, tokens: int) -> None:
@@ -43,7 +43,7 @@ class Agreement:
         group, config, results = get_tp_group(), self._runner.vllm_config, self._results
         self._group = group.ranks[0]
         if group.world_size < 2:
-            self._monitor.not_covered([RULE], "groups other than the tensor-parallel one")
+            self._recorder.not_covered([RULE], "groups other than the tensor-parallel one")
             return
         for op in ("all_reduce", "all_gather"):
             # Compiled code calls the inner method. The outer one also sees a call that is skipped.

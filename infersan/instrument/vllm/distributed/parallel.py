@@ -22,10 +22,10 @@ def is_parallel(config: Any) -> bool:
     return bool(parallel.world_size * parallel.data_parallel_size > 1)
 
 
-def join_run(monitor: Recorder, config: Any) -> None:
+def join_run(recorder: Recorder, config: Any) -> None:
     """A worker that was started apart takes the run of its replica's first rank, which is on the
     scheduler's host."""
-    runs.join(monitor, config.parallel_config.world_size)
+    runs.join(recorder, config.parallel_config.world_size)
 
 
 def on_group(call: Call, coordinator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ def on_stage(call: Call) -> Call:
     return on_switch
 
 
-def on_executor_shutdown(monitor: Recorder) -> Wrapper:
+def on_executor_shutdown(recorder: Recorder) -> Wrapper:
     lock = threading.Lock()  # a second caller must not end the process under the first
 
     def look(executor: Any, *_: Any, **__: Any) -> None:
@@ -57,27 +57,27 @@ def on_executor_shutdown(monitor: Recorder) -> Wrapper:
             pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
             if len(pids) > 1 and not getattr(executor, "shutting_down", False):
                 engine = executor.parallel_config.data_parallel_index
-                monitor.sync(WorkersEnding(pids, engine, monitor.requests_in_flight()))
+                recorder.sync(WorkersEnding(pids, engine, recorder.requests_in_flight()))
         finally:
             lock.release()
 
-    return Guard(monitor, "the look at dead workers", table.EXECUTOR_END.rules).before(look)
+    return Guard(recorder, "the look at dead workers", table.EXECUTOR_END.rules).before(look)
 
 
 def attach(
-    monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard
+    recorder: Recorder, worker: Any, rank: WorkerLink, guard: Guard
 ) -> "ParallelWatch | None":
     import torch.distributed as dist
 
-    off = options.review(monitor, worker.vllm_config)
+    off = options.review(recorder, worker.vllm_config)
     if "collective.sequence" not in off and dist.is_initialized() and dist.get_world_size() > 1:
-        return ParallelWatch(monitor, worker, rank, guard, off)
+        return ParallelWatch(recorder, worker, rank, guard, off)
     return None
 
 
 class ParallelWatch:
     def __init__(
-        self, monitor: Recorder, worker: Any, rank: WorkerLink, guard: Guard, off: list[str]
+        self, recorder: Recorder, worker: Any, rank: WorkerLink, guard: Guard, off: list[str]
     ) -> None:
         global _watch
         from vllm.distributed import parallel_state
@@ -88,18 +88,18 @@ class ParallelWatch:
         self.guard = guard
         self._rank = rank
         self._runner = weakref.proxy(worker.model_runner)
-        self._groups = Groups(monitor, sketches_too=False)
+        self._groups = Groups(recorder, compares_results=False)
         self._watch = watch = self._groups.watch
         self._context = watch.context
         self._thread = watch.thread
         self._drafter_followed = False
         self._declared_in = 0
         if worker.vllm_config.parallel_config.tensor_parallel_size > 1:
-            duties.of_collectives(monitor, self._groups.world, rank)
+            duties.of_collectives(recorder, self._groups.world, rank)
         self._step = 0, 0, ""
-        self._agreement = Agreement(monitor, self._runner)
+        self._agreement = Agreement(recorder, self._runner)
         self._compares = "collective.agreement" not in off
-        writer = monitor.open("worker")
+        writer = recorder.open("worker")
         self._counts, self._two_stage = writer.counts, writer.counter("paths/two-stage")
         self._sized = writer.counter("checks/stage.sizes")
         self._split_in = 0
@@ -151,7 +151,7 @@ class ParallelWatch:
         self._watch.thread, self._watch.busy = self._thread, False
         self._context.set(self._context.step, 0, 0, "setup")
 
-    def sketches(self) -> list[Fingerprint]:
+    def fingerprints(self) -> list[Fingerprint]:
         return self._agreement.end()
 
     def switch(self, stage: int) -> None:

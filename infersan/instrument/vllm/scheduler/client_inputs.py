@@ -57,12 +57,12 @@ def _bad_rows(data: Any, dtype: Any) -> list[int]:
 class ClientInputs:
     """Under `contain` such a request is refused. Otherwise it runs, in blocks of its own."""
 
-    def __init__(self, monitor: Recorder, scheduler: Any, actions: SchedulerActions) -> None:
-        self._monitor = monitor
+    def __init__(self, recorder: Recorder, scheduler: Any, actions: SchedulerActions) -> None:
+        self._recorder = recorder
         self._actions = actions
         self._seen = 0
-        self._guard = Guard(monitor, "the hook on clients' embeddings", [RULE])
-        if RULE not in monitor.settings.skip:
+        self._guard = Guard(recorder, "the hook on clients' embeddings", [RULE])
+        if RULE not in recorder.settings.skip:
             table.ARRIVALS.patch(scheduler, add_request=around(self._on_add))
 
     def _on_add(self, call: Call, /, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,19 +74,19 @@ class ClientInputs:
         return result
 
     def _set_apart(self, request: Any, flaw: str) -> None:
-        if self._monitor.settings.mode is Mode.CONTAIN:
+        if self._recorder.settings.mode is Mode.CONTAIN:
             message = f"This request's {flaw} hold NaN or infinity in the model's dtype."
             self._actions.refuse(request.request_id, message)
             outcome = "it was refused"
         else:
             self._actions.scrubber.follow(request)
             outcome = "its blocks are zeroed after use"
-        self._monitor.add("inputs/not-finite")
+        self._recorder.add("inputs/not-finite")
         self._seen = seen = self._seen + 1
         if seen <= _ALWAYS_NAMED or seen.bit_count() == 1:
             name = arrival_of(request).origin.name
             said = f'the client of request "{name}" sent NaN or infinity in its {flaw}; {outcome}'
-            self._monitor.not_covered([RULE], f"{said} ({seen:,} so far)")
+            self._recorder.not_covered([RULE], f"{said} ({seen:,} so far)")
 
 
 def _hide_from_cache(request: Any) -> None:

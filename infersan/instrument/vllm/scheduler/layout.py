@@ -10,30 +10,30 @@ _UNBOUNDED = 1 << 30
 KV_RULES = ("kv.written", "kv.identity", "kv.ownership")
 
 
-def read(scheduler: Any, monitor: Recorder) -> CacheLayout:
+def read(scheduler: Any, recorder: Recorder) -> CacheLayout:
     cache = scheduler.kv_cache_manager
     pool = cache.block_pool
     replays = bool(getattr(scheduler, "prefix_replay_tokens", 0))
     if replays:
-        monitor.not_covered(KV_RULES, "the model replays the end of each prefix hit")
+        recorder.not_covered(KV_RULES, "the model replays the end of each prefix hit")
     groups = []
     for manager in cache.coordinator.single_type_managers:
         group = _group(manager) if manager.block_pool is pool and not replays else None
         if group is None and not replays:
             kind = type(manager).__name__
             rules = (*KV_RULES, "state.continuity") if "Mamba" in kind else KV_RULES
-            monitor.not_covered(rules, f"cache groups kept by {kind}")
+            recorder.not_covered(rules, f"cache groups kept by {kind}")
         if group and not _allows_same_step_hits(manager):
             reason = "hits, within the step that fills it, on a window that holds a layer's state"
-            monitor.not_covered(["kv.written"], reason)
+            recorder.not_covered(["kv.written"], reason)
         groups.append(group or CacheGroup("unknown", manager.block_size))
     if len({group.block_size for group in groups if group.kind == "recurrent"}) > 1:
-        monitor.not_covered(["state.continuity"], "recurrent groups of different block sizes")
+        recorder.not_covered(["state.continuity"], "recurrent groups of different block sizes")
         groups = [
             CacheGroup("unknown", g.block_size) if g.kind == "recurrent" else g for g in groups
         ]
     if scheduler.connector is not None:
-        monitor.not_covered(KV_RULES[:2], "cache hits on blocks that a KV connector loaded")
+        recorder.not_covered(KV_RULES[:2], "cache hits on blocks that a KV connector loaded")
     return CacheLayout(
         groups=tuple(groups),
         num_blocks=len(pool.blocks),

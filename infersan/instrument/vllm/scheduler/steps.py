@@ -45,13 +45,13 @@ _DELIVERY = attrgetter("request_id", "new_token_ids", "finish_reason")
 _RESUMED = attrgetter("resumed_req_ids")  # through 0.33
 
 
-def attach(monitor: Recorder, scheduler: Any) -> None:
-    monitor.open("engine core")
-    setattr(scheduler, _ATTRIBUTE, SchedulerWatch(monitor, scheduler))
-    monitor.sync()  # so that the first step finds the checker ready
+def attach(recorder: Recorder, scheduler: Any) -> None:
+    recorder.open("engine core")
+    setattr(scheduler, _ATTRIBUTE, SchedulerWatch(recorder, scheduler))
+    recorder.sync()  # so that the first step finds the checker ready
 
 
-def confirm(monitor: Recorder, core: Any) -> None:
+def confirm(recorder: Recorder, core: Any) -> None:
     """An engine may be given a scheduler that is no subclass of the one we hook."""
     if watch := getattr(core.scheduler, _ATTRIBUTE, None):
         workers = getattr(core.model_executor, "workers", None) or ()
@@ -59,8 +59,8 @@ def confirm(monitor: Recorder, core: Any) -> None:
         if not hasattr(core, "input_queue"):  # it runs in its user's process
             watch.follow_caller(core.scheduler)
     else:
-        monitor.open("engine core")
-        monitor.missed(RULES, f"no hook attached to {type(core.scheduler).__name__}")
+        recorder.open("engine core")
+        recorder.missed(RULES, f"no hook attached to {type(core.scheduler).__name__}")
 
 
 def workers_called(core: Any, method: Any, *_: Any, **__: Any) -> None:
@@ -72,33 +72,33 @@ def workers_called(core: Any, method: Any, *_: Any, **__: Any) -> None:
 
 
 class SchedulerWatch:
-    def __init__(self, monitor: Recorder, scheduler: Any) -> None:
+    def __init__(self, recorder: Recorder, scheduler: Any) -> None:
         # Before anything is attached: half of the hooks would fill a journal that nobody empties.
         table.SCHEDULER.require(scheduler)
         config = scheduler.vllm_config
         self._scheduler = weakref.proxy(scheduler)
-        scrub_guard = Guard(monitor, "the zeroing of blocks", ["device.finite"])
+        scrub_guard = Guard(recorder, "the zeroing of blocks", ["device.finite"])
         self._failures = Failures(scheduler)
         relayed = relay.reaches_scheduler(config)
         workers = config.parallel_config.world_size if relayed else 1
-        self._graphs = GraphPolicy(monitor.settings.deep, workers)
+        self._graphs = GraphPolicy(recorder.settings.deep, workers)
         self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard, self._graphs)
-        self._monitor, self._awaits_workers, self._connector = monitor, True, 0
+        self._recorder, self._awaits_workers, self._connector = recorder, True, 0
         self.touched: Touched = ""  # the workers are told with the next step
         self.queues = SchedulerQueues(self._scheduler)
-        self._guard = Guard(monitor, "the scheduler hook", RULES)
+        self._guard = Guard(recorder, "the scheduler hook", RULES)
         if not relayed:
             reason = "this executor has no way back: workers' findings are not contained"
-            monitor.not_covered(["step.inputs"], reason)
+            recorder.not_covered(["step.inputs"], reason)
         if not relayed and scheduler.connector is not None:
             reason = "this executor has no way back: what each rank's connector did is not known"
-            monitor.not_covered(TRANSFER_RULES, reason)
-        engine, cache = config.parallel_config.data_parallel_index, layout.read(scheduler, monitor)
-        without = _rules_that_do_not_hold(config, monitor)
-        self.link = SchedulerLink(monitor, engine, cache, self._actions, without, relayed=relayed)
+            recorder.not_covered(TRANSFER_RULES, reason)
+        engine, cache = config.parallel_config.data_parallel_index, layout.read(scheduler, recorder)
+        without = _rules_that_do_not_hold(config, recorder)
+        self.link = SchedulerLink(recorder, engine, cache, self._actions, without, relayed=relayed)
         self._has_states = any(group.kind == "recurrent" for group in cache.groups)
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
-        self._watchdog = Watchdog(monitor, self.link, self.queues)
+        self._watchdog = Watchdog(recorder, self.link, self.queues)
         self._guard.on_trip.append(self._watchdog.stop)  # steps that go unseen look like a stall
         table.SCHEDULER.patch(
             scheduler,
@@ -109,14 +109,14 @@ class SchedulerWatch:
         self._follows_caller = False
         # A reset usually follows an update, which must then be dated before what is cached next.
         table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.before(self._resetting))
-        ClientInputs(monitor, scheduler, self._actions)
+        ClientInputs(recorder, scheduler, self._actions)
         if scheduler.connector is not None:
             parts = self.link, self._pool, self._guard
-            self._connector = scheduler_side.attach(monitor, scheduler, *parts)
+            self._connector = scheduler_side.attach(recorder, scheduler, *parts)
             self._watchdog.sources.append(self._connector)
         queues = self.queues
-        monitor.requests_in_flight = lambda: [*queues.names(queues.in_flight.copy()).values()]
-        duties.of_scheduler(monitor, scheduler, self.link, queues)
+        recorder.requests_in_flight = lambda: [*queues.names(queues.in_flight.copy()).values()]
+        duties.of_scheduler(recorder, scheduler, self.link, queues)
 
     def _on_schedule(self, call: Call) -> Call:
         """This and `_on_update` run on every step, so they do in line what a guard does, and unpack
@@ -185,7 +185,7 @@ class SchedulerWatch:
         guard, failures, link = self._guard, self._failures, self.link
         in_flight, send, source = self.queues.in_flight, link.channel.send, link.source
         # Its own, so that a token is withheld even if the checks have since been switched off.
-        telling = Guard(self._monitor, "the withholding of outputs", RULES)
+        telling = Guard(self._recorder, "the withholding of outputs", RULES)
 
         def on_update(scheduler_output: Any, model_runner_output: Any, *a: Any, **k: Any) -> Any:
             own = None
@@ -233,11 +233,11 @@ class SchedulerWatch:
 
     def _on_shutdown(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         self._watchdog.stop()
-        self._monitor.flush()  # a child process ends without running exit handlers
+        self._recorder.flush()  # a child process ends without running exit handlers
         return call(*args, **kwargs)
 
     def _wait(self, sampled: Sampled, flight: InFlight) -> dict[RequestId, list[int]]:
-        """The checker has had a step's time for its verdict, and needs the output only if that is
+        """The checker has had a step's time to check it, and needs the output only if that is
         more than one token for each row. Returns a copy of what each client may be sent."""
         link, tokens = self.link, sampled.tokens
         own = dict(zip(sampled.requests, map(list.copy, tokens), strict=False))
@@ -277,7 +277,7 @@ class SchedulerWatch:
         self._awaits_workers = heard < graphs.workers and not flight.rows
         if heard < graphs.workers and flight.rows:
             reason = f"the hooks of only {heard} of {graphs.workers} workers answered"
-            note = self._monitor.missed if link.identity.relayed else self._monitor.not_covered
+            note = self._recorder.missed if link.identity.relayed else self._recorder.not_covered
             rules = ["step.inputs", *["state.continuity"] * self._has_states]
             note(rules, reason if heard else "no worker's hooks answered")
 
@@ -295,7 +295,7 @@ class SchedulerWatch:
         self.touched = self.touched or "weights"
 
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
-        """To the books, zeroing a block is handing it out. A connector's loads exempt some."""
+        """For the ledger, zeroing a block is handing it out. A connector's loads exempt some."""
         if self._scheduler.connector is None:
             schedule.journal = schedule.journal or PoolJournal()
             schedule.journal.granted += step.new_block_ids_to_zero
@@ -330,7 +330,7 @@ def _checkpoints(step: Any) -> Any:
     return getattr(step, "mamba_prefill_checkpoints", None)  # 0.36
 
 
-def _rules_that_do_not_hold(config: Any, monitor: Recorder) -> list[str]:
+def _rules_that_do_not_hold(config: Any, recorder: Recorder) -> list[str]:
     unused = [] if config.kv_transfer_config else TRANSFER_RULES
     unused = unused + ([] if is_parallel(config) else COLLECTIVE_RULES)
-    return unused + options.review(monitor, config)
+    return unused + options.review(recorder, config)

@@ -64,9 +64,9 @@ class _Written:
 
 
 class Coverage:
-    def __init__(self, monitor: Recorder, cache: Any, targets: Mapping[str, Any]) -> None:
+    def __init__(self, recorder: Recorder, cache: Any, targets: Mapping[str, Any]) -> None:
         """`cache` is a `CacheBuffers`; `targets` are the tensors that the transport writes."""
-        self._monitor = monitor
+        self._recorder = recorder
         self._profile: Profile = cache.profile()
         self._blocks = cache.num_blocks
         self._groups = []
@@ -121,7 +121,7 @@ class Coverage:
         wire.strays += written[owners == -2].tolist()
         if not (piece.peer and any(theirs.blocks.any() for theirs in piece.peer.groups)):
             reason = "where a load is read from, if the producer's regions do not tell its layers"
-            self._monitor.not_covered(["transfer.geometry"], reason)
+            self._recorder.not_covered(["transfer.geometry"], reason)
             return
         in_first = piece.addresses - written * strides  # the same place in block 0
         for g, (group, theirs) in enumerate(zip(self._groups, piece.peer.groups, strict=True)):
@@ -148,7 +148,7 @@ class Coverage:
         alike = ours.grouping == theirs.grouping or ours.placement == theirs.placement != ""
         if not (alike and load.sources and theirs.num_blocks):
             reason = "which blocks a load is read from, if the producer groups its layers otherwise"
-            self._monitor.not_covered(["transfer.geometry"], reason)
+            self._recorder.not_covered(["transfer.geometry"], reason)
             return False
         return True
 

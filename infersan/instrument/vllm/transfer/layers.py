@@ -27,27 +27,27 @@ class LayerWatch:
 
     def __init__(
         self,
-        monitor: Recorder,
+        recorder: Recorder,
         rank: WorkerLink,
         config: Any,
         connector: Any,
         kv_caches: Mapping[str, Any],
     ) -> None:
-        self._monitor, self._rank, self._config = monitor, rank, weakref.proxy(config)
-        self._guard = Guard(monitor, "the hook on layer-wise loads", RULES)
+        self._recorder, self._rank, self._config = recorder, rank, weakref.proxy(config)
+        self._guard = Guard(recorder, "the hook on layer-wise loads", RULES)
         self._connector = weakref.ref(connector)
         self._loads: Sequence[LoadOrder] = ()
         self._patches: list[Patch] = []
         self._listening: dict[str, tuple[LayerHooks, Listener]] = {}
         self._layers: list[vllm_layers.Layer] = []
         self._states: dict[int, tuple[str, Any]] = {}  # by group, if their loads can be checked
-        if RULES[0] not in monitor.settings.skip:
+        if RULES[0] not in recorder.settings.skip:
             self._guard(self._survey, connector, kv_caches)
 
     def before_step(self, loads: Sequence[LoadOrder]) -> None:
         if any(load.moves for load in loads) and not self._states:
             reason = "recurrent state that prefix caching copies before a synchronous load starts"
-            self._monitor.not_covered(RULES, reason)
+            self._recorder.not_covered(RULES, reason)
         if self._layers or self._states:
             self._guard(self._begin, loads)
 
@@ -67,7 +67,7 @@ class LayerWatch:
         groups = getattr(getattr(connector, "_kv_cache_config", None), "kv_cache_groups", ())
         self._groups = {name: g for g, group in enumerate(groups) for name in group.layer_names}
         if not vllm_loaders.layerwise(connector):
-            for name, group in self._groups.items() if self._monitor.settings.deep else ():
+            for name, group in self._groups.items() if self._recorder.settings.deep else ():
                 if hasattr(modules.get(name), "get_state_shape"):
                     self._states[group] = name, modules[name].kv_cache
             return
@@ -90,7 +90,7 @@ class LayerWatch:
         if config.parallel_config.use_ubatching:
             unseen.append("in a micro-batch")
         reason = f"a read ahead of a layer's wait, if the wait does come: {', '.join(unseen)}"
-        self._monitor.not_covered(RULES, reason)
+        self._recorder.not_covered(RULES, reason)
 
     def _begin(self, loads: Sequence[LoadOrder]) -> None:
         self._detach()  # a step that raised had no end
@@ -143,10 +143,10 @@ class LayerWatch:
         modules = self._config.compilation_config.static_forward_context
         for name, waits in self._gates.items():
             if self._waited.isdisjoint(waits) and name not in self._listening:
-                wire = access_hooks.on(modules[name])
+                hooks = access_hooks.on(modules[name])
                 listener = access_hooks.Listener(after=partial(self._guard, self._used, name))
-                self._listening[name] = wire, listener
-                wire.add(listener)
+                self._listening[name] = hooks, listener
+                hooks.add(listener)
 
     def _arrived(self, layer: str) -> None:
         if layer not in self._waited:
@@ -164,14 +164,14 @@ class LayerWatch:
         # Models fuse the write of new tokens into kernels of any name, ahead of vLLM's attention.
         if access.kind == "unknown" and name in self._mains:
             reason = f"whether {access.by} reads the cache before its layer's wait, or only writes"
-            self._monitor.not_covered(RULES, reason)
+            self._recorder.not_covered(RULES, reason)
         else:
             self._accesses.append(BufferRead(name, access.by))
             self._stop_listening(name)
 
     def _stop_listening(self, name: str) -> None:
-        wire, listener = self._listening.pop(name)
-        wire.remove(listener)
+        hooks, listener = self._listening.pop(name)
+        hooks.remove(listener)
 
     def _detach(self) -> None:
         while self._patches:

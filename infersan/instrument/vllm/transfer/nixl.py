@@ -64,11 +64,13 @@ class NixlWatch:
     """Does nothing if there is no NIXL among the connectors. `orders` is kept by the caller."""
 
     def __init__(
-        self, monitor: Recorder, connector: Any, orders: Mapping[RequestId, LoadOrder]
+        self, recorder: Recorder, connector: Any, orders: Mapping[RequestId, LoadOrder]
     ) -> None:
-        self._monitor = monitor
-        self._guard = Guard(monitor, "the hook on NIXL's handles", _RULES)
-        self._staging_guard = Guard(monitor, "the hook on NIXL's conversions", ["transfer.content"])
+        self._recorder = recorder
+        self._guard = Guard(recorder, "the hook on NIXL's handles", _RULES)
+        self._staging_guard = Guard(
+            recorder, "the hook on NIXL's conversions", ["transfer.content"]
+        )
         self._orders = orders
         self._loads: dict[int, _Load] = {}
         self._lingering: dict[int, _Load] = {}
@@ -87,7 +89,7 @@ class NixlWatch:
                 self._guard(self._attach, leaf.connector_worker)
             else:
                 reason = f"what {type(leaf).__name__} really moves: its reports are taken on trust"
-                monitor.not_covered(["transfer.order", *_BY_ADDRESS], reason)
+                recorder.not_covered(["transfer.order", *_BY_ADDRESS], reason)
 
     def registered(self, cache: Any) -> None:
         self._guard(self._registered, cache)
@@ -98,11 +100,11 @@ class NixlWatch:
                 worker.host_xfer_buffers if worker.use_host_buffer else worker.device_kv_caches
             )
             if cache.is_regular:
-                self._coverage = Coverage(self._monitor, cache, targets)
+                self._coverage = Coverage(self._recorder, cache, targets)
                 self._cache = None if worker.use_host_buffer else weakref.proxy(cache)
             else:
                 reason = "the addresses that NIXL writes in this cache"
-                self._monitor.not_covered(_BY_ADDRESS, reason)
+                self._recorder.not_covered(_BY_ADDRESS, reason)
 
     def landed(self, order: LoadOrder) -> Wire | None:
         load = self._loads.pop(order.serial, None)
@@ -129,7 +131,7 @@ class NixlWatch:
         renews = table.NIXL_RESTORE.patch(worker, self._guard.after(self._watch))
         if hasattr(worker, "nixl_wrapper") or not renews:
             self._watch(worker.nixl_wrapper)
-        if self._monitor.settings.deep:
+        if self._recorder.settings.deep:
             guard = self._staging_guard
             guard(table.NIXL_CONVERSION.patch, worker, guard.before(self._joining))
         self._worker = weakref.proxy(worker)

@@ -1,4 +1,4 @@
-"""Carries a worker's news of transfers on its steps' outputs."""
+"""Carries a worker's reports of transfers on its steps' outputs."""
 
 import itertools
 import threading
@@ -9,10 +9,10 @@ _MOST_IN_FLIGHT = 32
 
 
 class Outbox:
-    """News must reach the scheduler no later than the connector's own word of the same thing.
+    """A report must reach the scheduler no later than the connector's own word of the same thing.
 
     vLLM gives that word to any output that is not finished yet, and finishes outputs out of
-    order and on other threads. So news that has left with one output leaves again with an
+    order and on other threads. So a report that has left with one output leaves again with an
     earlier one, and the scheduler drops what it has had by its number.
     """
 
@@ -22,10 +22,10 @@ class Outbox:
         self._kept: list[TransferReport] = []
         self._left_with: dict[int, int] = {}
 
-    def put(self, news: TransferReport) -> None:
+    def put(self, report: TransferReport) -> None:
         with self._lock:
-            news.number = next(self._numbers)
-            self._kept.append(news)
+            report.number = next(self._numbers)
+            self._kept.append(report)
 
     def take(self, output: int) -> list[TransferReport]:
         """Outputs are numbered in the order in which the scheduler gets them."""
@@ -33,8 +33,8 @@ class Outbox:
             return []
         with self._lock:
             left = self._left_with
-            due = [news for news in self._kept if left.get(news.number, output + 1) > output]
-            left.update((news.number, output) for news in due)
+            due = [report for report in self._kept if left.get(report.number, output + 1) > output]
+            left.update((report.number, output) for report in due)
             while self._kept and left[self._kept[0].number] < output - _MOST_IN_FLIGHT:
                 del left[self._kept.pop(0).number]
             return due

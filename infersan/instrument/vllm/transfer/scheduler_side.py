@@ -27,7 +27,7 @@ _LONGEST_PEER = 120
 
 
 def attach(
-    monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard
+    recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard
 ) -> int:
     """Call after the scheduler's own hooks, which these go around. `kv` guards those.
 
@@ -40,9 +40,9 @@ def attach(
     )
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
-    guard = Guard(monitor, "the hook on the scheduler's connector", rules)
+    guard = Guard(recorder, "the hook on the scheduler's connector", rules)
     kv.on_trip.append(lambda: setattr(guard, "on", False))  # transfers rest on the ledger
-    watch = guard(ConnectorWatch, monitor, scheduler, link, pool, guard)
+    watch = guard(ConnectorWatch, recorder, scheduler, link, pool, guard)
     return watch.source if watch else 0
 
 
@@ -64,7 +64,7 @@ class ConnectorWatch:
     needs a manifest. For these the scheduler waits, in every mode."""
 
     def __init__(
-        self, monitor: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, guard: Guard
+        self, recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, guard: Guard
     ) -> None:
         self._scheduler = weakref.proxy(scheduler)
         self._link = link
@@ -76,8 +76,8 @@ class ConnectorWatch:
         self._label = connectors.label(scheduler.connector)
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
-        self._stores = bool(monitor.settings.deep) and offload.is_followed(scheduler)
-        self.source = monitor.declare(
+        self._stores = bool(recorder.settings.deep) and offload.is_followed(scheduler)
+        self.source = recorder.declare(
             events.NewConnector(link.source, ranks, reporters, self._stores)
         )
         self._tell = partial(link.send_urgent, self.source)
@@ -85,7 +85,7 @@ class ConnectorWatch:
         parallel = scheduler.vllm_config.parallel_config
         self._lossy = bool(getattr(parallel, "enable_fault_tolerance", False))
         if self._lossy:
-            monitor.not_covered(["transfer.order"], "each rank's report, under fault tolerance")
+            recorder.not_covered(["transfer.order"], "each rank's report, under fault tolerance")
 
         connector, finished = scheduler.connector, guard.after(self._finished, replaces=True)
         table.CONNECTOR.patch(

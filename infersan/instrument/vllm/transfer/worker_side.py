@@ -24,23 +24,23 @@ Pending = dict[int, Callable[[], list[Any] | None]]  # checksums, by the serial 
 
 class WorkerConnector:
     def __init__(
-        self, monitor: Recorder, rank: WorkerLink, guard: Guard, runner: Any, connector: Any
+        self, recorder: Recorder, rank: WorkerLink, guard: Guard, runner: Any, connector: Any
     ) -> None:
-        self._monitor = monitor
+        self._recorder = recorder
         self._rank = rank
         self._guard = guard
         self._runner = runner
         self._loads: dict[RequestId, LoadOrder] = {}  # asynchronous, and not reported yet
-        self._news = Outbox()
+        self._outbox = Outbox()
         self._outputs = itertools.count()
         self._after: list[DigestOrder] = []
         self._digests: Pending | None = None
         self._cache: Any = None
         self._layers: LayerWatch | None = None
-        self._layers_guard = Guard(monitor, "the hook on layers' buffers", ["transfer.order"])
+        self._layers_guard = Guard(recorder, "the hook on layers' buffers", ["transfer.order"])
         self._gated = False
         self._relayed = True
-        self._nixl = NixlWatch(monitor, connector, self._loads)
+        self._nixl = NixlWatch(recorder, connector, self._loads)
         table.CONNECTOR.patch(
             connector,
             register_kv_caches=guard.after(partial(self._registered, connector)),
@@ -55,7 +55,7 @@ class WorkerConnector:
 
     def _failed(self, invalid: Any) -> None:
         if invalid:
-            self._news.put(TransferReport(invalid=list(invalid)))
+            self._outbox.put(TransferReport(invalid=list(invalid)))
 
     def before_step(self, step: Any, relayed: bool) -> None:
         self._relayed = relayed
@@ -71,15 +71,15 @@ class WorkerConnector:
             self._guard(self._digest, self._after.pop())
         digests, self._digests, output = self._digests, None, next(self._outputs)
 
-        def news() -> list[TransferReport]:
-            whole = self._news.take(output)
+        def reports() -> list[TransferReport]:
+            whole = self._outbox.take(output)
             if digests is not None:
                 read = {serial: sums for serial, ready in digests.items() if (sums := ready())}
                 whole.append(TransferReport(digests=read))
             # The scheduler would take our silence for transfers that have not ended.
             return whole if self._guard.on else [TransferReport(retired=True)]
 
-        return news
+        return reports
 
     def _registered(self, connector: Any, _result: Any, kv_caches: Any, *_: Any, **__: Any) -> None:
         from infersan.instrument.vllm.transfer.buffers import CacheBuffers  # it needs torch
@@ -87,13 +87,13 @@ class WorkerConnector:
         runner, nixl = self._runner, self._nixl
         # The seal is the lease's, and the sample of the weights is the identity's.
         on_buffers = "transfer.content", "transfer.lease", "transfer.identity"
-        guard = Guard(self._monitor, "the hook on the cache's buffers", on_buffers)
+        guard = Guard(self._recorder, "the hook on the cache's buffers", on_buffers)
         self._cache = cache = CacheBuffers(runner, kv_caches, guard, nixl.is_plain)
-        if connectors.label(connector) == connectors.NIXL or self._monitor.settings.deep:
+        if connectors.label(connector) == connectors.NIXL or self._recorder.settings.deep:
             cache.prepare_checksums()
         nixl.registered(cache)
-        self._news.put(TransferReport(cache=cache.report()))
-        watched = self._monitor, self._rank, runner.vllm_config, connector, kv_caches
+        self._outbox.put(TransferReport(cache=cache.report()))
+        watched = self._recorder, self._rank, runner.vllm_config, connector, kv_caches
         self._layers = self._layers_guard(LayerWatch, *watched)
 
     def _ordered(self, orders: Any) -> None:
@@ -119,12 +119,12 @@ class WorkerConnector:
         ended = results.finished_recving or results.finished_sending or results.failed_recving
         if not (settled or ended):
             return
-        news = TransferReport(settled=settled, sent=list(results.finished_sending))
+        report = TransferReport(settled=settled, sent=list(results.finished_sending))
         for request in results.failed_recving - results.finished_recving:
             if load := self._loads.get(request):  # it will be reported as finished later
-                news.invalid += load.allowed
+                report.invalid += load.allowed
         for request in results.finished_recving:
             if load := self._loads.pop(request, None):
                 failed, wire = request in results.failed_recving, self._nixl.landed(load)
-                news.completions.append(Completion(load.serial, time.time_ns(), failed, wire))
-        self._news.put(news)
+                report.completions.append(Completion(load.serial, time.time_ns(), failed, wire))
+        self._outbox.put(report)

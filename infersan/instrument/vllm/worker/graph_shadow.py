@@ -38,10 +38,10 @@ class Call(NamedTuple):
 
 
 class Shadow:
-    def __init__(self, monitor: Recorder, reader: RunnerReader, rank: WorkerLink) -> None:
+    def __init__(self, recorder: Recorder, reader: RunnerReader, rank: WorkerLink) -> None:
         self.is_due = self.is_capturing = False
-        self._monitor, self._reader, self._rank = monitor, reader, rank
-        self._guard = Guard(monitor, "the run without a graph", [RULE])
+        self._recorder, self._reader, self._rank = recorder, reader, rank
+        self._guard = Guard(recorder, "the run without a graph", [RULE])
         self._guard.on_trip.append(lambda: setattr(reader, "shadows", 0))
         self._has_peers = reader.runner.vllm_config.parallel_config.world_size > 1
         self._model: Any = None
@@ -50,11 +50,11 @@ class Shadow:
 
     def prepare(self) -> None:
         """Call ahead of the captures."""
-        settings, config = self._monitor.settings, self._reader.runner.vllm_config
+        settings, config = self._recorder.settings, self._reader.runner.vllm_config
         if self._model is not None or not settings.deep or RULE not in self._rank.rules:
             return
         if reason := obstacle(self._reader.runner):
-            self._monitor.not_covered([RULE], reason)
+            self._recorder.not_covered([RULE], reason)
         else:
             cls = type(self._reader.runner.get_model())
             self._guard(table.MODEL_CALL.patch, cls, self._on_call)
@@ -124,7 +124,7 @@ class Shadow:
     def _save(self, batch: Prepared) -> list[tuple[Any, Any, Any]] | None:
         states = list(self._states(batch))
         if sum(len(blocks) * state[0].nbytes for state, blocks in states) > _MOST_STATE_BYTES:
-            self._monitor.not_covered([RULE], "steps with over 256 MiB of recurrent state")
+            self._recorder.not_covered([RULE], "steps with over 256 MiB of recurrent state")
             return None
         return [(state, blocks, state.index_select(0, blocks)) for state, blocks in states]
 

@@ -55,24 +55,24 @@ class Captured:
 
 class GraphWatch:
     def __init__(
-        self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
+        self, recorder: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
     ) -> None:
         self.replays = 0
         self.offers_shadows = True
-        self.guard = Guard(monitor, "the hook on CUDA graphs", RULES)
-        self._monitor, self._reader, self._rank = monitor, reader, rank
+        self.guard = Guard(recorder, "the hook on CUDA graphs", RULES)
+        self._recorder, self._reader, self._rank = recorder, reader, rank
         self._runner = reader.runner
         self._has_adapters = worker.vllm_config.lora_config is not None
         self._is_alone = worker.vllm_config.parallel_config.world_size == 1
-        self._shadow = Shadow(monitor, reader, rank)
-        self._residents: CapturedTensors | None = None
+        self._shadow = Shadow(recorder, reader, rank)
+        self._tensors: CapturedTensors | None = None
         self._captures = 0
-        self._read: list[Any] | None = []  # by all graphs since the residents were found
+        self._read: list[Any] | None = []  # by all graphs since the long-lived tensors were found
         self._sides: SidePaths | None = None
         self._step = self._sound_at = self._told_in = 0
         self._look_at = 0.0
         self._is_stirred = self._may_have_freed = self._has_looked = False
-        writer = monitor.open("worker")
+        writer = recorder.open("worker")
         self._counts, self._looks = writer.counts, writer.counter("checks/graph.addresses")
         self._repeats, self._follows_batches = (
             writer.counter("checks/graph.batch"),
@@ -97,8 +97,8 @@ class GraphWatch:
         self._shadow.is_due = False
 
     def capturing(self, graph: Any) -> None:
-        if self._residents is None and self._follows_addresses:
-            self.guard(self._find_residents)
+        if self._tensors is None and self._follows_addresses:
+            self.guard(self._find_tensors)
         self._shadow.is_capturing = True
 
     def captured(self, graph: Any) -> None:
@@ -114,8 +114,8 @@ class GraphWatch:
             try:
                 if not known.is_known:
                     known.key, known.is_known = compat.graph_key(self._runner, graph), True
-                if self._residents is not None:
-                    self._check_addresses(known, batch, self._residents)
+                if self._tensors is not None:
+                    self._check_addresses(known, batch, self._tensors)
                 if known.key is not None:
                     self._check_batch(known, known.key, batch)
             except Exception as error:
@@ -138,15 +138,15 @@ class GraphWatch:
 
     def _starting_captures(self, *_: Any, **__: Any) -> None:
         graphs.observe(self)
-        self._residents, self._read, self._is_stirred = None, [], True
+        self._tensors, self._read, self._is_stirred = None, [], True
         self._reader.keep_metadata()
         self._sides = self._sides or SidePaths(self._runner, self._rank, weakref.proxy(self))
         self._shadow.prepare()
 
-    def _find_residents(self) -> None:
+    def _find_tensors(self) -> None:
         """At the first capture, when a warm-up has made the buffers that are made on first use."""
         runner = self._reader.itself
-        self._residents = CapturedTensors(
+        self._tensors = CapturedTensors(
             lambda: compat.tensor_roots(runner()), self._runner.device.type
         )
 
@@ -156,9 +156,9 @@ class GraphWatch:
         except pointers.DriverError:
             addresses = None
             reason = "which buffers a graph reads, on this driver"
-            self._monitor.not_covered(["graph.addresses", "graph.batch"], reason)
-        if self._residents is not None:
-            self._residents.look_for_freed(self._captures)
+            self._recorder.not_covered(["graph.addresses", "graph.batch"], reason)
+        if self._tensors is not None:
+            self._tensors.look_for_freed(self._captures)
         self._captures += 1
         known = Captured(self._captures, addresses)
         setattr(graph, _OURS, known)
@@ -204,41 +204,39 @@ class GraphWatch:
         ids = compat.adapter_ids(self._runner)[batch.slots]
         return len(np.unique(ids[ids > 0]))
 
-    def _check_addresses(
-        self, known: Captured, batch: Prepared, residents: CapturedTensors
-    ) -> None:
+    def _check_addresses(self, known: Captured, batch: Prepared, tensors: CapturedTensors) -> None:
         since = self._step
         if not self._has_looked:
             self._has_looked = True
             if self._is_stirred or time.monotonic() > self._look_at:
                 # With nothing to explain it, a move may be as old as the last look.
-                was_sound = not (self._is_stirred or residents.losses)
+                was_sound = not (self._is_stirred or tensors.losses)
                 since = self._sound_at + 1 if was_sound else since
-                self._look(residents)
+                self._look(tensors)
             elif self._may_have_freed:
-                residents.look_for_freed(self._captures)
+                tensors.look_for_freed(self._captures)
             self._may_have_freed = False
-        if residents.losses:
+        if tensors.losses:
             fates = {
                 loss.name: loss.fate
-                for loss in residents.losses
+                for loss in tensors.losses
                 if known.number <= loss.noticed and known.reads(loss.start, loss.end)
             }
             if fates and self._told_in != self._step:
                 self._told_in = self._step
                 self._rank.send(Moved(batch.requests, fates, since))
 
-    def _look(self, residents: CapturedTensors) -> None:
+    def _look(self, tensors: CapturedTensors) -> None:
         if self._read is not None:
             read, self._read = self._read, None
             every = np.unique(np.concatenate([np.zeros(0, np.int64), *read]))
-            residents.keep(lambda start, end: _any_within(every, start, end))
+            tensors.keep(lambda start, end: _any_within(every, start, end))
         began = time.monotonic()
-        residents.look_for_freed(self._captures)
-        residents.look_for_moved(self._captures)
+        tensors.look_for_freed(self._captures)
+        tensors.look_for_moved(self._captures)
         self._look_at = began + max(_LEAST_PAUSE, _PAUSE_RATIO * (time.monotonic() - began))
         self._is_stirred, self._sound_at = False, self._step
-        self._counts[self._looks] += len(residents)
+        self._counts[self._looks] += len(tensors)
 
 
 def _any_within(addresses: Any, start: int, end: int) -> bool:

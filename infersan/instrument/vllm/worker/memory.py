@@ -28,15 +28,15 @@ class _Look(NamedTuple):
 
 
 class MemoryWatch:
-    def __init__(self, monitor: Recorder, worker: Any, runner: Any) -> None:
+    def __init__(self, recorder: Recorder, worker: Any, runner: Any) -> None:
         """`runner` is a weak proxy."""
-        self.guard = Guard(monitor, "the hook on weights and cache memory", RULES)
+        self.guard = Guard(recorder, "the hook on weights and cache memory", RULES)
         self.is_due = True
-        self.has_news = False
+        self.is_reporting = False
         self._look: _Look | None = None  # of the step that is running
         self._unread: deque[_Look] = deque()
         self._reading = threading.Lock()
-        self._monitor, self._runner = monitor, runner
+        self._recorder, self._runner = recorder, runner
         self._is_followed = self._is_awake = self._is_cache_due = self._is_released = False
         self._before: list[Any] = []  # the cache's sums, ahead of a call that may discard it
         self._last: tuple[int, list[list[int]]] | None = None  # a step, and the weights' sums
@@ -60,11 +60,11 @@ class MemoryWatch:
     def _released(self) -> None:
         self._is_awake, self._is_released = False, True
 
-    def before_step(self, orders: WorkerSchedule) -> None:
+    def before_step(self, schedule: WorkerSchedule) -> None:
         import torch
 
-        self._is_cache_due |= orders.header.touched == "memory"
-        self.is_due = not orders.counts
+        self._is_cache_due |= schedule.header.touched == "memory"
+        self.is_due = not schedule.counts
         if self.is_due:
             return
         if not self._is_followed:
@@ -77,22 +77,22 @@ class MemoryWatch:
         copied = None if self._runner.device.type == "cpu" else torch.Event()
         if copied is not None:
             copied.record()
-        self._look = _Look(orders.header.step, weights, is_lost, copied)
-        self._is_awake = self.has_news = True
+        self._look = _Look(schedule.header.step, weights, is_lost, copied)
+        self._is_awake = self.is_reporting = True
 
     def after_step(self) -> Callable[[], list[MemoryChange]]:
         """Call the result, on any thread, once this step's output has arrived.
 
         A pipeline stage may answer before it has run. Its look then goes with a later output.
         """
-        look, self._look, self.has_news = self._look, None, False
+        look, self._look, self.is_reporting = self._look, None, False
 
         def changes() -> list[MemoryChange]:
             with self._reading:
                 self._unread += [look] if look else []
                 found = [*self._read()]
                 if self._unread:
-                    self.has_news = True
+                    self.is_reporting = True
                 return found
 
         return lambda: self.guard(changes) or []
@@ -146,7 +146,7 @@ class MemoryWatch:
         config = self._runner.vllm_config
         if _rotates_weights(config):
             reason = "changes to prefetched weights, other than by vLLM's own update calls"
-            self._monitor.not_covered(["kv.identity"], reason)
+            self._recorder.not_covered(["kv.identity"], reason)
             return
         left_out = ("lm_head", "experts") if config.parallel_config.enable_eplb else ("lm_head",)
         for name, weight in self._runner.get_model().named_parameters():

@@ -121,8 +121,8 @@ _FAMILIES = {
 
 
 class StateReader:
-    def __init__(self, monitor: Recorder, runner: Any, guard: Guard) -> None:
-        self._monitor = monitor
+    def __init__(self, recorder: Recorder, runner: Any, guard: Guard) -> None:
+        self._recorder = recorder
         layers = runner.compilation_config.static_forward_context
         # One layer stands for those that share its metadata.
         self.layers = [
@@ -140,14 +140,14 @@ class StateReader:
             self.layers = []
         if self.layers and not self._values:
             reason = "state slots and accepted counts, with replayed state or adaptive verification"
-            monitor.not_covered(RULES, reason)
+            recorder.not_covered(RULES, reason)
         self.copies: state_copies.CopyReader | None = None
         moves = cache.enable_prefix_caching and getattr(cache, "mamba_cache_mode", None) != "none"
         if self.layers and self._values and moves:
             if state_copies.is_followed(runner):
                 self.copies = state_copies.CopyReader(runner, guard)
             else:
-                monitor.not_covered(RULES, "this runner's copies of state between blocks")
+                recorder.not_covered(RULES, "this runner's copies of state between blocks")
 
     def capture(
         self, metadata: Any, batch: Prepared, decode_graph: bool
@@ -162,7 +162,7 @@ class StateReader:
             built = metadata[name]
             family = _FAMILIES.get(type(built).__name__)
             if family is None:
-                self._monitor.not_covered(RULES, f"layers that take {type(built).__name__}")
+                self._recorder.not_covered(RULES, f"layers that take {type(built).__name__}")
                 sees_checkpoints = False
                 continue
             tensors = {field: getattr(built, field, None) for field in family.tensors}
@@ -183,7 +183,9 @@ class StateReader:
 
         def read() -> StateCalls | None:
             if copied is not None and not copied.query():
-                self._monitor.not_covered(RULES, "pipeline stages that answer before they have run")
+                self._recorder.not_covered(
+                    RULES, "pipeline stages that answer before they have run"
+                )
                 return None
             calls = []
             for family, layers, tensors in pending:

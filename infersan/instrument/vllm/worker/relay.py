@@ -1,6 +1,6 @@
-"""The way back: each rank's verdict reaches the scheduler with that step's output.
+"""The way back: each rank's report reaches the scheduler with that step's output.
 
-`ModelRunnerOutput` has slots and no spare field, so a verdict rides in its per-request NaN
+`ModelRunnerOutput` has slots and no spare field, so a report rides in its per-request NaN
 counts, under a key that is no request id. The scheduler looks up only request ids there.
 """
 
@@ -32,18 +32,18 @@ def reaches_scheduler(config: Any) -> bool:
     return issubclass(executor, MultiprocExecutor) and _takes_aggregator(executor.collective_rpc)
 
 
-def attach(output: Any, verdicts: Callable[[], list[RankReport]]) -> Any:
-    """A step's output, or the promise of one, with verdicts that are asked for when it is ready."""
+def attach(output: Any, reports: Callable[[], list[RankReport]]) -> Any:
+    """A step's output, or the promise of one, with reports that are asked for when it is ready."""
     if hasattr(output, "get_output"):
-        return _then(output, attach, verdicts)
+        return _then(output, attach, reports)
     # This can run outside any guard. The scheduler's hook reports a release that lacks the field.
-    if (news := verdicts()) and hasattr(output, "num_nans_in_logits"):
+    if (ready := reports()) and hasattr(output, "num_nans_in_logits"):
         output = copy.copy(output)  # an empty output is one shared constant
-        output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: news}
+        output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: ready}
     return output
 
 
-def verdicts_on(output: Any) -> list[RankReport]:
+def reports_on(output: Any) -> list[RankReport]:
     return [*(getattr(output, "num_nans_in_logits", None) or {}).get(KEY, ())]
 
 
@@ -95,5 +95,5 @@ class Aggregator:
         result = outputs[output_rank]
         if self._inner:
             result = self._inner.aggregate(outputs, output_rank=output_rank)
-        verdicts = [verdict for output in outputs for verdict in verdicts_on(output)]
-        return attach(result, lambda: verdicts) if verdicts and result is not None else result
+        reports = [report for output in outputs for report in reports_on(output)]
+        return attach(result, lambda: reports) if reports and result is not None else result

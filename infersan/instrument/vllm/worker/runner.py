@@ -23,7 +23,7 @@ class RunnerReader(ABC):
         self.itself = weakref.ref(runner)
         self.rank = rank
         self.guard = guard
-        self.checking = False  # a stamped step is being prepared and has not been seen yet
+        self.checking = False  # a live step is being prepared and has not been seen yet
         self.batch: Prepared | None = None  # of the live step, until its metadata is built
         self.live: Prepared | None = None  # the same, until the step ends
         self.metadata: Any = None  # the last that was built, once `keep_metadata` is called

@@ -19,9 +19,9 @@ class SleepWatch:
     known to be whole: ahead of a step with tokens, and at the first sleep after one."""
 
     def __init__(
-        self, monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
+        self, recorder: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink
     ) -> None:
-        self.guard = Guard(monitor, "the hook on sleep", RULES)
+        self.guard = Guard(recorder, "the hook on sleep", RULES)
         self.awaited: set[str] = set()  # tensors that must hold something when the model runs
         self._runner, self._rank = reader.runner, rank
         self._is_awake = True
@@ -33,15 +33,15 @@ class SleepWatch:
             self._is_awake = False
             self.awaited |= {name for name, tensor in self._tensors() if _holds_something(tensor)}
 
-    def before_step(self, orders: WorkerSchedule) -> None:
+    def before_step(self, schedule: WorkerSchedule) -> None:
         """While something is blank, each step that admits a request looks at it again."""
-        if not orders.counts or (self._is_awake and not orders.new_requests):
+        if not schedule.counts or (self._is_awake and not schedule.new_requests):
             return
         self._is_awake, examined = True, len(self.awaited)
         awaited = ((name, tensor) for name, tensor in self._tensors() if name in self.awaited)
         blank = [name for name, tensor in awaited if not _holds_something(tensor)]
         self.awaited = set(blank)
-        self._rank.send(Woken([*orders.counts], examined, blank))
+        self._rank.send(Woken([*schedule.counts], examined, blank))
 
     def _tensors(self) -> Iterator[tuple[str, Any]]:
         """Integer tensors may be counters, which are reset to zero."""

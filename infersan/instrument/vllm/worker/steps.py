@@ -1,4 +1,4 @@
-"""Hooks on a worker: the orders that it gets, why it runs the model, and its answer."""
+"""Hooks on a worker: the schedule that it gets, why it runs the model, and its answer."""
 
 import weakref
 import zlib
@@ -44,35 +44,35 @@ _READERS: dict[str, type[RunnerReader]] = {
 _watches: "weakref.WeakSet[WorkerWatch]" = weakref.WeakSet()
 
 
-def attach(monitor: Recorder, wrapper: Any) -> None:
+def attach(recorder: Recorder, wrapper: Any) -> None:
     worker = wrapper.worker
     if parallel.is_parallel(worker.vllm_config):
-        Guard(monitor, "joining the run", [])(parallel.join_run, monitor, worker.vllm_config)
-    monitor.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
-    runner, rules = type(worker.model_runner), duties.of_worker(monitor, worker)
+        Guard(recorder, "joining the run", [])(parallel.join_run, recorder, worker.vllm_config)
+    recorder.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
+    runner, rules = type(worker.model_runner), duties.of_worker(recorder, worker)
     readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
     if readers:
-        _watches.add(WorkerWatch(monitor, worker, readers[0]))
+        _watches.add(WorkerWatch(recorder, worker, readers[0]))
     else:
-        monitor.missed(rules, f"the model runner {runner.__name__} is not known")
+        recorder.missed(rules, f"the model runner {runner.__name__} is not known")
 
 
-def _follow_graphs(monitor: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> Any:
+def _follow_graphs(recorder: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> Any:
     config = worker.vllm_config
     if config.model_config.enforce_eager or config.device_config.device_type == "cpu":
         return None
     if config.device_config.device_type != "cuda":
-        monitor.not_covered(_GRAPH_RULES, "graphs of devices other than CUDA's")
+        recorder.not_covered(_GRAPH_RULES, "graphs of devices other than CUDA's")
         return None
     from infersan.instrument.vllm.worker.graphs import GraphWatch  # it needs torch
 
-    return GraphWatch(monitor, worker, reader, rank)
+    return GraphWatch(recorder, worker, reader, rank)
 
 
-def _follow_device(monitor: Recorder, worker: Any, reader: RunnerReader) -> Any:
+def _follow_device(recorder: Recorder, worker: Any, reader: RunnerReader) -> Any:
     from infersan.instrument.vllm.worker.device.launches import DeviceWatch  # it needs torch
 
-    return DeviceWatch(monitor, worker, reader)
+    return DeviceWatch(recorder, worker, reader)
 
 
 def on_adapter(call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,30 +91,30 @@ def on_connector(call: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class WorkerWatch:
-    """Live steps are those that carry a scheduler's stamp: warm-up sends invented ones."""
+    """Live steps are those that carry a scheduler's header: warm-up sends invented ones."""
 
-    def __init__(self, monitor: Recorder, worker: Any, reader: type[RunnerReader]) -> None:
+    def __init__(self, recorder: Recorder, worker: Any, reader: type[RunnerReader]) -> None:
         config, runner = worker.vllm_config, worker.model_runner
-        self._monitor = monitor
+        self._recorder = recorder
         self._vocabulary = config.model_config.get_vocab_size()
         self._guard = Guard(
-            monitor, "the worker hook", RULES + _GRAPH_RULES + DEVICE_RULES + sleep.RULES
+            recorder, "the worker hook", RULES + _GRAPH_RULES + DEVICE_RULES + sleep.RULES
         )
-        self._obeying_guard = Guard(monitor, "the scheduler's orders to a worker", _GRAPH_RULES)
-        self.adapter_guard = Guard(monitor, "the hook on adapter loads", ["kv.identity"])
-        self.transfer_guard = Guard(monitor, "the hook on the worker's connector", TRANSFER_RULES)
-        # Its own: the scheduler relies on news of transfers, whatever else has been switched off.
-        self._relay_guard = Guard(monitor, "the way back to the scheduler", RULES + TRANSFER_RULES)
+        self._obeying_guard = Guard(recorder, "the scheduler's orders to a worker", _GRAPH_RULES)
+        self.adapter_guard = Guard(recorder, "the hook on adapter loads", ["kv.identity"])
+        self.transfer_guard = Guard(recorder, "the hook on the worker's connector", TRANSFER_RULES)
+        # Its own: the scheduler relies on reports of transfers, whatever else is switched off.
+        self._relay_guard = Guard(recorder, "the way back to the scheduler", RULES + TRANSFER_RULES)
         self._connector: WorkerConnector | None = None
         engine = config.parallel_config.data_parallel_index
         without = COLLECTIVE_RULES + ([] if config.kv_transfer_config else TRANSFER_RULES)
-        off = options.review(monitor, config)
-        self._rank = WorkerLink(monitor, worker.rank, engine, without + off)
+        off = options.review(recorder, config)
+        self._rank = WorkerLink(recorder, worker.rank, engine, without + off)
         # The first is sent even if empty: it tells the scheduler that we are here.
         self._report: RankReport | None = RankReport(worker.rank)
         self._is_apart = False  # from the scheduler's process, and with a way back to it
         self._reader = reader(runner, self._rank, self._guard)
-        self._state_guard = Guard(monitor, "the hook on recurrent layers", recurrent.RULES)
+        self._state_guard = Guard(recorder, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
         self._copies: CopyReader | None = None
         self._captured: Callable[[], StateCalls | None] | None = None
@@ -125,24 +125,24 @@ class WorkerWatch:
         self._checks = "step.inputs" not in off and not options.only_encodes(config)
 
         self._parallel: parallel.ParallelWatch | None = None
-        self._parallel_guard = Guard(monitor, "the hook on collectives", COLLECTIVE_RULES)
+        self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
         if parallel.is_parallel(config):
-            parts = monitor, worker, self._rank, self._parallel_guard
+            parts = recorder, worker, self._rank, self._parallel_guard
             self._parallel = self._parallel_guard(parallel.attach, *parts)
 
-        self._graphs = Guard(monitor, "the hook on CUDA graphs", _GRAPH_RULES)(
-            _follow_graphs, monitor, worker, self._reader, self._rank
+        self._graphs = Guard(recorder, "the hook on CUDA graphs", _GRAPH_RULES)(
+            _follow_graphs, recorder, worker, self._reader, self._rank
         )
-        self._device = Guard(monitor, "the device's checks", DEVICE_RULES)(
-            _follow_device, monitor, worker, self._reader
+        self._device = Guard(recorder, "the device's checks", DEVICE_RULES)(
+            _follow_device, recorder, worker, self._reader
         )
-        self._sleep = sleep.SleepWatch(monitor, worker, self._reader, self._rank)
-        self._memory = memory.MemoryWatch(monitor, worker, self._reader.runner)
+        self._sleep = sleep.SleepWatch(recorder, worker, self._reader, self._rank)
+        self._memory = memory.MemoryWatch(recorder, worker, self._reader.runner)
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
-            monitor.not_covered(RULES, "the scaled temperature at which drafts are sampled")
-        if monitor.settings.mode is Mode.CONTAIN:
-            seeds = Guard(monitor, "the hook on seeded generators", [])
+            recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
+        if recorder.settings.mode is Mode.CONTAIN:
+            seeds = Guard(recorder, "the hook on seeded generators", [])
             seeds(Seeds, runner, seeds)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
@@ -159,7 +159,7 @@ class WorkerWatch:
             if header is None:
                 return call(scheduler_output, *args, **kwargs)
             self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
-            guard(self._ordered, scheduler_output, header)
+            guard(self._scheduled, scheduler_output, header)
             if self._graphs or header.scrub:
                 self._obeying_guard(self._obey, scheduler_output, header)
             rank.kind = "live"
@@ -205,23 +205,23 @@ class WorkerWatch:
             if watch:
                 watch.end()
 
-    def _ordered(self, step: Any, header: StepHeader) -> None:
+    def _scheduled(self, step: Any, header: StepHeader) -> None:
         reader = self._reader
         if reader.checking:
-            self._monitor.missed(RULES, "a step ran without reaching the runner's hook")
+            self._recorder.missed(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
         self._unheard &= header.sender.relayed
         if self._header is None:
             sender = header.sender
-            self._monitor.run = sender.run
-            self._is_apart = sender.relayed and sender.replica not in self._monitor.schedulers
+            self._recorder.run = sender.run
+            self._is_apart = sender.relayed and sender.replica not in self._recorder.schedulers
             transfer = reader.runner.vllm_config.kv_transfer_config
             if transfer and transfer.is_kv_transfer_instance and self._connector is None:
-                self._monitor.missed(TRANSFER_RULES, "no hook attached to the worker's connector")
+                self._recorder.missed(TRANSFER_RULES, "no hook attached to the worker's connector")
             if reader.runner.lora_config:
-                guard = Guard(self._monitor, "the hook on adapter slots", RULES)
+                guard = Guard(self._recorder, "the hook on adapter slots", RULES)
                 guard(adapters.follow, reader, guard)
-            guard = Guard(self._monitor, "the hook on the drafter's tables", RULES)
+            guard = Guard(self._recorder, "the hook on the drafter's tables", RULES)
             guard(drafter.follow, reader, guard)
         if self._states is None and self._state_guard.on:
             self._state_guard(self._follow_states, header)
@@ -235,7 +235,7 @@ class WorkerWatch:
             new_requests.append(
                 NewRequest(new.req_id, new.num_computed_tokens, new.block_ids, state)
             )
-        orders = WorkerSchedule(
+        schedule = WorkerSchedule(
             header,
             running,
             starts,
@@ -245,17 +245,17 @@ class WorkerWatch:
             step.scheduled_spec_decode_tokens,
             step.finished_req_ids,
         )
-        self._rank.send(orders)
-        self._rank.worked += bool(orders.counts)
+        self._rank.send(schedule)
+        self._rank.worked += bool(schedule.counts)
         for new_request in new_requests:
             reader.readmitted(new_request.request)
         self._header = header
         if self._sleep.awaited:
-            self._sleep.guard(self._sleep.before_step, orders)
+            self._sleep.guard(self._sleep.before_step, schedule)
         if self._memory.is_due or header.touched:
-            self._memory.guard(self._memory.before_step, orders)
+            self._memory.guard(self._memory.before_step, schedule)
         if self._device:
-            self._device.begin(step, orders)
+            self._device.begin(step, schedule)
 
     def _obey(self, step: Any, header: StepHeader) -> None:
         """What all ranks must do alike, even one whose checks are switched off."""
@@ -268,7 +268,7 @@ class WorkerWatch:
             self._device.zero(header.scrub)
 
     def _answer(self, output: Any) -> Any:
-        """A step that samples answers None first; its verdict waits for the real output."""
+        """A step that samples answers None first; its report waits for the real output."""
         if output is None:
             return output
         try:
@@ -277,10 +277,10 @@ class WorkerWatch:
                 self._graphs.end()
             checked = self._device.end() if self._device else None
             transfers = self._connector.after_step() if self._connector else None
-            sketches = self._parallel.sketches() if self._parallel else ()
-            looked = self._memory.after_step() if self._memory.has_news else None
-            if sketches or captured is not None:
-                self._reporting().sketches = sketches
+            fingerprints = self._parallel.fingerprints() if self._parallel else ()
+            looked = self._memory.after_step() if self._memory.is_reporting else None
+            if fingerprints or captured is not None:
+                self._reporting().sketches = fingerprints
             if self._reader.shadows is not None:
                 self._reporting().shadows, self._reader.shadows = self._reader.shadows, None
             report, self._report = self._report, None
@@ -332,12 +332,12 @@ class WorkerWatch:
     def _follow_states(self, header: StepHeader) -> None:
         reader = self._reader
         self._states = states = recurrent.StateReader(
-            self._monitor, reader.runner, self._state_guard
+            self._recorder, reader.runner, self._state_guard
         )
         if not states.layers or recurrent.RULES[0] not in self._rank.rules:
             return
         if not header.sender.relayed:
-            self._monitor.not_covered(recurrent.RULES, "this executor has no way back")
+            self._recorder.not_covered(recurrent.RULES, "this executor has no way back")
             return
 
         def capture(metadata: Any, batch: Prepared) -> None:
@@ -351,7 +351,7 @@ class WorkerWatch:
     def connected(self, connector: Any) -> None:
         runner = self._reader.itself()
         if runner and connector.role.name == "WORKER" and self._connector is None:
-            parts = self._monitor, self._rank, self.transfer_guard
+            parts = self._recorder, self._rank, self.transfer_guard
             self._connector = WorkerConnector(*parts, self._reader.runner, connector)
 
     def loaded(self, manager: Any, adapter: Any) -> None:

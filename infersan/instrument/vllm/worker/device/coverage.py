@@ -30,7 +30,7 @@ def kind_of(group: Any) -> tuple[str, Any]:
     return type(spec).__name__.removesuffix("Spec"), spec
 
 
-def shape(runner: Any, monitor: Recorder, rules: Collection[str]) -> Shape:
+def shape(runner: Any, recorder: Recorder, rules: Collection[str]) -> Shape:
     config, groups = runner.vllm_config, []
     kinds = [(group, *kind_of(group)) for group in runner.kv_cache_config.kv_cache_groups]
     replays = any(getattr(spec, "prefix_replay_tokens", 0) for _, _, spec in kinds)
@@ -39,7 +39,7 @@ def shape(runner: Any, monitor: Recorder, rules: Collection[str]) -> Shape:
         if kind in _UNPAGED or SLOTS not in rules or is_spread:
             continue
         if replays:  # tokens that one group replays write nowhere in the others
-            monitor.not_covered([SLOTS], "cache slots of a model that replays the end of a hit")
+            recorder.not_covered([SLOTS], "cache slots of a model that replays the end of a hit")
         elif (
             kind in _PAGED
             and getattr(spec, "uses_slot_mapping", True)
@@ -47,9 +47,9 @@ def shape(runner: Any, monitor: Recorder, rules: Collection[str]) -> Shape:
         ):
             groups.append((number, spec.block_size))
         else:
-            monitor.not_covered([SLOTS], f"cache slots of {kind} groups")
+            recorder.not_covered([SLOTS], f"cache slots of {kind} groups")
     if config.model_config.uses_mrope:
-        monitor.not_covered([SLOTS], "the multimodal rotary positions that this model derives")
+        recorder.not_covered([SLOTS], "the multimodal rotary positions that this model derives")
     scheduling = config.scheduler_config
     padded = config.compilation_config.max_cudagraph_capture_size or 0
     capacity = max(scheduling.max_num_batched_tokens, scheduling.max_num_seqs, padded, 2)
@@ -57,7 +57,7 @@ def shape(runner: Any, monitor: Recorder, rules: Collection[str]) -> Shape:
 
 
 def selection(
-    runner: Any, monitor: Recorder, rules: Collection[str]
+    runner: Any, recorder: Recorder, rules: Collection[str]
 ) -> tuple[Selection | None, bool]:
     """The buffer that the model's indexers share, and whether a step of prefills may skip them."""
     modules = list(runner.get_model().modules())
@@ -72,16 +72,16 @@ def selection(
     else:
         buffer = indexers[-1].topk_indices_buffer
         if buffer.dtype == torch.int32 and buffer.ndim == 2 and buffer.stride(1) == 1:
-            monitor.not_covered([INDICES], "indexers before a step's last, which overwrites them")
+            recorder.not_covered([INDICES], "indexers before a step's last, which overwrites them")
             names = ("dense_mha_metadata_layer_name", "_dense_mha_metadata_layer_name")
             if skips := any(getattr(m, name, None) for m in modules for name in names):
-                monitor.not_covered([INDICES], "steps with no decode, which may attend densely")
+                recorder.not_covered([INDICES], "steps with no decode, which may attend densely")
             # Whichever ran last, the smallest ratio allows all that it may choose.
             ratio = min(max(1, indexer.compress_ratio) for indexer in indexers)
             width = min(indexer.topk_tokens for indexer in indexers)
             return Selection(buffer[:, :width], ratio), skips
         reason = "the top-k buffer has an unknown layout"
-    monitor.not_covered([INDICES], reason)
+    recorder.not_covered([INDICES], reason)
     return None, False
 
 

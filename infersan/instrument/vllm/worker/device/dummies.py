@@ -1,7 +1,7 @@
 """What dummy batches and padding rows are told to write, which must be only the null block.
 
 Each tensor of slots is folded, on the device, into the largest slot that its tokens have had. The
-result is copied out ahead of the next live step's screen.
+result is copied out ahead of the next live step's check.
 """
 
 import contextlib

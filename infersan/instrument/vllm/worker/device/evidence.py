@@ -1,4 +1,4 @@
-"""Turns what a step's screen wrote down into events."""
+"""Turns what a step's check wrote down into events."""
 
 from bisect import bisect_right
 from typing import Any

@@ -1,4 +1,4 @@
-"""Screens each step's device tensors in one launch, whose answer is ready with the step's output.
+"""Checks each step's device tensors in one launch, whose answer is ready with the step's output.
 
 The launch follows the step's first logits: by then the model has run, and no drafter has yet
 overwritten its positions, slots and top-k indices. A check counts once its receipt has come.
@@ -25,7 +25,7 @@ from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
 from infersan.instrument.vllm.worker.device.coverage import FINITE, INDICES, RULES, SLOTS
 from infersan.instrument.vllm.worker.device.dummies import Dummies, Touched
-from infersan.instrument.vllm.worker.device.expectations import Books, Expected
+from infersan.instrument.vllm.worker.device.expectations import Expectations, Expected
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.runner_v2 import V2Reader
 from infersan.patches import Call, around, unbound
@@ -47,14 +47,14 @@ class _Launch(Struct, gc=False):
 
 
 class DeviceWatch:
-    def __init__(self, monitor: Recorder, worker: Any, reader: RunnerReader) -> None:
-        self._monitor = monitor
+    def __init__(self, recorder: Recorder, worker: Any, reader: RunnerReader) -> None:
+        self._recorder = recorder
         self._reader = reader
-        self._guard = Guard(monitor, "the hook on device tensors", RULES)
-        self._zeroing_guard = Guard(monitor, "the zeroing of blocks", [FINITE])
+        self._guard = Guard(recorder, "the hook on device tensors", RULES)
+        self._zeroing_guard = Guard(recorder, "the zeroing of blocks", [FINITE])
         self._ready = False
-        self._books: Books | None = None
-        self._due = False  # a live step has begun and has not been screened
+        self._expectations: Expectations | None = None
+        self._due = False  # a live step has begun and has not been checked
         self._launch: _Launch | None = None
         self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
         self._unanswered: deque[tuple[Any, _Launch]] = deque()
@@ -67,10 +67,10 @@ class DeviceWatch:
 
     def _on_idle(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
         """An idle data-parallel rank's batch, a health probe, or a capture on a live server."""
-        if self._books is None or not (self._guard.on and self._counts_slots):
+        if self._expectations is None or not (self._guard.on and self._counts_slots):
             return call(*args, **kwargs)
         if kwargs.get("valid_dummy_state_slots") or kwargs.get("context_len"):
-            self._monitor.not_covered([SLOTS], "warm-ups that ask for real blocks")
+            self._recorder.not_covered([SLOTS], "warm-ups that ask for real blocks")
             return call(*args, **kwargs)
         with self._dummies.watching():
             return call(*args, **kwargs)
@@ -79,12 +79,12 @@ class DeviceWatch:
         if self._ready:
             return
         runner: Any = self._reader.itself()
-        monitor, config, rules = self._monitor, runner.vllm_config, self._reader.rank.rules
-        self._shape = shape = coverage.shape(runner, monitor, rules)
-        self._selection, self._may_skip_indexer = coverage.selection(runner, monitor, rules)
+        recorder, config, rules = self._recorder, runner.vllm_config, self._reader.rank.rules
+        self._shape = shape = coverage.shape(runner, recorder, rules)
+        self._selection, self._may_skip_indexer = coverage.selection(runner, recorder, rules)
         self._least_sharded = coverage.least_sharded(config)
-        way, self._screen = step_check.choose(shape, partial(monitor.log.warning, "infersan: %s"))
-        monitor.add(f"screens/{way}")
+        way, self._check = step_check.choose(shape, partial(recorder.log.warning, "infersan: %s"))
+        recorder.add(f"screens/{way}")
         depth = config.parallel_config.pipeline_parallel_size + 1
         depth = getattr(config, "max_concurrent_batches", depth)
         self._ahead = max(1, depth - 1) if config.scheduler_config.async_scheduling else 0
@@ -101,11 +101,11 @@ class DeviceWatch:
     def _follow_logits(self, runner: Any) -> None:
         if getattr(runner, "batch_sharder", None) is not None:
             if self._wants_logits:
-                self._monitor.not_covered([FINITE], "each rank has the logits of only some rows")
+                self._recorder.not_covered([FINITE], "each rank has the logits of only some rows")
             look = self._guard.before(lambda *_, **__: self._look(None) if self._due else None)
             table.V2_TENSORS.patch(runner, sample=look)
         elif runner.is_pooling_model:
-            self._monitor.not_covered([FINITE], "a pooling model has no logits")
+            self._recorder.not_covered([FINITE], "a pooling model has no logits")
         else:
             row, owner = table.V2_LOGITS, getattr(runner, "model_state", None)  # 0.35
             if not hasattr(owner, row.methods):
@@ -126,33 +126,33 @@ class DeviceWatch:
     def zero(self, blocks: Sequence[int]) -> None:
         self._zeroing_guard(zeroing.zero, self._reader.runner, blocks)
 
-    def begin(self, step: Any, orders: WorkerSchedule) -> None:
+    def begin(self, step: Any, schedule: WorkerSchedule) -> None:
         if not (self._ready and self._guard.on):
             return
         try:
-            (self._books or self._open()).follow(orders)
-            self._header, self._due = orders.header, bool(orders.counts)
+            (self._expectations or self._open()).follow(schedule)
+            self._header, self._due = schedule.header, bool(schedule.counts)
             self._batches.seen = None
         except Exception as error:
             self._guard.trip(error)
 
-    def _open(self) -> Books:
+    def _open(self) -> Expectations:
         """At the first step, when the pool has its final size and the trace its final run."""
         blocks = self._reader.runner.kv_cache_config.num_blocks
-        self._books = Books(self._shape, blocks, self._ahead)
-        writer = self._monitor.open("worker")
+        self._expectations = Expectations(self._shape, blocks, self._ahead)
+        writer = self._recorder.open("worker")
         self._counts = writer.counts
         self._counters = [writer.counter(f"checks/{rule}") for rule in (SLOTS, FINITE, INDICES)]
-        return self._books
+        return self._expectations
 
     def _look(self, logits: Any) -> None:
         self._due = False
-        batches, books = self._batches, self._books
-        if batches.seen is None or books is None:  # a step for an encoder alone
+        batches, expectations = self._batches, self._expectations
+        if batches.seen is None or expectations is None:  # a step for an encoder alone
             return
         batch = batches.read()
         inputs, logit_edges = batch.inputs, batch.logit_edges
-        expected = books.expect(batch.requests, batch.edges)
+        expected = expectations.expect(batch.requests, batch.edges)
         if expected is None:  # which `step.inputs` reports
             return
         rows, selection = inputs.rows, self._selection
@@ -172,7 +172,7 @@ class DeviceWatch:
             page.take()
         ticket = page.fill(expected.job)
         dummies = self._dummies.take() if self._dummies.runs else None
-        self._screen.launch(page, books.owners, inputs, logits, selection)
+        self._check.launch(page, expectations.owners, inputs, logits, selection)
         lines = 0 if logits is None else logits.shape[0]
         tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
         self._launch = _Launch(
@@ -186,7 +186,7 @@ class DeviceWatch:
             height = logits.shape[0]
             if height == rows or (edges is not None and (not len(edges) or height == edges[rows])):
                 return True
-        self._monitor.not_covered([FINITE], "logits of an unknown type or layout")
+        self._recorder.not_covered([FINITE], "logits of an unknown type or layout")
         return False
 
     def end(self) -> Callable[[], Sequence[Sighting]] | None:
@@ -221,7 +221,7 @@ class DeviceWatch:
         while self._unanswered and ((done := self._unanswered[0][0]) is None or done.query()):
             _, past = self._unanswered.popleft()
             if not past.page.proves(past.ticket, past.rows, past.lines, past.tokens):
-                raise RuntimeError("the device has passed a step's screen, which left no receipt")
+                raise RuntimeError("the device has passed a step's check, which left no receipt")
             earlier += self._answer(past)
         for event in earlier:
             event.look.late = event.look.step != self._header.step
@@ -237,9 +237,9 @@ class DeviceWatch:
         if self._counts_slots:
             counts[slots] += launch.rows
         if launch.lines:
-            counts[finite] += len(launch.expected.stays)
+            counts[finite] += len(launch.expected.running)
         if launch.tokens:
-            counts[indices] += min(launch.tokens, len(launch.expected.stays))
+            counts[indices] += min(launch.tokens, len(launch.expected.running))
         if page.flag[0] == UNSEEN and launch.dummies is None:
             return ()
         return self._guard(self._events, launch) or ()
