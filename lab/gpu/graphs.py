@@ -11,7 +11,6 @@ from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.faults import patch
-from lab.gpu import races
 from lab.models import oracle
 from lab.scenarios import gated_layers
 from lab.scenarios.defects import prompt
@@ -84,7 +83,6 @@ def compiled(options: dict[str, Any], switch: str = "") -> dict[str, Any]:
 
     if switch:
         os.environ[switch] = "1"
-    races.allow_old_torch()
     graphs = {"cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 4, 8, 32]}
     setup = {"compilation_config": graphs, "dtype": "bfloat16", "max_num_batched_tokens": 48}
     llm = driver.start(models.tiny("llama"), **options | setup)

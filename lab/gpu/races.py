@@ -1,12 +1,9 @@
 """The layer-wise cases of `scripts/gpu`: real copies on a real stream, racing the model."""
 
 import fcntl
-import inspect
 import os
 from pathlib import Path
 from typing import Any
-
-import torch.fx.passes.split_module as splitting
 
 from lab.gpu.command import ON_CPU
 from lab.models import layerwise as layerwise_model
@@ -39,14 +36,7 @@ def full_graph(options: dict[str, Any]) -> dict[str, Any]:
     return _race("llama", 1, **options | _LONG_LLAMA)
 
 
-def allow_old_torch() -> None:
-    split = splitting.split_module
-    if "tuple_return" not in inspect.signature(split).parameters:  # it came with torch 2.12
-        splitting.split_module = lambda *args, tuple_return=False, **kwargs: split(*args, **kwargs)
-
-
 def _piecewise() -> dict[str, Any]:
-    allow_old_torch()
     splits = ["vllm::unified_attention_with_output", "vllm::unified_kv_cache_update"]
     compilation = {
         "mode": 3,
