@@ -77,9 +77,10 @@ class Channel(logging.Handler):
         stands for an event that cannot be read."""
         words, ring = self.words, self._ring
         position, end = words[CHECKED], words[WRITTEN]
-        while position < end and not (
-            position and self.is_out_of_time
-        ):  # the first opens the trace
+        if shared.NEEDS_FENCES:
+            shared.fence()
+        # The first is checked however late it is, since it opens the trace.
+        while position < end and not (position and self.is_out_of_time):
             start = position % RING_BYTES
             (length,) = LENGTH.unpack_from(ring, start)
             if not length:
@@ -94,6 +95,8 @@ class Channel(logging.Handler):
                 source, when, ticket, _ = load(data)
                 frame = source, when, ticket, error
             yield frame
+            if shared.NEEDS_FENCES:
+                shared.fence()
             words[CHECKED] = position = position + LENGTH.size + size
 
     @property

@@ -8,7 +8,9 @@ import importlib
 import mmap
 import pickle
 import pkgutil
+import platform
 import struct
+import threading
 from array import array
 from collections.abc import Callable
 from functools import reduce
@@ -37,18 +39,19 @@ FINISHED = 14  # it has not died: it is closing its trace
 CALM = 0
 SEES_OUTPUT = 1  # a step in flight cannot be judged without its output
 HAS_FINDINGS = 2
+BEHIND = 3  # never stored: the checker has yet to see what is asked about
 
 COUNTERS = 256
 JOURNAL_BYTES = 2560 << 10
 RING_BYTES = 128 << 20
-USUAL_BYTES = (
-    16 << 20
-)  # the rest is touched only by a backlog, or by a step with millions of tokens
+USUAL_BYTES = 16 << 20  # only a backlog, or a step of millions of tokens, touches the rest
 LENGTH = struct.Struct("<I")  # ahead of each frame; 0 where the ring wraps
 PICKLED = 1 << 31
 _HEAD_BYTES = mmap.PAGESIZE
 SIZE = _HEAD_BYTES + JOURNAL_BYTES + RING_BYTES
 JOURNAL_OFFSET = _HEAD_BYTES
+# Elsewhere, as on ARM, another core may see a position before the bytes that it stands for.
+NEEDS_FENCES = platform.machine() != "x86_64"
 
 Frame = tuple[int, int, int, Any]  # a source, a time, a ticket or 0, and an event
 
@@ -65,6 +68,13 @@ def attach(descriptor: int) -> Memory:
     ring = mmap.mmap(descriptor, RING_BYTES, offset=len(head))
     words = head[:_HEAD_BYTES].cast("Q")
     return Memory(words[:COUNTERS], words[COUNTERS : 2 * COUNTERS], head[_HEAD_BYTES:], ring)
+
+
+def fence() -> None:
+    """Python has no memory barrier, but a release followed by an acquisition is one."""
+    with (lock := threading.Lock()):
+        pass
+    lock.acquire()
 
 
 def _plain(value: Any) -> Any:

@@ -33,6 +33,7 @@ from infersan.events.channel import (
     CHECKED,
     HEARTBEAT,
     LENGTH,
+    NEEDS_FENCES,
     RING_BYTES,
     USUAL_BYTES,
     WRITTEN,
@@ -117,10 +118,21 @@ class Channel:
             # No call comes between these, so no signal handler that sends can either.
             start = self.written - self._lap
             self._ring[start : start + size] = frame
+            self.written += size
+            if NEEDS_FENCES:
+                shared.fence()
             words = self.words
-            words[WRITTEN] = self.written = self.written + size
+            words[WRITTEN] = self.written
         if words[ASLEEP]:
             self._wake()
+
+    def urgency(self, position: int) -> int:
+        """What the checker makes of the events up to a position."""
+        if self.words[CHECKED] < position:
+            return shared.BEHIND
+        if NEEDS_FENCES:
+            shared.fence()
+        return self.words[shared.URGENCY]
 
     def declare(self, source: int, event: object, key: object = None) -> None:
         """Sends what every later checker must be told too. It replaces what had the same `key`."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from infersan.catalog import RULES
 from infersan.events import CacheLayout, Finding, Gate, Identity, Relayed
-from infersan.events.channel import CHECKED, HAS_FINDINGS, MAIL, URGENCY
+from infersan.events.channel import BEHIND, HAS_FINDINGS, MAIL
 from infersan.events.process import PROCESS, NewScheduler, NewWorker
 from infersan.instrument.recorder import Recorder
 from infersan.records import RunKind
@@ -52,10 +52,10 @@ class SchedulerLink(_Link):
         self.channel.send(source, event)
         self.due = self.urgent = self.channel.written
 
-    def is_clear(self) -> bool:
-        """Whether the scheduler may pass a gate without asking."""
-        words = self.channel.words
-        return words[CHECKED] >= self.due and words[URGENCY] != HAS_FINDINGS
+    def pass_gate(self) -> None:
+        """Asks only if the checker is behind, or has something to say."""
+        if self.channel.urgency(self.due) >= HAS_FINDINGS:
+            self.gate()
 
     def gate(self, event: object = None, source: int = 0) -> Any:
         """Waits for the event to be checked, and does meanwhile what the checker orders."""
@@ -74,7 +74,7 @@ class WorkerLink(_Link):
         """For a scheduler in another process: those of the events up to position `due`, or in
         report mode, as many as are there."""
         channel = self.channel
-        if self.waits and channel.words[CHECKED] < due:
+        if self.waits and channel.urgency(due) == BEHIND:
             channel.ask(self.source, Gate())
         if channel.words[MAIL] != channel.mail:
             channel.collect()

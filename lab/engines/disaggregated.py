@@ -108,10 +108,12 @@ class Pair:
     consumer: Side
 
     def prefill(self, name: str, tokens: Sequence[int], **fields: Any) -> Params:
-        answer = self.producer.complete(name, tokens, 1, **{"kv_transfer_params": OFFER, **fields})
+        paired = {"transfer_id": name}  # from 0.36, a router must give both sides one in push mode
+        fields = {"kv_transfer_params": {**OFFER, **paired}, **fields}
+        answer = self.producer.complete(name, tokens, 1, **fields)
         if not answer.params:
             raise RuntimeError(f"no blocks were offered: {answer}; see {self.producer.server.log}")
-        return answer.params
+        return {**answer.params, **paired}
 
     def decode(
         self, name: str, tokens: Sequence[int], params: Params, n: int, **fields: Any

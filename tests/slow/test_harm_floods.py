@@ -8,7 +8,6 @@ import threading
 
 import pytest
 
-from infersan.dashboards.alerts import poster
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models, standin
@@ -31,7 +30,6 @@ UNGUARDED = {
 def flood():
     """Each step admits a tenant who hits another's cache entries, and a request that does not."""
     log = mishaps.capture_log()
-    poster.REMEMBERED = 256  # so that its tables are full by halfway
     scheduler.dropped_salt()
     setup = standin.Setup(blocks=512, max_length=64)
     engine = standin.Engine(setup, standin.PhysicalModel(setup))
@@ -79,7 +77,7 @@ def test_a_violation_on_every_step_costs_bounded_memory_log_and_disk(mode, tmp_p
     assert seen > STEPS * (0.99 if mode == "report" else 0.3)
     assert report["lost"]["violations"] == seen - kept > 0
     assert end[0] - halfway[0] < STEPS // 10  # objects: a leak would be at least one a violation
-    assert end[1] <= halfway[1] + 1  # threads: one starts at the receiver's second failure
+    assert end[1] == halfway[1]  # threads
     assert log.count("kv.identity: ") < 200
     assert "held back" in log
     assert "INFERSAN_ALERT_URL" in log

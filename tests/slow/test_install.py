@@ -25,7 +25,8 @@ VERSIONS = (
 SERVE = """
 import sys
 import infersan
-from lab import driver, oracle
+from lab.engines import driver
+from lab.models import oracle
 from lab.faults import worker
 from lab.scenarios.defects import prompt
 
@@ -41,11 +42,10 @@ RECORD = """
 import importlib, logging, pkgutil, sys
 from pathlib import Path
 import infersan
-from infersan import catalog, settings
-from infersan.dashboards import metrics, sidecar
+from infersan import settings
+from infersan.dashboards.metrics import sidecar
 from infersan.instrument import hooks
-from infersan.checker.monitor import Monitor
-from infersan.checker.rules import Rules
+from infersan.instrument.recorder import Recorder
 from infersan.trace.follower import Follower
 from prometheus_client import generate_latest
 
@@ -55,9 +55,9 @@ for module in pkgutil.walk_packages(infersan.__path__, "infersan."):
     except ModuleNotFoundError as error:
         assert error.name in ("torch", "triton", "vllm", "sglang", "opentelemetry"), error
 given = settings.read({"INFERSAN": "1", "INFERSAN_DIR": "own"})
-monitor = Monitor(given, "run", {}, logging.getLogger())
-assert Rules(monitor, monitor.open("worker")).names == list(catalog.RULES)
-hooks.Row("colorsys", "rgb_to_hsv").on_import(monitor, hooks.around(lambda *_: "hooked"))
+recorder = Recorder(given, "run", {}, logging.getLogger())
+assert recorder.open("worker").sync()
+hooks.Row("colorsys", "rgb_to_hsv").on_import(recorder, hooks.around(lambda *_: "hooked"))
 assert importlib.import_module("colorsys").rgb_to_hsv() == "hooked"
 served = sidecar.Sidecar("127.0.0.1", 0, Follower(Path("own")))
 assert b"infersan_processes 1.0" in generate_latest(served.registry)

@@ -74,8 +74,8 @@ class Server:
 
     def step(self, schedule, tokens, reports=None):
         link = self.link
-        if link.contains and not link.is_clear():
-            link.gate()
+        if link.contains:
+            link.pass_gate()
         schedule.step = self.steps = self.steps + 1
         self.open -= {*(schedule.batch_update.finished if schedule.batch_update else ())}
         self.open |= {*schedule.counts}

@@ -270,8 +270,9 @@ def test_a_finding_that_misses_its_gate_is_contained_at_a_later_one(start, tmp_p
     os.kill(pid, signal.SIGCONT)
     assert recorder.sync()
     (before,) = the_run(tmp_path).violations
-    assert (before.action, server.done) == ("reported", []) and not server.link.is_clear()
-    until(lambda: server.link.gate() is None and server.link.is_clear())
+    assert (before.action, server.done) == ("reported", [])
+    until(lambda: server.link.pass_gate() or server.done)
+    assert recorder.sync()
     (after,) = the_run(tmp_path).violations
     assert server.done == [(action, "a")] and after.action.startswith(action)
     assert (after.id, after.tokens_escaped) == (before.id, len(sent))

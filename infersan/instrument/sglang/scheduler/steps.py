@@ -127,8 +127,8 @@ class SchedulerWatch:
         def receive(receiver: Any, *args: Any, **kwargs: Any) -> Any:
             self._queues.turns += 1
             # Between steps too, so that an idle server's cache is dealt with before a new request.
-            if link.contains and not link.is_clear():
-                self._guard(link.gate)
+            if link.contains:
+                self._guard(link.pass_gate)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
             received = call(receiver, *args, **kwargs)

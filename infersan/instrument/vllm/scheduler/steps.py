@@ -18,7 +18,7 @@ from infersan.events import (
     Touched,
     WeightsChanged,
 )
-from infersan.events.channel import CALM, CHECKED, HAS_FINDINGS, URGENCY
+from infersan.events.channel import CALM, HAS_FINDINGS
 from infersan.events.reports import RankReport, Sampled
 from infersan.events.transfers import Cache
 from infersan.instrument.hooks import Guard
@@ -128,8 +128,8 @@ class SchedulerWatch:
         channel, send, source = link.channel, link.channel.send, link.source
 
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
-            if link.contains and not link.is_clear():
-                guard(link.gate)
+            if link.contains:
+                guard(link.pass_gate)
             if len(args) == 1 and not kwargs:
                 step = cls.schedule(alive(), args[0])
             else:
@@ -243,10 +243,8 @@ class SchedulerWatch:
         own = dict(zip(sampled.requests, map(list.copy, tokens), strict=False))
         for request in flight.orphans:
             own.pop(request, None)
-        words = link.channel.words
         if (
-            words[CHECKED] >= max(flight.due or link.channel.written, link.urgent)
-            and words[URGENCY] == CALM
+            link.channel.urgency(max(flight.due or link.channel.written, link.urgent)) == CALM
             and not sampled.reports
             and all(tokens)
             and sum(map(len, tokens)) == len(flight.rows)
@@ -257,11 +255,10 @@ class SchedulerWatch:
         return own
 
     def _may_leave(self, sent: list[Any], own: dict[RequestId, list[int]]) -> bool:
-        words = self.link.channel.words
         for request, tokens, _ in sent:
             if tokens and tokens != own.get(request):
                 return False
-        return words[CHECKED] >= self.link.urgent and words[URGENCY] != HAS_FINDINGS
+        return self.link.channel.urgency(self.link.urgent) < HAS_FINDINGS
 
     def _hear(self, reports: list[RankReport], flight: InFlight) -> None:
         graphs, link = self._graphs, self.link
