@@ -71,8 +71,8 @@ class Containment:
         if transit.direction == "send" or not self.actions.is_open(request):
             kept = finding.severity == "corruption" and not transit.over
             return Outcome("reported", "kept its blocks out of the pool" if kept else "")
-        if finding.severity == "stall" and transit.awaits_peer:
-            return Outcome("reported", "")  # the producer may only be busy
+        if finding.severity == "stall" and (transit.awaits_peer or transit.over):
+            return Outcome("reported", "")  # the producer may only be busy, or was
         reason: str | None = ""
         if finding.severity == "corruption":
             reason = self._retries.refuses_load(request, transit.origin)

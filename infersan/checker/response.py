@@ -36,6 +36,7 @@ class _Overdue:
     affected: list[Sequence]
     blocks: set[BlockId]
     violation: Violation | None = None
+    stalled: Transit | None = None  # a load, which no step will come to read
 
 
 def worker_violation_id(replica: str, step: int, invariant: str) -> str:
@@ -88,7 +89,10 @@ class Response:
             if violation is None or violation.tokens_escaped:
                 late.finding.remedy = "fail"
             left = [sequence for sequence in late.affected if not sequence.action]
-            outcome = self._try(self._containment.contain, late.finding, left, late.blocks)
+            if late.stalled is None:
+                outcome = self._try(self._containment.contain, late.finding, left, late.blocks)
+            else:
+                outcome = self._try(self._containment.contain_transfer, late.finding, late.stalled)
             if outcome is None:
                 return
             self.overdue.popleft()
@@ -168,6 +172,8 @@ class Response:
             violation.action = violation.action if own.action == "reported" else own.action
             details = violation.action_detail, own.detail
             violation.action_detail = " and ".join(filter(None, details))
+        elif self.contains and finding.severity == "stall" and transit.direction == "load":
+            self.overdue.append(_Overdue(finding, [], set(), violation, transit))
         self._monitor.announce(copy.copy(violation))
         return violation
 
