@@ -34,7 +34,9 @@ def present() -> bool:
     worker.kv_cache_config = Blank(transfer_groups=[Blank(layer_names=["layer"])])
     worker.kv_cache_layout = "by head"
     process = worker.post_process_device_kv_on_receive
-    is_by_group = "list[tuple[int," in str(process.__annotations__["block_ids_list"])  # 0.32
+    form = str(process.__annotations__["block_ids_list"])
+    filled = range(3) if "range" in form else 3  # 0.34
+    load = (0, [0, 1], filled) if "list[tuple[int," in form else ([0, 1], filled)  # 0.32
     with mock.patch.multiple(
         base_worker,
         create=True,
@@ -42,7 +44,7 @@ def present() -> bool:
         KVCacheLayout={"by head": Blank(is_block_contiguous=True)},
         logger=mock.Mock(),
     ):
-        process(2, [(0, [0, 1], 3) if is_by_group else ([0, 1], 3)])
+        process(2, [load])
     return bool(cache[..., 0].tolist() != joined)
 
 
