@@ -77,6 +77,12 @@ def drafter_skipped(defective: bool) -> Seen:
             struck()
         return it_fits
 
+    @patch("vllm.v1.spec_decode.llm_base_proposer:SpecDecodeBaseProposer.dummy_run")
+    def _(run: Any, drafter: Any, args: Any, kwargs: Any) -> None:
+        """Keeps out another defect: an idle rank drafts into the slots of its last live step."""
+        drafter._slot_mapping_buffer.fill_(-1)
+        run(*args, **kwargs)
+
     model = models.tiny("moe")
     drafts = {"method": "draft_model", "model": model, "num_speculative_tokens": 1}
     flag = f"--speculative-config={json.dumps({**drafts, 'max_model_len': 64})}"
