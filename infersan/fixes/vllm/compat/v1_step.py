@@ -41,7 +41,8 @@ def runner(runs_ahead: bool = False) -> Any:
     It has the real methods that are listed, with whatever hooks are on them, and mocks for others.
     """
     methods = {name: inspect.getattr_static(GPUModelRunner, name) for name in _METHODS}
-    made = type("Probe", (), {**methods, "__getattr__": _anything})()
+    # Another program's wrapt wrapper takes its first argument for `self` only if it is an instance.
+    made = type("Probe", (), {**methods, "__getattr__": _anything, "__class__": GPUModelRunner})()
     for name in _UNUSED:
         setattr(made, name, None)
     for name in _BUFFERS:
