@@ -27,7 +27,9 @@ def test_the_answer_is_right_and_silent_with_the_fix(defect, alone):
     run = trial(defect.play, "1", {**defect.env, "INFERSAN_FIXES": defect.fix if alone else "auto"})
     tokens, right = run.value
     assert (tokens, run.violations) == (right, [])
-    assert defect.fix not in [f["name"] for f in run.report["fixes"] if not f["applied"]]
+    # `lora-reload`, which comes first, mends that defect too.
+    mending = "lora-reload" if defect.fix == "salt-tag" and not alone else defect.fix
+    assert mending not in [f["name"] for f in run.report["fixes"] if not f["applied"]]
     assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_idle(fix)] == []
 
 
