@@ -60,7 +60,7 @@ def _failure(run: dict[str, Any]) -> str:
         times = "once" if number == 1 else f"{number:,} times"
         said.append(f"a checker was replaced {times}, so some requests went unchecked")
     elif "checker" in run["missed"]:
-        said.append("a checker fell behind, so some requests went unchecked")
+        said.append("a checker fell behind or was killed, so the last moments were not checked")
     if errors:
         what = names or "a part of infersan"
         said.append(f"{counted(errors, 'internal error')} switched off {what}")

@@ -8,12 +8,13 @@ from zlib import crc32
 
 import msgspec
 
-from infersan.records import Record
+from infersan.records import Gap, Record
 
 VERSION = 1
 SUFFIX = ".infersan"
 UNTRACED = f".untraced{SUFFIX}"  # ends the name of an empty file, for a process without a trace
 KEPT = "kept"  # a counter that tells a reader when to read the findings again
+CLOSED = "closed"  # a counter, since the header says so only once the file has been replaced
 MOST_FOLDED = 32  # steps in one `decodes` record
 STEPS, REQUESTS = "steps", "requests"  # the archives of the `ring` and `requests` regions
 FIRST_REQUEST = 1 << 60  # a position that tells the two rings' frames apart if the header is lost
@@ -26,6 +27,11 @@ _MAX_HEADER = 1 << 20
 UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _WHOLE = msgspec.msgpack.Decoder(msgspec.Raw)
 PLACED = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])  # a position and a record
+DELETED = Gap(
+    "trace",
+    "it was deleted while the process ran; this copy may lack older steps and requests, "
+    "and later steps and violations",
+)
 _T = TypeVar("_T")
 
 KINDS: dict[str, type[Record]] = {

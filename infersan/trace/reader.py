@@ -21,12 +21,18 @@ from infersan.records import (
     Violation,
 )
 from infersan.trace.duties import neglected
-from infersan.trace.format import SUFFIX, TraceError
+from infersan.trace.format import CLOSED, DELETED, SUFFIX, TraceError
 from infersan.trace.process import CAUGHT_UP, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
 
 _R = TypeVar("_R", bound=Record)
+_UNCLOSED = Gap(
+    "checker",
+    "it never closed its trace, as when it is killed together with its engine, "
+    "so the last moments were not checked",
+    missed=True,
+)
 
 
 @dataclass
@@ -70,6 +76,8 @@ class Run:
     def gaps(self) -> list[Gap]:
         """With those that a process was killed too soon to notice itself."""
         gaps = self._kept(Gap)
+        if any(_is_unclosed(files[-1]) for files in self.files_by_process):
+            gaps.append(_UNCLOSED)
         for process in self.processes:
             duties = [each for each in process.kept if isinstance(each, Duty)]
             excused = {each.invariant for each in process.kept if isinstance(each, Gap)}
@@ -150,6 +158,14 @@ def join(processes: Iterable[Process]) -> list[Run]:
     for process in sorted(processes, key=lambda process: process.started):
         runs.setdefault(process.run, Run(process.run)).processes.append(process)
     return sorted(runs.values(), key=lambda run: run.started)
+
+
+def _is_unclosed(process: Process) -> bool:
+    """An earlier release had no checker, and so no backlog. The copy of a deleted trace is not
+    locked even while its checker runs, and has a gap of its own."""
+    is_over = "checker" in process.info and not process.live
+    is_closed = process.ended or process.counters.get(CLOSED)
+    return is_over and not is_closed and DELETED not in process.kept
 
 
 def _lags(process: Process, moment: int) -> bool:

@@ -15,6 +15,8 @@ from infersan.trace import files, journal, retention
 from infersan.trace.archive import Archive
 from infersan.trace.findings import Findings
 from infersan.trace.format import (
+    CLOSED,
+    DELETED,
     FIRST_REQUEST,
     KEPT,
     REQUESTS,
@@ -41,11 +43,6 @@ LOSSES = (
     "histories",
     "counters",
     "writes",
-)
-_DELETED = Gap(
-    "trace",
-    "it was deleted while the process ran; this copy may lack older steps and requests, "
-    "and later steps and violations",
 )
 _TRUNCATED = Gap(
     "trace",
@@ -189,7 +186,7 @@ class Writer(BaseWriter):
             # Someone who removes the whole folder does not want it back, unless for a violation.
             if self.is_deleted and (self._violations or self._directory.is_dir()):
                 self._is_copied = True
-                self._findings.keep(_DELETED)
+                self._findings.keep(DELETED)
                 with contextlib.suppress(OSError):
                     files.make_folder(self.path.parent)
                     self._compact()
@@ -209,6 +206,7 @@ class Writer(BaseWriter):
             if self._file.closed:
                 return
             self._mend()
+            self.counts[self.counter(CLOSED)] = 1
             self._header.ended = time.time_ns()
             if self.is_deleted:
                 self.restore()

@@ -174,6 +174,8 @@ def ending(folder, how):
         sys.stdin.read()
         os._exit(0)
     say(checker=pid, child=child)
+    if "together" in how:
+        os.kill(pid, signal.SIGKILL)
     if "killed" in how:
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -375,9 +375,28 @@ def test_a_checker_ends_with_its_process_and_leaves_a_closed_trace(ended, how):
     assert file.ended and not file.live and file.path.stat().st_size < 1 << 20
     assert (run.is_fully_checked, run.problems) == ("slow" not in how, [])
     if "slow" in how:
-        assert "a checker fell behind, so some requests" in command("report", folder)[1]
+        assert "a checker fell behind or was killed" in command("report", folder)[1]
     else:
         assert max(getattr(record, "step", 0) for record in run.records()) == 50
+
+
+def test_a_checker_that_is_killed_with_its_engine_leaves_a_gap(tmp_path):
+    with program("ending", tmp_path, "frozen and killed together") as process:
+        seen = hear(process)
+        assert process.wait(30) == -signal.SIGKILL
+    until(lambda: not status(seen.checker) and not the_run(tmp_path).live)
+    assert ["never closed its trace" in reason for reason in reasons(the_run(tmp_path))] == [True]
+    code, said = command("report", tmp_path)[:2]
+    assert code == 3 and "was killed, so the last moments were not checked" in said
+
+
+def test_a_trace_that_is_closed_under_its_reader_has_no_gap(start, tmp_path):
+    checker_of(recorder := start())
+    follower = Follower(tmp_path)
+    assert follower.look()[0][0].live  # it now holds the file that closing replaces
+    recorder.close()
+    until(lambda: not follower.look()[0][0].live)
+    assert follower.look()[0][0].is_fully_checked
 
 
 def test_a_checker_that_dies_just_before_its_process_leaves_a_gap(start, tmp_path):
