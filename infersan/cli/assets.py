@@ -1,26 +1,19 @@
 """Write the Prometheus rules, the Grafana dashboard and the runbook into a folder."""
 
 import argparse
-import json
 import os
 import re
-from importlib.resources import files
 from pathlib import Path
 
 from infersan.cli.output import replacing
-from infersan.dashboards import runbook
+from infersan.dashboards import alert_rules, grafana, runbook
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
-
-RULES = "infersan-rules.yml"
-DASHBOARD = "infersan-dashboard.json"
-RUNBOOK = "runbook.html"
 
 _MAX_URL = 2000
 # Prometheus expands the URL as a template, and refuses the whole file if that is malformed.
 _LABEL = r"\{\{ *\$(?:labels|externalLabels)\.[a-zA-Z_]\w* *\}\}"
 _URL = re.compile(rf"https?://(?!/)(?:{_LABEL}|[^\s{{}}#])+", re.IGNORECASE)
-_LINK = re.compile(r"(runbook_url: )'.*#(.*)'")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runbook-url",
         metavar="URL",
-        help=f"where you will publish {RUNBOOK} (default: alerts link to the server that fired)",
+        help="where you will publish runbook.html (default: alerts link to the server that fired)",
     )
     parser.add_argument("--force", action="store_true", help="replace files that differ")
 
@@ -37,11 +30,12 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     if not args.folder:
         raise UsageError("DIR is empty")
     folder = Path(os.path.expanduser(args.folder))
-    packaged = files("infersan.dashboards") / "assets"
-    texts = {name: (packaged / name).read_text("utf-8") for name in (RULES, DASHBOARD)}
-    if args.runbook_url is not None:
-        texts[RULES] = _linked(texts[RULES], args.runbook_url)
-    texts[RUNBOOK] = runbook.page()
+    url = None if args.runbook_url is None else _checked(args.runbook_url)
+    texts = {
+        "infersan-rules.yml": alert_rules.render(url),
+        "infersan-dashboard.json": grafana.render(),
+        "runbook.html": runbook.page(),
+    }
     contents = {folder / name: text.encode() for name, text in texts.items()}
     try:
         if folder.exists() and not folder.is_dir():
@@ -63,14 +57,14 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     return "\n".join(map(printable, lines)), 0
 
 
-def _linked(rules: str, url: str) -> str:
+def _checked(url: str) -> str:
     url = url.strip().removesuffix("#")
     if len(url) > _MAX_URL or not url.isprintable() or not _URL.fullmatch(url):
         raise UsageError(
             f"--runbook-url takes an http or https URL of up to {_MAX_URL:,} characters, with no "
             "spaces and no #fragment, such as https://wiki.example/infersan/runbook.html"
         )
-    return _LINK.sub(lambda old: old[1] + json.dumps(f"{url}#{old[2]}", ensure_ascii=False), rules)
+    return url
 
 
 def _holds(path: Path, content: bytes) -> bool:

@@ -2,15 +2,15 @@
 
 import json
 import subprocess
-from importlib.resources import files
 
 import pytest
 import yaml
 
 from infersan.cli import main
+from infersan.dashboards import alert_rules
 from lab import debian
 
-RULES = files("infersan.dashboards") / "assets" / "infersan-rules.yml"
+RULES = alert_rules.render()
 VLLM, SIDECAR, OTHER = "a:8000", "a:9464", "b:8000"
 
 
@@ -169,14 +169,19 @@ def promtool(*args):
     return done.returncode, done.stdout + done.stderr
 
 
-def judge(folder, test, rules=RULES):
-    path = folder / "test.yml"
+def written(folder, *options):
+    assert main(["assets", str(folder), *options]) == 0
+    return folder / "infersan-rules.yml"
+
+
+def judge(folder, test, *options):
+    path, rules = folder / "test.yml", written(folder, *options)
     path.write_text(json.dumps({"rule_files": [str(rules)], "tests": [{"interval": "1m", **test}]}))
     return promtool("test", "rules", path)
 
 
-def test_the_rules_are_valid():
-    code, output = promtool("check", "rules", "--lint-fatal", RULES)
+def test_the_rules_are_valid(tmp_path):
+    code, output = promtool("check", "rules", "--lint-fatal", written(tmp_path))
     assert code == 0, output
 
 
@@ -196,7 +201,7 @@ def test_exactly_these_alerts_fire(name, tmp_path):
 
 
 def test_every_alert_fires_in_some_case():
-    rules = yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
+    rules = yaml.safe_load(RULES)["groups"][0]["rules"]
     fired = {a["alertname"] for _, at in CASES.values() for each in at.values() for a in each}
     assert fired == {rule["alert"] for rule in rules if "alert" in rule}
 
@@ -211,11 +216,10 @@ def test_every_alert_fires_in_some_case():
     ],
 )
 def test_the_link_of_a_dead_server_goes_where_the_runbook_still_is(option, sidecar, link, tmp_path):
-    assert main(["assets", str(tmp_path), *option]) == 0
     inputs = [violations("0x19 1 stale"), series("infersan_processes", "2x20 stale")]
     if sidecar:
         inputs.append(series("infersan_processes", sidecar, SIDECAR))
-    rules = yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
+    rules = yaml.safe_load(RULES)["groups"][0]["rules"]
     (shipped,) = (rule for rule in rules if rule.get("alert") == "InfersanCorruption")
     expected = {
         "exp_labels": {**CORRUPTION, "job": "llm"},
@@ -227,5 +231,5 @@ def test_the_link_of_a_dead_server_goes_where_the_runbook_still_is(option, sidec
     }
     look = {"eval_time": "25m", "alertname": "InfersanCorruption", "exp_alerts": [expected]}
     test = {"input_series": inputs, "alert_rule_test": [look]}
-    code, output = judge(tmp_path, test, tmp_path / RULES.name)
+    code, output = judge(tmp_path, test, *option)
     assert code == 0, output

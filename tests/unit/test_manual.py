@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from infersan import catalog, settings
+from infersan.dashboards.alert_rules import ALERTS
 from infersan.dashboards.metrics.series import METRICS
 from lab import rule_table
 
@@ -39,12 +40,11 @@ def test_the_table_of_fixes_is_the_generated_one(capsys):
 
 
 def test_every_variable_path_metric_and_alert_is_documented():
-    rules = (ROOT / "infersan/dashboards/assets/infersan-rules.yml").read_text()
     names = {
         "configuration.md": [*settings.VARIABLES, *catalog.PATHS],
         "monitoring.md": [
             *(each.name + "_total" * (each.kind == "counter") for each in METRICS),
-            *re.findall(r"- alert: (\w+)", rules),
+            *ALERTS,
         ],
     }
     assert [name for page in names for name in names[page] if f"`{name}`" not in text(page)] == []

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -11,13 +10,12 @@ import yaml
 
 from infersan import catalog
 from infersan.cli import main
-from infersan.dashboards import runbook
+from infersan.dashboards import alert_rules, grafana, runbook
 from infersan.dashboards.metrics.series import METRICS
 
-ASSETS = files("infersan.dashboards") / "assets"
-RULES = yaml.safe_load((ASSETS / "infersan-rules.yml").read_text())["groups"][0]["rules"]
+RULES = yaml.safe_load(alert_rules.render())["groups"][0]["rules"]
 ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
-DASHBOARD = json.loads((ASSETS / "infersan-dashboard.json").read_text())
+DASHBOARD = json.loads(grafana.render())
 WRITTEN = ["infersan-dashboard.json", "infersan-rules.yml", "runbook.html"]
 
 
