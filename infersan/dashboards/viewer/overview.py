@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from infersan import __version__, catalog
-from infersan.dashboards import runbook
+from infersan.dashboards import runbook, verdict
 from infersan.dashboards.report import summarize
 from infersan.dashboards.text import as_json
 from infersan.records import Violation
@@ -28,11 +28,14 @@ def overview(runs: Sequence[Run]) -> dict[str, Any]:
         for index, violation in enumerate(violations):
             causes[cause(violation)].append((number, index))
     ordered = sorted(causes, key=lambda key: key[1] == "hazard")
+    sentence, code = verdict.judge(summary, "these traces")
     return summary | {
+        "verdict": sentence,
+        "exit_code": code,
         "version": __version__,
         "causes": [causes[key] for key in ordered],
         "rules": {name: rule.holds_when for name, rule in catalog.RULES.items()},
-        "remedies": {name: [fix.defect, fix.cost] for name, fix in catalog.FIXES.items()},
+        "costs": {name: fix.cost for name, fix in catalog.FIXES.items()},
         "runbook": {rule: runbook.entry(rule) for rule, *_ in causes},
     }
 

@@ -3,22 +3,12 @@
 const uncheckedRules = () => Object.keys(trace.rules).filter((rule) => !trace.checks[rule]);
 const stepsGone = (run) => Math.max(0, run.steps - keptSteps(run));
 
-function verdict() {
-  if (trace.violations_seen) return ["bad", counted(trace.violations_seen, "violation")];
-  if (!trace.complete)
-    return ["warn", "No violation in what could be read, but what could not may hold some"];
-  if (!trace.runs.length) return ["warn", "Nothing was checked: there is no run here"];
-  if (trace.runs.some((run) => run.checker_restarts))
-    return ["warn", "Not fully checked: a checker was replaced, so some requests went unchecked"];
-  if (trace.runs.some((run) => !run.fully_checked))
-    return ["warn", "Not fully checked: a part of infersan should have run and did not"];
-  if (!sum(Object.values(trace.checks))) return ["warn", "Nothing was checked: no rule made a check"];
-  return ["good", "No violation in what was checked"];
-}
+/** By the exit code that `infersan report` has for these runs. */
+const verdictStyle = () => ["good", "bad"][trace.exit_code] ?? "warn";
 
 function showCoverage() {
-  const [style, text] = verdict();
-  fill($("verdict"), text).className = style;
+  const [text] = trace.verdict.split(/[.:]/);
+  fill($("verdict"), text).className = verdictStyle();
   document.title = `infersan: ${text}`;
   const rules = Object.keys(trace.rules).length;
   const live = trace.runs.filter((run) => run.live).length;
@@ -85,7 +75,7 @@ function runPanel(id) {
     [each.file.split("/").at(-1), each.live && el("b.good", " live"),
       each.earlier_files && el("div.dim", `and ${counted(each.earlier_files.length, "file")} of earlier checkers`)],
   ]);
-  const found = run.found.length > 0 && section("Violations", violationTable(run.found));
+  const found = listed("Violations", run.found, violationTable);
   return {
     body: [el("h1", `Run ${runName(run)}`), runTable([run]), found, section("Processes", processes)],
     run,
@@ -93,7 +83,6 @@ function runPanel(id) {
 }
 
 function coveragePanel() {
-  const listed = (title, lines) => lines.length > 0 && section(title, bullets(lines));
   const tally = (counts) => Object.entries(counts).map(([name, n]) => `${name}: ${number(n)}`);
   const rules = unique([
     ...Object.keys(trace.checks).filter((rule) => trace.checks[rule]),
@@ -104,7 +93,6 @@ function coveragePanel() {
     trace.checks[rule] ? number(trace.checks[rule]) : el("b.warn", "none"),
     el("span.dim", trace.rules[rule]),
   ]);
-  const [style, text] = verdict();
   const caveats = [
     listed("Damaged or unreadable", trace.problems),
     listed(
@@ -125,21 +113,12 @@ function coveragePanel() {
       ),
     ),
   ];
-  const body = trace.runs.length
-    ? [
-        runTable(trace.runs, 8),
-        el("div.halves", el("div", caveats), el("div", section("Checks by rule", checks))),
-      ]
-    : el(
-        "p",
-        "Was the server started with ",
-        el("code", "INFERSAN=1"),
-        ", and is this its ",
-        el("code", "INFERSAN_DIR"),
-        "?",
-      );
   return {
-    body: [el("p.dim", `Coverage · written by infersan ${trace.version}`), el(`h1.${style}`, text), body],
+    body: [
+      el("p.dim", `Coverage · written by infersan ${trace.version}`),
+      el(`h1.${verdictStyle()}`, trace.verdict),
+      trace.runs.length > 0 && [runTable(trace.runs, 8), halves(caveats, section("Checks by rule", checks))],
+    ],
   };
 }
 

@@ -21,20 +21,37 @@ function forwardTable(forwards) {
   ]);
 }
 
+function rowTable(engine, step, rows) {
+  return table(["Request", "Positions", "New blocks"], rows, (row) => [
+    sequenceLink(engine, row.sequence),
+    el("span.tight", span(row.start, row.start + row.count - 1)),
+    blockLinks(engine.run, grantsOf(engine, step, row.sequence)),
+  ]);
+}
+
+/** A link to a group's calls in one column, if it made any. */
+function callsIn(group, x) {
+  const own = equalRange(group.calls.column, x);
+  if (!own.length) return null;
+  const trouble = own.find((j) => isTroubled(group, j));
+  const numbers = span(group.calls.sequence[own[0]], group.calls.sequence[own.at(-1)]);
+  return [
+    link(callRoute(group, trouble ?? own[0]), `${group.name}: calls ${numbers}`),
+    trouble !== undefined && el("b.bad", " the ranks differ"),
+  ];
+}
+
 function stepPanel(runId, engineNumber, stepText) {
   const [engine, step] = [engineOf(runOf(runId), engineNumber), Number(stepText)];
   if (!engine) return null;
   const { run, steps, axis } = engine;
   const [i, x, place] = [stepIndex(engine, step), columnOf(engine, step), bisect(axis.step, step)];
   const [earlier, later] = [axis.step[place - 1], axis.step[place + (x !== undefined)]];
-  const [rows, forwards, released] = [
-    rowsOf(engine, step),
-    forwardsOf(engine, step),
-    releasedAt(engine, step),
-  ];
   const found = run.found.filter((each) => each.engine === engine.number && each.step === step);
   const events = engine.transfers.flatMap((transfer) =>
-    transfer.events.filter((each) => each.step === step).map((event) => ({ transfer, event })),
+    transfer.events
+      .filter((each) => each.step === step)
+      .map((event) => [link(transferRoute(transfer), transferTitle(transfer)), `: ${eventText(event)}`]),
   );
   const asides = engine.workers.flatMap(({ rank, asides: all }) =>
     indicesOf(all.step, step).map(
@@ -42,9 +59,7 @@ function stepPanel(runId, engineNumber, stepText) {
         `rank ${rank}: ${run.roles[all.role[j]]}, ${all.replays[j] ? counted(all.replays[j], "graph replay") : "without a graph"}`,
     ),
   );
-  const calls = run.groups
-    .map((group) => ({ group, own: equalRange(group.calls.column, x) }))
-    .filter(({ own }) => own.length);
+  const calls = run.groups.map((group) => callsIn(group, x)).filter(Boolean);
   const about = joined(
     [
       engineName(engine),
@@ -57,46 +72,16 @@ function stepPanel(runId, engineNumber, stepText) {
   const sizes =
     i !== undefined &&
     `: ${batchText(engine, step)}, ${counted(steps.tokens[i], "token")}${steps.drafts[i] ? ` with ${counted(steps.drafts[i], "draft")}` : ""}`;
+  const released = releasedAt(engine, step).map((each) => sequenceLink(engine, each));
   const scheduled = [
-    rows.length > 0 &&
-      section(
-        "Rows",
-        table(["Request", "Positions", "New blocks"], rows, (row) => [
-          sequenceLink(engine, row.sequence),
-          el("span.tight", span(row.start, row.start + row.count - 1)),
-          blockLinks(run, grantsOf(engine, step, row.sequence)),
-        ]),
-      ),
-    released.length > 0 &&
-      section("Finished or preempted before it", joined(released.map((each) => sequenceLink(engine, each)))),
+    listed("Rows", rowsOf(engine, step), (rows) => rowTable(engine, step, rows)),
+    listed("Finished or preempted before it", released, joined),
   ];
   const ran = [
-    forwards.length > 0 && section("Forward passes (logical → padded)", forwardTable(forwards)),
-    asides.length > 0 && section("Also ran", bullets(asides)),
-    calls.length > 0 &&
-      section(
-        "Collectives",
-        bullets(
-          calls.map(({ group, own }) => {
-            const trouble = own.find((j) => isTroubled(group, j));
-            const numbers = span(group.calls.sequence[own[0]], group.calls.sequence[own.at(-1)]);
-            return [
-              link(callRoute(group, trouble ?? own[0]), `${group.name}: calls ${numbers}`),
-              trouble !== undefined && el("b.bad", " the ranks differ"),
-            ];
-          }),
-        ),
-      ),
-    events.length > 0 &&
-      section(
-        "Transfers",
-        bullets(
-          events.map(({ transfer, event }) => [
-            link(transferRoute(transfer), transferTitle(transfer)),
-            `: ${eventText(event)}`,
-          ]),
-        ),
-      ),
+    listed("Forward passes (logical → padded)", forwardsOf(engine, step), forwardTable),
+    listed("Also ran", asides),
+    listed("Collectives", calls),
+    listed("Transfers", events),
   ];
   return {
     body: [
@@ -107,8 +92,8 @@ function stepPanel(runId, engineNumber, stepText) {
           "p.note",
           "The scheduler's record of this step is not in the trace: it was overwritten, had no work, or was not yet written.",
         ),
-      found.length > 0 && section("Violations", violationTable(found)),
-      el("div.halves", el("div", scheduled), el("div", ran)),
+      listed("Violations", found, violationTable),
+      halves(scheduled, ran),
     ],
     run,
     at: x,
@@ -134,6 +119,9 @@ function callPanel(runId, groupAt, sequence) {
   const [at] = group ? equalRange(group.calls.sequence, Number(sequence)) : [];
   if (at === undefined) return null;
   const [first] = troublesOf(group);
+  const parting =
+    first !== undefined &&
+    link(callRoute(group, first), `the ranks first part at call ${group.calls.sequence[first]}`);
   const entries = table(["Rank", "Call", "Phase", "Entered, by its own clock"], group.members, (member) => ({
     culprit: member.state[at] === DIFFERS || member.state[at] === MISSING,
     cells: [
@@ -145,23 +133,9 @@ function callPanel(runId, groupAt, sequence) {
   }));
   return {
     body: [
-      el(
-        "p.dim",
-        joined(
-          [
-            runName(group.run),
-            first !== undefined &&
-              link(callRoute(group, first), `the ranks first part at call ${group.calls.sequence[first]}`),
-          ],
-          " · ",
-        ),
-      ),
+      el("p.dim", joined([runName(group.run), parting], " · ")),
       el("h1", `Call ${sequence} of ${group.name}`),
-      el(
-        "div.halves",
-        el("div", section("On each rank", entries)),
-        el("div", section("Around it", callTable({ group, at }, 4, 4))),
-      ),
+      halves(section("On each rank", entries), section("Around it", callTable({ group, at }, 4, 4))),
     ],
     run: group.run,
     at: group.calls.column[at],
@@ -179,7 +153,7 @@ function transferPanel(runId, engineNumber, serial) {
       el("h1", "KV ", transferTitle(transfer)),
       el("p", "For ", requestLink(transfer.request)),
       transferTable(transfer),
-      found.length > 0 && section("Violations of this request", violationTable(found)),
+      listed("Violations of this request", found, violationTable),
     ],
     run: engine.run,
     at: transfer.events[0].x,

@@ -35,11 +35,10 @@ const link = (route, ...children) => Object.assign(el("a", children), { href: ad
 const joined = (items, glue = ", ") =>
   items.filter(Boolean).flatMap((item, i) => (i ? [glue, item] : [item]));
 const section = (title, ...body) => [el("h2", title), body];
-const bullets = (items) =>
-  el(
-    "ul",
-    items.map((item) => el("li", item)),
-  );
+const bullets = (items) => el("ul", items.map((item) => el("li", item)));
+/** A section that is left out if it has no items. */
+const listed = (title, items, show = bullets) => items.length > 0 && section(title, show(items));
+const halves = (...columns) => el("div.halves", columns.map((column) => el("div", column)));
 
 /** Rows of `[label, value, class]`; those with no value are left out. */
 function facts(rows) {

@@ -58,14 +58,7 @@ function stretchesOf({ engine, sequence }) {
     if (last?.plain && count === 1 && last.last === step - 1 && last.end === start) {
       Object.assign(last, { last: step, end: start + 1 });
     } else {
-      stretches.push({
-        first: step,
-        last: step,
-        start,
-        end: start + count,
-        plain: count === 1,
-        time: steps.time[i],
-      });
+      stretches.push({ first: step, last: step, start, end: start + count, plain: count === 1 });
     }
   }
   return stretches;

@@ -5,28 +5,16 @@ function historyTables(rows) {
   const engines = unique(
     [...rows].sort((a, b) => (a.time ?? Infinity) - (b.time ?? Infinity)).map((row) => row.engine),
   );
-  return el(
-    "div.halves",
-    engines.map((engine) => {
-      const own = rows
-        .filter((row) => row.engine === engine)
-        .sort((a, b) => a.step - b.step || (a.time ?? 0) - (b.time ?? 0));
-      return el(
-        "div",
-        section(
-          `Run ${engineName(engine)}`,
-          table(["Step", "Time", "What happened"], own, (row) => ({
-            culprit: row.culprit,
-            cells: [
-              stepLink(engine, row.step, row.label),
-              el("span.tight", row.time && clock(row.time)),
-              row.what(),
-            ],
-          })),
-        ),
-      );
-    }),
-  );
+  const historyOf = (engine) => {
+    const own = rows
+      .filter((row) => row.engine === engine)
+      .sort((a, b) => a.step - b.step || (a.time ?? 0) - (b.time ?? 0));
+    return table(["Step", "Time", "What happened"], own, (row) => ({
+      culprit: row.culprit,
+      cells: [stepLink(engine, row.step, row.label), el("span.tight", row.time && clock(row.time)), row.what()],
+    }));
+  };
+  return halves(...engines.map((engine) => section(`Run ${engineName(engine)}`, historyOf(engine))));
 }
 
 const happening = (engine, step, what, more) => ({
@@ -218,25 +206,14 @@ function searchPanel(typed = "") {
     if (hasBlock) return block;
   }
   const accused = new Set(trace.violations.flatMap((each) => each.requests));
+  const requestRow = (name) => [requestLink(name), accused.has(name) && el("b.bad", "has a violation")];
+  const steps = stepped.map((engine) => stepLink(engine, n, `in ${engineName(engine)}: ${batchText(engine, n)}`));
   const results = [
-    found.length > 0 && section(counted(found.length, "violation"), violationTable(found)),
-    runs.length > 0 && section(counted(runs.length, "run"), runTable(runs)),
-    stepped.length > 0 &&
-      section(
-        `Step ${n}`,
-        bullets(
-          stepped.map((engine) => stepLink(engine, n, `in ${engineName(engine)}: ${batchText(engine, n)}`)),
-        ),
-      ),
+    listed(counted(found.length, "violation"), found, violationTable),
+    listed(counted(runs.length, "run"), runs, runTable),
+    listed(`Step ${n}`, steps),
     hasBlock && section(`Block ${n}`, block.body.slice(1)),
-    requests.length > 0 &&
-      section(
-        counted(requests.length, "request"),
-        table(["Request", ""], requests, (name) => [
-          requestLink(name),
-          accused.has(name) && el("b.bad", "has a violation"),
-        ]),
-      ),
+    listed(counted(requests.length, "request"), requests, (all) => table(["Request", ""], all, requestRow)),
   ].filter(Boolean);
   const nothing = el(
     "p",

@@ -163,13 +163,12 @@ function violationPanel(runId, id) {
         "Known fix",
         fix && [
           el("code", `INFERSAN_FIXES=${fix}`),
-          trace.remedies[fix] && el("div.dim", `Cost: ${trace.remedies[fix][1]}`),
+          trace.costs[fix] && el("div.dim", `Cost: ${trace.costs[fix]}`),
         ],
       ],
       ["Requests", !violation.message.includes(`"${requests.join()}"`) && requestList(requests)],
     ]),
-    violation.details.length > 0 &&
-      section("Details", bullets(violation.details.map((text) => detail(violation, text)))),
+    listed("Details", violation.details.map((text) => detail(violation, text))),
     runbookEntry(violation.invariant),
   ];
   const history = [
@@ -186,7 +185,7 @@ function violationPanel(runId, id) {
     body: [
       el("p.dim", place),
       el("h1", linked(violation, violation.message)),
-      el("div.halves", el("div", evidence), el("div", history)),
+      halves(evidence, history),
     ],
     run,
     cause,
