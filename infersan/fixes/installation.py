@@ -33,9 +33,7 @@ def install(
     """
     picked = not FIXES.keys() <= set(names)
     for name in names:
-        if name not in FIXES:
-            on_state(FixState(name, False, f"no such fix; there are {', '.join(FIXES)}"))
-        elif fix := FIXES[name].within(engine):
+        if fix := FIXES[name].within(engine):
             if name in _states:
                 on_state(_states[name])
             else:

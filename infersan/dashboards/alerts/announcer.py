@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import queue
 import threading
 import time
@@ -39,11 +38,14 @@ class Announcer:
         format: str | None = None,
         origin: Origin | None = None,
     ) -> None:
-        self._url, self._form = receivers.choose(url or "", format)
+        self._url, form = receivers.choose(url or "", format)
         self._origin = origin or Origin()
         self._logger = logger
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)  # a child has none of the threads
+        self._failure: str | None = None
+        self._allowance = _Allowance()
+        self._concluded: OrderedDict[Hashable, float] = OrderedDict()
+        self._log = _Log(logger)
+        self._poster = Poster(self._url, form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
     @classmethod
     def from_settings(cls, given: settings.Settings, logger: logging.Logger) -> "Announcer":
@@ -92,13 +94,6 @@ class Announcer:
             self._logger.warning(
                 "%s not yet posted to INFERSAN_ALERT_URL", counted(waiting, "alert")
             )
-
-    def _reset(self) -> None:
-        self._failure: str | None = None
-        self._allowance = _Allowance()
-        self._concluded: OrderedDict[Hashable, float] = OrderedDict()
-        self._log = _Log(self._logger)
-        self._poster = Poster(self._url, self._form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
     def _posted(self, failure: str | None) -> None:
         previous, self._failure = self._failure, failure

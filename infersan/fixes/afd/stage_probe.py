@@ -3,8 +3,9 @@
 import importlib.util
 import inspect
 import sys
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 SEND = "afd_camp2p_send_attn_output"
 _PUBLISHED, _HELD, _WIDTH = 3, 2, 4
@@ -40,50 +41,35 @@ def pads() -> bool:
         ubatch_idx=1, additional_kwargs={"afd_metadata": SimpleNamespace(connector=connector)}
     )
     on_wire: list[int] = []
+    call: dict[str, Any] = {}
 
     def kernel(tensor: Any, *_: Any) -> list[None]:
         on_wire.append(tensor.shape[0])
         return [None] * 5
 
-    # A process can register the operator under its real name only once.
-    library = torch.library.Library("infersan_probe", "FRAGMENT")
-    try:
-        parameters = _register_send(module, library, kernel)
-        call = {name: _BLANK.get(p.annotation) for name, p in parameters.items()} | {
-            "hidden_states": torch.ones(_HELD, _WIDTH, device="cpu"),
-            "batch_size": _HELD,
-            "hidden_size": _WIDTH,
-            "ffn_size": 1,
-            "attn_size": 2,
-            "world_rank": 2,
-        }
-        with override_forward_context(context):
-            getattr(torch.ops.infersan_probe, SEND)(**call)
-    finally:
-        library._destroy()
-    return on_wire == [_PUBLISHED]
-
-
-def _register_send(module: Any, library: Any, kernel: Any) -> Any:
-    """Runs the module's registration on a copy of its globals, so that the module is untouched."""
-    bodies = {}
-
     def register(*, op_name: str, op_func: Any, **options: Any) -> None:
-        bodies[op_name] = op_func
         if op_name == SEND:
+            parameters = inspect.signature(op_func).parameters
+            call.update({name: _BLANK.get(each.annotation) for name, each in parameters.items()})
             options |= {"target_lib": library, "dispatch_key": "CPU"}
-            module.direct_register_custom_op(op_name=op_name, op_func=op_func, **options)
+            real_register(op_name=op_name, op_func=op_func, **options)
 
     class Torch:
         ops = SimpleNamespace(afd_ascend=SimpleNamespace(a2e=kernel))
 
         def __getattr__(self, name: str) -> Any:
-            return getattr(module.torch, name)
+            return getattr(torch, name)
 
-    names = vars(module) | {
-        "_CAMP2P_CUSTOM_OPS_REGISTERED": False,
-        "direct_register_custom_op": register,
-        "torch": Torch(),
-    }
-    FunctionType(module._register_camp2p_custom_ops.__code__, names)()
-    return inspect.signature(bodies[SEND]).parameters
+    real_register = module.direct_register_custom_op
+    stand_ins: dict[str, Any] = {"direct_register_custom_op": register, "torch": Torch()}
+    with (
+        # A process can register the operator under its real name only once.
+        torch.library._scoped_library("infersan_probe", "FRAGMENT") as library,
+        mock.patch.multiple(module, _CAMP2P_CUSTOM_OPS_REGISTERED=False, **stand_ins),
+        override_forward_context(context),
+    ):
+        module._register_camp2p_custom_ops()
+        call.update(hidden_states=torch.ones(_HELD, _WIDTH, device="cpu"), batch_size=_HELD)
+        call.update(hidden_size=_WIDTH, ffn_size=1, attn_size=2, world_rank=2)
+        getattr(torch.ops.infersan_probe, SEND)(**call)
+    return on_wire == [_PUBLISHED]

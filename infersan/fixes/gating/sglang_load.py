@@ -124,15 +124,10 @@ class Load:
 
 def _put(undo: contextlib.ExitStack, table: Any, key: str | int, value: Any) -> None:
     """Sets `table[key]` until `undo` closes, unless the engine sets it to something else first."""
-    absent = isinstance(table, dict) and key not in table
-    before = None if absent else table[key]
+    before = table[key]
 
     def restore() -> None:
-        if (table.get(key) if isinstance(table, dict) else table[key]) is not value:
-            return
-        if absent:
-            del table[key]
-        else:
+        if (table.get(key) if isinstance(table, dict) else table[key]) is value:
             table[key] = before
 
     table[key] = value

@@ -15,6 +15,7 @@ from infersan.catalog import Fix
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
+from infersan.patches import Call, Patch, around
 
 FIX = Fix(
     name="state-chunks",
@@ -59,12 +60,12 @@ def _align_to_states(_result: None, scheduler: Any, *_: Any, **__: Any) -> None:
     (of_states.block_size,) = sizes
     reference = weakref.ref(scheduler)  # an engine that is dropped frees its memory at once
 
-    def split(*args: Any, **kwargs: Any) -> Any:
+    def split(call: Call, /, *args: Any, **kwargs: Any) -> Any:
         live: Any = reference()
         shared, live.cache_config = live.cache_config, of_states
         try:
-            return type(live)._mamba_block_aligned_split(live, *args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             live.cache_config = shared
 
-    scheduler._mamba_block_aligned_split = split
+    Patch(scheduler, "_mamba_block_aligned_split", around(split))
