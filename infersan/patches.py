@@ -113,7 +113,12 @@ def _shared_hook(stock: Any, call: Call, wrapper: Wrapper) -> Any:
     if type(hook) is FunctionType and not isinstance(stock, classmethod | staticmethod):
         return update_wrapper(hook, call)
 
+    # wrapt also names the `__self__` of what is bound already, such as a builtin or an operator.
+    is_bound = hasattr(stock, "__self__")
+
     def bind(_: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        return hook(*args, **kwargs) if instance is None else hook(instance, *args, **kwargs)
+        if is_bound or instance is None:
+            return hook(*args, **kwargs)
+        return hook(instance, *args, **kwargs)
 
     return wrapt.FunctionWrapper(stock, bind)

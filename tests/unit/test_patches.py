@@ -7,6 +7,7 @@ import inspect
 import sys
 import weakref
 from pathlib import Path
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -78,6 +79,15 @@ def test_each_kind_of_method_keeps_its_binding_and_signature_and_comes_back(cls,
     made.append(Patch(heir, "step", wrapper))
     patches.undo(made)
     assert vars(cls) == stock and "step" not in vars(heir)
+
+
+def test_a_module_function_that_is_already_bound_gets_only_its_own_arguments(cls):
+    """As a builtin is, or one of torch's operators."""
+    module = ModuleType("acme")
+    module.step, module.sorted = cls().step, sorted
+    for name in "step", "sorted":
+        Patch(module, name, adding("x"))
+    assert [module.step(1), module.sorted([2, 1])] == [[1, "x"], [1, 2, "x"]]
 
 
 def test_a_covered_hook_comes_off_with_the_one_over_it(cls):
