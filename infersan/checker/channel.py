@@ -16,7 +16,6 @@ from typing import Any
 
 import msgspec
 
-from infersan.events import Finding
 from infersan.events import channel as shared
 from infersan.events.channel import ASKING, ASLEEP, CHECKED, LENGTH, PICKLED, RING_BYTES, WRITTEN
 
@@ -107,7 +106,7 @@ class Channel(logging.Handler):
         if self.is_waited_for:
             self._send("answer", self.ticket, value)
 
-    def mail(self, source: int, findings: list[Finding]) -> None:
+    def mail(self, source: int, findings: list[Any]) -> None:
         self.words[shared.MAIL] += 1  # first, since a long message must be read to be sent
         self._send("findings", source, findings)
 

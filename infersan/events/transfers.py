@@ -74,8 +74,7 @@ class Match(Event):
     asynchronous: bool
     connector: str
     peer: str
-    carrier: str | None  # where a manifest would be; empty if something else is there
-    exact: bool  # the connector copies whole blocks, bit for bit
+    manifest: Manifest | None
     awaits_peer: bool  # the producer may not have computed them yet
     ordered: bool = False  # the connector's writes wait for the steps in flight
 
@@ -118,19 +117,20 @@ class LeftBehind(Event):
     layers: list[str]
 
 
-class Copies(Event):
-    """What a step has a connector copy to and from the slots of its store."""
-
-    saved: dict[int, tuple[int | None, BlockId]]  # by slot: the cache group, if known, and block
-    loaded: dict[BlockId, int]
-
-
 class DigestOrder(Struct):
     serial: int
     blocks: Tables
     key: int
     deep: bool  # every buffer, not only the seal's
     before: bool  # the step runs; else after
+
+
+class Copies(Event):
+    """What a step has a connector copy to and from the slots of its store."""
+
+    saved: dict[int, BlockId]  # by slot
+    loaded: dict[BlockId, int]
+    order: DigestOrder | None  # for those of the saved blocks that are summed
 
 
 class TransferOrders(Struct):
@@ -196,7 +196,6 @@ class NewConnector(Event):
     scheduler: int  # its source
     ranks: int
     reporters: int  # how many ranks report each transfer
-    stores: bool = False  # `Copies` will tell of every copy to and from its store
     rank: int | None = None  # where each rank has a scheduler, which polls its own transfers
     leads: bool = True
 
@@ -211,19 +210,9 @@ class Cache(Event):
 class Allocated(Event):
     """A request has blocks for a match, of which the scheduler takes `start` to `end`."""
 
-    request: RequestId
+    order: LoadOrder
     start: int
     end: int
-    asynchronous: bool
-    tables: Tables  # empty for the groups that the connector does not load
-    allowed: list[BlockId]
-
-
-class Exported(Event):
-    """A peer will load this request's KV."""
-
-    request: RequestId
-    exact: bool
 
 
 class PoolChanged(Event):
@@ -232,10 +221,10 @@ class PoolChanged(Event):
 
 
 class TransfersScheduled(Event):
-    """Follows a step's `Schedule`. The answer is the `TransferOrders`, if it is waited for."""
+    """Follows a step's `Schedule`."""
 
-    requests: list[RequestId]  # those of the step that load or are exported
     zeroed: Sequence[BlockId]
+    summed: dict[RequestId, DigestOrder]  # for the loads that this step is the first to read
 
 
 class TransfersEnded(Event):
@@ -267,20 +256,26 @@ class Sending(Event):
     end: int
     blocks: set[BlockId] | None  # None for all of its table
     awaits_peer: bool
-
-
-class Offered(Event):
-    """A request has finished, and leaves its KV for a peer. The answer is the manifest."""
-
-    request: RequestId
-    inputs: Inputs
-    prompt: int
-    computed: int
-    connector: str
+    serial: int = 0  # where the hooks number the transfers
 
 
 class Finished(Event):
     request: RequestId
+
+
+class Suspect(Struct):
+    """Mailed by the checker: a request's KV is spoiled from a position on."""
+
+    request: RequestId
+    rule: str
+    step: int  # a later admission of the request is not concerned
+    position: int
+
+
+class Unreported(Struct):
+    """Mailed by the checker: a load is over, and some rank will never report it."""
+
+    serial: int
 
 
 class Published(Event):

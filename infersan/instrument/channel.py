@@ -25,7 +25,6 @@ from typing import Any
 import msgspec
 
 from infersan import errors
-from infersan.events import Finding
 from infersan.events import channel as shared
 from infersan.events.channel import (
     ASKING,
@@ -82,7 +81,7 @@ class Channel:
 
         self.restarts = self.written = 0
         self.mail = 0  # how many of the checker's mailings are in `findings`
-        self.findings: defaultdict[int, list[Finding]] = defaultdict(list)  # by source
+        self.findings: defaultdict[int, list[Any]] = defaultdict(list)  # by source
         self._start, self._limit, self._log, self._on_tick = start, limit, log, on_tick
         self._standing: dict[object, tuple[int, object]] = {}
         self._room = self._lap = self._tickets = self._overdue = self._given_up = 0

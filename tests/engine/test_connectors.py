@@ -1,19 +1,24 @@
 """A connector that infersan knows only by vLLM's base interface, in a real engine."""
 
+import os
+import signal
 import time
 from types import SimpleNamespace
 
 import pytest
+from vllm import SamplingParams
 
 from infersan.catalog import TRANSFER_RULES
 from infersan.instrument.vllm.transfer.scheduler_side import ORDERS
+from infersan.invariants.transfer import manifests
 from infersan.records import Transfer
+from infersan.trace.reader import read
 from lab import models
 from lab.connectors import store
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
-from lab.faults import patch
+from lab.faults import patch, worker
 from lab.faults.transfers import gpu_checksums
 from lab.models import oracle
 from lab.scenarios import stores
@@ -79,6 +84,43 @@ def test_a_manifest_travels_with_any_connectors_parameters():
     found = [(v["invariant"], v["requests"], v["action"]) for v in run.violations]
     assert found == [("transfer.content", ["victim"], "recomputed")]
     assert run.report["checks"]["transfer.content"] == 2
+
+
+def test_report_mode_loads_sums_and_offers_without_waiting_for_a_frozen_checker():
+    def scenario():
+        llm = stocked([prompt(2, 8)])  # held, since an engine's end does wait for its checker
+        stores.stocked = lambda *_: llm
+        [run] = read(os.environ["INFERSAN_DIR"])
+        checker, began = run.processes[0].info["checker"], time.monotonic()
+        os.kill(checker, signal.SIGSTOP)
+        try:
+            stores.handed_over()
+            return time.monotonic() - began
+        finally:
+            os.kill(checker, signal.SIGCONT)
+
+    run = trial(scenario, "report", {"INFERSAN_DEEP": "1", "INFERSAN_WAIT_SECONDS": "30"})
+    assert run.value < 30 and run.report["runs"][0]["fully_checked"]
+    found = [(v["invariant"], v["requests"]) for v in run.violations]
+    assert found == [("transfer.content", ["victim"])]
+    assert run.report["checks"]["transfer.content"] == 2
+
+
+def test_a_manifest_names_the_rule_that_its_request_broke():
+    def scenario():
+        llm, suspects = stocked([]), []
+        recorder = llm.llm_engine.engine_core.engine_core.scheduler._infersan._recorder
+        offer = {"kv_transfer_params": {"do_remote_decode": True}}
+        params = SamplingParams(max_tokens=8, ignore_eos=True, extra_args=offer)
+        worker.stale_position()
+        for seed, name in enumerate(["victim", "sound"]):
+            llm.llm_engine.add_request(name, {"prompt_token_ids": prompt(seed, 100)}, params)
+            while not (ended := [each for each in llm.llm_engine.step() if each.finished]):
+                recorder.sync()
+            suspects.append(manifests.decode(ended[0].kv_transfer_params["infersan"]).suspect)
+        return suspects
+
+    assert trial(scenario, "report").value == ["step.inputs", ""]
 
 
 @pytest.mark.parametrize(

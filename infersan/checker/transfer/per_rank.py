@@ -1,113 +1,88 @@
 """Transfers in an engine whose ranks each have a scheduler, which polls them between steps."""
 
 from infersan.checker.monitor import Monitor
-from infersan.checker.replica import Replica
+from infersan.checker.scheduler import Scheduler
 from infersan.checker.transfer.tracker import Transfers
-from infersan.events import BlockId, Origin, RequestId
+from infersan.events import BlockId, Origin
+from infersan.events import transfers as events
 from infersan.events.reports import RankReport
-from infersan.events.transfers import (
-    CacheReport,
-    Completion,
-    Profile,
-    Progressed,
-    TransferOrders,
-    TransferReport,
-    Wire,
-)
+from infersan.events.transfers import TransferReport
 from infersan.ids import shorten
-from infersan.invariants.shadow import transit as facts
 from infersan.invariants.shadow.facts import Dispatched, Rows
 from infersan.invariants.shadow.sequence import Sequence
-from infersan.invariants.shadow.transit import Transit
-from infersan.records import TransferEvent
+from infersan.invariants.shadow.transit import Reused, Transit
 
 
 class RankTransfers(Transfers):
     """One rank's transfers. It is their only reporter, and its reports need no step's output."""
 
-    def __init__(self, monitor: Monitor, replica: Replica, rank: int, *, leads: bool) -> None:
-        super().__init__(monitor, replica, ranks=1, reporters=1, pins=False)
-        self._rank = rank
-        self._leads = leads
-        self._tell(TransferReport(cache=CacheReport(Profile(), [], 0, 0)))
+    def __init__(self, monitor: Monitor, scheduler: Scheduler, new: events.NewConnector) -> None:
+        super().__init__(monitor, scheduler, new)
+        self._rank = new.rank or 0
+        self._published: dict[int, Transit] = {}  # by the hooks' own serial
+        self._released: set[int] = set()
+        self.books.caches[self._rank] = events.CacheReport(events.Profile(), [], 0, 0)
+        kinds = events.Published, events.Progressed, events.Polled
+        self.handlers |= dict.fromkeys(kinds, self._at_gate)
 
-    def loading(
-        self, request: RequestId, peer: str, start: int, end: int, blocks: list[BlockId]
-    ) -> Transit:
-        """The peer is told to write these blocks, once it has computed them."""
-        origin = Origin(shorten(request), None, None)
-        load = Transit(next(self._serials), "load", request, origin, peer, start, end)
-        load.blocks, load.awaits_peer = set(blocks), True
+    def _at_gate(self, event: events.Published | events.Progressed | events.Polled) -> None:
+        with self._scheduler.at_gate():
+            if isinstance(event, events.Polled):
+                self._hear(self._rank, TransferReport(sent=[*event.sent]))
+                self._watch_the_clock()
+                self._settle(Dispatched(event.step, Rows([], [], []), [], [], {}))
+            elif isinstance(event, events.Published):
+                self._publish(event)
+            elif load := self._published.get(event.serial):
+                self._progressed(load, event)
+                if load.over and event.serial in self._released:
+                    self._released.remove(event.serial)
+                    del self._published[event.serial]
+
+    def _publish(self, event: events.Published) -> None:
+        origin = Origin(shorten(event.request), None, None)
+        where = event.request, origin, event.peer, event.start, event.end
+        self._published[event.serial] = load = Transit(next(self._serials), "load", *where)
+        load.blocks, load.awaits_peer = set(event.blocks), True
         self._issue(load)
-        self._response.judge(self.books.overlaps(load))
-        return load
+        self.response.judge(self.books.overlaps(load))
 
-    def progressed(self, load: Transit, event: Progressed) -> None:
+    def _progressed(self, load: Transit, event: events.Progressed) -> None:
         if event.what in ("landed", "failed"):
-            wire, failed = Wire(handles=[*event.handles]), event.what == "failed"
-            completion = Completion(load.serial, self._monitor.now, failed, wire)
-            self._tell(TransferReport(completions=[completion]))
+            wire, failed = events.Wire(handles=[*event.handles]), event.what == "failed"
+            completion = events.Completion(load.serial, self._monitor.now, failed, wire)
+            self._hear(self._rank, TransferReport(completions=[completion]))
         elif event.what == "committed":
-            self.completed([load.request], (), vouched=False)
+            self._credit([load.request], vouched=False)
+            self._settle()
             if event.is_cached and load.cause:
-                self._response.abandoned(load)
+                self.response.abandoned(load)
         elif event.what == "settled":
-            self._tell(TransferReport(settled=[load.serial]))
+            self._hear(self._rank, TransferReport(settled=[load.serial]))
         elif event.what == "released":
-            self._released(load)
+            self._released.add(event.serial)
+            if not load.over:
+                self.response.reused([Reused(load, "freed", sorted(load.blocks))])
+            if not load.credited:
+                self._record(load, "credited")
+            self.books.forget(load)
         elif load.blocks and not load.over:
-            self._response.judge([facts.Reused(load, "abandoned", sorted(load.blocks))])
+            self.response.judge([Reused(load, "abandoned", sorted(load.blocks))])
 
-    def sent(self, request: RequestId) -> None:
-        self._tell(TransferReport(sent=[request]))
-
-    def _released(self, load: Transit) -> None:
-        if not load.over:
-            self._response.reused([facts.Reused(load, "freed", sorted(load.blocks))])
-        if not load.credited:
-            self._record(load, "credited")
-        self.books.forget(load)
-
-    def between_steps(self, upcoming: int) -> None:
-        self._tick()
-        self._settle(Dispatched(upcoming, Rows([], [], []), [], [], {}))
-
-    def _hear(self, reports: list[RankReport], step: Dispatched) -> None:
+    def _reported(self, reports: list[RankReport], step: Dispatched) -> None:
         """Only now does the ledger have the step, and its rows' blocks."""
         if not (self.books.loads or self.books.open):
             return
-        self.scheduled(step, (), ())
-        self._orders = TransferOrders()  # there are no workers to tell
+        self._begin(step)
         live = self._ledger.live
         for load in [*self.books.open.values()]:
             if load.moving and load.cause:  # its blocks may have been freed under it
                 for holder in self._ledger.blocks.holders_of(load.blocks, live.values()):
                     if holder.request != load.request and not holder.cause:
                         both = sorted(load.blocks.intersection(holder.tables[0]))
-                        self._response.judge([facts.Reused(load, "granted", both, [holder.name])])
+                        self.response.judge([Reused(load, "granted", both, [holder.name])])
         self._settle(step)
-
-    def _tell(self, report: TransferReport) -> None:
-        for fact in self.books.hear(self._rank, report):
-            if isinstance(fact, facts.Landed):
-                self._record(fact.transit, "landed", self._rank, fact.completion)
-            self._response.judge([fact])
 
     def _held(self, sequence: Sequence, length: int) -> set[BlockId]:
         """Where the ledger has no slots, a request is taken to read those of its load."""
         return super()._held(sequence, length) or self.books.loads[sequence.request].blocks
-
-    def _count(self) -> None:
-        if self._leads:
-            super()._count()
-
-    def _record(
-        self,
-        transit: Transit,
-        event: TransferEvent,
-        rank: int = -1,
-        completion: Completion | None = None,
-    ) -> None:
-        """Every rank numbers the transfers alike, so the others add only their landings."""
-        if self._leads or completion:
-            super()._record(transit, event, rank, completion)

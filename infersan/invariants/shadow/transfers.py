@@ -49,7 +49,7 @@ class TransferState:
                 transit.reported = early
                 self._review(transit)
 
-    def hear(self, rank: int, news: TransferReport) -> Iterator[Fact]:
+    def hear(self, rank: int, news: TransferReport) -> Iterator[Landed]:
         if news.number:
             if news.number <= self._heard.get(rank, 0):
                 return
@@ -93,9 +93,6 @@ class TransferState:
         if transit.over or not self.hears_all or self._has_quorum(transit):
             return []
         return sorted(self.caches.keys() - transit.reported)
-
-    def lacks_reports(self, transit: Transit) -> bool:
-        return len(transit.reported) < self._ranks
 
     def pool_changed(self, blocks: Iterable[BlockId], *, granted: bool) -> list[Reused]:
         concerned: dict[Transit, list[BlockId]] = {}

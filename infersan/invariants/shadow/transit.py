@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from infersan.events import BlockId, CacheGroup, CacheLayout, Origin, RequestId, Tables
+from infersan.events import BlockId, Origin, RequestId, Tables
 from infersan.events.transfers import Completion, Inputs, Manifest, Profile, Span
 from infersan.invariants.transfer.digests import Difference
 
@@ -23,9 +23,7 @@ class Transit:
     end: int
     asynchronous: bool = True
     manifest: Manifest | None = None
-    exact: bool = False  # the connector copies whole blocks, bit for bit
     awaits_peer: bool = False  # it ends when the peer gets to it
-    connector: str = ""
     ordered: bool = False  # its writes wait for the steps in flight
 
     step: int = 0  # in which it was issued; 0 while it is only on offer
@@ -50,27 +48,6 @@ class Transit:
     @property
     def source(self) -> str:
         return f" from {self.peer}" if self.peer else ""
-
-
-def columns(group: CacheGroup, start: int, end: int) -> slice:
-    """The part of a block table that holds positions `start` to `end`, as far as the token at
-    `end` reads them."""
-    if group.kind == "unknown":
-        return slice(0, 0)
-    first = max(start, group.first_read(end))
-    return slice(first // group.block_size, -(-end // group.block_size) if first < end else 0)
-
-
-def span(layout: CacheLayout, g: int, table: list[BlockId], start: int, end: int) -> Span:
-    group = layout.groups[g]
-    read = range(len(table))[columns(group, start, end)]
-    held = [column for column in read if table[column] != layout.null_block]
-    return Span(max(start, group.first_read(end)), end, group.block_size, held)
-
-
-def select(layout: CacheLayout, tables: Tables, start: int, end: int) -> Tables:
-    pairs = zip(layout.groups, tables, strict=True)
-    return tuple(table[columns(group, start, end)] for group, table in pairs)
 
 
 class Fact(Struct):

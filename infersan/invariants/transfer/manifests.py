@@ -2,12 +2,13 @@
 
 import base64
 import binascii
+from collections.abc import Mapping
 from hashlib import blake2b
 
 import msgspec
 
 from infersan.events import Origin
-from infersan.events.transfers import Inputs, Manifest
+from infersan.events.transfers import CacheReport, Inputs, Manifest, Profile
 
 # It travels as text, since a proxy may round a large number or reorder an object.
 _PREFIX = "1:"
@@ -39,6 +40,14 @@ def decode(carrier: object) -> Manifest | None:
         and all(0 <= number < 1 << 31 for number in (*lengths, *ids))
     )
     return manifest if sound else None
+
+
+def own(caches: Mapping[int, CacheReport], has_new_weights: bool = False) -> Profile | None:
+    """This server's profile, whose sample of the weights was taken at start-up."""
+    if not caches:
+        return None
+    profile = caches[min(caches)].profile
+    return msgspec.structs.replace(profile, weights={}) if has_new_weights else profile
 
 
 def key(nonce: bytes) -> int:

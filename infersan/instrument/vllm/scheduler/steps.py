@@ -20,7 +20,6 @@ from infersan.events import (
 )
 from infersan.events.channel import CALM, HAS_FINDINGS
 from infersan.events.reports import RankReport, Sampled
-from infersan.events.transfers import Cache
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
 from infersan.instrument.recorder import Recorder
@@ -69,6 +68,8 @@ def workers_called(core: Any, method: Any, *_: Any, **__: Any) -> None:
         watch.touched = "memory"
         if method in _WEIGHT_UPDATES:
             watch.link.send(WeightsChanged())
+            if watch.connector:
+                watch.connector.offers.has_new_weights = True
 
 
 class SchedulerWatch:
@@ -83,7 +84,8 @@ class SchedulerWatch:
         workers = config.parallel_config.world_size if relayed else 1
         self._graphs = GraphPolicy(recorder.settings.deep, workers)
         self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard, self._graphs)
-        self._recorder, self._awaits_workers, self._connector = recorder, True, 0
+        self._recorder, self._awaits_workers = recorder, True
+        self.connector: scheduler_side.ConnectorWatch | None = None
         self.touched: Touched = ""  # the workers are told with the next step
         self.queues = SchedulerQueues(self._scheduler)
         self._guard = Guard(recorder, "the scheduler hook", RULES)
@@ -112,8 +114,8 @@ class SchedulerWatch:
         ClientInputs(recorder, scheduler, self._actions)
         if scheduler.connector is not None:
             parts = self.link, self._pool, self._guard
-            self._connector = scheduler_side.attach(recorder, scheduler, *parts)
-            self._watchdog.sources.append(self._connector)
+            self.connector = scheduler_side.attach(recorder, scheduler, *parts)
+            self._watchdog.sources += [self.connector.source] if self.connector else []
         queues = self.queues
         recorder.requests_in_flight = lambda: [*queues.names(queues.in_flight.copy()).values()]
         duties.of_scheduler(recorder, scheduler, self.link, queues)
@@ -264,9 +266,8 @@ class SchedulerWatch:
         graphs, link = self._graphs, self.link
         for report in reports:
             graphs.hear(report)
-            for cache in (each.cache for each in report.transfers if each.cache):
-                key = self._connector, report.rank
-                link.channel.declare(self._connector, Cache(report.rank, cache), key)
+            if self.connector:
+                self.connector.hear(report, flight.number)
         if not self._awaits_workers:
             return
         # A node may lack infersan, or have it switched off.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infersan.events.transfers import Copies
+from infersan.events import BlockId
 
 # By exact class: its store dies with the engine, has no other writer and keeps every bit.
 _PRIVATE = "SimpleCPUOffloadConnector"
@@ -17,16 +17,15 @@ def is_followed(scheduler: Any) -> bool:
     return type(scheduler.connector).__name__ == _PRIVATE and not has_drafter
 
 
-def copies(scheduler: Any, step: Any) -> Copies | None:
-    orders = step.kv_connector_metadata
-    if not (orders.store_gpu_blocks or orders.load_gpu_blocks):
-        return None
+def saved(scheduler: Any, orders: Any) -> dict[int, tuple[int | None, BlockId]]:
+    """By slot: the cache group, if known, and the block."""
     pool = scheduler.kv_cache_manager.block_pool.blocks
     saves = zip(orders.store_cpu_blocks, orders.store_gpu_blocks, strict=True)
-    return Copies(
-        saved={slot: (_group(pool[block]), block) for slot, block in saves},
-        loaded=dict(zip(orders.load_gpu_blocks, orders.load_cpu_blocks, strict=True)),
-    )
+    return {slot: (_group(pool[block]), block) for slot, block in saves}
+
+
+def loaded(orders: Any) -> dict[BlockId, int]:
+    return dict(zip(orders.load_gpu_blocks, orders.load_cpu_blocks, strict=True))
 
 
 def _group(block: Any) -> int | None:

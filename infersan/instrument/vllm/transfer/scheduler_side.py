@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.events import RequestId
+from infersan.events import RequestId, Tables
 from infersan.events import transfers as events
-from infersan.instrument.channel import LATE
+from infersan.events.channel import MAIL
+from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
 from infersan.instrument.recorder import Recorder
@@ -16,7 +17,8 @@ from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.requests import arrival_of, inputs_of
 from infersan.instrument.vllm.transfer import connectors, offload
-from infersan.invariants.transfer.manifests import MOST_CHARACTERS
+from infersan.instrument.vllm.transfer.offers import Offers
+from infersan.instrument.vllm.transfer.orders import Orders
 from infersan.patches import Call, around
 
 CARRIER = "infersan"  # the manifest's key among a request's transfer parameters
@@ -28,11 +30,8 @@ _LONGEST_PEER = 120
 
 def attach(
     recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard
-) -> int:
-    """Call after the scheduler's own hooks, which these go around. `kv` guards those.
-
-    Returns the source of the connector's events.
-    """
+) -> "ConnectorWatch | None":
+    """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
     table.CONNECTOR.patch(
         scheduler.connector,
         update_state_after_alloc=kv.before(pool.loading),
@@ -42,8 +41,8 @@ def attach(
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
     guard = Guard(recorder, "the hook on the scheduler's connector", rules)
     kv.on_trip.append(lambda: setattr(guard, "on", False))  # transfers rest on the ledger
-    watch = guard(ConnectorWatch, recorder, scheduler, link, pool, guard)
-    return watch.source if watch else 0
+    watch: ConnectorWatch | None = guard(ConnectorWatch, recorder, scheduler, link, pool, guard)
+    return watch
 
 
 def _unless_recomputed(_matched: Any, request: Any, *_: Any, **__: Any) -> Any:
@@ -53,33 +52,25 @@ def _unless_recomputed(_matched: Any, request: Any, *_: Any, **__: Any) -> Any:
 
 @dataclass
 class _Offer:
-    connector: str
-    start: int = 0
-    asynchronous: bool = False
-    groups: Any = ()  # that it loads
+    match: events.Match
+    groups: Any  # that it loads
 
 
 class ConnectorWatch:
-    """The workers must know with a step what it loads and which checksums it takes, and a peer
-    needs a manifest. For these the scheduler waits, in every mode."""
-
     def __init__(
         self, recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, guard: Guard
     ) -> None:
         self._scheduler = weakref.proxy(scheduler)
         self._link = link
-        self._followed: dict[RequestId, Any] = {}  # they load or are exported, until they decode
-        self._has_loads = False  # in the step that is being scheduled
-        self._restarts = link.channel.restarts
+        self._step = 0  # the last that was scheduled
         self._pool = pool
         self._guard = guard
-        self._label = connectors.label(scheduler.connector)
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
         self._stores = bool(recorder.settings.deep) and offload.is_followed(scheduler)
-        self.source = recorder.declare(
-            events.NewConnector(link.source, ranks, reporters, self._stores)
-        )
+        self._orders = Orders(recorder, link.layout, ranks, self._stores)
+        self.offers = Offers(self._orders, connectors.label(scheduler.connector))
+        self.source = recorder.declare(events.NewConnector(link.source, ranks, reporters))
         self._tell = partial(link.send_urgent, self.source)
         # Recovery from a worker's failure keeps the connector's reports and drops ours.
         parallel = scheduler.vllm_config.parallel_config
@@ -101,6 +92,17 @@ class ConnectorWatch:
         table.POOL.patch(block_pool, get_new_blocks=guard.after(self._granted))
         table.SCHEDULER.patch(scheduler, schedule=guard.after(self._scheduled))
         pool.on_free = partial(guard, self._freed)
+        self.hear = partial(guard, self._hear)
+
+    def _hear(self, report: RankReport, step: int) -> None:
+        self.offers.hear(report, step)
+        for news in report.transfers:
+            if news.cache:
+                self._orders.caches[report.rank] = news.cache
+                kept = events.Cache(report.rank, news.cache)
+                self._link.channel.declare(self.source, kept, (self.source, report.rank))
+            if news.retired:
+                self._orders.caches.pop(report.rank, None)
 
     def _on_results(self, call: Call, connector_output: Any) -> Any:
         from_ranks = self._guard(_finished_ids, connector_output)
@@ -109,37 +111,37 @@ class ConnectorWatch:
         return result
 
     def _matched(self, matched: Any, request: Any, num_computed_tokens: int) -> Any:
-        (count, asynchronous), start = matched, num_computed_tokens
+        start = num_computed_tokens
+        count, asynchronous = matched
         if not count or getattr(request, "skip_reading_external_kv", False):
             return None
-        connector = self._scheduler.connector
+        connector, extent = self._scheduler.connector, (start, start + count, asynchronous)
         loader = connectors.loader(connector, request.request_id)
         label = connectors.label(loader)
         # A request that does not fit is matched again at every step.
-        offer = getattr(request, _OFFER, None)
-        if offer is None or offer.connector != label:
+        if (offer := getattr(request, _OFFER, None)) and offer.match.connector == label:
+            match = offer.match
+            match.start, match.end, match.asynchronous = extent
+        else:
             # The parameters are for the first load. After a preemption it comes from a store.
             params = _params(request) if not request.num_preemptions else {}
             match = events.Match(
                 request.request_id,
                 inputs_of(request, self._scheduler.vllm_config),
-                start,
-                start + count,
-                asynchronous,
+                *extent,
                 label,
                 _peer(params),
-                _carrier(params.get(CARRIER)),
-                exact=label == connectors.NIXL,
+                self._orders.manifest(params.get(CARRIER), label),
                 awaits_peer=bool(params.get("do_remote_prefill"))
                 and not params.get("remote_block_ids"),
                 ordered=connectors.is_ordered(loader),
             )
-            if not (self._link.contains and match.carrier):
+            if not (self._link.contains and match.manifest):
                 self._tell(match)
             elif self._link.channel.ask(self.source, match) is True:
                 return _NO_LOAD
         groups = compat.loaded_groups(connector, request, len(self._link.layout.groups))
-        setattr(request, _OFFER, _Offer(label, start, asynchronous, groups))
+        setattr(request, _OFFER, _Offer(match, groups))
         return None
 
     def _narrowed(self, groups: Any, request: Any, *_: Any, **__: Any) -> None:
@@ -149,24 +151,21 @@ class ConnectorWatch:
 
     def _allocated(self, _: Any, request: Any, blocks: Any, num_external_tokens: int) -> None:
         name, offer = request.request_id, vars(request).pop(_OFFER, None)
-        if not self._link.channel.is_up:  # it could not give the workers their orders
-            return
-        if _params(request).get("do_remote_decode"):
-            self._followed[name] = request
-            self._tell(events.Exported(name, self._label == connectors.NIXL))
+        is_expected = bool(_params(request).get("do_remote_decode"))
+        self.offers.admit(name, self._step + 1, is_expected=is_expected)
         if not (offer and num_external_tokens):
             return
-        tables, allowed = [], []
+        match, tables, allowed = offer.match, [], []
         for g, (group, held) in enumerate(
             zip(self._link.layout.groups, blocks.blocks, strict=True)
         ):
             tables.append([block.block_id for block in held] if g in offer.groups else [])
-            first = 0 if group.kind == "unknown" else offer.start // group.block_size
+            first = 0 if group.kind == "unknown" else match.start // group.block_size
             new = (b for b in self._pool.ours(held[first:]) if not b.is_null)
             allowed += [b.block_id for b in new if group.kind != "unknown" or b.block_hash is None]
-        self._followed[name], self._has_loads = request, True
-        extent = offer.start, offer.start + num_external_tokens, offer.asynchronous
-        self._tell(events.Allocated(name, *extent, tuple(tables), allowed))
+        match.end = match.start + num_external_tokens
+        order = self._orders.load(match, tuple(tables), allowed)
+        self._tell(events.Allocated(order, match.start, match.end))
 
     def _finished(self, result: Any, request: Any, block_ids: Any) -> Any:
         holds, params = result[0], result[1] or {}
@@ -178,15 +177,18 @@ class ConnectorWatch:
             ours = {block.block_id for held in tables for block in self._pool.ours(held)}
             origin = arrival_of(request).origin
             awaits_peer = bool(params or _params(request).get("do_remote_decode"))
-            self._tell(events.Sending(name, origin, computed, offered & ours, awaits_peer))
+            serial = next(self._orders.serials)
+            self._tell(events.Sending(name, origin, computed, offered & ours, awaits_peer, serial))
         # One of the two methods that end a request may call the other.
         is_offer = params and CARRIER not in params and (holds or params.get("do_remote_prefill"))
         if is_offer and computed:
+            self._read_mail()
             inputs = inputs_of(request, self._scheduler.vllm_config)
-            offer = events.Offered(name, inputs, request.num_prompt_tokens, computed, self._label)
-            if isinstance(manifest := self._link.channel.ask(self.source, offer), str):
-                result = holds, {**params, CARRIER: manifest}
-        self._followed.pop(name, None)
+            lengths = request.num_prompt_tokens, computed
+            manifest = self.offers.manifest(name, inputs, *lengths, self._tables(name))
+            result = holds, {**params, CARRIER: manifest}
+        self.offers.drop(name)
+        self._orders.unread.pop(name, None)
         self._link.channel.send(self.source, events.Finished(name))
         return result
 
@@ -200,28 +202,47 @@ class ConnectorWatch:
             self._link.due = self._link.channel.written
 
     def _scheduled(self, step: Any, *_: Any, **__: Any) -> None:
-        link, channel, followed = self._link, self._link.channel, self._followed
-        if self._restarts != channel.restarts or not channel.is_up:
-            self._restarts, self._has_loads = channel.restarts, False
-            followed.clear()
-        copies = offload.copies(self._scheduler, step) if self._stores else None
-        if copies:
-            self._tell(copies)
-        rows = [name for name in followed if name in step.num_scheduled_tokens]
-        scheduled = events.TransfersScheduled(rows, step.new_block_ids_to_zero or ())
-        if not (rows or self._has_loads or (copies and channel.is_up)):
-            channel.send(self.source, scheduled)
-            link.due = channel.written
-            return
-        self._has_loads = False
-        for name in rows:
-            if followed[name].num_computed_tokens >= followed[name].num_tokens:
-                del followed[name]
-        orders = link.gate(scheduled, self.source)
-        if orders is LATE:  # it would wait in vain for the workers' reports
-            channel.replace("it was too late with a step's transfers")
-        elif orders:
-            setattr(step, ORDERS, orders)
+        link, orders, rows = self._link, self._orders, step.num_scheduled_tokens
+        self._step = step.infersan.step
+        self._read_mail()
+        if self._stores:
+            saved = offload.saved(self._scheduler, step.kv_connector_metadata)
+            if (loaded := offload.loaded(step.kv_connector_metadata)) or saved:
+                self._tell(orders.copied(saved, loaded))
+        scheduled = events.TransfersScheduled(step.new_block_ids_to_zero or (), {})
+        reads = [name for name in orders.unread if name in rows]
+        for name in reads:
+            cursor = self._scheduler.requests[name].num_computed_tokens
+            if order := orders.first_read(name, cursor, self._tables):
+                scheduled.summed[name] = order
+        for name in [name for name in self.offers.expected if name in rows]:
+            request = self._scheduler.requests[name]
+            if request.num_computed_tokens >= request.num_tokens:
+                self.offers.prompt_ends(name, request.num_tokens, self._tables(name))
+        is_loading = reads or orders.next.loads
+        if is_loading or orders.next.digests or orders.next.ended:
+            setattr(step, ORDERS, orders.next)
+            orders.next = events.TransferOrders()
+        if is_loading and link.waits:
+            link.gate(scheduled, self.source)
+        else:
+            link.channel.send(self.source, scheduled)
+        link.due = link.channel.written
+
+    def _read_mail(self) -> None:
+        """As much as has come: nothing here is worth a wait."""
+        channel = self._link.channel
+        if channel.words[MAIL] != channel.mail:
+            channel.collect()
+        for news in channel.findings.pop(self._link.source, ()):
+            if isinstance(news, events.Suspect):
+                self.offers.suspect(news)
+            else:
+                self._orders.next.ended.append(news.serial)
+
+    def _tables(self, request: RequestId) -> Tables:
+        groups = self._scheduler.kv_cache_manager.get_blocks(request).blocks
+        return tuple([block.block_id for block in held] for held in groups)
 
     def _results(self, output: Any, from_ranks: tuple[set[str], set[str]]) -> None:
         loads, sends = _finished_ids(output)
@@ -238,13 +259,6 @@ class ConnectorWatch:
             stale = (r for r in running if r.num_stale_output_tokens >= r.num_in_flight_tokens)
             muted = {r.request_id for r in stale if r.drop_stale_output}
             self._tell(events.LoadsFailed(invalid, credits, muted))
-
-
-def _carrier(value: object) -> str | None:
-    """A client can put anything there."""
-    if value is None:
-        return None
-    return value if isinstance(value, str) and len(value) <= MOST_CHARACTERS else ""
 
 
 def _finished_ids(output: Any) -> tuple[set[str], set[str]]:
