@@ -12,6 +12,7 @@ from infersan.invariants.shadow.sequence import Sequence
 from infersan.records import Victim, Violation
 
 MOST_LISTED = 100  # later victims are added to `requests` until it has this many
+MOST_WATCHED = 16  # incidents that count one request's tokens; later ones never have a final count
 _PROMPT_UPDATES, _PROMPT_CHANGES = 8, 16  # revisions that are written without a wait
 # Later ones wait a share of the incident's age, so that a day of it takes about a hundred.
 _LEAST_WAIT, _SHARE_OF_AGE = 1.0, 0.25
@@ -35,7 +36,8 @@ class Incidents:
         """Counts the request's tokens from now on. False if that is done already."""
         if incident in (incidents := self.escaping.setdefault(request, [])):
             return False
-        incidents.append(incident)
+        if len(incidents) < MOST_WATCHED:
+            incidents.append(incident)
         incident.open_requests += 1
         incident.violation.counting = True
         return True

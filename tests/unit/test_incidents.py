@@ -1,17 +1,22 @@
 """A spoiled block in a hot prefix is one violation, with many victims."""
 
+import gc
+import itertools
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from infersan.checker import incidents
+from infersan.checker import incidents, retries
+from infersan.dashboards.alerts import poster
 from infersan.dashboards.text import as_json, describe
 from infersan.events import Finding
 from infersan.events.reports import RankReport
 from infersan.records import Violation
-from infersan.trace import image
+from infersan.settings import Mode
+from infersan.trace import image, retention
 from infersan.trace.reader import read
-from tests.unit.test_ledger import STATE, TEXT, WINDOW, Engine
+from tests.unit.test_ledger import STATE, TEXT, WINDOW, Actions, Engine
 
 
 class Flood(Engine):
@@ -183,3 +188,63 @@ def test_a_victim_costs_the_same_whatever_the_batch_and_the_count_so_far(tmp_pat
         return lines
 
     assert lines_run(1024) <= lines_run(128)
+
+
+def unwritten_hit(engine, n):
+    engine.send((f"r{n}", TEXT, 8, [4, 5, 6]), granted=[4, 5, 6])
+    engine.back(**{f"r{n}": [10]})
+    engine.end(f"r{n}")
+
+
+def new_flaw_in_a_cached_block(engine, n):
+    engine.send((f"r{n}", TEXT, 0, [4, 5, 6]), granted=[4, 5, 6])
+    finding = Finding("kv.identity", [f"r{n}"], "a bad entry", "", f"flaw {n}", evict=[1])
+    engine.back(RankReport(0, [finding]), **{f"r{n}": [10]})
+    engine.end(f"r{n}")
+
+
+def new_fault_of_one_request(engine, n):
+    engine.send()
+    rule = ("step.inputs", "device.slots")[n % 2]
+    finding = Finding(rule, ["a"], f"fault {n}", "", "", taints=False, step=engine.in_flight[0])
+    engine.back(RankReport(0, [finding]))
+
+
+@pytest.mark.parametrize(
+    ("fault", "mode"),
+    [
+        (unwritten_hit, Mode.REPORT),
+        (unwritten_hit, Mode.CONTAIN),
+        (new_flaw_in_a_cached_block, Mode.REPORT),
+        (new_fault_of_one_request, Mode.REPORT),
+    ],
+)
+def test_memory_is_bounded_under_a_flood_of_distinct_violations(tmp_path, monkeypatch, fault, mode):
+    # What is bounded by a count or by the trace's size is made to fill up soon.
+    monkeypatch.setattr(poster, "REMEMBERED", 16)
+    monkeypatch.setattr(retries, "FAULTS_PER_MINUTE", 16)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=itertools.count(0, 60).__next__))
+    monkeypatch.setattr(retention, "_FULL_SIZE", 128 << 10)
+    monkeypatch.setattr(Actions, "is_open", lambda _, name: name in engine.replica.ledger.live)
+    engine, numbers = Flood(tmp_path, mode=mode), itertools.count()
+
+    def allocations_after(violations):
+        for n in itertools.islice(numbers, violations):
+            fault(engine, n)
+        engine.monitor.flush()
+        for noted in engine.alerts, engine.actions.recomputed, engine.actions.failed:
+            noted.clear()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = allocations_after(300)
+    assert allocations_after(600) - before < 300
+    assert engine.run.counters["violations"] == 900
+
+
+def test_a_count_that_is_given_up_is_never_called_final(tmp_path):
+    engine = Flood(tmp_path)
+    for n in range(incidents.MOST_WATCHED + 1):
+        new_fault_of_one_request(engine, n)
+    engine.end("a")
+    assert [each.escaped for each in engine.run.violations] == [0] * incidents.MOST_WATCHED + [None]

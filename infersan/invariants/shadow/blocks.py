@@ -27,6 +27,7 @@ _CONTENT: dict[int, Content] = {
     _UNKNOWN: "unknown",
 }
 OVERWRITTEN = "overwritten"
+_MOST_FLAWS = 8  # remembered of one block; a hit on an older one is then a new violation
 _FEW_TOKENS = 64  # a sealed writer that keeps no more is not trimmed again
 _LARGEST_CACHED = 1 << 24  # a larger block stands for a state that is never cached
 
@@ -307,7 +308,9 @@ class Blocks:
         """It holds until a block is handed out again."""
         for block in blocks:
             if 0 <= block < len(self._place) and block != self._null:
-                self.incidents.setdefault(block, {}).setdefault(flaw, incident)
+                (flaws := self.incidents.setdefault(block, {})).setdefault(flaw, incident)
+                if len(flaws) > _MOST_FLAWS:
+                    del flaws[next(iter(flaws))]
 
     def damaged_by(self, block: BlockId) -> Incident | None:
         """The incident that overwrote the block, or whose victim wrote it."""
