@@ -106,9 +106,9 @@ class Channel(logging.Handler):
         if self.is_waited_for:
             self._send("answer", self.ticket, value)
 
-    def mail(self, source: int, findings: list[Any]) -> None:
+    def mail(self, source: int, items: list[Any]) -> None:
         self.words[shared.MAIL] += 1  # first, since a long message must be read to be sent
-        self._send("findings", source, findings)
+        self._send("mail", source, items)
 
     def act(self, name: str, *arguments: object) -> Any:
         self._send("action", self.ticket, (name, arguments))

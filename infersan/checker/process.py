@@ -12,6 +12,7 @@ from infersan.catalog import RULES, TRANSFER_RULES
 from infersan.checker import workers
 from infersan.checker.actions import RemoteActions
 from infersan.checker.channel import Channel
+from infersan.checker.collectives import Collectives
 from infersan.checker.heartbeat import Heartbeat
 from infersan.checker.monitor import Monitor
 from infersan.checker.peer_schedulers import PeerSchedulers
@@ -21,6 +22,7 @@ from infersan.checker.transfer.connector import Connector
 from infersan.events import Poll
 from infersan.events import channel as shared
 from infersan.events import process as events
+from infersan.events.collectives import NewRank, Pulse
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
@@ -29,6 +31,7 @@ from infersan.trace import health
 # How often the ring is read. A verdict that a step's output needs must not lag by a step.
 _PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
 _TICK_NANOSECONDS = 20 * 10**6
+_IDLE_EVENTS = frozenset((Poll, Pulse, events.Beat))
 
 
 class Part(Protocol):
@@ -76,7 +79,7 @@ class Checker:
         channel.ticket = ticket
         if kind is not events.Start:
             self._monitor.now = when
-        if kind is not Poll and kind is not events.Beat:
+        if kind not in _IDLE_EVENTS:
             self._busy_until = time.monotonic_ns() + int(_IDLE_SECONDS * 1e9)
         self._source = source
         try:
@@ -104,7 +107,7 @@ class Checker:
     def _switch_off(self, source: int, error: Exception) -> None:
         part = self._parts.pop(source, None)
         rules: Iterable[str] = TRANSFER_RULES if isinstance(part, Connector) else RULES
-        if isinstance(part, Rank):
+        if isinstance(part, Rank | Collectives):
             rules = part.rules
         where = f"the checks of a {type(part).__name__.lower()}" if part else "the checker's record"
         self._monitor.broke(where, error, rules if part else [])
@@ -129,13 +132,13 @@ class Checker:
             FixState: monitor.fix_state,
             events.Sync: self._sync,
             events.Beat: self._beat,
-            events.Found: lambda e: workers.announce(monitor, e, []),
             events.WorkersEnding: lambda e: workers.post_mortem(
                 monitor, e, self._channel.has_ended
             ),
             events.PeerSchedulers: self._new_peers,
             events.NewScheduler: self._new_scheduler,
             events.NewWorker: self._new_worker,
+            NewRank: self._new_rank,
             NewConnector: self._new_connector,
             events.Gone: self._forget,
         }
@@ -175,6 +178,15 @@ class Checker:
             return found
 
         self._add(Rank(self._monitor, new, mail, scheduler_of))
+
+    def _new_rank(self, _: NewRank) -> None:
+        def tell(worker: int, found: events.Found) -> None:
+            if worker in self._parts:
+                self._handlers[worker][events.Found](found)
+            else:
+                workers.announce(self._monitor, found, [])
+
+        self._add(Collectives(self._monitor, self._channel, self._source, tell))
 
     def _new_connector(self, new: NewConnector) -> None:
         if isinstance(scheduler := self._parts.get(new.scheduler), Scheduler):

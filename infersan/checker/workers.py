@@ -1,6 +1,5 @@
 """An engine's worker processes on this host, as a checker sees them."""
 
-import socket
 import time
 from collections.abc import Callable, Collection
 
@@ -21,9 +20,9 @@ _SHUTDOWN_SECONDS = 0.2
 
 def _worlds(monitor: Monitor, pids: Collection[int]) -> dict[str, dict[int, RankView]]:
     """Every world that one of these processes is in."""
-    neighbours = Neighbours(monitor.settings.directory / monitor.run, socket.gethostname())
+    neighbours = Neighbours()
     try:
-        found = neighbours.scan(_PATIENCE_SECONDS)
+        found = neighbours.scan(monitor.settings.directory / monitor.run)
         places = [(n, each) for n in found for each in n.listings if not each.group]
         worlds: dict[str, dict[int, RankView]] = {p.world: {} for n, p in places if n.pid in pids}
         for neighbour, place in places:
@@ -44,7 +43,7 @@ def look(monitor: Monitor, pids: Collection[int]) -> tuple[bool, list[str]]:
 
 def post_mortem(monitor: Monitor, ending: WorkersEnding, has_ended: Callable[[], bool]) -> None:
     """A server that is told to stop kills its workers, and a moment later its scheduler."""
-    _announced(monitor)  # which waits for a dead worker's checker to write its last calls down
+    announced(monitor)  # which waits for a dead worker's checker to write its last calls down
     time.sleep(_SHUTDOWN_SECONDS)
     if has_ended():
         return
@@ -66,12 +65,12 @@ def post_mortem(monitor: Monitor, ending: WorkersEnding, has_ended: Callable[[],
 def announce(monitor: Monitor, found: Found, names: list[str]) -> None:
     """Several processes of a host may come to the same finding."""
     finding, is_shared = found.finding, found.announce == "once"
-    if found.announce and not (is_shared and finding.identifier in _announced(monitor, 0)):
+    if found.announce and not (is_shared and finding.identifier in announced(monitor, 0)):
         violation = monitor.violation(finding.identifier, found.engine, 0, finding, names)
         monitor.announce(violation, shared=is_shared)
 
 
-def _announced(monitor: Monitor, patience: float = _PATIENCE_SECONDS) -> set[str]:
+def announced(monitor: Monitor, patience: float = _PATIENCE_SECONDS) -> set[str]:
     try:
         runs = reader.read(monitor.settings.directory / monitor.run, patience=patience)
     except reader.TraceError:

@@ -94,6 +94,11 @@ def _array(_: int, data: memoryview) -> Any:
 encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
 
+def decode(data: bytes | memoryview, kind: Any) -> Any:
+    """For what ranks send each other."""
+    return msgspec.msgpack.decode(data, type=kind, ext_hook=_array)
+
+
 def pickled(frame: Frame) -> bytes:
     """As plain data, or the checker would import the engine for the sake of an enum."""
 
@@ -115,7 +120,7 @@ def decoder() -> Callable[[bytes, bool], Frame]:
     def tokens(_: type, values: Any) -> "array[int]":
         return array("i", values)
 
-    decode = msgspec.msgpack.Decoder(frame, dec_hook=tokens, ext_hook=_array).decode
+    typed = msgspec.msgpack.Decoder(frame, dec_hook=tokens, ext_hook=_array).decode
     return lambda data, is_pickled: (
-        msgspec.convert(pickle.loads(data), frame, dec_hook=tokens) if is_pickled else decode(data)
+        msgspec.convert(pickle.loads(data), frame, dec_hook=tokens) if is_pickled else typed(data)
     )

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from infersan.events import Event
 from infersan.events.calls import Trail
 
 # stopping: its engine has told it to. retired: an error of ours has ended its record.
 # frozen: its process exists and does not run. silent: on another host, and dead or frozen.
 Life = Literal["running", "stopping", "exited", "retired", "dead", "frozen", "silent"]
+_BETWEEN = " between steps"
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -18,6 +20,14 @@ class Group(Struct, frozen=True, array_like=True):
     name: str
     members: tuple[int, ...]
     kind: Literal["collective", "pair", "stage"] = "collective"
+
+    @property
+    def is_of_steps(self) -> bool:
+        """In an engine whose ranks also meet between steps."""
+        return self.kind != "pair" and not self.name.endswith(_BETWEEN)
+
+    def between_steps(self) -> "Group":
+        return Group(self.name + _BETWEEN, self.members, self.kind)
 
 
 class Pose(Struct):
@@ -90,3 +100,83 @@ class Fingerprint(Struct, array_like=True):
 class Fingerprints(Struct):
     ranks: Mapping[int, Sequence[Fingerprint]]
     requests: list[str]
+
+
+class NewRank(Event):
+    """The process keeps a journal. The events below have this one's source."""
+
+
+class Role(Event):
+    """Of a rank that serves an engine."""
+
+    engine: int
+    worker: int  # the source of its worker's events
+    leads_replica: bool
+
+
+class Links(Event):
+    phrases: list[tuple[str, str, str]]  # for each two GPUs of the host, by UUID
+
+
+class Posted(Struct, array_like=True):
+    """What a rank on another host has put in the store."""
+
+    beat: int
+    life: Life
+    pose: Pose
+    trails: list[tuple[Group, bytes]]
+
+
+class Membership(Struct, array_like=True):
+    """Of a world: the ranks that share a store."""
+
+    world: str
+    rank: int
+    size: int
+    is_file: bool  # the store is
+    is_cut_off: bool  # from the store
+    news: dict[int, Posted]
+
+
+class Errand(Struct):
+    """What a checker has its rank do at the store."""
+
+    world: str
+    remote: list[int]  # the ranks whose journals it cannot read
+    wanted: list[int]  # those of them to fetch
+    is_still: bool  # the rank has waited for half the limit
+
+
+class Pulse(Event):
+    """Comes from a thread of its own, so also while the rank is stuck."""
+
+    elapsed: float  # seconds since the last
+    still: float  # seconds without a call
+    progress: int  # these two are the journal's tally
+    work: int
+    has_loop: bool  # the ranks also meet between steps
+    may_miss_calls: bool  # as in compiled code
+    worlds: list[Membership]
+
+
+class Leaving(Event):
+    """Asks for a last comparison, and is repeated while its answer is True."""
+
+    world: Membership
+    has_loop: bool
+    may_miss_calls: bool
+    failed: bool  # the process is ending with an error in a collective
+    is_final: bool  # after a failure: the peers have had time to fall silent
+
+
+class Misdeclared(Event):
+    fact: Declared
+    rank: int
+    step: int
+    identifier: str
+
+
+class Gathered(Event):
+    fingerprints: Fingerprints
+    world: str
+    step: int = 0  # where the program has steps

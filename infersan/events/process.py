@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import Struct
+
 from infersan.events import CacheLayout, Event, Finding, Identity, RequestId
 
 PROCESS = 0  # their source. A scheduler, a worker and a connector each take a number of their own
@@ -97,8 +99,8 @@ class Beat(Event):
     busy: bool = False
 
 
-class Found(Event):
-    """What a rank has made of its peers' collectives. Its source is its worker, if it has one."""
+class Found(Struct):
+    """What a checker has made of its rank's collectives."""
 
     finding: Finding
     engine: int

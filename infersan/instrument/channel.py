@@ -80,8 +80,8 @@ class Channel:
         fcntl.flock(self._alive, fcntl.LOCK_EX)
 
         self.restarts = self.written = 0
-        self.mail = 0  # how many of the checker's mailings are in `findings`
-        self.findings: defaultdict[int, list[Any]] = defaultdict(list)  # by source
+        self._mailings = 0  # how many of the checker's have reached `_mail`
+        self._mail: defaultdict[int, list[Any]] = defaultdict(list)  # by source
         self._start, self._limit, self._log, self._on_tick = start, limit, log, on_tick
         self._standing: dict[object, tuple[int, object]] = {}
         self._room = self._lap = self._tickets = self._overdue = self._given_up = 0
@@ -177,8 +177,13 @@ class Channel:
             self._credit = max(0, self._credit - max(0, now - began - _FREE_SECONDS))
         return answer
 
-    def collect(self) -> None:
-        """Brings `findings` up to date, without waiting."""
+    def take(self, source: int) -> list[Any]:
+        """What the checker has mailed for a source, without waiting."""
+        if self.words[shared.MAIL] != self._mailings:
+            self._collect()
+        return self._mail.pop(source, [])
+
+    def _collect(self) -> None:
         if self._asking.acquire(blocking=False):
             try:
                 self._converse(-1, None, 0)
@@ -258,9 +263,9 @@ class Channel:
         while self._readable.poll(max(0, deadline - time.monotonic()) * 1000):
             try:
                 kind, its, value = self._answers.recv()
-                if kind == "findings":
-                    self.findings[its] += value
-                    self.mail += 1
+                if kind == "mail":
+                    self._mail[its] += value
+                    self._mailings += 1
                 elif its == ticket and kind == "answer":
                     return value, has_acted
                 elif its == ticket:
@@ -291,7 +296,8 @@ class Channel:
         self._readable.register(self._answers.fileno(), select.POLLIN)
         with self._sending:
             self.words[:] = memoryview(bytes(self.words.nbytes)).cast("Q")
-            self.written = self._lap = self._room = self._overdue = self._given_up = self.mail = 0
+            self.written = self._lap = self._room = self._overdue = self._given_up = 0
+            self._mailings = 0
             self._is_taking = True
             self.send(PROCESS, self._start(self._address, self.restarts, self._why))
             for source, event in self._standing.values():
@@ -341,7 +347,7 @@ class Channel:
             if readable.poll(_TICK_SECONDS * 1000):
                 continue
             self._on_tick()
-            self.collect()  # or a long message would block the checker of an idle process
+            self._collect()  # or a long message would block the checker of an idle process
             if self._launcher:
                 self._launcher.poll()
             before, seen = seen, (words[HEARTBEAT], words[CHECKED])

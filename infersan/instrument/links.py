@@ -7,7 +7,7 @@ from typing import Any
 
 from infersan.catalog import RULES
 from infersan.events import CacheLayout, Finding, Gate, Identity, Relayed
-from infersan.events.channel import BEHIND, HAS_FINDINGS, MAIL
+from infersan.events.channel import BEHIND, HAS_FINDINGS
 from infersan.events.process import PROCESS, NewScheduler, NewWorker
 from infersan.instrument.recorder import Recorder
 from infersan.records import RunKind
@@ -76,8 +76,6 @@ class WorkerLink(_Link):
         channel = self.channel
         if self.waits and channel.urgency(due) == BEHIND:
             channel.ask(self.source, Gate())
-        if channel.words[MAIL] != channel.mail:
-            channel.collect()
-        if found := channel.findings.pop(self.source, None):
+        if found := channel.take(self.source):
             self.send(Relayed([(each.invariant, each.step) for each in found]))
-        return found or []
+        return found

@@ -22,9 +22,8 @@ from infersan.records import FixState, Gap
 from infersan.settings import Mode, Settings
 from infersan.trace import reader
 from infersan.trace.journal import Journal
-from infersan.trace.neighbours import within
 
-_PATIENCE_SECONDS = 8.0  # at start-up and at shutdown, when alerts may be on their way
+PATIENCE_SECONDS = 8.0  # at start-up and at shutdown, when alerts may be on their way
 # Whether a hook is being bypassed. None while it is too early to tell.
 Witness = Callable[[], bool | None]
 
@@ -178,7 +177,7 @@ class Recorder:
         if (channel := self._channel) is None or self._is_closed:
             return False
         self._ask_witnesses()
-        patience = max(_PATIENCE_SECONDS, self.settings.wait_seconds)
+        patience = max(PATIENCE_SECONDS, self.settings.wait_seconds)
         is_answered = channel.ask(PROCESS, event or Sync(), patience=patience) is not LATE
         channel.hear()
         return is_answered
@@ -214,7 +213,9 @@ class Recorder:
             if os.getpid() == pid and (is_first or is_strict) and not self._has_outlived:
                 self._has_outlived = True  # both kinds of exit handler may run
                 self.sync()
-                within(_PATIENCE_SECONDS, lambda: read(runs))
+                files = threading.Thread(target=read, args=[runs], daemon=True)  # they may hang
+                files.start()
+                files.join(PATIENCE_SECONDS)
             for run in runs:
                 is_sound = all(each.severity == "hazard" for each in run.violations)
                 if not (is_sound and run.is_fully_checked):

@@ -4,7 +4,7 @@ from typing import Any
 
 from infersan.events.collectives import Declared, Group
 from infersan.instrument.collectives import collectives
-from infersan.instrument.collectives.process_group import agree
+from infersan.instrument.collectives.store import agree
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import graphs
 from infersan.instrument.torch.groups import Signatures

@@ -8,7 +8,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from time import time_ns
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import msgspec
 
@@ -43,6 +43,11 @@ class Listing(msgspec.Struct, frozen=True, array_like=True):
     group: Group | None = None
     offset: int = 0
     capacity: int = 0
+
+
+class Tally(NamedTuple):
+    progress: int  # entries written
+    work: int  # less those that an idle loop makes too
 
 
 _POSES, _LISTINGS = msgspec.msgpack.Decoder(Pose), msgspec.msgpack.Decoder(Listing)
@@ -121,7 +126,7 @@ class Lane:
 class Journal:
     def __init__(self, memory: memoryview) -> None:
         self.context = Context()
-        self._memory = memory
+        self._memory, self.read = memory, reader(memory)
         self._directory = Log(memory[_DIRECTORY:LANES])
         self._lock = threading.Lock()
         self._used = self._long = self._beats = 0
@@ -141,18 +146,14 @@ class Journal:
             self._long += is_long
         return Lane(self._memory, listing, self.context, lockstep)
 
-    def beat(self, life: Life | None = None) -> int:
+    def beat(self, life: Life | None = None) -> None:
         self.life = life or self.life
         self._beats += 1
         _STATUS.pack_into(self._memory, 0, self._beats, _LIVES.index(self.life))
-        return self._beats
 
     def show(self, pose: Pose) -> None:
         frame = pack_frame(msgspec.msgpack.encode(pose))[: _DIRECTORY - _POSE]
         self._memory[_POSE : _POSE + len(frame)] = frame
-
-    def read(self, offset: int, length: int) -> bytes:
-        return self._memory[offset : offset + length].tobytes()
 
     def _list(self, listing: Listing, end: int) -> None:
         if end > len(self._memory) or not self._directory.append(msgspec.msgpack.encode(listing)):
@@ -160,9 +161,13 @@ class Journal:
         self._used = max(self._used, end, LANES)
 
 
+def reader(memory: memoryview) -> Read:
+    return lambda offset, length: memory[offset : offset + length].tobytes()
+
+
 def contents(memory: memoryview) -> bytes:
     """The part of a journal that is in use."""
-    lanes = listings(lambda offset, length: memory[offset : offset + length].tobytes())
+    lanes = listings(reader(memory))
     ends = [max(LANES, lane.offset + _WORD.size + lane.capacity * _SIZE) for lane in lanes]
     return memory[: max(ends, default=0)].tobytes()
 
@@ -192,19 +197,26 @@ def view(read: Read, world: str, most: int) -> RankView:
     return RankView(status(read)[1], pose(read) or pose(read) or Pose(), trails)
 
 
-def trail(read: Read, listing: Listing, most: int) -> Trail:
-    def written() -> int:
-        return int.from_bytes(read(listing.offset, _WORD.size), "little")
+def tally(read: Read, has_loop: bool) -> Tally:
+    lanes = [(lane.group, _written(read, lane)) for lane in listings(read) if lane.group]
+    work = (written for group, written in lanes if group.is_of_steps or not has_loop)
+    return Tally(sum(written for _, written in lanes), sum(work))
 
+
+def _written(read: Read, listing: Listing) -> int:
+    return int.from_bytes(read(listing.offset, _WORD.size), "little")
+
+
+def trail(read: Read, listing: Listing, most: int) -> Trail:
     if not 0 < listing.capacity <= _LONG or listing.offset < LANES:
         return Trail()
-    capacity, first, end = listing.capacity, listing.offset + _WORD.size, written()
+    capacity, first, end = listing.capacity, listing.offset + _WORD.size, _written(read, listing)
     start = max(0, end - min(most, capacity))
     before = min(end - start, capacity - start % capacity)
     data = read(first + start % capacity * _SIZE, before * _SIZE)
     data += read(first, (end - start - before) * _SIZE)
     # The writer may have come round meanwhile, and may be in the middle of one more entry.
-    return Trail(data[max(0, written() + 1 - capacity - start) * _SIZE :])
+    return Trail(data[max(0, _written(read, listing) + 1 - capacity - start) * _SIZE :])
 
 
 def records(read: Read) -> Iterator[Collective]:

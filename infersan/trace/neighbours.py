@@ -6,8 +6,7 @@ from its file.
 
 import contextlib
 import os
-import threading
-from collections.abc import Callable
+import socket
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,14 +14,6 @@ from infersan.events.channel import JOURNAL_BYTES, JOURNAL_OFFSET
 from infersan.events.collectives import RankView
 from infersan.trace import journal
 from infersan.trace.format import SUFFIX, TraceError, is_live, read_header
-
-
-def within(seconds: float, work: Callable[[], object]) -> threading.Thread:
-    """Waits no longer for work on files, which may hang."""
-    thread = threading.Thread(target=work, name="infersan-files", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return thread
 
 
 class Neighbour:
@@ -38,7 +29,7 @@ class Neighbour:
                 if os.readlink(address).startswith(f"/memfd:{name}"):
                     self._memory = open(address, "rb", buffering=0)  # noqa: SIM115
                     return
-            if is_live(file):
+            if self.host == socket.gethostname() and is_live(file):
                 raise BlockingIOError
             offset, size = header.regions.get(journal.REGION, (0, 0))
             self._last = os.pread(file.fileno(), min(size, JOURNAL_BYTES), file.tell() + offset)
@@ -63,33 +54,25 @@ class Neighbour:
 
 
 class Neighbours:
-    def __init__(self, folder: Path, host: str) -> None:
-        self._folder = folder
-        self._host = host
-        self._names: set[str] = set()
+    def __init__(self) -> None:
+        self._paths: set[Path] = set()
         self._known: dict[object, Neighbour] = {}  # by pid: each of its checkers has a file
-        self._finder: threading.Thread | None = None
 
-    def scan(self, patience: float) -> list[Neighbour]:
-        if not (self._finder and self._finder.is_alive()):
-            self._finder = within(patience, self._find)
-        found = [*self._known.values()]
-        for neighbour in found:
-            neighbour.listings = journal.listings(neighbour.read)
-        return [neighbour for neighbour in found if neighbour.listings]
-
-    def _find(self) -> None:
+    def scan(self, folder: Path) -> list[Neighbour]:
         with contextlib.suppress(OSError):
-            for path in sorted(self._folder.glob(f"*{SUFFIX}"), key=os.path.getmtime)[::-1]:
-                if path.name not in self._names:
-                    with contextlib.suppress(OSError, TraceError):  # it is still being made
-                        found = Neighbour(path)
-                        self._names.add(path.name)
-                        if found.host != self._host or found.pid in self._known:
-                            found.close()
-                        else:
-                            self._known[found.pid] = found
+            new = {*folder.glob(f"*{SUFFIX}")} - self._paths
+            for path in sorted(new, key=os.path.getmtime, reverse=True):
+                with contextlib.suppress(OSError, TraceError):  # it is still being made
+                    found = Neighbour(path)
+                    self._paths.add(path)
+                    if found.host != socket.gethostname() or found.pid in self._known:
+                        found.close()
+                    else:
+                        self._known[found.pid] = found
+        for neighbour in self._known.values():
+            neighbour.listings = journal.listings(neighbour.read)
+        return [neighbour for neighbour in self._known.values() if neighbour.listings]
 
     def close(self) -> None:
-        for neighbour in [*self._known.values()]:
+        for neighbour in self._known.values():
             neighbour.close()

@@ -1,5 +1,7 @@
 """Collectives over gloo, in real vLLM and in plain torch: the culprit is named, and nobody else."""
 
+import os
+import signal
 import threading
 import time
 
@@ -15,6 +17,7 @@ from lab.engines import hosts, parallel, ranks
 from lab.engines.parallel import DP, EP, PP, TP, first
 from lab.scenarios import programs
 from lab.scenarios.defects import prompt
+from lab.waiting import eventually
 
 LIMIT = 3
 SLACK = 3  # for a loaded machine, on top of the promised two seconds
@@ -165,6 +168,36 @@ class TestPlainTorch:
             assert world.join() == [0, 0, 0]
         [violation] = world.report()["violations"]
         assert (violation["invariant"], violation["ranks"]) == ("collective.sequence", [2])
+
+    def test_a_new_checker_takes_over_and_does_not_repeat_an_old_divergence(self, tmp_path):
+        def processes():
+            return read(tmp_path, patience=0)[0].processes
+
+        def keep_in_step(calls):
+            for _ in range(calls):
+                dist.all_reduce(torch.ones(1))
+            time.sleep(0.6)
+
+        def program(rank):
+            programs.mismatched(rank)
+            if rank == 0:
+                assert eventually(lambda: any(run.violations for run in read(tmp_path)))
+            keep_in_step(1100)  # more than a checker reads back
+            if rank == 0:
+                [own] = [each for each in processes() if each.info["pid"] == os.getpid()]
+                os.kill(own.info["checker"], signal.SIGKILL)
+                assert eventually(lambda: len(processes()) == 4)
+            for _ in range(2):
+                keep_in_step(1)
+            programs.mismatched(rank)
+
+        with ranks.world(program, tmp_path, env={**ON, "INFERSAN_STALL_SECONDS": "60"}) as world:
+            assert world.join() == [0, 0, 0]
+        old, new = world.report()["violations"]
+        for violation in old, new:
+            assert (violation["invariant"], violation["ranks"]) == ("collective.sequence", [2])
+        assert "at collective" in new["message"]
+        assert new["id"] in [getattr(record, "id", "") for record in processes()[-1].kept]
 
     def test_a_rank_that_exits_early_is_named(self, tmp_path):
         with ranks.world(programs.leaving, tmp_path, env=ON) as world:

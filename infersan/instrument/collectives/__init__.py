@@ -1,1 +1,1 @@
-"""Compares a rank with its peers."""
+"""What must stay in a rank's process for its checker to compare it with its peers."""

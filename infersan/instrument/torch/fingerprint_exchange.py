@@ -10,18 +10,17 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from infersan.events.channel import decode, encode
 from infersan.events.collectives import Fingerprint
 
 _SIZE, _HEADER = 1 << 20, 8
 _MOST_PENDING = 8
 _PATIENCE = timedelta(seconds=2)  # after that a finding comes late
 _MEETING, _TIMEOUT = timedelta(minutes=2), timedelta(minutes=30)
-_Letter = tuple[int, list[tuple[str, str, float, bytes, int, bool]]]
 
 
 class OutOfStepError(Exception):
@@ -70,11 +69,8 @@ def _blank() -> Any:
 
 def _pack(step: int, fingerprints: list[Fingerprint]) -> Any:
     """If not all fit, those before the last give way: a wrong result spoils what follows it."""
-    items = [
-        (s.key, s.what, s.tolerance, s.result.tobytes(), len(s.result), s.unchanged)
-        for s in fingerprints
-    ]
-    while len(data := msgspec.msgpack.encode((step, items))) > _SIZE - _HEADER:
+    items = fingerprints
+    while len(data := encode((step, items))) > _SIZE - _HEADER:
         items = [*items[: len(items) * 3 // 4 - 1], items[-1]]
     letter = _blank()
     data = len(data).to_bytes(_HEADER, "little") + data
@@ -85,12 +81,7 @@ def _pack(step: int, fingerprints: list[Fingerprint]) -> Any:
 def _unpack(step: int, letter: Any) -> list[Fingerprint]:
     memory = letter.numpy().data
     data = memory[_HEADER : _HEADER + int.from_bytes(memory[:_HEADER], "little")]
-    its_step, items = msgspec.msgpack.decode(data, type=_Letter)
+    its_step, items = decode(data, tuple[int, list[Fingerprint]])
     if its_step != step:
         raise OutOfStepError
-    return [
-        Fingerprint(
-            key, what, tolerance, np.frombuffer(result, np.float32).reshape(rows, -1), unchanged
-        )
-        for key, what, tolerance, result, rows, unchanged in items
-    ]
+    return list(items)

@@ -20,7 +20,7 @@ from infersan.events import calls
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
 from infersan.instrument.collectives import collectives
-from infersan.instrument.collectives.process_group import agree
+from infersan.instrument.collectives.store import agree
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import fingerprints, graphs, patch_distributed
 from infersan.invariants.collective.sequence import is_lockstep
@@ -59,7 +59,7 @@ class Groups:
         store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
         self.world = watch.enter(store, f"torch-{next(_worlds)}", rank, dist.get_world_size())
         self.deep = recorder.settings.deep if compares_results else 0.0
-        if self.deep and self.world.peers.is_file:
+        if self.deep and self.world.is_file:
             self.deep = 0.0
             recorder.not_covered(["collective.agreement"], "its data must not go into a FileStore")
         self._names: dict[int, str] = {}

@@ -6,7 +6,6 @@ from typing import Any
 
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
-from infersan.instrument.collectives import loop
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.groups import Groups
 from infersan.invariants.collective.sequence import is_lockstep
@@ -18,7 +17,7 @@ class LoopGroups(Groups):
     def __init__(self, recorder: Recorder, stage: int) -> None:
         self._stage = stage
         super().__init__(recorder, compares_results=False)
-        self.world.has_loop = True
+        self.watch.has_loop = True
 
     def lane(self, process_group: Any) -> Any:
         """While groups are made or weights arrive, one without a name is none of the engine's."""
@@ -33,7 +32,7 @@ class LoopGroups(Groups):
             self.world.lane(group, lockstep=is_lockstep(group))
 
     def _open(self, group: Group) -> Any:
-        outer = loop.between_steps(group)
+        outer = group.between_steps()
         # What is in a step on one stage may be between two on another.
         return _Fork(self, group if self._is_in_one_stage(group) else outer, outer)
 
@@ -71,7 +70,7 @@ class _Fork:
                 self._between(signature)
 
     def _first_within(self, signature: Signature) -> None:
-        lockstep = loop.is_of_steps(self._inner) and is_lockstep(self._inner)
+        lockstep = self._inner.is_of_steps and is_lockstep(self._inner)
         self._within = self._world.lane(self._inner, lockstep=lockstep).record
         self._within(signature)
 

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from infersan.instrument.collectives.process_group import World
+from infersan.instrument.collectives.world import World
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm.options import applicable
@@ -54,10 +54,10 @@ def of_worker(recorder: Recorder, worker: Any) -> list[str]:
 
 def of_collectives(recorder: Recorder, world: World, rank: WorkerLink) -> None:
     """For a tensor-parallel rank, whose every step makes a call."""
-    before = world.work
+    before = world.written
 
     def is_bypassed() -> bool | None:
-        return world.work == before if rank.worked > 1 else None
+        return world.written == before if rank.worked > 1 else None
 
     reason = "steps ran without reaching the hooks on collectives"
     recorder.witness(["collective.sequence", "collective.stall"], reason, is_bypassed)

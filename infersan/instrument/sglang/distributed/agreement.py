@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infersan.events.collectives import Fingerprints
+from infersan.events.collectives import Fingerprints, Gathered
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
 from infersan.instrument.torch.fingerprint_exchange import FingerprintExchange, OutOfStepError
@@ -29,7 +29,8 @@ class Agreement:
 
     def __init__(self, groups: Groups, coordinator: Any, *, hidden_too: bool) -> None:
         self._watch, self._recorder = groups.watch, groups.watch.recorder
-        self._prefix = f"{groups.world.name}-{coordinator.ranks[0]}"
+        self._world = groups.world.name
+        self._prefix = f"{self._world}-{coordinator.ranks[0]}"
         self._results = results = Results(self._recorder)
         self._post: FingerprintExchange | None = None
         self._step = 0
@@ -58,9 +59,7 @@ class Agreement:
             self._watch.excuse = "waiting for the other ranks' fingerprints"
             try:
                 for step, heard in self._post.swap(self._step, own):
-                    for finding in self._watch.rules.check(Fingerprints(heard, [])):
-                        finding.step = step
-                        self._watch.found(finding, may_repeat=True)
+                    self._watch.send(Gathered(Fingerprints(heard, []), self._world, step))
             except OutOfStepError:
                 # Kept, because ending it would wait for the calls that are under way.
                 self._abandoned, self._post = self._post, None

@@ -102,9 +102,8 @@ class ParallelWatch:
         self._watch.journal.beat("retired")
 
     def serve(self, scheduler: Any, rank: WorkerLink) -> None:
-        watch, layout = self._watch, self._layout
-        watch.engine, watch.leads_replica = layout.dp_rank or 0, self._leads
-        watch.worker = rank.source
+        layout = self._layout
+        self._watch.serve(layout.dp_rank or 0, rank.source, leads_replica=self._leads)
         self._note_unseen(layout)
         table.LOOP.patch(
             scheduler,

@@ -104,9 +104,8 @@ class ParallelWatch:
         self._sized = writer.counter("checks/stage.sizes")
         self._split_in = 0
         self.end()
-        watch.engine = worker.vllm_config.parallel_config.data_parallel_index
-        watch.leads_replica = worker.rank == 0
-        watch.worker = rank.source
+        engine = worker.vllm_config.parallel_config.data_parallel_index
+        watch.serve(engine, rank.source, leads_replica=worker.rank == 0)
         for reference in list(parallel_state._groups.values()):
             if (coordinator := reference()) and hasattr(coordinator, "device_group"):
                 self.follow(coordinator)

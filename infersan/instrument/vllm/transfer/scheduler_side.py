@@ -8,7 +8,6 @@ from typing import Any
 from infersan.catalog import TRANSFER_RULES
 from infersan.events import RequestId, Tables
 from infersan.events import transfers as events
-from infersan.events.channel import MAIL
 from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
@@ -231,10 +230,7 @@ class ConnectorWatch:
 
     def _read_mail(self) -> None:
         """As much as has come: nothing here is worth a wait."""
-        channel = self._link.channel
-        if channel.words[MAIL] != channel.mail:
-            channel.collect()
-        for news in channel.findings.pop(self._link.source, ()):
+        for news in self._link.channel.take(self._link.source):
             if isinstance(news, events.Suspect):
                 self.offers.suspect(news)
             else:

@@ -10,21 +10,12 @@ from msgspec.structs import replace
 from infersan.events.collectives import Group, RankView
 from infersan.invariants.collective.stall import waits
 
-_SUFFIX = " between steps"
 Views = Mapping[int, RankView]
-
-
-def between_steps(group: Group) -> Group:
-    return replace(group, name=group.name + _SUFFIX)
-
-
-def is_of_steps(group: Group) -> bool:
-    return group.kind != "pair" and not group.name.endswith(_SUFFIX)
 
 
 def owed(views: Views) -> list[tuple[int, int]]:
     """Each rank that has made a step's call, with each that has not."""
-    every = (wait for rank in views for wait in waits(rank, views) if is_of_steps(wait.group))
+    every = (wait for rank in views for wait in waits(rank, views) if wait.group.is_of_steps)
     return [(wait.rank, absent) for wait in every for absent in wait.absent]
 
 
@@ -34,7 +25,7 @@ def for_judging(views: Views) -> dict[int, RankView]:
     debts = owed(views)
 
     def matters(group: Group) -> bool:
-        return is_of_steps(group) or not any({*debt} <= {*group.members} for debt in debts)
+        return group.is_of_steps or not any({*debt} <= {*group.members} for debt in debts)
 
     return {
         rank: replace(
