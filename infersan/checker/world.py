@@ -19,6 +19,7 @@ class World:
         self.is_file, self.is_cut_off = membership.is_file, False
         self.local: dict[int, Neighbour] = {}
         self._read = read
+        self._asked = {self.rank}
         self._posted: dict[int, Posted] = {}
         self._compared: dict[Group, int] = {}  # our own last call when it was last up to date
         self._beats: dict[int, tuple[int, float]] = {}  # each rank's last, and when it was seen
@@ -30,6 +31,7 @@ class World:
 
     def hear(self, membership: Membership) -> None:
         self.is_cut_off = membership.is_cut_off
+        self._asked.update(membership.asked)
         self._posted |= membership.news
         # A peer that was paused with this rank has had no chance to beat.
         before, self._turned = self._turned, time.monotonic()
@@ -65,6 +67,10 @@ class World:
     def partners(self, group: Group) -> tuple[int, ...]:
         """A group's first rank compares itself with all, and any other with the first."""
         return group.members if group.members[0] == self.rank else group.members[:1]
+
+    def is_ready(self, group: Group) -> bool:
+        """Without a rank that has yet to be asked, the majority could not be told."""
+        return all(rank in self.local or rank in self._asked for rank in self.partners(group))
 
     def compared(self, survey: Survey) -> None:
         for group in survey.groups:

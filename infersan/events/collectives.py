@@ -135,6 +135,7 @@ class Membership(Struct, array_like=True):
     size: int
     is_file: bool  # the store is
     is_cut_off: bool  # from the store
+    asked: list[int]  # the ranks that it has just tried to fetch
     news: dict[int, Posted]
 
 

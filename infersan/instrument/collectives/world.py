@@ -64,7 +64,8 @@ class World:
         """With what has been fetched since the last time."""
         news = {rank: self._news.pop(rank) for rank in [*self._news]}
         is_cut_off = bool(self._thread and self._thread.is_cut_off)
-        return Membership(self.name, self.rank, self.size, self.is_file, is_cut_off, news)
+        place = self.name, self.rank, self.size
+        return Membership(*place, self.is_file, is_cut_off, self._wanted, news)
 
     def exchange(self, patience: float, *, is_last: bool = False) -> None:
         """Posts this rank's view if another host needs it, and fetches what its checker wants."""
