@@ -23,7 +23,7 @@ from infersan.settings import Mode, Settings
 from infersan.trace import reader
 from infersan.trace.journal import Journal
 
-PATIENCE_SECONDS = 8.0  # at start-up and at shutdown, when alerts may be on their way
+_PATIENCE_SECONDS = 8.0  # at start-up and at shutdown, when alerts may be on their way
 # Whether a hook is being bypassed. None while it is too early to tell.
 Witness = Callable[[], bool | None]
 
@@ -177,10 +177,14 @@ class Recorder:
         if (channel := self._channel) is None or self._is_closed:
             return False
         self._ask_witnesses()
-        patience = max(PATIENCE_SECONDS, self.settings.wait_seconds)
-        is_answered = channel.ask(PROCESS, event or Sync(), patience=patience) is not LATE
+        is_answered = self.ask(PROCESS, event or Sync()) is not LATE
         channel.hear()
         return is_answered
+
+    def ask(self, source: int, event: object) -> object:
+        """Outside any step. Returns the checker's answer, or LATE."""
+        patience = max(_PATIENCE_SECONDS, self.settings.wait_seconds)
+        return self.channel.ask(source, event, patience=patience)
 
     def flush(self) -> None:
         """Waits, briefly, for logs and alerts on their way. For a process that is about to end."""
@@ -215,7 +219,7 @@ class Recorder:
                 self.sync()
                 files = threading.Thread(target=read, args=[runs], daemon=True)  # they may hang
                 files.start()
-                files.join(PATIENCE_SECONDS)
+                files.join(_PATIENCE_SECONDS)
             for run in runs:
                 is_sound = all(each.severity == "hazard" for each in run.violations)
                 if not (is_sound and run.is_fully_checked):

@@ -29,7 +29,7 @@ from infersan.events.process import PROCESS, Beat
 from infersan.instrument import topology
 from infersan.instrument.collectives import stacks
 from infersan.instrument.collectives.world import World
-from infersan.instrument.recorder import PATIENCE_SECONDS, Recorder
+from infersan.instrument.recorder import Recorder
 from infersan.instrument.topology.links import bare_uuid
 from infersan.settings import Mode
 from infersan.trace import journal
@@ -194,7 +194,7 @@ class Collectives:
             self._exchange(world, patience, is_last=True)
             flags = self.has_loop, self.may_miss_calls()
             leaving = Leaving(world.membership(), *flags, failed, is_final)
-            is_open = self._channel.ask(self._source, leaving, patience=PATIENCE_SECONDS) is True
+            is_open = self.recorder.ask(self._source, leaving) is True
             return is_open or world.has_open_fingerprints()
 
         for _ in range(_LAST_TRIES):  # its peers are leaving at the same moment
