@@ -192,6 +192,7 @@ class Monitor:
     def keep(self, record: Record) -> None:
         """A violation's revision may bring the count of tokens that its alert could not give."""
         if self.peers and isinstance(record, Violation):
+            self.peers.pass_on(record)  # now, in case the fault goes on to hang the step
             record = self.peers.as_kept(record)
         self._keep(record)
         if isinstance(record, Violation) and record.revision and record.escaped is not None:
@@ -221,7 +222,7 @@ class Monitor:
 
         `shared`: another host may announce it too, so readers count it by its id.
         """
-        if self.peers and self.peers.leaves_to_first(violation):
+        if self.peers and self.peers.pass_on(violation) and not shared:
             self.keep(violation)
             return
         if not shared:

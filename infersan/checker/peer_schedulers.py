@@ -1,43 +1,65 @@
 """For an engine whose ranks each have a scheduler, and so each come to their own findings.
 
-A replica's first rank announces for all. The others write their violations to their traces, where
-it reads them, so that no collective is added.
+A replica's first rank announces and contains for all. The others mail it their violations, and
+announce any that it does not take.
 """
 
-import math
+import contextlib
 import time
 import zlib
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from infersan.events import Finding, process
+from infersan.events.channel import CALM
+from infersan.events.process import FIRST, Letter
 from infersan.invariants.rule import quoted
 from infersan.records import Violation
-from infersan.trace.tail import Tail
+from infersan.trace import findings, reader
 
 if TYPE_CHECKING:
     from infersan.checker.monitor import Monitor
 
-_PERIOD_SECONDS = 0.05
+_GRACE_SECONDS = 0.05  # in which the first rank may come to the same by itself
+# A violation is mailed again and again, since the first rank's checker may be a new one.
+_REPEAT_SECONDS, _UNCLAIMED_SECONDS, _LAST_SECONDS = 1.0, 5.0, 60.0
 _REMEMBERED = 4096
+_LONGEST_TEXT = 4096
 _PREFIX = "ranks-"
 
 
+@dataclass
+class _Unclaimed:
+    violation: Violation
+    is_announced: bool
+    since: float
+    due: float = 0.0
+
+
 class PeerSchedulers:
-    def __init__(self, monitor: "Monitor", place: process.PeerSchedulers) -> None:
+    urgency = CALM
+    rules = ("containment",)
+
+    def __init__(
+        self, monitor: "Monitor", place: process.PeerSchedulers, mail: Callable[[list[Any]], None]
+    ) -> None:
         self.heard: deque[Finding] = deque(maxlen=_REMEMBERED)  # corruption, for the scheduler
-        self._monitor, self._place = monitor, place
-        self._announces = place.leads or place.is_apart
+        self._monitor, self._place, self._mail = monitor, place, mail
         self._known: OrderedDict[str, Violation] = OrderedDict()
-        self._tail = Tail(monitor.settings.directory / monitor.run)
-        self._read: list[Violation] = []
-        self._due = 0.0
-        # What is older was an earlier checker's to announce and to contain.
-        self._since = time.time_ns() if monitor.restarts else 0
-        if place.is_apart:
-            monitor.not_covered(["containment"], "what only a rank on another host finds")
+        self._inbox: deque[tuple[float, Letter]] = deque()
+        self._passed: deque[str] = deque(maxlen=_REMEMBERED)
+        self._unclaimed: dict[str, _Unclaimed] = {}
+        self._is_over = False
+
+    def handlers(self) -> Mapping[type, Callable[[Any], object]]:
+        return {Letter: self._receive}
+
+    def otherwise(self, event: object) -> None:
+        raise TypeError
 
     def identify(self, violation: Violation, finding: Finding) -> None:
         """Gives it the id that every rank comes to for the same fault."""
@@ -51,12 +73,21 @@ class PeerSchedulers:
             violation.ranks = sorted({*violation.ranks, *earlier.ranks})
         self._remember(violation)
 
-    def leaves_to_first(self, violation: Violation) -> bool:
-        return not self._announces and violation.id.startswith(_PREFIX)
+    def pass_on(self, violation: Violation) -> bool:
+        """Returns whether it is left to the first rank to announce."""
+        if self._place.leads:
+            return False
+        is_left = violation.id.startswith(_PREFIX)  # any other is announced by its own rank
+        if violation.id not in self._passed and (is_left or violation.severity == "corruption"):
+            self._passed.append(violation.id)
+            its = _Unclaimed(self.as_kept(violation), not is_left, time.monotonic())
+            self._unclaimed[violation.id] = its
+            self.tick()
+        return is_left
 
     def as_kept(self, violation: Violation) -> Violation:
         """What another rank makes of its finding must not stand over the first rank's record."""
-        if self._announces:
+        if self._place.leads:
             return violation
         changes = {"revision": 0, "action": "reported", "action_detail": "", "tokens_escaped": 0}
         counting = violation.severity == "corruption"
@@ -69,33 +100,53 @@ class PeerSchedulers:
             violation.revision += 1
             self._monitor.keep(violation)
 
-    def poll(self) -> None:
-        """A violation waits one period, in which this rank may come to the same by itself."""
-        if self._place.leads and time.monotonic() > self._due:
-            self._due = time.monotonic() + _PERIOD_SECONDS
-            waiting = self._read
-            try:
-                self._read = self._tail.news()
-            except OSError as error:  # this rank's own checks go on
-                self._due = math.inf
-                self._monitor.broke("the look at the other ranks", error, ["containment"])
-            for each in waiting:
-                is_new = not each.revision and each.time > self._since
-                if is_new and each.engine == self._place.engine:
-                    self._hear(each)
+    def tick(self) -> None:
+        now = time.monotonic()
+        while self._inbox and (self._is_over or now > self._inbox[0][0]):
+            self._take(self._inbox.popleft()[1])
+        for name, its in [*self._unclaimed.items()]:
+            if not its.is_announced and (self._is_over or now > its.since + _UNCLAIMED_SECONDS):
+                its.is_announced = True
+                if not self._has_first_announced(name):
+                    self._monitor.announce(its.violation, shared=True)
+            if now > its.since + _LAST_SECONDS:
+                del self._unclaimed[name]
+            elif now > its.due:
+                its.due, data = now + _REPEAT_SECONDS, findings.encode(its.violation, _LONGEST_TEXT)
+                self._mail([Letter(self._place.address, FIRST, name, data, its.is_announced)])
 
-    def _hear(self, theirs: Violation) -> None:
-        if theirs.id.startswith(_PREFIX):  # any other was announced by its own rank
-            if ours := self._known.get(theirs.id):
-                if not {*theirs.ranks} <= {*ours.ranks}:
-                    ours.ranks = sorted({*ours.ranks, *theirs.ranks})
-                    ours.revision += 1
-                    self._monitor.keep(ours)
-                return
+    def end(self) -> None:
+        self._is_over = True
+        self.tick()
+
+    def _has_first_announced(self, identifier: str) -> bool:
+        """It may have ended before it could reply, as under `strict`."""
+        with contextlib.suppress(reader.TraceError):
+            runs = reader.read(self._monitor.settings.directory / self._monitor.run, patience=0)
+            firsts = (p for run in runs for p in run.processes if p.info.get("role") != "worker")
+            kept = (record for first in firsts for record in first.kept)
+            return any(isinstance(each, Violation) and each.id == identifier for each in kept)
+        return False
+
+    def _receive(self, letter: Letter) -> None:
+        if self._place.leads:
+            self._inbox.append((time.monotonic() + _GRACE_SECONDS, letter))
+        else:
+            self._unclaimed.pop(letter.identifier, None)
+
+    def _take(self, letter: Letter) -> None:
+        theirs = msgspec.msgpack.decode(letter.violation, type=Violation)
+        if (ours := self._known.get(theirs.id)) is None:
             self._remember(theirs)
-            self._monitor.announce(theirs)
-        if theirs.severity == "corruption":
-            self.heard.append(_as_finding(theirs))
+            if not letter.is_announced:
+                self._monitor.announce(theirs)
+            if theirs.severity == "corruption":
+                self.heard.append(_as_finding(theirs))
+        elif not {*theirs.ranks} <= {*ours.ranks}:
+            ours.ranks = sorted({*ours.ranks, *theirs.ranks})
+            ours.revision += 1
+            self._monitor.keep(ours)
+        self._mail([Letter(FIRST, letter.sender, theirs.id)])
 
     def _remember(self, violation: Violation) -> None:
         self._known[violation.id] = violation

@@ -6,6 +6,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Protocol, cast
 
 from infersan.catalog import RULES, TRANSFER_RULES
@@ -107,8 +108,10 @@ class Checker:
     def _switch_off(self, source: int, error: Exception) -> None:
         part = self._parts.pop(source, None)
         rules: Iterable[str] = TRANSFER_RULES if isinstance(part, Connector) else RULES
-        if isinstance(part, Rank | Collectives):
+        if isinstance(part, Rank | Collectives | PeerSchedulers):
             rules = part.rules
+        if isinstance(part, PeerSchedulers):  # each rank now announces for itself
+            self._monitor.peers = None
         where = f"the checks of a {type(part).__name__.lower()}" if part else "the checker's record"
         self._monitor.broke(where, error, rules if part else [])
 
@@ -158,7 +161,9 @@ class Checker:
         self._parts[self._source], self._handlers[self._source] = part, part.handlers()
 
     def _new_peers(self, place: events.PeerSchedulers) -> None:
-        self._monitor.peers = PeerSchedulers(self._monitor, place)
+        mail = partial(self._channel.mail, self._source)
+        self._monitor.peers = PeerSchedulers(self._monitor, place, mail)
+        self._add(self._monitor.peers)
 
     def _new_scheduler(self, new: events.NewScheduler) -> None:
         worker = cast(Rank | None, self._parts.get(new.worker))

@@ -81,8 +81,6 @@ class Scheduler:
 
     def tick(self) -> None:
         self.replica.response.incidents.flush()
-        if self._peers:
-            self._peers.poll()
         if not self.replica.response.contains:
             self._gate(None)
 

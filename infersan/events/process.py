@@ -7,6 +7,7 @@ from msgspec import Struct
 from infersan.events import CacheLayout, Event, Finding, Identity, RequestId
 
 PROCESS = 0  # their source. A scheduler, a worker and a connector each take a number of their own
+FIRST = -1  # the address of a replica's first rank
 
 
 class Start(Event):
@@ -82,7 +83,21 @@ class PeerSchedulers(Event):
     engine: int
     rank: int
     leads: bool
-    is_apart: bool  # it is on another host than the first rank
+
+    @property
+    def address(self) -> int:
+        return FIRST if self.leads else self.rank
+
+
+class Letter(Event):
+    """From one such rank's checker to another's. The first rank's reply says that it has taken
+    the violation."""
+
+    sender: int
+    to: int
+    identifier: str
+    violation: bytes = b""  # as a trace would keep it
+    is_announced: bool = False
 
 
 class Gone(Event):

@@ -61,12 +61,12 @@ class Findings:
             self._mark()
 
     def _append(self, log: Log, record: Record, share: float) -> bool:
-        payload = _encode(record, limit=None)
+        payload = encode(record, limit=None)
         shortened = False
         for limit in (4096, 1024, 256, 64):
             if len(payload) <= log.size // 16:
                 break
-            payload, whole = _encode(record, limit), payload
+            payload, whole = encode(record, limit), payload
             shortened |= payload != whole
         kept = log.append(payload, share)
         if kept and shortened:
@@ -74,7 +74,7 @@ class Findings:
         return kept
 
 
-def _encode(record: Record, limit: int | None) -> bytes:
+def encode(record: Record, limit: int | None) -> bytes:
     fields = {
         name: _shorten(getattr(record, name), None if name in _NEVER_SHORTENED else limit)
         for name in record.__struct_fields__

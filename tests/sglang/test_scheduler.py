@@ -180,7 +180,7 @@ def test_ranks_fail_a_request_alike_and_name_it_once(tmp_path, ranks):
             assert victim.getresponse().status == 500
         assert server.generate("later", own, 4).tokens == server.right(own, 4)
         assert eventually(lambda: violations(server)[0]["ranks"] == ranks)
-        server.kill_checker()  # whose successor reads the other rank's trace from its start
+        server.kill_checker()  # whose successor must not be given the same finding again
         again = server.generate("victim-foreign_hit", other, 100)
         assert (again.error, len(again.tokens)) == (None, 100)
         (found,) = violations(server)

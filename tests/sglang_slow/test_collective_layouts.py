@@ -5,6 +5,7 @@ import os
 import signal
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,11 @@ ON = {
     "LAB_FAULT_SECONDS": str(LIMIT + 3),
 }
 DEEP = {**ON, "INFERSAN_DEEP": "1"}
+KV_FAULT = {
+    "LAB_FAULT": "lab.sglang.faults.kv:install",
+    "LAB_FAULT_RANK": "1",
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0",
+}
 PP = "--pp-size=2"
 # SGLang's Llama has no data-parallel attention. Its weights fit Qwen3, which has no oracle.
 DP_ATTENTION = (
@@ -223,6 +229,46 @@ def test_the_hooks_compile_whole_and_once_and_a_compiled_call_is_seen_once(tmp_p
         assert of_collectives(server) == []
         steps = [c.step for c in calls(server) if c.rank == 0 and c.shape == [3, 7]]
     assert steps[:6] == [1, 2, 3, 4, 5, 6]
+
+
+def strike_rank_one(server, length):
+    own = prompt(1, 60)
+    server.generate("warm", own, 1)
+    server.generate("neighbour", prompt(2, 60), 1)
+    return server.sent("victim-foreign_hit", own, length)
+
+
+def test_a_rank_announces_what_the_first_ranks_checker_does_not_take(tmp_path):
+    env = {**KV_FAULT, "INFERSAN": "1", "INFERSAN_WAIT_SECONDS": "60"}  # so it is not replaced
+    with serve(tmp_path, TP, env=env) as server:
+        [run] = read(server.trace)
+        [checker] = [p.info["checker"] for p in run.processes if p.info["role"] == "engine core"]
+        os.kill(checker, signal.SIGSTOP)
+        with strike_rank_one(server, 4):
+            assert eventually(lambda: "kv.identity: request" in server.log.read_text(), 15)
+        assert "State:\tT" in Path(f"/proc/{checker}/status").read_text()
+        server.kill_checker()
+        time.sleep(2)  # in which its successor is mailed the finding
+        [found] = server.report()["violations"]
+    assert (found["ranks"], found["requests"]) == ([1], ["victim-foreign_hit"])
+    assert server.log.read_text().count("kv.identity: request") == 1
+
+
+def test_a_finding_of_a_node_that_shares_no_folder_is_contained_and_announced_once(tmp_path):
+    flags = TP, "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
+    flags += (f"--nccl-port={free_port()}",)
+    env = {**KV_FAULT, "INFERSAN": "contain", "LAB_STORE": str(tmp_path / "store")}
+    with (
+        serve(tmp_path / "other", *flags, "--node-rank=1", env=env, wait=False) as other,
+        serve(tmp_path, *flags, env=env) as server,
+    ):
+        with strike_rank_one(server, 400) as victim:
+            assert victim.getresponse().status == 500
+        time.sleep(6)  # after which the other node would announce it
+        [found] = server.report()["violations"]
+    assert (found["ranks"], found["action"]) == ([1], "failed")
+    logs = [each.log.read_text().count("kv.identity: request") for each in (server, other)]
+    assert logs == [1, 0]
 
 
 @pytest.mark.parametrize("deep", ["1", "0"])

@@ -4,13 +4,14 @@ import weakref
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
-from infersan.events.process import PROCESS, PeerSchedulers
+from infersan.events.process import PeerSchedulers
 from infersan.events.slots import Unfollowed
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import coverage, duties, table
 from infersan.instrument.sglang.distributed import parallel
+from infersan.instrument.sglang.distributed.relay import Relay
 from infersan.instrument.sglang.options import SLOT_RULES
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
@@ -47,8 +48,8 @@ class SchedulerWatch:
         self.actions = SchedulerActions(proxy, leads=self.leads, has_loads=has_loads)
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
-            is_apart = scheduler.server_args.node_rank > 0 and not self.leads
-            recorder.channel.declare(PROCESS, PeerSchedulers(engine, number, self.leads, is_apart))
+            guard = Guard(recorder, "the mail between ranks", ["containment"])
+            guard(Relay, recorder, PeerSchedulers(engine, number, self.leads))
         self.rank = WorkerLink(
             recorder, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"]
         )
