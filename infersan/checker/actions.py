@@ -3,23 +3,16 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from infersan.checker.channel import LateError
+from infersan.checker.channel import Channel, LateError
 from infersan.events import RequestId
-
-
-class Line(Protocol):
-    @property
-    def is_waited_for(self) -> bool: ...
-
-    def act(self, name: str, *arguments: object) -> Any: ...
 
 
 class RemoteActions:
     """Has the methods of `events.actions.Actions`, each of which may raise LateError."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Channel) -> None:
         self.deferred: list[tuple[str, object]] = []
         self._line = line
         self._is_at_gate = False

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from infersan import ids
@@ -66,7 +66,7 @@ class Response:
         # What could not be contained in time, because the engine had stopped waiting.
         self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
         self.incidents = Incidents(monitor)
-        self.escaping = self.incidents.escaping
+        self.escaping, self.count_escapes = self.incidents.escaping, self.incidents.count_escapes
 
     @property
     def must_wait(self) -> bool:
@@ -260,9 +260,6 @@ class Response:
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:
         """For what is never contained."""
         self._monitor.announce(self._violation(finding, step, names))
-
-    def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
-        self.incidents.count_escapes(sent, ended)
 
     def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
         if finding.identifier:

@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from bisect import bisect_left
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
@@ -111,11 +112,7 @@ class Trail:
 
     def find(self, sequence: int) -> int:
         """The index of the first entry that reaches this sequence number."""
-        low, high = 0, len(self)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.mark(middle)[0] < sequence else (low, middle)
-        return low
+        return bisect_left(range(len(self)), sequence, key=lambda index: self.mark(index)[0])
 
 
 def _name(names: tuple[str, ...], index: int) -> str:

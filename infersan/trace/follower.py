@@ -1,6 +1,7 @@
 """Keeps up with the live runs under a path."""
 
 import contextlib
+import copy
 import os
 import threading
 import time
@@ -45,10 +46,6 @@ class Totals:
         self.actions += actions | Counter(action for _, action in taken)
         self.tokens_escaped += sum(each.tokens_escaped for each in kept)
 
-    def copy(self) -> "Totals":
-        parts = self.counters.copy(), self.violations.copy(), self.actions.copy()
-        return Totals(*parts, self.tokens_escaped)
-
 
 class Follower:
     """Thread-safe. Runs that had ended before the first look are left out, unless `past`."""
@@ -77,18 +74,15 @@ class Follower:
             if self._skips_ended:
                 self._skips_ended = False
                 # A file that is being made has no header yet, and may have no lock.
-                for run in (
-                    run
-                    for run in join(self._processes.values())
-                    if run.started and not is_serving(run)
-                ):
-                    self._ignored.update(process.path for process in run.processes)
-                    self._drop(run)
+                for run in join(self._processes.values()):
+                    if run.started and not is_serving(run):
+                        self._ignored.update(process.path for process in run.processes)
+                        self._drop(run)
             for run in join(self._processes.values()):
                 if not any(process.path in paths for process in run.processes):
                     self._gone.add(run)
                     self._drop(run)
-            runs, totals = join(self._processes.values()), self._gone.copy()
+            runs, totals = join(self._processes.values()), copy.deepcopy(self._gone)
             for run in runs:
                 totals.add(run)
             return runs, totals

@@ -1,5 +1,6 @@
 """Reads one process's file, whether it is live, closed, killed or damaged."""
 
+import contextlib
 import os
 import struct
 from collections.abc import Iterator
@@ -132,6 +133,11 @@ class Process:
             elif header and not _is_of_a_later_kind(memoryview(payload)):
                 self._note(_RING_IS_DAMAGED)
 
+    def lacks(self, problem: str) -> None:
+        """For a problem that may hide findings."""
+        self._note(problem)
+        self.complete = False
+
     def _note(self, problem: str) -> None:
         if problem not in self.problems:
             self.problems.append(problem)
@@ -141,26 +147,20 @@ def read_process(path: Path, file: BinaryIO | None = None) -> Process:
     """Never raises: what goes wrong is in `problems`. `file` is that path, if it is open."""
     process = Process(path, run=path.absolute().parent.name)
     try:
-        if file is None:
-            with path.open("rb") as opened:
-                _load(process, opened)
-        else:
-            file.seek(0)
-            _load(process, file)
+        with contextlib.nullcontext(file) if file else path.open("rb") as opened:
+            opened.seek(0)
+            _load(process, opened)
     except (OSError, NewerFormatError) as error:
-        process.problems.append(getattr(error, "strerror", None) or str(error))
-        process.complete = False
+        process.lacks(getattr(error, "strerror", None) or str(error))
     return process
 
 
 def read_counters(file: BinaryIO) -> dict[str, int]:
     """Of a live process, and much cheaper than all of it. Empty for any other file."""
-    try:
+    with contextlib.suppress(OSError, TraceError):
         if is_live(file):
             file.seek(0)
             return _counters(*_regions(file, read_header(file), "counters", "names"))
-    except (OSError, TraceError):
-        pass
     return {}
 
 
@@ -171,16 +171,13 @@ def _counters(counts: bytes, names: bytes) -> dict[str, int]:
 
 
 def _load(process: Process, file: BinaryIO) -> None:
-    try:
+    with contextlib.suppress(OSError):  # a file system without locks can still be read
         process.live = is_live(file)
-    except OSError:  # a file system without locks can still be read
-        process.live = False
     status = os.fstat(file.fileno())
     size = status.st_size
     if process.path.name.endswith(UNTRACED) and size == 0:
         process.started, process.counters = status.st_mtime_ns, {LOST_TRACES: 1}
-        process.problems.append("this process could keep no trace; see the server's log")
-        process.complete = False
+        process.lacks("this process could keep no trace; see the server's log")
         return
     if process.live and size == 0:  # still being created
         return
@@ -192,8 +189,7 @@ def _load(process: Process, file: BinaryIO) -> None:
         # Frames delimit themselves, so findings outlive the header.
         file.seek(0)
         process.kept = list(decode_frames(_RECORD, file.read(MOST_BYTES)))
-        process.problems.append(str(error))
-        process.complete = False
+        process.lacks(str(error))
         return
 
     process.run, process.info = header.run, header.info
@@ -209,8 +205,7 @@ def _load(process: Process, file: BinaryIO) -> None:
     )
     process.counters = _counters(counts, names)
     if max(length for _, length in header.regions.values() or [(0, 0)]) > MOST_BYTES:
-        process.problems.append(f"only the first {MOST_BYTES >> 20} MiB of each region are read")
-        process.complete = False
+        process.lacks(f"only the first {MOST_BYTES >> 20} MiB of each region are read")
     process.kept = [*decode_frames(_RECORD, violations), *decode_frames(_RECORD, notes)]
     logs = (
         ("counters", names, _NAME),
@@ -219,8 +214,7 @@ def _load(process: Process, file: BinaryIO) -> None:
     )
     for what, data, decoder in logs:
         if not process.live and _damaged(data, decoder):
-            process.problems.append(f"some {what} are damaged")
-            process.complete = False
+            process.lacks(f"some {what} are damaged")
 
 
 def _regions(file: BinaryIO, header: Header, *names: str) -> list[bytes]:

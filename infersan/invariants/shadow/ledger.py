@@ -150,7 +150,8 @@ class Ledger:
         """Settle the oldest step in flight with what its rows sampled. Returns the facts."""
         rows = step.rows
         if requests != rows.requests or len(sampled) != len(requests):
-            sampled = _in_order(rows.requests, dict(zip(requests, sampled)))
+            by_request = dict(zip(requests, sampled))
+            sampled = [by_request.get(request) or [] for request in rows.requests]
         if rows is self._steady and step.is_decode:
             flat = []
             try:
@@ -316,7 +317,7 @@ class Ledger:
         self, admission: Admission, count: int, copies: Mapping[BlockId, Snapshot], step: Dispatched
     ) -> None:
         self._serial += 1
-        sequence = Sequence(self._serial, step.step, admission)
+        sequence = Sequence.admit(self._serial, step.step, admission)
         start, notes = admission.start, step.note()
         history, sequence.origin.history = sequence.origin.history, None
         if history and history[0] > self._after and history[1][: sequence.known] != sequence.tokens:
@@ -400,7 +401,3 @@ class Ledger:
             if conflict.claimant or not set(conflict.blocks) <= set(taken)
         ]
         notes.conflicts.append(Conflict("claimed", taken, holders, claimant))
-
-
-def _in_order(requests: list[RequestId], tokens: Mapping[RequestId, list[int]]) -> list[list[int]]:
-    return [tokens.get(request) or [] for request in requests]

@@ -5,11 +5,12 @@ import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
-from infersan.events import Admission, BlockId, Origin, RequestId
+from infersan.events import Admission, BlockId, Origin, RequestId, Tables
 from infersan.ids import shorten
 from infersan.invariants.shadow.incident import Incident
 
@@ -23,6 +24,7 @@ _NO_TOKENS = array("i")
 _WIDTH = _NO_TOKENS.itemsize
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
     """A request from its admission to its finish or preemption.
 
@@ -31,83 +33,54 @@ class Sequence:
     the request. It is then sealed, and reduced to the tokens that those blocks hold.
     """
 
-    __slots__ = (
-        "_dropped",
-        "_excerpts",
-        "_prefix",
-        "action",
-        "adapter_digest",
-        "admitted",
-        "ahead",
-        "backed",
-        "bad_from",
-        "blocks",
-        "cached",
-        "cause",
-        "cursor",
-        "drafts",
-        "held_from",
-        "incident",
-        "joined",
-        "known",
-        "origin",
-        "plain_until",
-        "preempted",
-        "request",
-        "sealed",
-        "serial",
-        "sources",
-        "speculated",
-        "state_accepted",
-        "state_column",
-        "states_left",
-        "tables",
-        "tokens",
-        "unknown",
-        "until_trim",
-    )
+    serial: int
+    admitted: int  # the step
+    request: RequestId
+    origin: Origin
+    tokens: "array[int]"
+    known: int
+    cached: int
+    cursor: int  # the next position, if every draft in flight is accepted
+    ahead: int  # of its last token; 0 while it decodes
+    tables: list[list[BlockId]]
+    held_from: list[int]  # earlier blocks have left the attention window
+    backed: list[int]  # positions with a block, by group
 
-    def __init__(self, serial: int, step: int, admission: Admission) -> None:
-        self.serial = serial
-        self.admitted = step
-        self.request = admission.request
-        self.origin = admission.origin
-        self.adapter_digest: object = None
+    adapter_digest: object = None
+    drafts: int = 0  # in flight
+    speculated: bool = False
+    unknown: bool = False  # its tokens are not certain: it is a stranger, or was rewound
+    plain_until: int = 0  # a decode row that ends by here needs no further look
+    # Whose KV it read, and up to where.
+    sources: "list[tuple[Sequence, int]]" = field(default_factory=list)
+    # Recurrent state: its column and offset after the last step that ended, and the lengths of
+    # the states that prefills left behind, by column (None: not known).
+    state_column: int = -1
+    state_accepted: int = 1
+    states_left: dict[int, int | None] = field(default_factory=dict)
+    preempted: int = 0  # the step
+    sealed: bool = False
 
-        self.tokens = admission.tokens
-        self.known = len(admission.tokens)
-        self.cached = admission.start
-        self.cursor = admission.start  # the next position, if every draft in flight is accepted
-        self.ahead = admission.start + 1 - self.known  # of its last token; 0 while it decodes
-        self.drafts = 0  # in flight
-        self.speculated = False
-        self.unknown = False  # its tokens are not certain: it is a stranger, or was rewound
+    bad_from: int = SOUND  # the first position whose KV is suspect
+    cause: str = ""  # the last violation that named it
+    action: str = ""
+    incident: Incident | None = None  # the first that made its KV suspect
+    joined: bool = False  # it is only a later victim of that one
 
-        self.tables: list[list[BlockId]] = [list(table) for table in admission.tables]
-        self.held_from = [0] * len(self.tables)  # earlier blocks have left the attention window
-        self.backed = [sys.maxsize] * (len(self.tables) or 1)  # positions with a block, by group
-        self.plain_until = 0  # a decode row that ends by here needs no further look
-        self.sources: list[tuple[Sequence, int]] = []  # whose KV it read, and up to where
-        # Recurrent state: its column and offset after the last step that ended, and the lengths
-        # of the states that prefills left behind, by column (None: not known).
-        self.state_column, self.state_accepted = -1, 1
-        self.states_left: dict[int, int | None] = {}
-        self.preempted = 0  # the step
-        self.sealed = False
+    # Blocks outside its tables that may hold what it wrote. None once there is too little left of
+    # it to be worth trimming, which is otherwise done after `until_trim` changes to them.
+    blocks: "array[int] | None" = field(default_factory=lambda: array("i"))
+    until_trim: int = 0
+    _dropped: int = 0  # tokens that it has had, and that are not in `tokens`
+    _excerpts: tuple[_Excerpt, ...] = ()
+    _prefix: tuple[int, int] = 0, 0  # a length, and the checksum of that many tokens
 
-        self.bad_from = SOUND  # the first position whose KV is suspect
-        self.cause = ""  # the last violation that named it
-        self.action = ""
-        self.incident: Incident | None = None  # the first that made its KV suspect
-        self.joined = False  # it is only a later victim of that one
-
-        # Blocks outside its tables that may hold what it wrote. None once there is too little left
-        # of it to be worth trimming, which is otherwise done after `until_trim` changes to them.
-        self.blocks: array[int] | None = array("i")
-        self.until_trim = 0
-        self._dropped = 0  # tokens that it has had, and that are not in `tokens`
-        self._excerpts: tuple[_Excerpt, ...] = ()
-        self._prefix = 0, 0  # a length, and the checksum of that many tokens
+    @classmethod
+    def admit(cls, serial: int, step: int, new: Admission) -> "Sequence":
+        known, groups = len(new.tokens), len(new.tables)
+        positions = known, new.start, new.start, new.start + 1 - known
+        tables = [*map(list, new.tables)], [0] * groups, [sys.maxsize] * (groups or 1)
+        return cls(serial, step, new.request, new.origin, new.tokens, *positions, *tables)
 
     @classmethod
     def stranger(
@@ -116,8 +89,8 @@ class Sequence:
         """A request that was admitted at `step` or earlier, and is first seen at `start`."""
         # Its salt is unknown. One of its own keeps a recomputation from sharing others' blocks.
         origin = Origin(shorten(request), f"stranger {serial} after {step}", None)
-        tables: list[list[BlockId]] = [[] for _ in range(groups)]
-        sequence = cls(serial, step, Admission(request, origin, array("i"), start, (*tables,)))
+        tables: Tables = tuple([] for _ in range(groups))
+        sequence = cls.admit(serial, step, Admission(request, origin, array("i"), start, tables))
         sequence.unknown, sequence.cached, sequence._dropped = True, 0, start + 1
         return sequence
 

@@ -1,9 +1,10 @@
 from infersan.events import Finding
-from infersan.invariants.rule import Rule, Runbook, blocks, quoted
+from infersan.invariants.rule import Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Compared, Landed, Restored
+from infersan.invariants.transfer.rule import TransferRule
 
 
-class TransferContent(Rule):
+class TransferContent(TransferRule):
     name = "transfer.content"
     holds_when = "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)"
     order = 130
@@ -24,18 +25,15 @@ class TransferContent(Rule):
         transit, wire = fact.transit, fact.completion.wire
         if wire is None or not wire.lost or fact.completion.failed:
             return []
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'the connector misplaced what request "{transit.name}" loaded{transit.source}, '
             "as it joined the producer's smaller blocks",
             expected="each of the producer's blocks becomes the tokens that it stands for",
             actual=f"other bytes in {blocks([b for its in wire.lost.values() for b in its])}",
             details=[f"seen in {quoted(wire.lost)}; other layers were not looked at"],
-            ranks=[fact.rank],
             symptom="smaller blocks that were joined wrongly",
         )
-        return [finding]
 
     def on_compared(self, fact: Compared) -> list[Finding]:
         self.count(fact.deep)
@@ -49,9 +47,8 @@ class TransferContent(Rule):
             for d in found
             for pair in d.swapped
         ]
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'request "{transit.name}" loaded other bytes{transit.source} than were sent'
             + (f", in {quoted(names)}" if names else ""),
             expected="the producer's checksums, in every buffer",
@@ -59,15 +56,13 @@ class TransferContent(Rule):
             details=swaps[:2],
             ranks=sorted({rank for difference in found for rank in difference.ranks}),
         )
-        return [finding]
 
     def on_restored(self, fact: Restored) -> list[Finding]:
         self.count(1)
         if not fact.blocks:
             return []
-        finding = Finding(
-            self.name,
-            [fact.transit.request],
+        return self.broken(
+            fact,
             f'request "{fact.transit.name}" loaded other bytes than this engine offloaded, '
             f"in {quoted(fact.buffers)}",
             expected="the checksums that the blocks had when they were saved",
@@ -75,4 +70,3 @@ class TransferContent(Rule):
             details=[f"{len(set(fact.blocks))} of the {fact.compared} blocks compared differ"],
             ranks=sorted(set(fact.ranks)),
         )
-        return [finding]

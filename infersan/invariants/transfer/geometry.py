@@ -1,11 +1,12 @@
 from infersan.events import Finding
-from infersan.invariants.rule import Rule, Runbook, quoted, span
-from infersan.invariants.shadow.transit import Advertised, Landed, Misplaced, Paired, Transit
+from infersan.invariants.rule import Runbook, quoted, span
+from infersan.invariants.shadow.transit import Advertised, Fact, Landed, Misplaced, Paired
+from infersan.invariants.transfer.rule import TransferRule
 
 _COMPARED = {"entries": "KV entries", "states": "recurrent states", "order": "block layout"}
 
 
-class TransferGeometry(Rule):
+class TransferGeometry(TransferRule):
     """Block sizes and parallel layouts may differ: connectors convert between those."""
 
     name = "transfer.geometry"
@@ -31,15 +32,13 @@ class TransferGeometry(Rule):
             return []
         wanted = span("position", transit.start, transit.end)
         what = f"{wanted}, of which the producer computed {offered} tokens"
-        return [self._finding(transit, what, f"KV of {transit.end} tokens", f"of {offered}")]
+        return self._loads(fact, what, f"KV of {transit.end} tokens", f"of {offered}")
 
     def on_paired(self, fact: Paired) -> list[Finding]:
         for field, noun in _COMPARED.items():
             ours, theirs = getattr(fact.ours, field), getattr(fact.theirs, field)
             if ours and theirs and ours != theirs:
-                return [
-                    self._finding(fact.transit, f"a cache with other {noun}", ours, theirs[:80])
-                ]
+                return self._loads(fact, f"a cache with other {noun}", ours, theirs[:80])
         return []
 
     def on_landed(self, fact: Landed) -> list[Finding]:
@@ -48,34 +47,27 @@ class TransferGeometry(Rule):
             return []
         if wire.swapped:
             layer, other = min(wire.swapped.items())
-            finding = self._finding(
-                fact.transit,
-                f"{quoted(wire.swapped)} out of other layers",
-                f'"{layer}" from the same layer of the producer',
-                f'from its "{other}"',
-            )
-        else:
-            block, due, real = wire.crossed[0]
-            finding = self._finding(
-                fact.transit,
-                f"{len({its[0] for its in wire.crossed})} of its blocks out of the wrong ones",
-                f"block {block} from the producer's block {due}, which holds the same positions",
-                f"from its block {real}" if real != due else "from other positions of that block",
-            )
-        finding.ranks = [fact.rank]
-        return [finding]
+            expected = f'"{layer}" from the same layer of the producer'
+            what = f"{quoted(wire.swapped)} out of other layers"
+            return self._loads(fact, what, expected, f'from its "{other}"')
+        block, due, real = wire.crossed[0]
+        return self._loads(
+            fact,
+            f"{len({its[0] for its in wire.crossed})} of its blocks out of the wrong ones",
+            f"block {block} from the producer's block {due}, which holds the same positions",
+            f"from its block {real}" if real != due else "from other positions of that block",
+        )
 
     def on_misplaced(self, fact: Misplaced) -> list[Finding]:
         block, then, now = fact.moved[0]
-        finding = self._finding(
-            fact.transit,
+        return self._loads(
+            fact,
             f"{len(fact.moved)} of its blocks for other positions than it reads them at",
             f"block {block} at position {then}, for which it was loaded",
             f"at position {now} of the request's table",
         )
-        return [finding]
 
-    def _finding(self, transit: Transit, what: str, expected: str, actual: str) -> Finding:
-        message = f'request "{transit.name}" loads {what}'
-        details = [f"the producer is {transit.peer}"] if transit.peer else []
-        return Finding(self.name, [transit.request], message, expected, actual, details)
+    def _loads(self, fact: Fact, what: str, expected: str, actual: str) -> list[Finding]:
+        message = f'request "{fact.transit.name}" loads {what}'
+        details = [f"the producer is {fact.transit.peer}"] if fact.transit.peer else []
+        return self.broken(fact, message, expected=expected, actual=actual, details=details)

@@ -1,11 +1,12 @@
 from infersan import catalog
 from infersan.events import Finding
-from infersan.invariants.rule import Rule, Runbook
-from infersan.invariants.shadow.transit import Adapted, Advertised, Paired, Transit
+from infersan.invariants.rule import Runbook
+from infersan.invariants.shadow.transit import Adapted, Advertised, Fact, Paired
 from infersan.invariants.transfer import manifests
+from infersan.invariants.transfer.rule import TransferRule
 
 
-class TransferIdentity(Rule):
+class TransferIdentity(TransferRule):
     name = "transfer.identity"
     holds_when = "What arrived was computed for this request's tokens, model, adapter and salt"
     order = 120
@@ -23,28 +24,25 @@ class TransferIdentity(Rule):
 
     def on_advertised(self, fact: Advertised) -> list[Finding]:
         self.count(1)
-        return self._findings(fact.transit, _difference(fact))
+        return self._computed(fact, _difference(fact))
 
     def on_paired(self, fact: Paired) -> list[Finding]:
         ours, theirs = fact.ours, fact.theirs
         if ours.model and theirs.model and ours.model != theirs.model:
-            return self._findings(fact.transit, "by another model")
+            return self._computed(fact, "by another model")
         differ = any(theirs.weights.get(way, own) != own for way, own in ours.weights.items())
-        return self._findings(fact.transit, "with other weights" if differ else "")
+        return self._computed(fact, "with other weights" if differ else "")
 
     def on_adapted(self, fact: Adapted) -> list[Finding]:
         differ = fact.ours and fact.theirs and fact.ours != fact.theirs
-        return self._findings(fact.transit, "with other adapter weights" if differ else "")
+        return self._computed(fact, "with other adapter weights" if differ else "")
 
-    def _findings(self, transit: Transit, what: str) -> list[Finding]:
-        finding = Finding(
-            self.name,
-            [transit.request],
-            f'request "{transit.name}" loads KV{transit.source} that was computed {what}',
-            expected="KV computed from this request's own inputs",
-            actual=f"KV computed {what}",
-        )
-        return [finding] if what else []
+    def _computed(self, fact: Fact, how: str) -> list[Finding]:
+        if not how:
+            return []
+        transit, expected = fact.transit, "KV computed from this request's own inputs"
+        message = f'request "{transit.name}" loads KV{transit.source} that was computed {how}'
+        return self.broken(fact, message, expected=expected, actual=f"KV computed {how}")
 
 
 def _difference(fact: Advertised) -> str:

@@ -1,9 +1,10 @@
 from infersan.events import Finding
-from infersan.invariants.rule import Rule, Runbook, blocks, quoted
+from infersan.invariants.rule import Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Compared, Credited, Landed, Reused
+from infersan.invariants.transfer.rule import TransferRule
 
 
-class TransferLease(Rule):
+class TransferLease(TransferRule):
     """Each server sees its own pool. That the producer's blocks went to another request before
     they were read shows only in their checksums, on the receiving side."""
 
@@ -45,9 +46,8 @@ class TransferLease(Rule):
         else:
             to = f" to {quoted(fact.others)}" if fact.others else ""
             message = f"the pool handed out {where}{to}, which {its} still {touches}"
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             message,
             expected="a block belongs to a transfer until every rank has finished it",
             actual="it is on the free list" if is_free else "it has two users",
@@ -55,22 +55,18 @@ class TransferLease(Rule):
             severity="hazard" if fact.what == "abandoned" else "corruption",
             spoiled=fact.blocks if fact.what == "granted" and transit.direction == "load" else [],
         )
-        return [finding]
 
     def on_landed(self, fact: Landed) -> list[Finding]:
         transit, wire = fact.transit, fact.completion.wire
         if wire is None or not wire.strays:
             return []
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'the load of request "{transit.name}" wrote {blocks(wire.strays)}, not among its own',
             expected="a load writes only the blocks that were allocated for it",
             actual=f"{len(wire.strays)} others",
             spoiled=wire.strays,
-            ranks=[fact.rank],
         )
-        return [finding]
 
     def on_compared(self, fact: Compared) -> list[Finding]:
         transit = fact.transit
@@ -78,9 +74,8 @@ class TransferLease(Rule):
         if not any(difference.everywhere for difference in fact.differences):
             return []  # damage to some layers only is `transfer.content`'s
         wrong = [fact.blocks[d.group][index] for d in fact.differences for index in d.blocks]
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'request "{transit.name}" loaded other data{transit.source} than was offered for it',
             expected="the producer's blocks are unchanged from the offer until they are read",
             actual=f"{len(set(wrong))} of {sum(map(len, fact.blocks))} blocks differ",
@@ -90,4 +85,3 @@ class TransferLease(Rule):
                 f"here: {blocks(wrong)}",
             ],
         )
-        return [finding]

@@ -1,14 +1,12 @@
 from infersan.events import Finding
-from infersan.events.layers import LayerStep
+from infersan.events.layers import LayerStep, LayerWait
 from infersan.events.transfers import LeftBehind
-from infersan.invariants.rule import Rule, Runbook, blocks, quoted
+from infersan.invariants.rule import Runbook, blocks, quoted
 from infersan.invariants.shadow.transit import Credited, Landed, Zeroed
-from infersan.invariants.transfer import layer_order
+from infersan.invariants.transfer.rule import TransferRule
 
 
-class TransferOrder(Rule):
-    """The gate for a whole request is here; the one for each layer is in `layer_order`."""
-
+class TransferOrder(TransferRule):
     name = "transfer.order"
     holds_when = "No buffer is read before its transfer completed, on every rank"
     order = 80
@@ -34,9 +32,8 @@ class TransferOrder(Rule):
             return []
         # Nothing has read the blocks yet, unless the connector itself has, to stage them.
         won = not early and not wire.staged
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'the load of request "{transit.name}"{transit.source} is reported complete '
             + ("before it has finished" if early else "without a wait for it"),
             expected="every handle is seen to be done before the load is reported",
@@ -44,9 +41,7 @@ class TransferOrder(Rule):
             if early
             else "a handle was never seen to be done; it had finished by then",
             severity="hazard" if won else "corruption",
-            ranks=[fact.rank],
         )
-        return [finding]
 
     def on_credited(self, fact: Credited) -> list[Finding]:
         transit = fact.transit
@@ -54,9 +49,8 @@ class TransferOrder(Rule):
         if fact.told and not fact.absent:
             return []
         what = "is taken as complete" if fact.told else "is read"
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'the load of request "{transit.name}"{transit.source} {what} '
             "before every rank has reported it",
             expected="one report from each rank first",
@@ -65,22 +59,51 @@ class TransferOrder(Rule):
             severity="hazard" if transit.over else "corruption",
             ranks=fact.absent,
         )
-        return [finding]
 
     def on_layer_step(self, step: LayerStep) -> list[Finding]:
+        """This is about order alone, so it holds or fails whether or not the load won the race."""
         self.count(len(step.gates))
-        return layer_order.judge(step)
+        waited: set[str] = set()
+        early: dict[str, str] = {}
+        for access in step.accesses:
+            if isinstance(access, LayerWait):
+                waited.add(access.layer)
+            elif access.buffer in step.gates and waited.isdisjoint(step.gates[access.buffer]):
+                early.setdefault(access.buffer, access.by)
+        # Where the model ran every layer, this needs no sight of the read.
+        read = step.gates if step.reads_all else early
+        never = [buffer for buffer in read if waited.isdisjoint(step.gates[buffer])]
+        return [self._unwaited(step, early, never)] if early or never else []
+
+    def _unwaited(self, step: LayerStep, early: dict[str, str], never: list[str]) -> Finding:
+        buffers = list(dict.fromkeys([*early, *never]))
+        first = buffers[0]
+        details = [f'"{first}" was read by {early[first]}'] if early else []
+        if late := [buffer for buffer in early if buffer not in never]:
+            details.append(f"the wait came after the read for {quoted(late)}")
+        if never:
+            details.append(f"the step never waited for {quoted(never)}")
+        if step.full_graph:
+            details.append("the step replayed a full CUDA graph, which skips the waits")
+        return Finding(
+            self.name,
+            [load.request for load in step.loads],
+            f'"{first}" is read without waiting for {step.connector} to load its layer',
+            expected=f"a wait before the first read of each of {len(step.gates)} loaded buffers",
+            actual=f"no such wait for {len(buffers)} of them",
+            details=details,
+            symptom="a layer read before its layer-wise load",
+            spoiled=sorted({block for load in step.loads for its in load.blocks for block in its}),
+        )
 
     def on_zeroed(self, fact: Zeroed) -> list[Finding]:
         transit = fact.transit
-        finding = Finding(
-            self.name,
-            [transit.request],
+        return self.broken(
+            fact,
             f'a step zeroes {blocks(fact.blocks)}, loaded for request "{transit.name}"',
             expected="a load's blocks are left alone from its issue to their first read",
             actual="the zeroing may run after the data has arrived",
         )
-        return [finding]
 
     def on_left_behind(self, event: LeftBehind) -> list[Finding]:
         finding = Finding(

@@ -1,10 +1,11 @@
 from infersan.events import Finding
 from infersan.events.layers import Restoration
-from infersan.invariants.rule import Rule, Runbook, blocks, quoted, span
-from infersan.invariants.shadow.transit import Landed, Transit, Trusted
+from infersan.invariants.rule import Runbook, blocks, quoted, span
+from infersan.invariants.shadow.transit import Fact, Landed, Trusted
+from infersan.invariants.transfer.rule import TransferRule
 
 
-class TransferOutcome(Rule):
+class TransferOutcome(TransferRule):
     """A load that fails and says so breaks no rule, as long as the engine acts on it."""
 
     name = "transfer.outcome"
@@ -27,32 +28,23 @@ class TransferOutcome(Rule):
             return []
         self.count(1)
         if failed := wire.handles.count("failed"):
-            finding = self._finding(
-                transit,
-                "is reported as a success",
-                f"{failed} of {len(wire.handles)} handles failed",
-            )
-        elif wire.missing:
-            lacking = [block for its in wire.missing.values() for block in its]
-            finding = self._finding(
-                transit, f"leaves out {quoted(wire.missing)}", f"no data for {blocks(lacking)}"
-            )
-        else:
-            return []
-        finding.ranks = [fact.rank]
-        return [finding]
+            actual = f"{failed} of {len(wire.handles)} handles failed"
+            return self._load(fact, "is reported as a success", actual)
+        if wire.missing:
+            lacking = blocks(block for its in wire.missing.values() for block in its)
+            return self._load(fact, f"leaves out {quoted(wire.missing)}", f"no data for {lacking}")
+        return []
 
     def on_trusted(self, fact: Trusted) -> list[Finding]:
         transit = fact.transit
         self.count(1)
         if failed := transit.failed & fact.blocks:
             actual = f"the connector reported {blocks(sorted(failed))} as not loaded"
-            finding = self._finding(transit, "failed, and is counted as computed", actual)
-            finding.symptom = "a step kept after its load failed" if fact.rewound else ""
-            return [finding]
+            symptom = "a step kept after its load failed" if fact.rewound else ""
+            return self._load(fact, "failed, and is counted as computed", actual, symptom)
         if fact.length > transit.end and transit.blocks & fact.blocks:
             actual = f"{span('position', transit.end, fact.length)} counted too"
-            return [self._finding(transit, f"ends at position {transit.end}", actual)]
+            return self._load(fact, f"ends at position {transit.end}", actual)
         return []
 
     def on_restoration(self, event: Restoration) -> list[Finding]:
@@ -70,11 +62,8 @@ class TransferOutcome(Rule):
         )
         return [finding]
 
-    def _finding(self, transit: Transit, what: str, actual: str) -> Finding:
-        return Finding(
-            self.name,
-            [transit.request],
-            f'the load of request "{transit.name}"{transit.source} {what}',
-            expected=f"every buffer of {span('position', transit.start, transit.end)}",
-            actual=actual,
-        )
+    def _load(self, fact: Fact, what: str, actual: str, symptom: str = "") -> list[Finding]:
+        transit = fact.transit
+        message = f'the load of request "{transit.name}"{transit.source} {what}'
+        expected = f"every buffer of {span('position', transit.start, transit.end)}"
+        return self.broken(fact, message, expected=expected, actual=actual, symptom=symptom)

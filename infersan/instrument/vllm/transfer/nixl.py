@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import TRANSFER_RULES
@@ -82,6 +83,7 @@ class NixlWatch:
         self._handshake = threading.local()  # they prepare their lists on another thread
         self._worker: Any = None
         self._cache: Any = None  # if NIXL writes it directly
+        self.registered = partial(self._guard, self._registered)
         self.is_plain = False  # blocks arrive as they are, in the place where they are read
         for leaf in connectors.leaves(connector):
             label = connectors.label(leaf)
@@ -90,9 +92,6 @@ class NixlWatch:
             else:
                 reason = f"what {type(leaf).__name__} really moves: its reports are taken on trust"
                 recorder.not_covered(["transfer.order", *_BY_ADDRESS], reason)
-
-    def registered(self, cache: Any) -> None:
-        self._guard(self._registered, cache)
 
     def _registered(self, cache: Any) -> None:
         if worker := self._worker:
@@ -148,7 +147,7 @@ class NixlWatch:
         finally:
             self._reading = None
             if load:  # now, while the data is on its way
-                self._guard(self._assess, order, load)
+                self._guard(self._assess, load)
 
     def _on_meet(self, call: Call, /, nixl_agent_meta: Any, *args: Any, **kwargs: Any) -> Any:
         self._handshake.peer = self._guard(self._peer, nixl_agent_meta)  # vLLM goes on to edit it
@@ -234,18 +233,14 @@ class NixlWatch:
             sources = remote.resolve(remote_indices)[0]
             load.pieces.append(Descriptors(*local.resolve(local_indices), sources, peer))
 
-    def _assess(self, order: LoadOrder, load: _Load) -> None:
-        if load.pieces:
-            load.wire = self._cover(order, load.pieces)
-
-    def _cover(self, order: LoadOrder, pieces: list[Descriptors]) -> Wire:
-        if self._coverage is None:
-            return Wire(bytes=sum(int(piece.lengths.sum()) for piece in pieces))
-        return self._coverage.assess(order, pieces)
+    def _assess(self, load: _Load) -> None:
+        if self._coverage:
+            load.wire = self._coverage.assess(load.order, load.pieces)
+        else:
+            load.wire.bytes = sum(int(piece.lengths.sum()) for piece in load.pieces)
 
     def _landed(self, order: LoadOrder, load: _Load) -> Wire:
-        wire = load.wire if load.pieces else self._cover(order, [])
-        worker = self._worker
+        wire, worker = load.wire, self._worker
         wire.handles = load.states()
         if load.arrived:
             wire.lost = self._staging_guard(load.arrived.lost) or {}

@@ -110,8 +110,7 @@ class ConnectorWatch:
         return result
 
     def _matched(self, matched: Any, request: Any, num_computed_tokens: int) -> Any:
-        start = num_computed_tokens
-        count, asynchronous = matched
+        (count, asynchronous), start = matched, num_computed_tokens
         if not count or getattr(request, "skip_reading_external_kv", False):
             return None
         connector, extent = self._scheduler.connector, (start, start + count, asynchronous)
