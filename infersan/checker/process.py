@@ -152,7 +152,7 @@ class Checker:
             monitor.telemetry = Telemetry(
                 monitor, otel, "infersan" if engine == "torch" else engine
             )
-            monitor.telemetry.start(offers_metrics=True)
+            monitor.telemetry.start()
         self._tick(1)
         gc.freeze()
         self._channel.ready()

@@ -39,8 +39,7 @@ class Telemetry:
         self.parents: list[Callable[[Collection[str]], dict[str, str]]] = []
         self._monitor, self._service = monitor, service
         self._warnings = Warnings(monitor.log)
-        self._starting = threading.Lock()
-        self._started = self._on = self._offers_metrics = False
+        self._on, self._offers_metrics = False, True  # of the host's checkers, one exports them
         self._spans: Spans | None = None
         self._meters: Meters | None = None
         self._flushes: queue.SimpleQueue[threading.Event] = queue.SimpleQueue()
@@ -51,21 +50,14 @@ class Telemetry:
         if config.traces:
             monitor.listeners.append(self._hear)
 
-    def start(self, *, offers_metrics: bool = False) -> None:
-        """The first call imports the SDK. Of the processes on a host that offer to export the
-        metrics, one does."""
-        self._offers_metrics |= offers_metrics
-        with self._starting:
-            if self._started:
-                return
-            self._started = True
-            try:
-                self._load()
-            except Exception as error:  # the SDK's text may quote a variable
-                self._warnings.say(
-                    f"OpenTelemetry is off: its SDK did not start ({errors.describe(error)}); "
-                    "install infersan's otel extra, and check the OTEL_* variables"
-                )
+    def start(self) -> None:
+        try:
+            self._load()
+        except Exception as error:  # the SDK's text may quote a variable
+            self._warnings.say(
+                f"OpenTelemetry is off: its SDK did not start ({errors.describe(error)}); "
+                "install infersan's otel extra, and check the OTEL_* variables"
+            )
 
     def flush(self, timeout: float) -> None:
         """A shutdown flushes several times, and waits only once for a collector that is slow."""
@@ -94,7 +86,6 @@ class Telemetry:
         self._monitor.broke("the OpenTelemetry export", error, [])
 
     def _hear(self, violation: Violation) -> None:
-        self.start()
         if self._on and self._spans:
             names = set(violation.requests)
             parents = {k: v for source in self.parents for k, v in source(names).items()}

@@ -15,7 +15,6 @@ _LEAST = 10**9  # nanoseconds between two ticks that make a pause
 class Pauses:
     def __init__(self) -> None:
         self._pid = self._ticked = 0
-        self._awake = self._turned = 0.0
         self._spans: deque[tuple[int, int]] = deque(maxlen=1024)
         self._lock = threading.Lock()
 
@@ -32,17 +31,10 @@ class Pauses:
         paused = sum(max(0, min(end, now) - max(start, moment)) for start, end in spans)
         return max(0, now - moment - paused) / 1e9
 
-    def clock(self) -> float:
-        """Seconds that never go back, and all but stand still in a pause. Call `follow` first."""
-        self._tick()
-        return self._awake
-
     def _tick(self) -> int:
         if self._pid != os.getpid():
             return time.time_ns()
         with self._lock:
-            turned, self._turned = self._turned, time.monotonic()
-            self._awake += min(self._turned - turned, _LEAST / 1e9)
             before, self._ticked = self._ticked, time.time_ns()
             if self._ticked - before > _LEAST:
                 self._spans.append((before, self._ticked))

@@ -27,12 +27,14 @@ from infersan.events import (
     BatchUpdate,
     Event,
     NewRequest,
+    Origin,
     Prepared,
     Ran,
     Schedule,
     Slot,
     StepHeader,
     WorkerSchedule,
+    transfers,
 )
 from infersan.events import channel as shared
 from infersan.events.channel import RING_BYTES, USUAL_BYTES
@@ -278,6 +280,20 @@ def test_a_finding_that_misses_its_gate_is_contained_at_a_later_one(start, tmp_p
     assert (after.id, after.tokens_escaped) == (before.id, len(sent))
     assert after.revision > before.revision
     assert series.sample(Follower(tmp_path))["infersan_late_findings"] == [({}, 1)]
+
+
+def test_the_hooks_are_mailed_a_load_that_a_rank_will_never_report(start):
+    server = Server(recorder := start())
+    source = recorder.declare(transfers.NewConnector(server.link.source, 2, 2))
+    inputs = transfers.Inputs(Origin("a", None, None), array("i", range(9)))
+    for event in (
+        transfers.Match("a", inputs, 0, 8, True, "Store", "", None, False),
+        transfers.Allocated(transfers.LoadOrder("a", True, ([1, 2],), 7, [1, 2]), 0, 8),
+        transfers.TransfersEnded(["a"], [], True),
+    ):
+        recorder.channel.send(source, event)
+    assert recorder.sync()
+    assert recorder.channel.take(server.link.source) == [transfers.Unreported(7)]
 
 
 def holding(*blocks):

@@ -66,8 +66,7 @@ def test_healthy_traffic_raises_nothing_wherever_the_ledger_begins(group, drafts
         assert checker.step(*scheduler.step()) == [], step
         ledger = checker.ledger
         assert ledger.step == step + 1
-        assert ledger.strangers == sum(ledger.is_stranger(r.id) for r in scheduler.running)
-        strangers += ledger.strangers
+        strangers += sum(ledger.is_stranger(r.id) for r in scheduler.running)
     assert min(hits["unknown"], hits["own"], strangers) > 50
 
 
@@ -102,7 +101,7 @@ def test_a_fault_after_the_restart_is_caught_among_strangers(group, fault):
             expected = fault(schedule, checker)
             found = checker.step(schedule, *output)
             assert found[:1] == ([expected] if expected else [])
-        among_strangers += checker.ledger.strangers > 0
+        among_strangers += any(map(checker.ledger.is_stranger, checker.ledger.live))
     assert among_strangers
 
 
@@ -117,9 +116,9 @@ def admit(name, tokens, start, table, **update):
 def test_a_stranger_is_checked_again_once_it_resumes():
     checker, text = Checker(CacheLayout((FULL,), 16, 0, False), 7), list(range(9))
     assert checker.step(Schedule(["a"], [7], [None], {"a": 1}, {}, None), [[8]]) == []
-    assert (checker.ledger.is_stranger("a"), checker.ledger.strangers) == (True, 1)
+    assert checker.ledger.is_stranger("a")
     assert checker.step(admit("a", text, 4, [1, 2, 3], preempted=["a"]), [[9]]) == []
-    assert (checker.ledger.is_stranger("a"), checker.ledger.strangers) == (False, 0)
+    assert not checker.ledger.is_stranger("a")
     assert checker.step(admit("b", [5] * 9, 4, [1, 4, 5]), [[9]]) == []
     assert checker.step(admit("c", [5] * 9, 8, [1, 2, 6]), [[9]]) == [("kv.identity", ["c"])]
 

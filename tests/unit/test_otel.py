@@ -219,7 +219,6 @@ def start(folder, env):
 
 def test_one_process_exports_a_runs_metrics_and_another_takes_over(tmp_path):
     first, second = start(tmp_path, {})[1], start(tmp_path, {})[1]
-    first._offers_metrics = second._offers_metrics = True
     assert first._sample() and not second._sample()
     first._resign()
     assert second._sample()

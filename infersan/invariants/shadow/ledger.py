@@ -61,7 +61,6 @@ class Ledger:
         self.blocks = Blocks(layout, self.live, is_new=not after)
         self.in_flight: deque[Dispatched] = deque()
         self.step = self._after = after
-        self.strangers = 0  # that have been scheduled since, and have not left
         self.weights_epoch = 0  # the first step after the last weight update
         self._lost_before = 0  # and after the last loss of the cache
         self.adapters: dict[int, dict[int, int]] = {}  # id: each rank's digest of its weights
@@ -141,7 +140,6 @@ class Ledger:
                     self._serial, self._after, request, start, len(self.layout.groups)
                 )
                 strangers.append(stranger)
-        self.strangers += len(strangers)
         return strangers
 
     def commit(
@@ -310,7 +308,6 @@ class Ledger:
         if sequence is not None:
             self.blocks.release(sequence)
             notes.released.append(sequence)
-            self.strangers -= sequence.admitted <= self._after
         return sequence
 
     def _admit(
