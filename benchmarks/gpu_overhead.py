@@ -3,7 +3,8 @@
     scripts/gpu --benchmark 8b 0.6b
 
 Two starts of an engine differ by more than the effect. So one engine serves the same traffic in
-turns: with no hooks, with hooks that check nothing, and in each mode. See docs/performance.md.
+turns: with no hooks, with hooks that check nothing, with the scheduler's alone, and in each mode.
+See docs/performance.md.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from benchmarks.switch import Switch
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 
-SIDES = "off", "floor", "report", "contain"
+SIDES = "off", "floor", "scheduler", "report", "contain"
 
 
 class Floor:
@@ -37,6 +38,7 @@ class Floor:
         scheduler, worker = core.scheduler, core.model_executor.driver_worker.worker
         cache, runner = scheduler.kv_cache_manager, worker.model_runner
         self._ring = mmap.mmap(-1, 1 << 25)
+        self._ring[:] = bytes(1 << 25)  # as infersan does, so that no turn pays for page faults
         self._encode = msgspec.msgpack.Encoder(enc_hook=memoryview).encode
         launch: Callable[[], None] = type(None)
         if not traffic.ON_CPU:
@@ -114,18 +116,19 @@ def main() -> int:
         core, switch = llm.llm_engine.engine_core.engine_core, Switch()
         switch.turn(False)
         floor, link = Floor(core), core.scheduler._infersan.link
+        owners = core.scheduler, core.scheduler.kv_cache_manager.block_pool
         checker = psutil.Process(int(read(runs)[0].processes[0].info["checker"]))
         used = [0.0, 0.0]  # seconds of the checker's processor time, and of the checked turns
 
         def turn(concurrency: int, side: str) -> float:
-            switch.turn(side in ("report", "contain"))
+            switch.turn(side not in ("off", "floor"), owners if side == "scheduler" else ())
             if side == "floor":
                 with floor:
                     return serve(llm, concurrency)
             link.waits = link.contains = side == "contain"  # all that differs in the engine
             before = sum(checker.cpu_times()[:2])
             taken = serve(llm, concurrency)
-            if side != "off":
+            if side in ("report", "contain"):
                 used[:] = used[0] + sum(checker.cpu_times()[:2]) - before, used[1] + taken
             return taken
 

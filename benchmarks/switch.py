@@ -1,17 +1,18 @@
 """Takes infersan's hooks out of a running engine, and puts them back."""
 
+from collections.abc import Collection
+
 from infersan import patches
 
 
 class Switch:
     def __init__(self) -> None:
-        self._off: dict[patches.Patch, object] = {}  # each with its hook, which nothing else holds
+        # Each with its hook, which nothing else holds while it is off.
+        self._hooks = {patch: patch.hook() for patch in patches.applied()}
 
-    def turn(self, on: bool) -> None:
-        if on:
-            for patch in self._off:
+    def turn(self, on: bool, owners: Collection[object] = ()) -> None:
+        """With `owners`, only the hooks on these go on."""
+        patches.undo([patch for patch in self._hooks if patch.is_applied])
+        for patch in self._hooks if on else ():
+            if not owners or any(patch.owner() is owner for owner in owners):
                 patch.apply()
-            self._off = {}
-        elif not self._off:
-            self._off = {patch: patch.hook() for patch in patches.applied()}
-            patches.undo([*self._off])

@@ -29,8 +29,9 @@ from infersan.records import FixState
 from infersan.settings import Mode
 from infersan.trace import health
 
-# How often the ring is read. A verdict that a step's output needs must not lag by a step.
-_PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.005, 0.1
+# How often the ring is read. A verdict that a step's output needs must not lag by a step. Otherwise
+# long bursts are cheapest, since the first events after a sleep meet cold caches.
+_PROMPT_SECONDS, _RELAXED_SECONDS, _IDLE_SECONDS = 0.0005, 0.05, 0.1
 _TICK_NANOSECONDS = 20 * 10**6
 _IDLE_EVENTS = frozenset((Poll, Pulse, events.Beat))
 
@@ -58,14 +59,14 @@ class Checker:
         self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
         self._hearts: dict[tuple[str, int | None], Heartbeat] = {}
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
-        self._waits = self._is_prompt = self._is_over = False
+        self._waits = self._is_over = False
         self._ticked = self._busy_until = 0
 
     def run(self) -> None:
         channel = self._channel
         while not self._is_over:
             is_idle = time.monotonic_ns() > self._busy_until
-            busy = _PROMPT_SECONDS if self._is_prompt else _RELAXED_SECONDS
+            busy = _PROMPT_SECONDS if self._waits else _RELAXED_SECONDS
             channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
             began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
@@ -123,7 +124,7 @@ class Checker:
         info["checker"], info["journal"] = os.getpid(), start.journal
         self._monitor = monitor = Monitor(settings, start.run, info, log, start.restarts)
         monitor.stop = self._stop
-        self._waits = self._is_prompt = settings.mode is not Mode.REPORT
+        self._waits = settings.mode is not Mode.REPORT
         if start.restarts:
             monitor.restarted(start.why)
         self._own = {
@@ -178,9 +179,7 @@ class Checker:
 
         def scheduler_of(replica: str) -> Scheduler | None:
             ours = (part for part in self._parts.values() if isinstance(part, Scheduler))
-            found = next((part for part in ours if part.identity.replica == replica), None)
-            self._is_prompt |= found is None
-            return found
+            return next((part for part in ours if part.identity.replica == replica), None)
 
         self._add(Rank(self._monitor, new, mail, scheduler_of))
 

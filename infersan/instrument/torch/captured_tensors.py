@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 _MOST_DEPTH, _MOST_ITEMS, _MOST_OBJECTS = 24, 1024, 200_000
 _REGISTERS = ("_parameters", "_buffers")
 _UNNAMED = ("_modules", *_REGISTERS)
+_expired, _WEAK = torch.UntypedStorage._expired, attrgetter("reference.cdata")
 Steps = tuple[Callable[[Any], Any], ...]
 
 
@@ -73,7 +75,8 @@ class CapturedTensors:
         }
 
     def look_for_freed(self, captures: int) -> None:
-        for key in [key for key, its in self._storages.items() if its.reference.expired()]:
+        """It runs after every step that had no full graph, so its loop stays out of Python."""
+        for key in [*compress(self._storages, map(_expired, map(_WEAK, self._storages.values())))]:
             lost, roots = self._storages.pop(key), self._roots()
             found = ((place, _find(roots, place)) for place in lost.places)
             # An engine may make new views of the same memory.

@@ -71,7 +71,7 @@ class GraphWatch:
         self._sides: SidePaths | None = None
         self._step = self._sound_at = self._told_in = 0
         self._look_at = 0.0
-        self._is_stirred = self._may_have_freed = self._has_looked = False
+        self._is_stirred = self._may_have_freed = self._is_first = False
         writer = recorder.open("worker")
         self._counts, self._looks = writer.counts, writer.counter("checks/graph.addresses")
         self._repeats, self._follows_batches = (
@@ -84,12 +84,14 @@ class GraphWatch:
         table.CAPTURE.patch(worker.model_runner, self.guard.before(self._starting_captures))
         table.WEIGHT_MOVES.patch(worker, self.guard.before(self._stir))
 
-    def begin(self, header: StepHeader, tokens: int) -> None:
-        self._step, self._has_looked = header.step, False
+    def begin(self, header: StepHeader) -> None:
+        self._step, self._is_first = header.step, True
         if header.names:  # a request may be back for the same fault
             self._last_replay = None
-        self._may_have_freed |= self._reader.path != "full"  # code on the host may grow a buffer
-        self._is_stirred |= not tokens  # between batches, anything may be done to the model
+        if self._reader.path != "full":  # code on the host may have grown a buffer
+            self._may_have_freed = True
+        if header.touched:
+            self._is_stirred = True
         self._shadow.is_due = header.shadow and (header.unanimous or self._is_alone)
 
     def end(self) -> None:
@@ -114,8 +116,9 @@ class GraphWatch:
             try:
                 if not known.is_known:
                     known.key, known.is_known = compat.graph_key(self._runner, graph), True
-                if self._tensors is not None:
-                    self._check_addresses(known, batch, self._tensors)
+                # A piecewise step has a graph for each layer, and only its first needs a look.
+                if (tensors := self._tensors) is not None and (tensors.losses or self._is_first):
+                    self._check_addresses(known, batch, tensors)
                 if known.key is not None:
                     self._check_batch(known, known.key, batch)
             except Exception as error:
@@ -206,8 +209,8 @@ class GraphWatch:
 
     def _check_addresses(self, known: Captured, batch: Prepared, tensors: CapturedTensors) -> None:
         since = self._step
-        if not self._has_looked:
-            self._has_looked = True
+        if self._is_first:
+            self._is_first = False
             if self._is_stirred or time.monotonic() > self._look_at:
                 # With nothing to explain it, a move may be as old as the last look.
                 was_sound = not (self._is_stirred or tensors.losses)

@@ -161,7 +161,7 @@ class WorkerWatch:
             self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
             guard(self._scheduled, scheduler_output, header)
             if self._graphs or header.scrub:
-                self._obeying_guard(self._obey, scheduler_output, header)
+                self._obeying_guard(self._obey, header)
             rank.kind = "live"
             if self._parallel:
                 self._parallel.begin(header.step, scheduler_output)
@@ -257,10 +257,10 @@ class WorkerWatch:
         if self._device:
             self._device.begin(step, schedule)
 
-    def _obey(self, step: Any, header: StepHeader) -> None:
+    def _obey(self, header: StepHeader) -> None:
         """What all ranks must do alike, even one whose checks are switched off."""
         if self._graphs:
-            self._graphs.begin(header, step.total_num_scheduled_tokens)
+            self._graphs.begin(header)
             if self._graphs.offers_shadows and not (self._guard.on and self._graphs.guard.on):
                 self._graphs.offers_shadows = False
                 self._reader.shadows = 0
