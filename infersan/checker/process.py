@@ -28,6 +28,7 @@ from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
 from infersan.trace import health
+from infersan.trace.format import RETIRED
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step. Otherwise
 # long bursts are cheapest, since the first events after a sleep meet cold caches.
@@ -259,7 +260,9 @@ class Checker:
             except Exception as error:
                 self._switch_off(source, error)
         self._parts = {}
-        if not words[shared.RETIRED]:  # then readers know that no other checker will come
+        if words[shared.RETIRED]:
+            self._monitor.set(RETIRED, 1)
+        else:  # so readers know that no other checker will come
             self._monitor.set(health.HEARTBEAT, 0)
         self._tick(self._ticked, is_thorough=True)  # a reader waits for the close itself
         self._monitor.close()

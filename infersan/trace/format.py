@@ -15,6 +15,7 @@ SUFFIX = ".infersan"
 UNTRACED = f".untraced{SUFFIX}"  # ends the name of an empty file, for a process without a trace
 KEPT = "kept"  # a counter that tells a reader when to read the findings again
 CLOSED = "closed"  # a counter, since the header says so only once the file has been replaced
+RETIRED = "retired"  # a counter: the engine ran on, and another checker is to follow
 MOST_FOLDED = 32  # steps in one `decodes` record
 STEPS, REQUESTS = "steps", "requests"  # the archives of the `ring` and `requests` regions
 FIRST_REQUEST = 1 << 60  # a position that tells the two rings' frames apart if the header is lost

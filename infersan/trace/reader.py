@@ -21,7 +21,7 @@ from infersan.records import (
     Violation,
 )
 from infersan.trace.duties import neglected
-from infersan.trace.format import CLOSED, DELETED, SUFFIX, TraceError
+from infersan.trace.format import CLOSED, DELETED, RETIRED, SUFFIX, TraceError
 from infersan.trace.process import CAUGHT_UP, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
@@ -33,6 +33,7 @@ _UNCLOSED = Gap(
     "so the last moments were not checked",
     missed=True,
 )
+_UNSUCCEEDED = Gap("checker", "it was given up, and no other has taken its place", missed=True)
 
 
 @dataclass
@@ -78,6 +79,8 @@ class Run:
         gaps = self._kept(Gap)
         if any(_is_unclosed(files[-1]) for files in self.files_by_process):
             gaps.append(_UNCLOSED)
+        if any(files[-1].counters.get(RETIRED) for files in self.files_by_process):
+            gaps.append(_UNSUCCEEDED)
         for process in self.processes:
             duties = [each for each in process.kept if isinstance(each, Duty)]
             excused = {each.invariant for each in process.kept if isinstance(each, Gap)}

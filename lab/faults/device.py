@@ -174,8 +174,8 @@ def stale_draft_tables() -> None:
         return copy(*args, **kwargs)
 
 
-def dead_screen(after: int) -> None:
-    """No defect of the engine's: after so many launches, self-tests included, infersan's own screen
+def dead_check(after: int) -> None:
+    """No defect of the engine's: after so many launches, self-tests included, infersan's own check
     does nothing."""
     launches = itertools.count()
 

@@ -183,10 +183,10 @@ def test_a_drafter_that_writes_its_cache_in_a_dummy_batch_is_a_hazard(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [0, 14], ids=["never", "stale"])
-def test_a_screen_that_does_not_run_counts_nothing_and_is_an_internal_error(steps, env):
+def test_a_check_that_does_not_run_counts_nothing_and_is_an_internal_error(steps, env):
     def scenario():
         llm = driver.start(models.tiny("llama"))
-        device.dead_screen(after=steps)
+        device.dead_check(after=steps)
         return run(llm, jobs)
 
     jobs = [Job("victim", prompt(1, 5), steps + 4)]

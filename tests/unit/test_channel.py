@@ -406,6 +406,14 @@ def test_a_checker_that_is_killed_with_its_engine_leaves_a_gap(tmp_path):
     assert code == 3 and "was killed, so the last moments were not checked" in said
 
 
+def test_a_checker_that_is_given_up_leaves_a_gap_even_if_none_follows(start, tmp_path):
+    pid = checker_of(recorder := start())
+    recorder.channel._spawn = lambda: os.close(-1)  # an OSError, as when no process can be made
+    recorder.channel.replace("it had fallen too far behind")
+    until(lambda: not status(pid))
+    assert reasons(the_run(tmp_path)) == ["it was given up, and no other has taken its place"]
+
+
 def test_a_trace_that_is_closed_under_its_reader_has_no_gap(start, tmp_path):
     checker_of(recorder := start())
     follower = Follower(tmp_path)

@@ -111,7 +111,7 @@ def test_the_kernel_and_the_twin_find_the_same():
     compare() if DEVICE.type == "cuda" else isolated(compare, env={"INFERSAN": "0"})
 
 
-def test_a_screen_that_finds_nothing_fails_its_self_test():
+def test_a_check_that_finds_nothing_fails_its_self_test():
     class Blind(Reference):
         def launch(self, page, *step):
             super().launch(page, *step)
