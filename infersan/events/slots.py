@@ -14,18 +14,19 @@ class SlotStep(Event):
     starts: list[int]
     counts: list[int]
     is_decode: bool
-    admitted: dict[RequestId, tuple[Origin, Tokens]]
-    finished: list[RequestId]
-    preempted: list[RequestId]
+    admitted: dict[RequestId, tuple[Origin, Tokens]] = {}
+    finished: list[RequestId] = []
+    preempted: list[RequestId] = []
     # `slots` has: the last slot of each row, then `stretches`, then grants, then releases.
-    stretches: list[tuple[RequestId, int]]  # and where each begins
-    grants: int
-    slots: list[Any] | None
-    inputs: list[Any] | None  # cache slots; then lengths and positions, unless a graph has them
-    finite: list[bool] | None  # whether each row's logits were
-    sampled: list[list[int]] | None
-    unsaved: list[int]  # rows whose recurrent state missed its checkpoint
-    sent: list[tuple[RequestId, list[int], int | None]]
+    stretches: list[tuple[RequestId, int]] = []  # and where each begins
+    grants: int = 0
+    slots: list[Any] | None = None
+    # Cache slots; then lengths and positions, unless a graph has them.
+    inputs: list[Any] | None = None
+    finite: list[bool] | None = None  # whether each row's logits were
+    sampled: list[list[int]] | None = None
+    unsaved: list[int] = []  # rows whose recurrent state missed its checkpoint
+    sent: list[tuple[RequestId, list[int], int | None]] = []
 
 
 class Unfollowed(Event):

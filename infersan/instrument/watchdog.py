@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from infersan.events import Pending, Poll
 from infersan.events.process import PROCESS, Beat, Gone
@@ -14,15 +14,14 @@ from infersan.instrument.recorder import Recorder
 _CENSUSES_PER_LIMIT = 8
 
 
-class Flight(NamedTuple):
-    """All but `tokens` are as in `Poll`."""
-
-    dispatched: int
-    ended: int
-    worked: int
-    names: dict[str, str]
-    tokens: int  # of the last step
-    has_turned: bool = False
+def every(period: float, stopped: threading.Event) -> Iterator[float]:
+    """Yields the seconds that each wait took. A process that was suspended, the calling thread with
+    it, has not been stuck all that time."""
+    before = time.monotonic()
+    while not stopped.wait(period):
+        now = time.monotonic()
+        yield min(now - before, 4 * period)
+        before = now
 
 
 class Queues(Protocol):
@@ -31,13 +30,9 @@ class Queues(Protocol):
     thread: int
     workers: list[int]  # the ids of processes that are ranks of its model
 
-    def flight(self) -> Flight: ...
-
-    def inside_step(self) -> bool: ...
+    def poll(self, elapsed: float, limit: float) -> Poll: ...
 
     def has_work(self) -> bool: ...
-
-    def has_room(self, tokens: int) -> bool: ...
 
     def census(self) -> Sequence[Pending]: ...
 
@@ -60,11 +55,8 @@ class Watchdog:
         self._link.channel.send(PROCESS, Beat(self._link.identity.engine, mark, busy))
 
     def _run(self) -> None:
-        before, channel = time.monotonic(), self._link.channel
-        while not self._stopped.wait(self._period):
-            now = time.monotonic()
-            # A process that was suspended, this thread with it, has not been stuck all that time.
-            elapsed, before = min(now - before, 4 * self._period), now
+        channel = self._link.channel
+        for elapsed in every(self._period, self._stopped):
             try:
                 self._poll(elapsed)
             except ReferenceError:
@@ -78,27 +70,16 @@ class Watchdog:
 
     def _poll(self, elapsed: float) -> None:
         queues = self._queues
-        flight, is_inside = queues.flight(), queues.inside_step()
-        poll = Poll(
-            elapsed=elapsed,
-            limit=self._limit,
-            dispatched=flight.dispatched,
-            ended=flight.ended,
-            worked=flight.worked,
-            in_flight=flight.names,
-            inside_step=is_inside,
-            has_room=queues.has_room(flight.tokens),
-            has_turned=flight.has_turned,
-        )
-        steps, self._steps = self._steps, flight[:2]
-        is_stuck = is_inside and steps == self._steps and not flight.has_turned
+        poll = queues.poll(elapsed, self._limit)
+        steps, self._steps = self._steps, (poll.dispatched, poll.ended)
+        is_stuck = poll.inside_step and steps == self._steps and not poll.has_turned
         self._stuck_for = self._stuck_for + elapsed if is_stuck else 0.0
         self._since_census += elapsed
         if self._stuck_for >= self._limit / 2:
             own = stacks.sample_stack(queues.thread)
             poll.is_excused, poll.places = bool(own.excuse), [f"stack: {' < '.join(own.stack)}"]
-            poll.workers, poll.census = queues.workers, None if flight.names else queues.census()
+            poll.workers, poll.census = queues.workers, None if poll.in_flight else queues.census()
         elif self._since_census >= self._limit / _CENSUSES_PER_LIMIT:
             self._since_census, poll.census = 0.0, queues.census()
-        self._beat(min(poll.worked, poll.ended), bool(flight.names) or queues.has_work())
+        self._beat(min(poll.worked, poll.ended), bool(poll.in_flight) or queues.has_work())
         self._link.send(poll)

@@ -151,6 +151,21 @@ class TestPlainTorch:
         assert {record.rank for record in records} == {0, 1, 2}
         assert len({record.group for record in records}) >= 3
 
+    def test_a_default_group_that_is_made_past_the_hook_is_reported(self, tmp_path):
+        unhooked = dist.init_process_group
+
+        def program(rank):
+            dist.barrier()
+            dist.destroy_process_group()
+            store = dist.FileStore(str(tmp_path / "store"), 2)
+            unhooked("gloo", store=store, rank=rank, world_size=2)
+
+        with ranks.world(program, tmp_path, 2, env=ON) as world:
+            assert world.join() == [0, 0]
+        gaps = world.report()["not_covered"]
+        assert {gap["invariant"] for gap in gaps} == {"collective.sequence", "collective.stall"}
+        assert all("imported by name" in gap["reason"] for gap in gaps)
+
     def test_attach_is_inert_when_infersan_is_off(self, tmp_path):
         with ranks.world(programs.mismatched, tmp_path, env={"INFERSAN": "0"}) as world:
             assert world.join() == [0, 0, 0]

@@ -28,6 +28,7 @@ from infersan.events import (
     Event,
     NewRequest,
     Origin,
+    Poll,
     Prepared,
     Ran,
     Schedule,
@@ -41,7 +42,7 @@ from infersan.events.channel import RING_BYTES, USUAL_BYTES
 from infersan.events.process import Gaps
 from infersan.events.reports import RankReport
 from infersan.instrument.links import WorkerLink
-from infersan.instrument.watchdog import Flight, Watchdog
+from infersan.instrument.watchdog import Watchdog
 from infersan.records import Admitted
 from infersan.trace.follower import Follower
 from infersan.trace.reader import read
@@ -447,14 +448,11 @@ class Idle:
     """A scheduler's queues."""
 
     thread, workers = 0, ()
-    inside_step = has_work = bool
+    has_work = bool
     census = tuple
 
-    def flight(self):
-        return Flight(0, 0, 0, {}, 0)
-
-    def has_room(self, tokens):
-        return True
+    def poll(self, elapsed, limit):
+        return Poll(elapsed, limit, 0, 0, 0, {}, inside_step=False, has_room=True)
 
 
 def test_an_idle_checker_sleeps_and_its_death_is_not_the_servers(start, tmp_path):

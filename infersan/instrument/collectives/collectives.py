@@ -31,6 +31,7 @@ from infersan.instrument.collectives import stacks
 from infersan.instrument.collectives.world import World
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.topology.links import bare_uuid
+from infersan.instrument.watchdog import every
 from infersan.settings import Mode
 from infersan.trace import journal
 
@@ -142,12 +143,7 @@ class Collectives:
         self._channel.send(PROCESS, Beat(None, mark, busy))
 
     def _run(self) -> None:
-        before = time.monotonic()
-        while True:
-            time.sleep(self._period)
-            now = time.monotonic()
-            # A process that was suspended, this thread with it, has not waited all that time.
-            elapsed, before = min(now - before, 4 * self._period), now
+        for elapsed in every(self._period, threading.Event()):
             try:
                 with self._lock:
                     self._poll(elapsed)

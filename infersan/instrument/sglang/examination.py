@@ -10,8 +10,8 @@ _CLASSES = {
     "scheduler": "sglang.srt.managers.scheduler:Scheduler",
     "req": "sglang.srt.managers.schedule_batch:Req",
 }
-# Of Python, torch and prometheus_client.
-_FOREIGN = "co_argcount", "co_varnames", "_get_default_store", "restricted_registry"
+# Of Python and prometheus_client.
+_FOREIGN = "co_argcount", "co_varnames", "restricted_registry"
 
 
 def examine(serve: Sequence[str] = ()) -> Iterator[examining.Record]:

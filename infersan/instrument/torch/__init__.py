@@ -1,14 +1,16 @@
 """Hooks on torch.distributed, for engines and for plain programs alike."""
 
+import sys
+import traceback
 from types import ModuleType
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES
-from infersan.instrument.hooks import Guard
+from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.torch.bypass import Bypass
 from infersan.patches import Call, Patch, Wrapper, around, when_imported
 
+_DEFAULT_GROUP = Row("torch.distributed.distributed_c10d", "_update_default_pg")
 _guards: list[Guard] = []
 
 
@@ -41,8 +43,7 @@ def install(recorder: Recorder) -> None:
         groups.follow_program(recorder)
 
     def on_init(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        with bypass.expected():
-            result = call(*args, **kwargs)
+        result = call(*args, **kwargs)
         guard(begin)
         return result
 
@@ -50,6 +51,18 @@ def install(recorder: Recorder) -> None:
         if module.is_available() and module.is_initialized():
             guard(begin)
 
-    bypass = Bypass(recorder, guard)
+    def notice_bypass(pg: Any) -> None:
+        """A caller may have imported `init_process_group` by name before it was wrapped. Some
+        programs also swap the default group for a while, by the same function."""
+        callers = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+        is_init = any(code.co_name == "init_process_group" for code in callers)
+        if pg and is_init and on_init.__code__ not in callers and pg.size() > 1:
+            recorder.open("rank").missed(
+                ["collective.sequence", "collective.stall"],
+                "init_process_group was imported by name before infersan.attach(); "
+                "call attach() after it instead",
+            )
+
+    _DEFAULT_GROUP.on_import(recorder, guard.before(notice_bypass))
     patch_distributed("init_process_group", around(on_init))
     when_imported(on_import, "torch.distributed")

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from infersan.events.channel import decode, encode
 from infersan.events.collectives import Fingerprint
+from infersan.instrument.torch.runs import default_store
 
 _SIZE, _HEADER = 1 << 20, 8
 _MOST_PENDING = 8
@@ -33,8 +34,7 @@ class FingerprintExchange:
     def __init__(self, members: Sequence[int]) -> None:
         self._members = members
         self._place = place = members.index(dist.get_rank())
-        store = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore(f"infersan/fingerprints/{members[0]}", store)
+        store = dist.PrefixStore(f"infersan/fingerprints/{members[0]}", default_store())
         self._gloo = dist.ProcessGroupGloo(store, place, len(members), _MEETING)
         self._pending: deque[tuple[int, Any, list[Any]]] = deque()
 

@@ -23,6 +23,7 @@ from infersan.instrument.collectives import collectives
 from infersan.instrument.collectives.store import agree
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import fingerprints, graphs, patch_distributed
+from infersan.instrument.torch.runs import default_store
 from infersan.invariants.collective.sequence import is_lockstep
 from infersan.patches import Call, Patch, around
 from infersan.trace.journal import Lane
@@ -56,7 +57,7 @@ class Groups:
     def __init__(self, recorder: Recorder, *, compares_results: bool) -> None:
         global current
         self.watch = watch = collectives.of(recorder)
-        store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+        store, rank = default_store(), dist.get_rank()
         self.world = watch.enter(store, f"torch-{next(_worlds)}", rank, dist.get_world_size())
         self.deep = recorder.settings.deep if compares_results else 0.0
         if self.deep and self.world.is_file:
@@ -98,16 +99,19 @@ class Groups:
         return self._pairs.get(key)
 
     def close(self) -> None:
-        global current
-        current = None
-        _lanes.clear()
+        _disown()
         self.watch.leave(self.world)
 
     def trip(self, error: Exception) -> None:
-        global current
-        current = None
-        _lanes.clear()
+        _disown()
         self.watch.retire(_WHERE, error)
+
+    def note(self, record: Call, args: Any, kwargs: Any) -> None:
+        """Has `record` write down a transport's call, given the call's arguments."""
+        try:
+            record(*args, **kwargs)
+        except Exception as error:
+            self.trip(error)
 
     def _open(self, group: Group) -> Lane:
         return self.world.lane(group, lockstep=is_lockstep(group))
@@ -141,7 +145,7 @@ def follow_program(recorder: Recorder) -> None:
     if dist.get_world_size() > 1 and dist.get_backend() != "fake":
         # A launcher starts each rank by itself, and they should share a run.
         if not recorder.is_open:
-            recorder.run = agree(dist.distributed_c10d._get_default_store(), "run", recorder.run)
+            recorder.run = agree(default_store(), "run", recorder.run)
         Groups(recorder, compares_results=True).watch.may_miss_calls = _has_compiled
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from infersan.events.collectives import Fingerprint
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.torch import fingerprints
+from infersan.instrument.torch import fingerprints, runs
 from infersan.patches import Call
 
 RULE = "collective.agreement"
@@ -16,15 +16,11 @@ _INPUT = "the input of "
 _HIDDEN_TOLERANCE = 0.05
 
 
-def share(recorder: Recorder) -> float:
-    return recorder.settings.deep if RULE not in recorder.settings.skip else 0.0
-
-
 class Results:
     def __init__(self, recorder: Recorder) -> None:
         self.guard = Guard(recorder, "the hook on collectives' results", [RULE])
         self.taken: list[tuple[str, Any, Any, Any]] | None = None  # None: the step is not sampled
-        self._share = share(recorder)
+        self._share = runs.share(recorder)
         self._calls = 0
 
     def begin(self, step: int, has_work: bool) -> bool:

@@ -1,10 +1,16 @@
-"""Brings ranks that were started apart into one run, through torch's store."""
+"""What ranks that were started apart tell each other through torch's store."""
 
 from typing import Any
 
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.patches import Wrapper
+
+
+def default_store() -> Any:
+    import torch.distributed as dist
+
+    return dist.distributed_c10d._get_default_store()
 
 
 def offer(recorder: Recorder) -> Wrapper:
@@ -14,9 +20,20 @@ def offer(recorder: Recorder) -> Wrapper:
         import torch.distributed as dist
 
         if dist.get_world_size() > 1:
-            dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), recorder.run)
+            for what, value in ("run", recorder.run), ("deep", repr(share(recorder))):
+                default_store().set(f"infersan/{what}/{dist.get_rank()}", value)
 
     return Guard(recorder, "the hook on the default process group", []).after(post)
+
+
+def offered(what: str, rank: int) -> str | None:
+    store, key = default_store(), f"infersan/{what}/{rank}"
+    return store.get(key).decode() if store.check([key]) else None
+
+
+def share(recorder: Recorder) -> float:
+    """Of the steps whose results this rank compares."""
+    return 0.0 if "collective.agreement" in recorder.settings.skip else recorder.settings.deep
 
 
 def join(recorder: Recorder, together: int) -> None:
@@ -24,12 +41,5 @@ def join(recorder: Recorder, together: int) -> None:
     anything that its peers read."""
     import torch.distributed as dist
 
-    if dist.is_initialized() and not recorder.is_open:
-        rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
-        key = _key(rank - rank % together)
-        if rank % together and store.check([key]):
-            recorder.run = store.get(key).decode()
-
-
-def _key(rank: int) -> str:
-    return f"infersan/run/{rank}"
+    if dist.is_initialized() and not recorder.is_open and (place := dist.get_rank() % together):
+        recorder.run = offered("run", dist.get_rank() - place) or recorder.run

@@ -4,24 +4,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from infersan.events.collectives import Fingerprints, Gathered
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
+from infersan.instrument.torch import runs
 from infersan.instrument.torch.fingerprint_exchange import FingerprintExchange, OutOfStepError
 from infersan.instrument.torch.groups import Groups
-from infersan.instrument.torch.results import RULE, Results, share
+from infersan.instrument.torch.results import RULE, Results
 from infersan.patches import Call
-
-
-def offer(recorder: Recorder) -> None:
-    """Before the engine's groups are made, so that every rank's share is known after."""
-    dist.distributed_c10d._get_default_store().set(_key(dist.get_rank()), repr(share(recorder)))
-
-
-def _key(rank: int) -> str:
-    return f"infersan/deep/{rank}"
 
 
 class Agreement:
@@ -34,8 +24,7 @@ class Agreement:
         self._results = results = Results(self._recorder)
         self._post: FingerprintExchange | None = None
         self._step = 0
-        store, keys = dist.distributed_c10d._get_default_store(), [*map(_key, coordinator.ranks)]
-        if not store.check(keys) or len({store.get(key) for key in keys}) > 1:
+        if len({runs.offered("deep", rank) for rank in coordinator.ranks}) > 1:
             self._recorder.not_covered([RULE], "ranks whose INFERSAN_DEEP is not the same")
             return
         self._post = FingerprintExchange(coordinator.ranks)

@@ -66,7 +66,7 @@ def attach_shared_memory(groups: Groups, coordinator: Any) -> None:
     def recording(note: Note, call: Call) -> Call:
         def collective(*args: Any, **kwargs: Any) -> Any:
             if args and type(args[0]) is torch.Tensor:  # the compiler tries it on fake ones
-                _note(groups, note, args, kwargs)
+                groups.note(note, args, kwargs)
             return call(*args, **kwargs)
 
         return collective
@@ -122,20 +122,13 @@ def _nccl_notes(groups: Groups, process_group: Any, record: Any) -> dict[str, No
     return {note.__name__: note for note in (all_gather, reduce_scatter, broadcast, send, recv)}
 
 
-def _note(groups: Groups, note: Note, args: Any, kwargs: Any) -> None:
-    try:
-        note(*args, **kwargs)
-    except Exception as error:
-        groups.trip(error)
-
-
 def _before(groups: Groups, transport: Any, note: Note, call: Call) -> Call:
     """A transport that is `disabled` returns at once, and sends nothing."""
     alive, is_compiling = weakref.ref(transport), torch.compiler.is_dynamo_compiling
 
     def collective(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and not getattr(alive(), "disabled", False):
-            _note(groups, note, args, kwargs)
+            groups.note(note, args, kwargs)
         return call(*args, **kwargs)
 
     return collective
@@ -148,7 +141,7 @@ def _if_taken(groups: Groups, note: Note, call: Call) -> Call:
     def collective(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         if result is not None and not torch.compiler.is_compiling():
-            _note(groups, note, args, kwargs)
+            groups.note(note, args, kwargs)
         return result
 
     return collective

@@ -26,11 +26,6 @@ def install(recorder: Recorder) -> None:
     """The record begins with SGLang's first group, so that it is there when graphs are captured."""
     guard = Guard(recorder, "the hook on SGLang's groups", COLLECTIVE_RULES)
 
-    def offer(*_: Any, **__: Any) -> None:
-        from infersan.instrument.sglang.distributed import agreement
-
-        agreement.offer(recorder)
-
     def follow(coordinator: Any) -> None:
         global _watch
         import torch.distributed as dist
@@ -49,7 +44,6 @@ def install(recorder: Recorder) -> None:
         return result
 
     patch_distributed("init_process_group", runs.offer(recorder))
-    patch_distributed("init_process_group", guard.after(offer))
     table.NEW_GROUP.on_import(recorder, around(on_group))
 
 
@@ -82,7 +76,6 @@ class ParallelWatch:
 
     def follow(self, coordinator: Any) -> None:
         from infersan.instrument.sglang.distributed import communicators
-        from infersan.instrument.torch import results
 
         if coordinator.world_size < 2:
             return
@@ -94,7 +87,7 @@ class ParallelWatch:
         communicators.attach(groups, coordinator)
         if coordinator.unique_name == "tp:0" and coordinator.device.type == "cpu":
             communicators.attach_shared_memory(groups, coordinator)
-        if name.startswith("tp:") and not self._agreement and results.share(self._recorder):
+        if name.startswith("tp:") and not self._agreement and runs.share(self._recorder):
             self._compares(self._compare, coordinator)
 
     def retire(self) -> None:

@@ -13,6 +13,7 @@ from infersan.events.channel import decode, encode
 from infersan.events.process import Letter, PeerSchedulers
 from infersan.instrument.collectives.store import StoreThread, own_connection
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.torch.runs import default_store
 
 _PERIOD_SECONDS = 0.05
 
@@ -20,7 +21,7 @@ _PERIOD_SECONDS = 0.05
 class Relay:
     def __init__(self, recorder: Recorder, place: PeerSchedulers) -> None:
         self._channel, self._source = recorder.channel, recorder.declare(place)
-        store = own_connection(dist.distributed_c10d._get_default_store())
+        store = own_connection(default_store())
         self._store = dist.PrefixStore(f"infersan/mail/{place.engine}", store)
         self._address, self._read = place.address, 0
         self._expects_mail = place.leads  # the others get only replies

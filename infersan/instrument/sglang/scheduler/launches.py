@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from infersan.events import Adapter, Origin, RequestId, Tokens
+from infersan.events import Adapter, Origin, RequestId
+from infersan.events.slots import SlotStep
 from infersan.ids import shorten
 from infersan.instrument.sglang import coverage
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
@@ -41,26 +42,15 @@ class RunningRequest:
 
 @dataclass(slots=True)
 class Launch:
-    """The lists follow the batch's rows."""
+    """A step until its values are on the host. The copies are for the event's fields."""
 
-    step: int
-    iteration: int  # SGLang's own number for it
-    running: list[RunningRequest]
-    requests: list[RequestId]
-    starts: list[int]
-    counts: list[int]
-    is_decode: bool
+    event: SlotStep
     unsampled: RequestId | None  # a prefill that goes on in a later step
-    admitted: dict[RequestId, tuple[Origin, Tokens]] = field(default_factory=dict)
-    finished: list[RequestId] = field(default_factory=list)
-    preempted: list[RequestId] = field(default_factory=list)
-    # `slots` has: the last slot of each row, then `stretches`, then grants, then releases.
-    stretches: list[tuple[RequestId, int]] = field(default_factory=list)  # and where each begins
-    grants: int = 0
+    iteration: int = 0  # SGLang's own number for it
+    running: list[RunningRequest] = field(default_factory=list)  # by row
     slots: HostCopy | None = None
-    # Cache slots; then lengths and positions, unless a graph has them.
     inputs: HostCopy | None = None
-    finite: HostCopy | None = None  # whether each row's logits were
+    finite: HostCopy | None = None
     outputs: HostCopy | None = None  # tokens
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state
     saved: HostCopy | None = None  # whether each of those did
@@ -92,13 +82,15 @@ class Launcher:
             starts, counts = [length - 1 for length in lengths], [1] * len(requests)
         chunked = None if is_decode else batch.chunked_req
         names = [request.rid for request in requests]
-        launch = Launch(step, 0, [], names, starts, counts, is_decode, chunked and chunked.rid)
-        self._release(launch)
+        event = SlotStep(step, names, [], starts, counts, is_decode)
+        launch = Launch(event, chunked and chunked.rid)
+        self._release(event)
         for request in requests:
             known = self.live.get(request.rid)
             if known is None or known.request is not request:
-                known = self._admit(request, launch)
+                known = self._admit(request, event)
             launch.running.append(known)
+            event.serials.append(known.serial)
         if self.slots and self.obstacle:
             undo(self.slots.patches)
             self.slots = None
@@ -110,18 +102,18 @@ class Launcher:
             each.end = start + count
         return launch
 
-    def _release(self, launch: Launch) -> None:
+    def _release(self, event: SlotStep) -> None:
         for name, each in [*self.live.items()]:
             request = each.request
             if request.retraction_count != each.retractions:
-                launch.preempted.append(name)
+                event.preempted.append(name)
             elif request.kv.req_pool_idx != each.row:
-                launch.finished.append(name)
+                event.finished.append(name)
             else:
                 continue
             del self.live[name]
 
-    def _admit(self, request: Any, launch: Launch) -> RunningRequest:
+    def _admit(self, request: Any, event: SlotStep) -> RunningRequest:
         self.obstacle = self.obstacle or coverage.obstacle_in(request)
         self.live[request.rid] = running = RunningRequest(request)
         try:
@@ -131,13 +123,13 @@ class Launcher:
                 "i", (t if t < _WIDE else -1 - t % _WIDE for t in request.origin_input_ids)
             )
         tokens.fromlist([*request.output_ids])
-        launch.admitted[request.rid] = _origin(request), tokens
+        event.admitted[request.rid] = _origin(request), tokens
         return running
 
     def _ask(self, launch: Launch, slots: SlotWatch) -> None:
         """For the slot table as attention will read it, by the rows that the host assigned."""
-        table = self._pool.req_to_token
-        width, rows = table.shape[1], zip(launch.running, launch.starts, launch.counts, strict=True)
+        table, event = self._pool.req_to_token, launch.event
+        width, rows = table.shape[1], zip(launch.running, event.starts, event.counts, strict=True)
         wanted: dict[RequestId, tuple[RunningRequest, int, int]] = {}
         last = []
         for each, start, count in rows:
@@ -151,8 +143,8 @@ class Launcher:
             if (known := self.live.get(request.rid)) and known.request is request and known.end:
                 end = wanted[request.rid][2] if request.rid in wanted else known.end
                 wanted[request.rid] = known, 0, end
-        launch.stretches = [(name, begin) for name, (_, begin, _) in wanted.items()]
-        launch.grants = len(granted)
+        event.stretches = [(name, begin) for name, (_, begin, _) in wanted.items()]
+        event.grants = len(granted)
         stretches = [table[each.row, begin:end] for each, begin, end in wanted.values()]
         lasts = table.view(-1)[upload(last, table.device)]
         launch.slots = HostCopy([lasts, *stretches, *granted, *freed])

@@ -7,9 +7,8 @@ import traceback
 from collections import deque
 from typing import Any
 
-from infersan.events import Pending
+from infersan.events import Pending, Poll
 from infersan.instrument.sglang.scheduler.launches import Launch
-from infersan.instrument.watchdog import Flight
 
 _STEP_FUNCTIONS = ("get_next_batch_to_run", "run_batch", "process_batch_result")
 
@@ -25,14 +24,16 @@ class SchedulerQueues:
         self._in_flight = in_flight
         self._seen_turns = 0
 
-    def flight(self) -> Flight:
+    def poll(self, elapsed: float, limit: float) -> Poll:
         launched, in_flight = self.launched, self._in_flight.copy()
         has_turned, self._seen_turns = self.turns != self._seen_turns, self.turns
-        ended = in_flight[0].step - 1 if in_flight else launched
-        names = {name: name for name in in_flight[0].requests} if in_flight else {}
-        return Flight(launched, ended, launched, names, 0, has_turned)
+        ended = in_flight[0].event.step - 1 if in_flight else launched
+        names = {name: name for name in in_flight[0].event.requests} if in_flight else {}
+        steps, is_inside = (launched, ended, launched), self._inside_step()
+        # Prefills go first here, so a running request may rightly be left out of any step.
+        return Poll(elapsed, limit, *steps, names, is_inside, has_room=False, has_turned=has_turned)
 
-    def inside_step(self) -> bool:
+    def _inside_step(self) -> bool:
         """With a step in flight, the wait for new requests is also one for the other ranks."""
         frame = sys._current_frames().get(self.thread)
         functions = (*_STEP_FUNCTIONS, "recv_requests") if self._in_flight else _STEP_FUNCTIONS
@@ -43,10 +44,6 @@ class SchedulerQueues:
         scheduler = self._scheduler
         queues = scheduler.waiting_queue, scheduler.running_reqs
         return not scheduler.pause_state.paused and any(map(len, queues))
-
-    def has_room(self, tokens: int) -> bool:
-        """Prefills go first here, so a running request may rightly be left out of any step."""
-        return False
 
     def census(self) -> list[Pending]:
         scheduler = self._scheduler

@@ -69,16 +69,15 @@ class SchedulerWatch:
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
-        self._layers_guard = Guard(recorder, "the hook on layer-wise loads", ["transfer.order"])
         self._parallel = self._parallel_guard(parallel.attach, recorder, scheduler, self.rank)
-        self._layers = self._layers_guard(layers.attach, recorder, scheduler, self.rank)
+        self._layers = layers.attach(recorder, scheduler, self.rank)
         self._hook(scheduler)
         if scheduler.disaggregation_mode.name != "NULL":
             guard = Guard(recorder, "the hook on disaggregation", TRANSFER_RULES)
             guard(disaggregation.attach, recorder, scheduler, self)
         in_flight = self._settlement.in_flight
         recorder.requests_in_flight = lambda: [
-            n for each in in_flight.copy() for n in each.requests
+            n for each in in_flight.copy() for n in each.event.requests
         ]
         self.is_reached = False
         duties.declare(recorder, scheduler, place, self)
@@ -144,7 +143,7 @@ class SchedulerWatch:
 
         def stream(streamer: Any, reqs: Any, *args: Any, **kwargs: Any) -> Any:
             # SGLang has the step's tokens by now, and nothing has left yet.
-            if (launch := self._processing) and reqs and reqs[0].rid in launch.requests:
+            if (launch := self._processing) and reqs and reqs[0].rid in launch.event.requests:
                 self._processing, actions.streaming = None, reqs
                 self._guard(self._settlement.settle, launch.iteration)
                 actions.streaming = ()
@@ -164,21 +163,24 @@ class SchedulerWatch:
             self.link.channel.declare(self.link.source, Unfollowed(SLOT_RULES))
             self.actions.tracks_slots = False
         self._settlement.launched(launch)
-        self._queues.launched = launch.step
+        self._queues.launched = launch.event.step
         return launch
 
     def _begin(self, batch: Any, launch: Launch | None) -> None:
         self.rank.kind = "live" if launch else "dummy"
         self.runner.launch, self.runner.has_run = launch, False
         if self._parallel:
-            step, tokens = self.launched * bool(batch.reqs), sum(launch.counts) if launch else 0
+            step, tokens = (
+                self.launched * bool(batch.reqs),
+                sum(launch.event.counts if launch else ()),
+            )
             self._parallel_guard(self._parallel.begin, step, tokens, self._phase(batch))
         if self._layers and launch:
-            self._layers_guard(self._layers.begin, batch)
+            self._layers.begin(batch)
 
     def _end(self, batch: Any, launch: Launch | None) -> None:
         if self._layers and launch:
-            self._layers_guard(self._layers.end)
+            self._layers.end()
         if self._parallel:
             self._parallel_guard(self._parallel.end)
         self.rank.kind, self.runner.launch = "dummy", None

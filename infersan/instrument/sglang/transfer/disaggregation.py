@@ -22,8 +22,6 @@ def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
         ["transfer.identity", "transfer.geometry", "transfer.content"],
         "SGLang's transfers, which carry no manifest",
     )
-    if scheduler.server_args.enable_pd_role_switch:
-        recorder.not_covered(TRANSFER_RULES, "transfers after a switch of role")
     if scheduler.disaggregation_mode.name == "DECODE":
         _hook_decode(scheduler, Completions(recorder, scheduler, polls), guard)
     else:

@@ -34,9 +34,10 @@ def attach(recorder: Recorder, scheduler: Any, rank: WorkerLink) -> "LayerWatch 
     if {*RULES, *_OUTCOME} <= {*recorder.settings.skip}:
         return None
     guard = Guard(recorder, "the hook on layer-wise loads", [*RULES, *_OUTCOME])
-    return (
-        LayerWatch(recorder, scheduler, rank, guard) if guard(_loads, recorder, scheduler) else None
-    )
+    if not guard(_loads, recorder, scheduler):
+        return None
+    watch: LayerWatch | None = guard(LayerWatch, recorder, scheduler, rank, guard)
+    return watch
 
 
 def _loads(recorder: Recorder, scheduler: Any) -> bool:

@@ -46,7 +46,7 @@ class RunnerWatch:
 
     def _before(self, launch: Launch, batch: Any) -> None:
         self.has_run = True
-        if launch.slots and len(batch.seq_lens) == len(launch.counts):
+        if launch.slots and len(batch.seq_lens) == len(launch.event.counts):
             extents = [] if batch.positions is None else [batch.seq_lens, batch.positions]
             launch.inputs = HostCopy([batch.out_cache_loc, *extents])
             if launch.saving:
@@ -55,8 +55,8 @@ class RunnerWatch:
     def _after(self, launch: Launch, output: Any) -> None:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
-        if self._checks_logits and logits is not None and len(logits) >= len(launch.counts):
-            launch.finite = HostCopy([logits[: len(launch.counts)].amax(-1) < float("inf")])
+        if self._checks_logits and logits is not None and len(logits) >= len(launch.event.counts):
+            launch.finite = HostCopy([logits[: len(launch.event.counts)].amax(-1) < float("inf")])
         if self._checkpoints:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
@@ -79,5 +79,5 @@ class RunnerWatch:
         elif "CPUGraph" in kind:
             path = "compiled"
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
-            rows, tokens = len(launch.counts), sum(launch.counts)
+            rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))

@@ -80,10 +80,7 @@ def _recording(name: str, op: str, record: Call, trip: Call, call: Call) -> Call
 def _observed(record: Call, groups: Groups, call: Call) -> Call:
     def collective(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            try:
-                record(*args, **kwargs)
-            except Exception as error:
-                groups.trip(error)
+            groups.note(record, args, kwargs)
         return call(*args, **kwargs)
 
     return collective

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from infersan.events import Pending, RequestId
+from infersan.events import Pending, Poll, RequestId
 from infersan.ids import shorten
 from infersan.instrument.vllm.scheduler.requests import arrival_of
-from infersan.instrument.watchdog import Flight
 
 _STEP_FUNCTIONS = ("step", "step_with_batch_queue")
 _LOADING = "WAITING_FOR_REMOTE_KVS"
@@ -41,17 +40,19 @@ class SchedulerQueues:
         self.dispatched = self.worked = self.tokens = 0
         self.in_flight: deque[InFlight] = deque()
 
-    def flight(self) -> Flight:
+    def poll(self, elapsed: float, limit: float) -> Poll:
         dispatched, in_flight = self.dispatched, self.in_flight.copy()
         ended = in_flight[0].number - 1 if in_flight else dispatched
-        return Flight(dispatched, ended, self.worked, self.names([*in_flight][:1]), self.tokens)
+        steps, names = (dispatched, ended, self.worked), self.names([*in_flight][:1])
+        has_room = 2 * self.tokens < self._scheduler.max_num_scheduled_tokens
+        return Poll(elapsed, limit, *steps, names, self._inside_step(), has_room)
 
     def names(self, steps: Iterable[InFlight]) -> dict[RequestId, str]:
         requests = self._scheduler.requests
         rows = {request: requests.get(request) for step in steps for request in [*step.rows]}
         return {r: arrival_of(its).origin.name if its else shorten(r) for r, its in rows.items()}
 
-    def inside_step(self) -> bool:
+    def _inside_step(self) -> bool:
         frame = sys._current_frames().get(self.thread)
         return frame is not None and any(
             caller.f_code.co_name in _STEP_FUNCTIONS
@@ -64,9 +65,6 @@ class SchedulerQueues:
         requests = scheduler.requests.copy().values()
         is_paused = scheduler._pause_state.name != "UNPAUSED"
         return not is_paused and any(not request.is_finished() for request in requests)
-
-    def has_room(self, tokens: int) -> bool:
-        return bool(2 * tokens < self._scheduler.max_num_scheduled_tokens)
 
     def census(self) -> list[Pending]:
         try:
