@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
+import signal
 import time
 import urllib.request
 
 import pytest
 
+from infersan.trace.reader import read
 from lab.engines import driver, hosts, parallel, ranks
 from lab.engines.disaggregated import eventually, reply
 from lab.engines.parallel import DP, EP, PP, TP, first
@@ -120,6 +123,19 @@ class TestFaults:
             stall = first(world.report, "collective.stall")
         assert word in stall["message"]
         assert stall["ranks"] == [2]
+
+    def test_checkers_that_are_replaced_during_a_wait_do_not_count_it_anew(self, tmp_path):
+        limit = 15
+        env = {**ON, "INFERSAN_STALL_SECONDS": str(limit)}
+        with ranks.world(programs.dawdling, tmp_path, env=env) as world:
+            time.sleep(limit - 5)
+            [run], killed = read(tmp_path), time.time_ns()
+            assert run.violations == []
+            for process in run.processes:
+                os.kill(process.info["checker"], signal.SIGKILL)
+            stall = first(world.report, "collective.stall")
+        assert stall["ranks"] == [2] and "dawdling" in "\n".join(stall["details"])
+        assert (stall["time"] - killed) / 1e9 < limit - 2
 
 
 class TestHealthy:
