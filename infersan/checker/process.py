@@ -60,14 +60,14 @@ class Checker:
         self._counted: dict[int, tuple[str, int]] = {}  # by slot: a name, and its last value
         self._hearts: dict[tuple[str, int | None], Heartbeat] = {}
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
-        self._waits = self._is_over = False
+        self._waits = self._is_prompt = self._is_over = False
         self._ticked = self._busy_until = 0
 
     def run(self) -> None:
         channel = self._channel
         while not self._is_over:
             is_idle = time.monotonic_ns() > self._busy_until
-            busy = _PROMPT_SECONDS if self._waits else _RELAXED_SECONDS
+            busy = _PROMPT_SECONDS if self._is_prompt else _RELAXED_SECONDS
             channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
             began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
@@ -125,7 +125,7 @@ class Checker:
         info["checker"], info["journal"] = os.getpid(), start.journal
         self._monitor = monitor = Monitor(settings, start.run, info, log, start.restarts)
         monitor.stop = self._stop
-        self._waits = settings.mode is not Mode.REPORT
+        self._waits = self._is_prompt = settings.mode is not Mode.REPORT
         if start.restarts:
             monitor.restarted(start.why)
         self._own = {
@@ -180,7 +180,9 @@ class Checker:
 
         def scheduler_of(replica: str) -> Scheduler | None:
             ours = (part for part in self._parts.values() if isinstance(part, Scheduler))
-            return next((part for part in ours if part.identity.replica == replica), None)
+            found = next((part for part in ours if part.identity.replica == replica), None)
+            self._is_prompt |= found is None  # or a cause would be told after its effects
+            return found
 
         self._add(Rank(self._monitor, new, mail, scheduler_of))
 

@@ -163,6 +163,12 @@ class Replica:
         self._past.append((number, step.rows.requests, step.starts))
         ledger.retire()
 
+    def leaving(self, number: int, fact: object) -> None:
+        """Judges something that shows only in a step's finished output, ahead of `delivered`."""
+        if self.ledger.in_flight and (step := self.ledger.in_flight[0]).step == number:
+            with self.response.at_once():
+                self._judge([fact], step)
+
     def _compare(self, outputs: Sequence[Output], step: Dispatched) -> None:
         sampled, ledger = step.sampled_by_request(), self.ledger
         for request, sent, reason in outputs:

@@ -16,6 +16,7 @@ from infersan.checker.step_spans import StepSpans
 from infersan.events import Delivered, Gate, Origin, Poll, RequestId, Schedule, WeightsChanged
 from infersan.events.actions import Actions
 from infersan.events.channel import HAS_FINDINGS
+from infersan.events.device import Ungrammatical
 from infersan.events.process import NewScheduler
 from infersan.events.reports import RankReport, Sampled
 from infersan.events.slots import SlotStep, Unfollowed
@@ -47,6 +48,7 @@ class Scheduler:
             Sampled: self._sampled,
             Delivered: self._delivered,
             SlotStep: self._slot_step,
+            Ungrammatical: self._ungrammatical,
             Gate: self._gate,
             Poll: self._poll,
             WeightsChanged: lambda _: self.replica.weights_changed(),
@@ -120,6 +122,10 @@ class Scheduler:
     def _delivered(self, delivered: Delivered) -> None:
         with self.at_gate():
             self.replica.delivered(delivered.step, delivered.outputs)
+
+    def _ungrammatical(self, event: Ungrammatical) -> None:
+        with self.at_gate():
+            self.replica.leaving(event.step, event)
 
     def _slot_step(self, step: SlotStep) -> None:
         """The ledger gets such a step only with its result, since its slots come from the device.

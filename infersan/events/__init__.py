@@ -148,6 +148,27 @@ class Identity(Struct, array_like=True, frozen=True):
     relayed: bool  # whether every rank's verdict can reach it
 
 
+class Sampling(Struct, array_like=True, gc=False):
+    """How a request asked to be sampled."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    penalties: tuple[float, float, float]  # repetition, frequency and presence
+    has_grammar: bool = False
+    bias: dict[int, float] = {}
+    allowed: list[int] = []
+    bad_words: list[list[int]] = []
+    min_tokens: int = 0
+    stops: list[int] = []  # if it has a minimum
+    budget: int | None = None  # of tokens for thinking
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.allowed or self.bad_words or self.min_tokens or self.budget is not None)
+
+
 class StepHeader(Struct, array_like=True, gc=False):
     """Travels with a step from the scheduler to its workers."""
 
@@ -160,6 +181,7 @@ class StepHeader(Struct, array_like=True, gc=False):
     unanimous: bool = False  # every rank has said that it can; a lone rank needs no such word
     touched: Touched = ""  # what the engine's user has had a chance to change since the last step
     excused: list[RequestId] | None = None  # rows whose own input is not finite
+    sampling: dict[RequestId, Sampling | None] | None = None  # of those that it admits
 
 
 class NewRequest(Struct):

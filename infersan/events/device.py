@@ -7,6 +7,19 @@ from msgspec import Struct
 
 from infersan.events import BlockId, Event, RequestId, Tokens
 
+Breach = Literal[
+    "no token",
+    "masked",
+    "top-k",
+    "top-p",
+    "min-p",
+    "no draft",
+    "min-tokens",
+    "bad word",
+    "budget",
+    "altered",
+]
+
 
 class Row(Struct):
     """One request in a step, as the host knows it."""
@@ -59,6 +72,7 @@ class NonFinite(Event):
     look: Look
     rows: list[int]
     by_row: bool = True  # or the host cannot tell whose logits they are, and names all
+    is_flat: bool = False  # they are finite, but all equal
 
 
 class Dangling(Event):
@@ -67,4 +81,36 @@ class Dangling(Event):
     ratio: int  # positions to an index
 
 
-Sighting = Addressing | Unsaved | NonFinite | Dangling
+class Entry(Struct):
+    """Of the block table that attention reads, which the device could not confirm."""
+
+    group: int
+    split: int  # kernel blocks to a block; the entry and its content count in those
+    row: int
+    entry: int
+    found: int
+
+
+class Foreign(Event):
+    look: Look
+    tokens: dict[int, int]  # by index in the batch: the position of one that is not its row's own
+    entries: list[Entry]
+    lengths: dict[int, int]  # by row, as attention reads them
+    sources: dict[int, int]  # by row: the batch's token from which it has logits
+
+
+class Disallowed(Event):
+    look: Look
+    rows: dict[int, tuple[Breach, int]]  # with the number of tokens that were likelier
+
+
+class Ungrammatical(Event):
+    """The engine's own matcher has rejected tokens that are about to leave."""
+
+    step: int
+    request: RequestId
+    name: str
+    tokens: int
+
+
+Sighting = Addressing | Unsaved | NonFinite | Dangling | Foreign | Disallowed

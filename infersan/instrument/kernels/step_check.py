@@ -1,5 +1,6 @@
 """Picks how a step's tensors are checked on this device, by trying each way on known input."""
 
+import math
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -7,7 +8,14 @@ from typing import Protocol
 import torch
 
 from infersan.instrument.kernels import step_check_layout as at
-from infersan.instrument.kernels.step_check_layout import Inputs, Page, Selection, Shape
+from infersan.instrument.kernels.step_check_layout import (
+    Choices,
+    Inputs,
+    Kept,
+    Page,
+    Selection,
+    Shape,
+)
 from infersan.instrument.kernels.step_check_reference import Reference
 
 
@@ -15,9 +23,10 @@ class StepCheck(Protocol):
     def launch(
         self,
         page: Page,
-        owners: torch.Tensor,
+        kept: Kept,
         inputs: Inputs,
         logits: torch.Tensor | None,
+        choices: Choices | None,
         selection: Selection | None,
     ) -> None:
         """Waits for nothing. With no rows in `inputs`, all of its slots count as padding."""
@@ -53,31 +62,46 @@ def _ways(shape: Shape) -> Iterator[tuple[str, Callable[[], StepCheck]]]:
 
 def prove(check: StepCheck, shape: Shape) -> None:
     """A row at position 0 and a row of padding: first sound, then wrong in every respect."""
-    page, lanes = Page(shape), range(len(shape.groups))
-    owners = at.shared(shape, max(1, len(lanes)), 3)
-    owners[:, 1] = 7 * at.SERIAL
+    page, kept = Page(shape), Kept(shape._replace(seats=1), 3)
+    kept.owners[:, 1] = 7 * at.SERIAL
+    for scheduled in kept.tables:
+        scheduled.fill_(1)
 
     def tensor(values: object, dtype: torch.dtype) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=shape.device)
 
-    wrong: list[dict[int, int]] = [{0: 1}, {0: 0}, {0: 1}, {0: 2, 1: -1}, {0: 2}, {0: 1}]
-    wrong += [{0: 5}, {0: 1}, *([{0: 2 * size, 1: 0} for _, size in shape.groups] or [{}])]
+    wrong: list[dict[int, int]] = [{0: 1}, {0: 0}, {0: 1}, {0: 2, 1: -1}, {0: 2}]
+    reads = any(group.entries for group in shape.groups)
+    wrong += [{0: at.FLAT}, {0: 5}, {0: 1}, {0: 0}, {0: 2} if reads else {}, {0: 1}]
+    wrong += [{0: at.MASKED * at.SERIAL + 2}]
+    for group in shape.groups:
+        wrong += [{0: 2 * group.size, 1: 0}, {0: at.SERIAL // 2} if group.entries else {}]
+    wrong += [] if shape.groups else [{}, {}]
+    record = at.RECORD.pack(7, 0, -1, at.JUDGED, 1, 0, 1, 1, math.inf, 1, 0, 0)
+    hidden = tensor([[0] * at.COMPARED, [1] * at.COMPARED], torch.bfloat16)
     for bad in (0, 1):
+        lengths = tensor([1 + bad, -bad], torch.int32)
         inputs = Inputs(
             tensor([bad, 0], torch.int64),
-            tensor([1 + bad, -bad], torch.int32),
+            lengths,
             tensor([0, 1 + bad, 1], torch.int32),
-            {g: tensor([size * (1 + bad), bad - 1], torch.int64) for g, size in shape.groups},
+            {g: tensor([n * (1 + bad), bad - 1], torch.int64) for g, n, *_ in shape.groups},
             *(1, 1, 2, 2),
+            tensor([9 + bad, 0], torch.int32),
+            [(tensor([[(1 - bad) * each.split]], torch.int32), lengths) for each in shape.groups],
         )
-        logits = tensor([[1, -torch.inf, torch.nan if bad else 0]], torch.bfloat16)
+        logits = tensor([[1, -torch.inf, bad]], torch.bfloat16)
+        made = tensor([[bad]], torch.int64), tensor([1], torch.int32)
+        choices = Choices(hidden, tensor([0], torch.int64), hidden[bad:][:1], logits, *made)
         selection = Selection(tensor([[5 * bad, -1]], torch.int32), 1)
-        ticket = page.fill(array("i", [0, 1, 7, 0, 0]).tobytes())
-        check.launch(page, owners, inputs, logits, selection)
+        page.prompt[0] = 9
+        ticket = page.fill(record + array("i", [0, 1, 0, 0, 1, 0, 1]).tobytes())
+        kept.last.zero_()
+        check.launch(page, kept, inputs, logits, choices, selection)
         if shape.device.type != "cpu":
             torch.accelerator.synchronize(shape.device)
         found = page.take()
-        if found != (wrong if bad else [{}] * len(wrong)):
+        if found != (wrong if bad else [{}] * len(wrong)) or page.chosen[0] != bad:
             raise RuntimeError(f"{'wrong' if bad else 'sound'} input gave {found}")
         if not page.proves(ticket, 1, 1, 1):
             raise RuntimeError("the launch left no receipt")

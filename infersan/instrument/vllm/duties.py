@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from infersan.catalog import DEVICE_RULES
 from infersan.instrument.collectives.world import World
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
@@ -12,7 +13,7 @@ from infersan.trace.duties import DECODED, WORKED
 _KV = ["kv.written", "kv.identity", "kv.ownership"]
 _OF_SCHEDULER = [*_KV, "step.progress", "state.continuity", "spec.rollback"]
 _GRAPHS = ["graph.batch", "graph.addresses"]
-_ROWS = ["step.inputs", "device.slots", "device.finite", "device.indices"]
+_ROWS = ["step.inputs", *DEVICE_RULES, "sampler.choice"]
 
 
 def of_scheduler(recorder: Recorder, scheduler: Any, link: SchedulerLink, queues: Any) -> None:
@@ -45,9 +46,9 @@ def of_worker(recorder: Recorder, worker: Any) -> list[str]:
     rules, lag = applicable(recorder, config), _lag(config)
     recorder.expect(rule for rule in rules if rule not in _OF_SCHEDULER)
     recorder.expect({"step.inputs"} & {*rules}, WORKED, 2)
-    recorder.expect({"device.slots"} & {*rules}, WORKED, lag)
+    recorder.expect({"device.slots", "device.inputs"} & {*rules}, WORKED, lag)
     if worker.rank == parallel.world_size - parallel.tensor_parallel_size:  # it has the logits
-        recorder.expect({"device.finite"} & {*rules}, DECODED, lag)
+        recorder.expect({"device.finite", "sampler.choice"} & {*rules}, DECODED, lag)
     recorder.expect({"graph.batch"} & {*rules}, "paths/full", 2)
     return [rule for rule in rules if rule in (*_ROWS, *_GRAPHS)]
 

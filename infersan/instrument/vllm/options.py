@@ -16,6 +16,7 @@ _CALLS = ["collective.sequence", "collective.stall"]
 _GRAPHS = ["graph.batch", "graph.addresses", "graph.shadow"]
 _SHADOW, _AGREEMENT, _STATE = ["graph.shadow"], ["collective.agreement"], ["state.continuity"]
 _SLOTS, _INDICES = ["device.slots"], ["device.indices"]
+_CHOICE, _VALUES = ["sampler.choice"], ["device.inputs", "sampler.choice"]
 _APART = "a second run would leave the other ranks' collectives unmatched"
 _MEMBERS = "groups' members change while they serve"
 _KERNEL = "one kernel runs whole layers, with buffers and collectives of its own"
@@ -41,14 +42,14 @@ TABLE = [
     Option(
         "parallel_config.prefill_context_parallel_size",
         "each rank has a part of each row",
-        off=["step.inputs", *DEVICE_RULES, *_GRAPHS, "graph.invariance", *_STATE],
+        off=["step.inputs", *DEVICE_RULES, *_CHOICE, *_GRAPHS, "graph.invariance", *_STATE],
         when=above_one,
     ),
     Option(
         "parallel_config.decode_context_parallel_size",
         "the cache slots of sequences that are spread over ranks",
         off=_INDICES + _SHADOW,
-        blind=_SLOTS,
+        blind=[*_SLOTS, "device.inputs"],
         when=above_one,
     ),
     Option(
@@ -79,7 +80,20 @@ TABLE = [
     Option(
         "parallel_config.enable_batch_sharded_sampling",
         "each rank has the logits of only some rows",
-        off=["device.finite"],
+        off=["device.finite", *_CHOICE],
+        blind=["device.inputs"],
+    ),
+    Option(
+        "parallel_config.pipeline_parallel_size",
+        "the sampled tokens that the first stage is fed",
+        blind=["device.inputs"],
+        when=above_one,
+    ),
+    Option(
+        "speculative_config.rejection_sample_method",
+        "drafts are accepted that the model would not sample",
+        off=_CHOICE,
+        when=lambda method, _: method in ("synthetic", "fly"),
     ),
     Option("parallel_config.enable_hc_sp", "each rank holds other tokens", off=_AGREEMENT),
     Option(
@@ -108,7 +122,7 @@ TABLE = [
         "speculative_config.enable_adaptive_verification",
         "steps whose drafts the device trims",
         off=_SHADOW,
-        blind=_SLOTS + _INDICES,
+        blind=_SLOTS + _INDICES + _VALUES,
     ),
     Option(
         "speculative_config.prefill_skip_draft_verification",
@@ -172,7 +186,11 @@ def review(recorder: Recorder, config: Any) -> list[str]:
     model, idle = config.model_config, _idle(recorder, config)
     if not (model.is_hybrid or model.is_attention_free):
         idle.update(_STATE)
-    return options.report(recorder, _in_force(config), idle)
+    off = options.report(recorder, _in_force(config), idle)
+    if _has_v2_runner(config):
+        return off
+    recorder.not_covered(_VALUES, "the V1 runner")
+    return off + _VALUES
 
 
 def applicable(recorder: Recorder, config: Any) -> list[str]:
@@ -208,8 +226,9 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
         (_GRAPHS, _has_graphs(config)),
         (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
         (_SHADOW + _AGREEMENT, deep),
-        (["step.inputs", *DEVICE_RULES], not only_encodes(config)),
-        (["device.finite"], model.runner_type == "generate"),
+        (["step.inputs", *DEVICE_RULES, *_CHOICE], not only_encodes(config)),
+        (["device.finite", *_CHOICE], model.runner_type == "generate"),
+        (_VALUES, _has_v2_runner(config)),
         (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
         (["weights.restored"], model.enable_sleep_mode),
     ]
@@ -222,6 +241,10 @@ def only_encodes(config: Any) -> bool:
     return bool(
         getattr(config, "is_mm_encoder_only", False) or (transfer and not transfer.is_ec_consumer)
     )
+
+
+def _has_v2_runner(config: Any) -> bool:
+    return bool(getattr(config, "use_v2_model_runner", True))  # the only one from 0.34
 
 
 def _has_graphs(config: Any) -> bool:

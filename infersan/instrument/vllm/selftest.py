@@ -241,8 +241,8 @@ def _read_groups(recorder: Recorder) -> str:
     runner = Blank(vllm_config=config, kv_cache_config=cache, get_model=torch.nn.Module)
     if obstacle := graph_shadow.obstacle(runner):
         return f"plain cache groups were taken for {obstacle}"
-    paged = coverage.shape(runner, recorder, coverage.RULES).groups
-    return "" if paged == ((0, BLOCK), (1, BLOCK)) else f"the paged groups were read as {paged}"
+    paged = [each[:2] for each in coverage.shape(runner, recorder, [coverage.SLOTS]).groups]
+    return "" if paged == [(0, BLOCK), (1, BLOCK)] else f"the paged groups were read as {paged}"
 
 
 def _next_token(context: list[int]) -> int:

@@ -53,10 +53,16 @@ CAPTURE = Row(_RUNNER, "capture_model", ["graph.addresses"])
 TRIAL_CAPTURE = Row(_RUNNER, "profile_cudagraph_memory", ["paths"], "method")
 DUMMY_RUN = Row(_RUNNER, "_dummy_run", DEVICE_RULES)
 V2_BATCH = Row(_RUNNER, "prepare_attn", _INPUTS)
-V2_TENSORS = Row(_RUNNER, "prepare_dummy_attn sample", DEVICE_RULES)
+V2_TENSORS = Row(_RUNNER, "prepare_dummy_attn sample", [*DEVICE_RULES, "sampler.choice"])
 V2_DISPATCH = Row(f"{_V2}.model_runner", "dispatch_cg_and_sync_dp", ["paths"])
 V2_METADATA = Row(f"{_MODEL_STATE}:ModelState", "prepare_attn", _STATE)
 V2_LOGITS = Row(f"{_MODEL_STATE}:ModelState", "compute_sample_logits", DEVICE_RULES, "method")
+V2_PROCESSOR = Row(
+    f"{_V2}.sample.logits_processor.interface:LogitsProcessor",
+    "add_request",
+    ["sampler.choice"],
+    "module",
+)
 V2_SLOTS = Row(f"{_V2}.block_table:BlockTables", "compute_slot_mappings", DEVICE_RULES)
 V2_COLUMN = Row(f"{_V2}.buffer_utils:UvaBackedTensor", "copy_to_uva", _INPUTS)
 V2_WRITES = Row(f"{_V2}.buffer_utils:StagedWriteTensor", "clear_staged_writes", _INPUTS)

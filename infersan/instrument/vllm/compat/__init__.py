@@ -11,6 +11,7 @@ from infersan.events.graphs import GraphKey
 from infersan.patches import Call
 
 _OURS = "infersan"
+_SAMPLE = "vllm.v1.worker.gpu.sample."
 _STATE_SLOTS = (
     *(f"state_indices_tensor{suffix}" for suffix in ("", "_d", "_p")),
     *(f"{prefix}spec_state_indices_tensor" for prefix in ("", "non_")),
@@ -188,3 +189,9 @@ def logits_state(sampler: Any, attribute: str) -> Any:
     """The part of the V2 sampler that has `attribute`: a field through 0.32, then a processor."""
     parts = [*vars(sampler).values(), *getattr(sampler, "logits_processors", ())]
     return next((getattr(part, attribute) for part in parts if hasattr(part, attribute)), None)
+
+
+def custom_processors(sampler: Any) -> list[Any]:
+    """Of the V2 sampler, which takes them from 0.33."""
+    processors = getattr(sampler, "logits_processors", ())
+    return [each for each in processors if not type(each).__module__.startswith(_SAMPLE)]

@@ -46,7 +46,7 @@ class _Aggregator(relay.Aggregator):
         output = super().aggregate(outputs, output_rank)
         # Arrays arrive as views of Ray's channel, which blocks for as long as one is held.
         reports = copy.deepcopy(relay.reports_on(output))
-        return relay.attach(output, lambda: reports)
+        return relay.attach(output, lambda _: reports)
 
 
 class Stage:
@@ -93,4 +93,4 @@ class Stage:
             return output
         earlier, self._earlier = self._earlier, []
         ready = output.get_output() if hasattr(output, "get_output") else output
-        return relay.attach(ready, lambda: [*earlier, *relay.reports_on(ready)])
+        return relay.attach(ready, lambda _: [*earlier, *relay.reports_on(ready)])

@@ -46,7 +46,8 @@ class Failures:
         for batch in outputs.values():
             for place, output in enumerate(batch.outputs):
                 if message := self.untold.pop(output.request_id, None):
-                    if output.finish_reason is None or output.finish_reason.name != "ERROR":
+                    reason = output.finish_reason
+                    if output.new_token_ids or reason is None or reason.name != "ERROR":
                         self._withhold(batch, place)
                     compat.explain_error(batch.outputs[place], message, message != WITHHELD)
         self.untold = {r: message for r, message in self.untold.items() if r in self._ended}

@@ -5,7 +5,7 @@ import zlib
 from array import array
 from typing import Any, cast
 
-from infersan.events import Adapter, Origin, Tokens
+from infersan.events import Adapter, Origin, Sampling, Tokens
 from infersan.events.transfers import Inputs
 from infersan.ids import shorten
 
@@ -20,7 +20,7 @@ class Arrival:
     A scheduler that is driven directly has only its `Request`, which has the same fields.
     """
 
-    __slots__ = ("embeddings", "origin")
+    __slots__ = ("embeddings", "origin", "sampling")
 
     def __init__(self, request: Any) -> None:
         lora = request.lora_request
@@ -34,6 +34,7 @@ class Arrival:
         )
         if headers := getattr(request, "trace_headers", None):
             self.origin.traceparent = str(headers.get("traceparent", ""))[:_LONGEST_TRACEPARENT]
+        self.sampling = sampling_of(request)
         self.embeddings = _embedding_digests(request) if request.prompt_embeds is not None else {}
 
     def tokens(self, request: Any) -> Tokens:
@@ -51,6 +52,24 @@ class Arrival:
                 mark = f"{item.identifier}/{tokens[place.offset]}"
                 tokens[place.offset] = _digest(mark.encode(errors="replace"))
         return tokens
+
+
+def sampling_of(request: Any) -> Sampling | None:
+    """None for a request that samples nothing, or is told its tokens."""
+    asked = request.sampling_params
+    if asked is None or getattr(asked, "trace_decode_token_ids", None):
+        return None
+    penalties = asked.repetition_penalty, asked.frequency_penalty, asked.presence_penalty
+    return Sampling(
+        *(asked.temperature, asked.top_k, asked.top_p, asked.min_p, penalties),
+        has_grammar=asked.structured_outputs is not None,
+        bias=dict(asked.logit_bias or ()),
+        allowed=[*(asked.allowed_token_ids or ())],
+        bad_words=[[*word] for word in asked.bad_words_token_ids or () if word],
+        min_tokens=asked.min_tokens,
+        stops=[*asked.all_stop_token_ids] if asked.min_tokens else [],
+        budget=asked.thinking_token_budget,
+    )
 
 
 def remember(preprocessed: tuple[Any, int], arrival: Arrival) -> None:

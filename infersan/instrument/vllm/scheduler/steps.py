@@ -12,6 +12,7 @@ from infersan.events import (
     Delivered,
     PoolJournal,
     RequestId,
+    Sampling,
     Schedule,
     StepHeader,
     Tables,
@@ -19,6 +20,7 @@ from infersan.events import (
     WeightsChanged,
 )
 from infersan.events.channel import CALM, HAS_FINDINGS
+from infersan.events.device import Ungrammatical
 from infersan.events.reports import RankReport, Sampled
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
@@ -32,7 +34,7 @@ from infersan.instrument.vllm.scheduler.failures import Failures
 from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.queues import InFlight, SchedulerQueues
-from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.instrument.vllm.scheduler.requests import arrival_of, sampling_of
 from infersan.instrument.vllm.transfer import scheduler_side
 from infersan.instrument.vllm.worker import relay
 from infersan.instrument.watchdog import Watchdog
@@ -109,6 +111,7 @@ class SchedulerWatch:
             shutdown=around(self._on_shutdown),
         )
         self._follows_caller = False
+        self._grammars: dict[RequestId, Any] = {}  # the requests that have one
         # A reset usually follows an update, which must then be dated before what is cached next.
         table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.before(self._resetting))
         ClientInputs(recorder, scheduler, self._actions)
@@ -221,6 +224,8 @@ class SchedulerWatch:
                     sent: list[Any] = []
                     for batch in outputs.values():
                         sent += map(_DELIVERY, batch.outputs)
+                    if self._grammars:
+                        self._find_rejections(header.step, sent)
                     if own is None or self._may_leave(sent, own):
                         send(source, Delivered(header.step, sent))
                     else:
@@ -310,6 +315,9 @@ class SchedulerWatch:
             order = {request: i for i, request in enumerate(step.num_scheduled_tokens)}
             admissions.sort(key=lambda admission: order[admission.request])
         header.names = {admission.request: admission.origin.name for admission in admissions}
+        for request in step.finished_req_ids if self._grammars else ():
+            self._grammars.pop(request, None)
+        header.sampling = {request: self._sampling(request) for request, _, _ in new}
         for flight in self.queues.in_flight if step.finished_req_ids else ():
             flight.orphans += (*step.finished_req_ids,)
         copies = {c.dst_block_id: c.src_block_id for c in step.kv_cache_block_copies or ()}
@@ -317,6 +325,25 @@ class SchedulerWatch:
             step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
         )
         schedule.batch_update.checkpoints = _checkpoints(step) or {}
+
+    def _sampling(self, request_id: RequestId) -> Sampling | None:
+        """A session brings new settings with each input."""
+        request = self._scheduler.requests[request_id]
+        arrival = arrival_of(request)
+        sampling = sampling_of(request) if arrival.origin.continues else arrival.sampling
+        # Other masks may leave nothing that the grammar allows.
+        if sampling and sampling.has_grammar and not sampling.is_limited:
+            self._grammars[request_id] = request
+        return sampling
+
+    def _find_rejections(self, step: int, sent: list[Any]) -> None:
+        """Only its matcher's rejection ends a request in an error that comes with tokens."""
+        for request, tokens, reason in sent:
+            if reason and reason.name == "ERROR" and tokens and request in self._grammars:
+                ended = self._grammars[request]
+                if not ended.structured_output_request.grammar.is_terminated():
+                    event = Ungrammatical(step, request, arrival_of(ended).origin.name, len(tokens))
+                    self.link.gate(event) if self.link.waits else self.link.send(event)
 
     def _admission(self, request_id: RequestId, start: int, tables: Tables) -> Admission:
         request = self._scheduler.requests[request_id]

@@ -95,7 +95,6 @@ class GraphWatch:
         self._shadow.is_due = header.shadow and (header.unanimous or self._is_alone)
 
     def end(self) -> None:
-        self._reader.live = self._reader.metadata = None
         self._shadow.is_due = False
 
     def capturing(self, graph: Any) -> None:

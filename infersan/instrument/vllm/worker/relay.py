@@ -32,12 +32,12 @@ def reaches_scheduler(config: Any) -> bool:
     return issubclass(executor, MultiprocExecutor) and _takes_aggregator(executor.collective_rpc)
 
 
-def attach(output: Any, reports: Callable[[], list[RankReport]]) -> Any:
-    """A step's output, or the promise of one, with reports that are asked for when it is ready."""
+def attach(output: Any, reports: Callable[[Any], list[RankReport]]) -> Any:
+    """A step's output, or the promise of one, with the reports that are made of it once ready."""
     if hasattr(output, "get_output"):
         return _then(output, attach, reports)
     # This can run outside any guard. The scheduler's hook reports a release that lacks the field.
-    if (ready := reports()) and hasattr(output, "num_nans_in_logits"):
+    if (ready := reports(output)) and hasattr(output, "num_nans_in_logits"):
         output = copy.copy(output)  # an empty output is one shared constant
         output.num_nans_in_logits = {**(output.num_nans_in_logits or {}), KEY: ready}
     return output
@@ -96,4 +96,4 @@ class Aggregator:
         if self._inner:
             result = self._inner.aggregate(outputs, output_rank=output_rank)
         reports = [report for output in outputs for report in reports_on(output)]
-        return attach(result, lambda: reports) if reports and result is not None else result
+        return attach(result, lambda _: reports) if reports and result is not None else result

@@ -3,10 +3,12 @@
 import zlib
 from array import array
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from infersan.events import Sampling, Tokens
 
 _FLOATS = (
     "temperature",
@@ -21,11 +23,19 @@ _floats_of = attrgetter(*_FLOATS)
 SENT = {name: f"{name} on the device" for name in ("temperature", "top_p", "top_k", "min_p")}
 
 
-def wanted(new: Any, prompt: Any, vocabulary: int) -> dict[str, object]:
+class Admitted(NamedTuple):
+    """What a new request is to be fed and how it samples, as far as that is known."""
+
+    data: Any  # its `NewRequestData`
+    tokens: Tokens | None  # its prompt, and after a preemption what was sampled since
+    sampling: Sampling | None
+
+
+def wanted(new: Any, prompt: Tokens | None, vocabulary: int) -> dict[str, object]:
     """What a worker should hold for the `NewRequestData` `new`."""
     state: dict[str, object] = {"adapter": new.lora_request.lora_int_id if new.lora_request else 0}
     if prompt is not None and new.prompt_embeds is None:
-        state["prompt"] = zlib.crc32(array("i", prompt))
+        state["prompt"] = zlib.crc32(prompt)
     params = new.sampling_params
     if params is None:
         return state

@@ -2,6 +2,7 @@
 
 import weakref
 import zlib
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -36,6 +37,7 @@ from infersan.records import RunKind
 from infersan.settings import Mode
 
 RULES = ["step.inputs"]
+_DEVICE_RULES = [*DEVICE_RULES, "sampler.choice"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
 _READERS: dict[str, type[RunnerReader]] = {
     "vllm.v1.worker.gpu_model_runner": V1Reader,
@@ -98,7 +100,7 @@ class WorkerWatch:
         self._recorder = recorder
         self._vocabulary = config.model_config.get_vocab_size()
         self._guard = Guard(
-            recorder, "the worker hook", RULES + _GRAPH_RULES + DEVICE_RULES + sleep.RULES
+            recorder, "the worker hook", RULES + _GRAPH_RULES + _DEVICE_RULES + sleep.RULES
         )
         self._obeying_guard = Guard(recorder, "the scheduler's orders to a worker", _GRAPH_RULES)
         self.adapter_guard = Guard(recorder, "the hook on adapter loads", ["kv.identity"])
@@ -133,7 +135,7 @@ class WorkerWatch:
         self._graphs = Guard(recorder, "the hook on CUDA graphs", _GRAPH_RULES)(
             _follow_graphs, recorder, worker, self._reader, self._rank
         )
-        self._device = Guard(recorder, "the device's checks", DEVICE_RULES)(
+        self._device = Guard(recorder, "the device's checks", _DEVICE_RULES)(
             _follow_device, recorder, worker, self._reader
         )
         self._sleep = sleep.SleepWatch(recorder, worker, self._reader, self._rank)
@@ -230,8 +232,13 @@ class WorkerWatch:
         reader.checking = self._checks and step.total_num_scheduled_tokens > 0
         running, starts, appended, resumed = compat.split_resumed(step.scheduled_cached_reqs)
         new_requests = [NewRequest(*row, None) for row in resumed] if resumed else []
+        admitted = {}
         for new in step.scheduled_new_reqs:
-            state = sampling.wanted(new, reader.prompt_of(new), self._vocabulary)
+            tokens = None if (prompt := reader.prompt_of(new)) is None else array("i", prompt)
+            state = sampling.wanted(new, tokens, self._vocabulary)
+            # Taken off, since the checker has no use for it.
+            asked = header.sampling.pop(new.req_id, None) if header.sampling else None
+            admitted[new.req_id] = sampling.Admitted(new, tokens, asked)
             new_requests.append(
                 NewRequest(new.req_id, new.num_computed_tokens, new.block_ids, state)
             )
@@ -255,7 +262,7 @@ class WorkerWatch:
         if self._memory.is_due or header.touched:
             self._memory.guard(self._memory.before_step, schedule)
         if self._device:
-            self._device.begin(step, schedule)
+            self._device.begin(step, schedule, admitted)
 
     def _obey(self, header: StepHeader) -> None:
         """What all ranks must do alike, even one whose checks are switched off."""
@@ -276,6 +283,7 @@ class WorkerWatch:
             if self._graphs:
                 self._graphs.end()
             checked = self._device.end() if self._device else None
+            self._reader.live = self._reader.metadata = None
             transfers = self._connector.after_step() if self._connector else None
             fingerprints = self._parallel.fingerprints() if self._parallel else ()
             looked = self._memory.after_step() if self._memory.is_reporting else None
@@ -304,15 +312,16 @@ class WorkerWatch:
         self,
         report: RankReport | None,
         transfers: Callable[[], Any] | None,
-        checked: Callable[[], Sequence[Sighting]] | None,
+        checked: Callable[[Any], Sequence[Sighting]] | None,
         captured: Callable[[], StateCalls | None] | None,
         looked: Callable[[], list[MemoryChange]] | None,
         due: int,
+        output: Any,
     ) -> list[RankReport]:
         """This may run later, on another thread, and so outside any guard."""
         try:
             moved = transfers() if transfers else []
-            seen = checked() if checked else ()
+            seen = checked(output) if checked else ()
             changes = looked() if looked else []
             found = self._rank.findings(due) if due else []
             if seen and self._header and not self._header.sender.relayed:

@@ -11,6 +11,7 @@ from infersan.events import RequestId
 from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels.step_check_layout import Inputs
 from infersan.instrument.vllm import table
+from infersan.instrument.vllm.worker.runner import RunnerReader
 
 
 class Batch(Struct, gc=False):
@@ -25,15 +26,23 @@ class V2Batches:
     """The reader of the runner sets `seen` for a live batch."""
 
     def __init__(self, runner: Any, guard: Guard) -> None:
+        self._layers: list[tuple[int, str]] = []
+        self._reader: RunnerReader | None = None
         self._adaptive = getattr(runner, "adaptive_verification", None) is not None
         self.seen: Any = None  # the last batch; the watch clears it
         table.V2_TENSORS.patch(runner, prepare_dummy_attn=guard.after(self._dummy))
+
+    def follow_reads(self, reader: RunnerReader, layers: list[tuple[int, str]]) -> None:
+        """`layers` are cache groups, each with a layer whose metadata tells what attention reads.
+        Where that is empty, what the runner gave the metadata's builder stands for it."""
+        self._reader, self._layers = reader, layers
+        reader.keep_metadata()
 
     def _dummy(self, prepared: Any, input_batch: Any, *_: Any, **__: Any) -> None:
         self.seen = input_batch, prepared
 
     def read(self) -> Batch:
-        batch, (_, slots) = self.seen
+        batch, (tables, slots) = self.seen
         inputs = Inputs(
             batch.positions,
             batch.seq_lens,
@@ -44,6 +53,13 @@ class V2Batches:
             batch.num_reqs_after_padding,
             batch.num_tokens_after_padding,
         )
+        if reader := self._reader:
+            inputs.ids, inputs.reads = batch.input_ids, (reads := [])
+            for group, layer in self._layers:
+                if layer and (built := reader.metadata.get(layer)):
+                    reads.append((built.block_table, built.seq_lens))
+                else:
+                    reads.append((tables[group], batch.seq_lens))
         on_host = not self._adaptive or batch.num_draft_tokens_per_req is None
         return Batch(
             inputs, batch.req_ids, batch.query_start_loc_np, batch.cu_num_logits_np, on_host

@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from infersan.instrument.kernels.step_check_layout import Selection, Shape
+from infersan.instrument.kernels.step_check_layout import Group, Selection, Shape
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.vllm import compat
+from infersan.instrument.vllm.worker.device.limits import Thinking
 
-SLOTS, FINITE, INDICES = RULES = ["device.slots", "device.finite", "device.indices"]
+RULES = ["device.slots", "device.finite", "device.indices", "device.inputs", "sampler.choice"]
+SLOTS, FINITE, INDICES, INPUTS, CHOICE = RULES
+# By exact class: others derive tables of their own, which need not be the request's.
+_PLAIN_BUILDERS = {f"{name}AttentionMetadataBuilder" for name in ("Flash", "Triton", "CPU")}
 _UNPAGED = {"Mamba", "EncoderOnlyAttention"}  # they write through no slot mapping
 _PAGED = {
     "FullAttention",
@@ -32,28 +37,81 @@ def kind_of(group: Any) -> tuple[str, Any]:
 
 def shape(runner: Any, recorder: Recorder, rules: Collection[str]) -> Shape:
     config, groups = runner.vllm_config, []
+    needed = [rule for rule in (SLOTS, INPUTS) if rule in rules]
     kinds = [(group, *kind_of(group)) for group in runner.kv_cache_config.kv_cache_groups]
     replays = any(getattr(spec, "prefix_replay_tokens", 0) for _, _, spec in kinds)
     is_spread = config.parallel_config.decode_context_parallel_size > 1
     for number, (group, kind, spec) in enumerate(kinds):
-        if kind in _UNPAGED or SLOTS not in rules or is_spread:
+        if kind in _UNPAGED or not needed or is_spread:
             continue
         if replays:  # tokens that one group replays write nowhere in the others
-            recorder.not_covered([SLOTS], "cache slots of a model that replays the end of a hit")
+            recorder.not_covered(needed, "cache slots of a model that replays the end of a hit")
         elif (
             kind in _PAGED
             and getattr(spec, "uses_slot_mapping", True)
             and not getattr(group, "host_resident", False)
         ):
-            groups.append((number, spec.block_size))
+            reads = _reads(runner, number, kind) if INPUTS in rules else ()
+            groups.append(Group(number, spec.block_size, *reads))
         else:
-            recorder.not_covered([SLOTS], f"cache slots of {kind} groups")
+            recorder.not_covered(needed, f"cache slots of {kind} groups")
     if config.model_config.uses_mrope:
         recorder.not_covered([SLOTS], "the multimodal rotary positions that this model derives")
     scheduling = config.scheduler_config
     padded = config.compilation_config.max_cudagraph_capture_size or 0
     capacity = max(scheduling.max_num_batched_tokens, scheduling.max_num_seqs, padded, 2)
-    return Shape(runner.device, tuple(groups), capacity, config.model_config.max_model_len)
+    model = config.model_config
+    sizes = capacity, model.max_model_len, scheduling.max_num_seqs, model.get_vocab_size()
+    return Shape(runner.device, tuple(groups), *sizes)
+
+
+def _reads(runner: Any, number: int, kind: str) -> tuple[int, int, int]:
+    """The width of a V2 runner's block table, attention's window and the split of a block."""
+    tables, window = runner.block_tables, 0
+    _, split = compat.kernel_blocks(tables)[number]
+    if kind.startswith("SlidingWindow"):
+        specs = [each.kv_cache_spec for each in runner.attn_groups[number]]
+        if not specs:  # a drafter's own
+            return 0, 0, split
+        window = min(spec.sliding_window for spec in specs)
+    return tables.block_tables[number].gpu.shape[1] // split, window, split
+
+
+def read_layers(runner: Any, shape: Shape, recorder: Recorder) -> list[tuple[int, str]]:
+    """See `V2Batches.follow_reads`."""
+    config, layers = runner.vllm_config, []
+    is_whole = not (
+        config.parallel_config.use_ubatching or config.cache_config.kv_sharing_fast_prefill
+    )
+    for group in shape.groups:
+        layer = ""
+        for sharing in runner.attn_groups[group.number][:1]:
+            builder = type(sharing.get_metadata_builder(0)).__name__
+            if is_whole and builder in _PLAIN_BUILDERS:
+                layer = sharing.layer_names[0]
+            else:
+                recorder.not_covered([INPUTS], f"what {builder} derives from the block table")
+        layers.append((group.number, layer))
+    return layers
+
+
+def has_known_sampler(runner: Any, recorder: Recorder, rules: Collection[str]) -> bool:
+    """Of a V2 runner's last pipeline stage. Another sampler need not return a token a line."""
+    if runner.sampler is None or getattr(runner, "batch_sharder", None) is not None:
+        return False
+    if (name := type(runner.sampler).__name__) in ("Sampler", "GPUWatermarkSampler"):
+        return True
+    needed = [rule for rule in (INPUTS, CHOICE) if rule in rules]
+    recorder.not_covered(needed, f"the tokens that {name} samples")
+    return False
+
+
+def thinking(config: Any) -> Thinking | None:
+    reasoning = config.reasoning_config
+    opening = reasoning and reasoning.reasoning_start_token_ids
+    forced = reasoning and reasoning.reasoning_end_token_ids
+    closing = getattr(reasoning, "natural_reasoning_end_token_ids", forced)
+    return Thinking([*opening], [*closing], [*forced]) if opening and closing and forced else None
 
 
 def selection(

@@ -49,7 +49,8 @@ class Dummies:
     ) -> None:
         self.runs = 0  # since the last `take`
         self._reader, self._batches, self._guard = reader, batches, guard
-        self._sizes, self._device = dict(shape.groups), shape.device.type
+        self._sizes = {group.number: group.size for group in shape.groups}
+        self._device = shape.device.type
         groups = reader.runner.kv_cache_config.kv_cache_groups
         self._group_of = {name: g for g, group in enumerate(groups) for name in group.layer_names}
         self._recurrent = [

@@ -1,12 +1,38 @@
 """Turns what a step's check wrote down into events."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-from infersan.events.device import Addressing, Dangling, Look, NonFinite, Sighting, Write
+from infersan.events import Tokens
+from infersan.events.device import (
+    Addressing,
+    Breach,
+    Dangling,
+    Disallowed,
+    Entry,
+    Foreign,
+    Look,
+    NonFinite,
+    Sighting,
+    Write,
+)
 from infersan.instrument.kernels import step_check_layout as at
+from infersan.instrument.vllm.worker.device.expectations import Expected
 
+Planes = list[dict[int, int]]
+Breaches = dict[int, tuple[Breach, int]]  # by row
 _NULL_BLOCK = 0
+_BREACHES: dict[int, Breach] = {
+    at.NO_TOKEN: "no token",
+    at.MASKED: "masked",
+    at.TOP_K: "top-k",
+    at.TOP_P: "top-p",
+    at.MIN_P: "min-p",
+    at.NO_DRAFT: "no draft",
+}
+_LEAST_VARIETY = 4
 
 
 def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[Sighting]:
@@ -14,25 +40,93 @@ def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[Sighting
     return [Addressing(look, {}, {}, {}, writes, shape.longest, _NULL_BLOCK)] if writes else []
 
 
-def events(
-    found: list[dict[int, int]], look: Look, shape: at.Shape, logit_edges: Any, ratio: int
-) -> list[Sighting]:
-    """`logit_edges` is None for one row of logits a request, and empty if the host cannot tell."""
+def of_tokens(
+    expected: Expected, chosen: list[int], edges: Sequence[int], output: Any
+) -> tuple[int, Breaches]:
+    """Follows the tokens that the device saw sampled to the step's output, if this rank has one,
+    and holds them to their limits. Returns how many the device has judged."""
+    breaches: Breaches = {}
+    judged = len(chosen) - chosen.count(-1)
+    if sent := getattr(output, "sampled_token_ids", None):
+        own = chosen if judged == len(chosen) else [token for token in chosen if token != -1]
+        if [*chain.from_iterable(sent)] != own or output.req_ids != expected.requests:
+            by_request = dict(zip(output.req_ids, sent, strict=False))
+            for row, request in enumerate(expected.requests):
+                tokens = by_request.get(request)
+                if tokens and tokens != chosen[edges[row] : edges[row + 1]][: len(tokens)]:
+                    breaches[row] = "altered", 0
+    for row in expected.special:
+        settings, limits = expected.running[row].rules
+        for token in chosen[edges[row] : edges[row + 1]]:
+            if token != -1:
+                judged -= not settings[1]
+                if limits and (breach := limits.admit(token)):
+                    breaches.setdefault(row, (breach, 0))
+    return judged, breaches
+
+
+def of_writes(found: Planes, look: Look, shape: at.Shape) -> list[Sighting]:
     wanted, made = found[at.WANTED], list[Sighting]()
     positions = {token: (wanted[token], seen) for token, seen in found[at.POSITION].items()}
     writes = [
-        Write(group, size, token, wanted.get(token), slot)
-        for lane, (group, size) in enumerate(shape.groups)
-        for token, slot in found[at.SLOT + lane].items()
+        Write(group.number, group.size, token, wanted.get(token), slot)
+        for lane, group in enumerate(shape.groups)
+        for token, slot in found[at.SLOT + 2 * lane].items()
     ]
     if positions or writes or found[at.LENGTH] or found[at.END]:
         extents = positions, found[at.LENGTH], found[at.END]
         made.append(Addressing(look, *extents, writes, shape.longest, _NULL_BLOCK))
-    if rows := [*found[at.LOGIT]]:
-        if logit_edges is not None:
-            owners = {bisect_right(logit_edges, row) - 1 for row in rows}
-            rows = sorted(owners) if len(logit_edges) else [*range(len(look.rows))]
-        made.append(NonFinite(look, rows, logit_edges is None or len(logit_edges) > 0))
-    if indices := {t: (found[at.INDEXED_AT][t], index) for t, index in found[at.INDEX].items()}:
-        made.append(Dangling(look, indices, ratio))
     return made
+
+
+def of_reads(found: Planes, look: Look, shape: at.Shape, line_edges: Any) -> list[Sighting]:
+    entries = [
+        Entry(group.number, group.split, row, both // at.SERIAL, both % at.SERIAL - at.SERIAL // 2)
+        for lane, group in enumerate(shape.groups)
+        for row, both in found[at.SLOT + 2 * lane + 1].items()
+    ]
+    # The model's own copy of a length is `Addressing`'s.
+    lengths = {r: n for r, n in found[at.READ_LENGTH].items() if r not in found[at.LENGTH]}
+    sources = {_row(line, line_edges): token for line, token in found[at.SOURCE].items()}
+    parts = found[at.FED], entries, lengths, sources
+    return [Foreign(look, *parts)] if any(parts) else []
+
+
+def of_logits(
+    found: Planes, look: Look, expected: Expected, line_edges: Any, *, may_be_flat: bool
+) -> list[Sighting]:
+    """`line_edges` is None for one line of logits a request, and empty if the host cannot tell."""
+    made, by_row = list[Sighting](), line_edges is None or len(line_edges) > 0
+    for flaw in (at.NOT_FINITE,) if may_be_flat else (at.NOT_FINITE, at.FLAT):
+        if not (lines := [line for line, its in found[at.LOGIT].items() if its == flaw]):
+            continue
+        rows = sorted({_row(n, line_edges) for n in lines} if by_row else range(len(look.rows)))
+        if flaw == at.FLAT:
+            varied = [row for row in rows if _is_varied(expected.running[row].prompt)]
+            rows = varied if by_row or varied == rows else []
+        if rows:
+            made.append(NonFinite(look, rows, by_row, flaw == at.FLAT))
+    return made
+
+
+def of_choices(found: Planes, on_host: Breaches, look: Look, line_edges: Any) -> list[Sighting]:
+    seen = {
+        _row(line, line_edges): (_BREACHES[both // at.SERIAL], both % at.SERIAL)
+        for line, both in reversed(found[at.CHOICE].items())
+    }
+    return [Disallowed(look, seen | on_host)] if seen or on_host else []
+
+
+def of_indices(found: Planes, look: Look, selection: at.Selection | None) -> list[Sighting]:
+    indices = {t: (found[at.INDEXED_AT][t], index) for t, index in found[at.INDEX].items()}
+    return [Dangling(look, indices, selection.ratio)] if indices and selection else []
+
+
+def _row(line: int, line_edges: Any) -> int:
+    return line if line_edges is None else bisect_right(line_edges, line) - 1
+
+
+def _is_varied(prompt: Tokens | None) -> bool:
+    """A sound model gives equal logits for input that is all zeros, as a padding token's embedding
+    or a client's own may be."""
+    return prompt is not None and len({*prompt[-1024:]}) >= _LEAST_VARIETY

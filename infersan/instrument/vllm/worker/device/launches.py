@@ -1,12 +1,13 @@
 """Checks each step's device tensors in one launch, whose answer is ready with the step's output.
 
-The launch follows the step's first logits: by then the model has run, and no drafter has yet
-overwritten its positions, slots and top-k indices. A check counts once its receipt has come.
+The launch follows the step's sampling, or where that is not followed, its first logits: by then the
+model has run, and no drafter has yet overwritten its positions, slots and top-k indices. A check
+counts once its receipt has come.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,23 +15,35 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from infersan.events import StepHeader, WorkerSchedule
+from infersan.events import RequestId, StepHeader, WorkerSchedule
 from infersan.events.device import Look, Sighting
 from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels import step_check
-from infersan.instrument.kernels.step_check_layout import EXPONENTS, UNSEEN, Page, Selection
+from infersan.instrument.kernels.step_check_layout import (
+    KINDS,
+    UNSEEN,
+    Choices,
+    Kept,
+    Page,
+    Selection,
+)
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
-from infersan.instrument.vllm.worker.device.coverage import FINITE, INDICES, RULES, SLOTS
+from infersan.instrument.vllm.worker.device.choices import Judging
+from infersan.instrument.vllm.worker.device.coverage import CHOICE, FINITE, INPUTS, RULES, SLOTS
 from infersan.instrument.vllm.worker.device.dummies import Dummies, Touched
 from infersan.instrument.vllm.worker.device.expectations import Expectations, Expected
+from infersan.instrument.vllm.worker.device.head import Head
 from infersan.instrument.vllm.worker.runner import RunnerReader
 from infersan.instrument.vllm.worker.runner_v2 import V2Reader
-from infersan.patches import Call, around, unbound
+from infersan.instrument.vllm.worker.sampling import Admitted
+from infersan.patches import Call, around
 
 _SPARE_PAGES = 6
+_NO_BREACHES: evidence.Breaches = {}
+Answer = Callable[[Any], Sequence[Sighting]]  # it is given the step's output, once that is ready
 
 
 class _Launch(Struct, gc=False):
@@ -43,6 +56,7 @@ class _Launch(Struct, gc=False):
     rows: int
     lines: int
     tokens: int
+    has_choices: bool
     dummies: Touched | None  # copied out ahead of it, so the receipt stands for them too
 
 
@@ -54,7 +68,7 @@ class DeviceWatch:
         self._zeroing_guard = Guard(recorder, "the zeroing of blocks", [FINITE])
         self._ready = False
         self._expectations: Expectations | None = None
-        self._due = False  # a live step has begun and has not been checked
+        self._head = Head(self._guard, self._look)
         self._launch: _Launch | None = None
         self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
         self._unanswered: deque[tuple[Any, _Launch]] = deque()
@@ -89,72 +103,76 @@ class DeviceWatch:
         depth = getattr(config, "max_concurrent_batches", depth)
         self._ahead = max(1, depth - 1) if config.scheduler_config.async_scheduling else 0
         self._pages = itertools.cycle([Page(shape) for _ in range(2 * depth + _SPARE_PAGES)])
-        self._wants_logits, self._counts_slots = FINITE in rules, SLOTS in rules
+        self._wants_logits = bool({FINITE, INPUTS, CHOICE} & {*rules})
+        self._counts_slots = SLOTS in rules
+        self._may_be_flat = str(config.load_config.load_format) == "dummy"
         kind = V2Batches if isinstance(self._reader, V2Reader) else V1Batches
         self._batches: V1Batches | V2Batches = kind(runner, self._guard)
         if isinstance(self._reader, V2Reader):
             self._reader.batches = self._batches
+        if isinstance(self._batches, V2Batches) and {INPUTS, CHOICE} & {*rules}:
+            layers = coverage.read_layers(runner, shape, recorder) if INPUTS in rules else []
+            self._batches.follow_reads(self._reader, layers)
+            if coverage.has_known_sampler(runner, recorder, rules):
+                self._head.follow_sampling(runner)
         self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
         self._follow_logits(runner)
         self._ready = True
 
     def _follow_logits(self, runner: Any) -> None:
         if getattr(runner, "batch_sharder", None) is not None:
-            if self._wants_logits:
-                self._recorder.not_covered([FINITE], "each rank has the logits of only some rows")
-            look = self._guard.before(lambda *_, **__: self._look(None) if self._due else None)
-            table.V2_TENSORS.patch(runner, sample=look)
+            self._head.do_without_logits(runner)
         elif runner.is_pooling_model:
             self._recorder.not_covered([FINITE], "a pooling model has no logits")
         else:
-            row, owner = table.V2_LOGITS, getattr(runner, "model_state", None)  # 0.35
-            if not hasattr(owner, row.methods):
-                row, owner = table.LOGITS, runner.get_model()
-            row.patch(owner, partial(self._on_logits, row.methods))
-
-    def _on_logits(self, name: str, call: Call) -> Call:
-        cls, alive = unbound(call, name)
-
-        def on_logits(*args: Any, **kwargs: Any) -> Any:
-            logits = getattr(cls, name)(alive(), *args, **kwargs)
-            if self._due:
-                self._guard(self._look, logits)
-            return logits
-
-        return on_logits
+            self._head.follow_logits(runner)
 
     def zero(self, blocks: Sequence[int]) -> None:
         self._zeroing_guard(zeroing.zero, self._reader.runner, blocks)
 
-    def begin(self, step: Any, schedule: WorkerSchedule) -> None:
+    def begin(
+        self, step: Any, schedule: WorkerSchedule, admitted: Mapping[RequestId, Admitted]
+    ) -> None:
         if not (self._ready and self._guard.on):
             return
         try:
-            (self._expectations or self._open()).follow(schedule)
-            self._header, self._due = schedule.header, bool(schedule.counts)
+            (self._expectations or self._open()).follow(step, schedule, admitted)
+            self._header, self._head.is_due = schedule.header, bool(schedule.counts)
             self._batches.seen = None
         except Exception as error:
             self._guard.trip(error)
 
     def _open(self) -> Expectations:
         """At the first step, when the pool has its final size and the trace its final run."""
-        blocks = self._reader.runner.kv_cache_config.num_blocks
-        self._expectations = Expectations(self._shape, blocks, self._ahead)
+        runner, shape, rules = self._reader.runner, self._shape, self._reader.rank.rules
+        self._kept = kept = Kept(shape, runner.kv_cache_config.num_blocks)
+        judging = None
+        if CHOICE in rules and runner.sampler is not None:
+            gap = partial(self._recorder.not_covered, [CHOICE])
+            judging = Judging(shape, kept, coverage.thinking(runner.vllm_config), gap)
+            for processor in compat.custom_processors(runner.sampler):
+                table.V2_PROCESSOR.patch(processor, self._guard.after(self._processed))
+        has_seats = bool({INPUTS, CHOICE} & {*rules})
+        self._expectations = Expectations(shape, kept, self._ahead, judging, has_seats=has_seats)
         writer = self._recorder.open("worker")
         self._counts = writer.counts
-        self._counters = [writer.counter(f"checks/{rule}") for rule in (SLOTS, FINITE, INDICES)]
+        self._counters = [
+            writer.counter(f"checks/{rule}") if rule in rules else None for rule in RULES
+        ]
         return self._expectations
 
-    def _look(self, logits: Any) -> None:
-        self._due = False
+    def _processed(self, applies: Any, slot: int, *_: Any, **__: Any) -> None:
+        if applies and self._expectations:
+            self._recorder.not_covered([CHOICE], "requests that use a custom logits processor")
+            self._expectations.excuse(self._reader.runner.req_states.index_to_req_id[slot])
+
+    def _look(self, logits: Any, choices: Choices | None = None) -> None:
+        self._head.is_due = False
         batches, expectations = self._batches, self._expectations
         if batches.seen is None or expectations is None:  # a step for an encoder alone
             return
         batch = batches.read()
         inputs, logit_edges = batch.inputs, batch.logit_edges
-        expected = expectations.expect(batch.requests, batch.edges)
-        if expected is None:  # which `step.inputs` reports
-            return
         rows, selection = inputs.rows, self._selection
         if selection and self._may_skip_indexer and not batches.leads_with_decode():
             selection = None
@@ -165,32 +183,40 @@ class DeviceWatch:
         if not batch.on_host:
             inputs, selection = replace(inputs, rows=0, padded_rows=0, padded_tokens=0), None
             logit_edges = ()
-        if logits is not None and not self._can_read(logits, rows, logit_edges):
-            logits = None
+        lines = 0 if logits is None else self._lines(logits, rows, logit_edges)
+        if not lines:
+            logits = choices = None
+        elif choices and not (batch.on_host and choices.sampled.shape[0] == rows):
+            choices = None
         page = next(self._pages)
         if page.flag[0] != UNSEEN:  # of a step whose output nobody asked for
             page.take()
+        spread = logit_edges.tobytes() if choices and lines != rows else b""
+        expected = expectations.expect(page, batch.requests, batch.edges, spread)
+        if expected is None:  # which `step.inputs` reports
+            return
         ticket = page.fill(expected.job)
         dummies = self._dummies.take() if self._dummies.runs else None
-        self._check.launch(page, expectations.owners, inputs, logits, selection)
-        lines = 0 if logits is None else logits.shape[0]
+        self._check.launch(page, self._kept, inputs, logits, choices, selection)
         tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
+        examined = inputs.rows, lines, tokens, choices is not None
         self._launch = _Launch(
-            page, ticket, self._header, expected, logit_edges, inputs.rows, lines, tokens, dummies
+            page, ticket, self._header, expected, logit_edges, *examined, dummies
         )
 
-    def _can_read(self, logits: Any, rows: int, edges: Any) -> bool:
+    def _lines(self, logits: Any, rows: int, edges: Any) -> int:
+        """0 if they are not to be read."""
         if not self._wants_logits:
-            return False
-        if logits.dtype in EXPONENTS and logits.stride()[1:] == (1,):
-            height = logits.shape[0]
+            return 0
+        if logits.dtype in KINDS and logits.stride()[1:] == (1,):
+            height: int = logits.shape[0]
             if height == rows or (edges is not None and (not len(edges) or height == edges[rows])):
-                return True
-        self._recorder.not_covered([FINITE], "logits of an unknown type or layout")
-        return False
+                return height
+        self._recorder.not_covered([FINITE, CHOICE], "logits of an unknown type or layout")
+        return 0
 
-    def end(self) -> Callable[[], Sequence[Sighting]] | None:
-        if self._due:
+    def end(self) -> Answer | None:
+        if self._head.is_due:
             self._guard(self._look_without_logits)
         launch, self._launch = self._launch, None
         if self._unanswered or self._unproven:
@@ -199,7 +225,7 @@ class DeviceWatch:
 
     def _look_without_logits(self) -> None:
         """Nothing makes such a step's output wait for the device, so the answer may come later."""
-        self._due = False
+        self._head.is_due = False
         if self._batches.seen is None or hasattr(compat.drafter_of(self._reader.runner), "model"):
             return  # a draft model has by now overwritten the batch's tensors
         self._look(None)
@@ -214,7 +240,7 @@ class DeviceWatch:
             done.record()
         self._unanswered.append((done, launch))
 
-    def _with_earlier(self, launch: _Launch | None) -> Callable[[], Sequence[Sighting]]:
+    def _with_earlier(self, launch: _Launch | None) -> Answer:
         while self._unproven:
             self._await(self._unproven.popleft())
         earlier: list[Sighting] = []
@@ -225,34 +251,41 @@ class DeviceWatch:
             earlier += self._answer(past)
         for event in earlier:
             event.look.late = event.look.step != self._header.step
-        return lambda: [*earlier, *(self._answer(launch) if launch else ())]
+        return lambda output: [*earlier, *(self._answer(launch, output) if launch else ())]
 
-    def _answer(self, launch: _Launch) -> Sequence[Sighting]:
+    def _answer(self, launch: _Launch, output: Any = None) -> Sequence[Sighting]:
         """This may run on another thread."""
-        page = launch.page
+        page, expected = launch.page, launch.expected
         if not page.proves(launch.ticket, launch.rows, launch.lines, launch.tokens):
             self._unproven.append(launch)  # an event will tell whether it is late or lost
+            for row in expected.special:
+                if limits := expected.running[row].rules.limits:
+                    limits.is_lost = True
             return ()
-        counts, (slots, finite, indices) = self._counts, self._counters
-        if self._counts_slots:
-            counts[slots] += launch.rows
-        if launch.lines:
-            counts[finite] += len(launch.expected.running)
-        if launch.tokens:
-            counts[indices] += min(launch.tokens, len(launch.expected.running))
-        if page.flag[0] == UNSEEN and launch.dummies is None:
+        judged, breaches, rows = 0, _NO_BREACHES, len(expected.running)
+        if launch.has_choices:
+            chosen = page.chosen[: launch.lines].tolist()
+            judged, breaches = evidence.of_tokens(expected, chosen, launch.logit_edges, output)
+        made = launch.rows, launch.lines and rows, min(launch.tokens, rows), launch.rows, judged
+        for counter, number in zip(self._counters, made):  # noqa: B905
+            if counter is not None:
+                self._counts[counter] += number
+        if page.flag[0] == UNSEEN and launch.dummies is None and not breaches:
             return ()
-        return self._guard(self._events, launch) or ()
+        return self._guard(self._events, launch, breaches) or ()
 
-    def _events(self, launch: _Launch) -> list[Sighting]:
-        page, shape, events = launch.page, self._shape, []
-        if dummies := launch.dummies:
-            self._counts[self._counters[0]] += dummies.runs
-            events += evidence.of_dummies(dummies.writes(), launch.header.step, shape)
-        if page.flag[0] != UNSEEN:
-            look = Look(
-                launch.header.step, launch.expected.rows(), False, launch.header.excused or ()
-            )
-            ratio = self._selection.ratio if self._selection else 1
-            events += evidence.events(page.take(), look, shape, launch.logit_edges, ratio)
+    def _events(self, launch: _Launch, breaches: evidence.Breaches) -> list[Sighting]:
+        page, shape, header, events = launch.page, self._shape, launch.header, []
+        if (dummies := launch.dummies) and (slots := self._counters[0]) is not None:
+            self._counts[slots] += dummies.runs
+            events += evidence.of_dummies(dummies.writes(), header.step, shape)
+        if page.flag[0] != UNSEEN or breaches:
+            found, expected, edges = page.take(), launch.expected, launch.logit_edges
+            look = Look(header.step, expected.rows(), False, header.excused or ())
+            may_be_flat = self._may_be_flat
+            events += evidence.of_writes(found, look, shape)
+            events += evidence.of_reads(found, look, shape, edges)
+            events += evidence.of_logits(found, look, expected, edges, may_be_flat=may_be_flat)
+            events += evidence.of_indices(found, look, self._selection)
+            events += evidence.of_choices(found, breaches, look, edges)
         return events

@@ -1,0 +1,84 @@
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from infersan.events import Finding
+from infersan.events.device import Entry, Foreign, Look, Row
+from infersan.invariants.device.findings import MOST_DETAILS, if_news, row_of
+from infersan.invariants.rule import Rule, Runbook, quoted
+
+
+class _Fault(NamedTuple):
+    row: Row
+    what: str
+    expected: str
+    actual: str
+
+
+class DeviceInputs(Rule):
+    name = "device.inputs"
+    holds_when = (
+        "The tokens, block tables, lengths and hidden states that the kernels get are each "
+        "request's own"
+    )
+    order = 225
+    sees_effects = True
+    runbook = Runbook(
+        means="On the device, a request was fed a token that is not its own, attention read it "
+        "through the wrong block table or length, or its logits came from another token. It "
+        "may have read another customer's data.",
+        now="Unless it was contained, restart with `INFERSAN=contain`: what the request computed "
+        "from then on may be in the prefix cache.",
+        cause="The violation names the rank and what was wrong. If `step.inputs` is silent, the "
+        "host's values were right: suspect the kernels that prepare inputs, the attention "
+        "backend's metadata, or a copy that raced with them.",
+    )
+
+    def on_foreign(self, seen: Foreign) -> list[Finding]:
+        faults = [*_faults(seen)]
+        if not faults:
+            return []
+        first, *others = faults
+        finding = Finding(
+            self.name,
+            list(dict.fromkeys(fault.row.request for fault in faults)),
+            f'on the device, request "{first.row.name}" has the wrong {first.what}',
+            first.expected,
+            first.actual,
+            [
+                f'request "{fault.row.name}": expected {fault.expected}, got {fault.actual}'
+                for fault in others[:MOST_DETAILS]
+            ],
+        )
+        return if_news(finding, seen.look)
+
+
+def _faults(seen: Foreign) -> Iterator[_Fault]:
+    look = seen.look
+    for token, position in seen.tokens.items():
+        expected = f"its own token at position {position}"
+        yield _Fault(row_of(look, token), "input token", expected, "another")
+    yield from filter(None, (_misread(look, entry) for entry in seen.entries))
+    for index, length in seen.lengths.items():
+        row = look.rows[index]
+        expected = f"attention over {'up to ' * bool(row.slack)}{row.start + row.count} tokens"
+        yield _Fault(row, "length", expected, f"{length} tokens")
+    for index, token in seen.sources.items():
+        last = look.rows[-1]
+        whose = "padding"
+        if 0 <= token < last.offset + last.count:
+            owner = row_of(look, token)
+            whose = f'token {token - owner.offset} of the row of request "{owner.name}"'
+        yield _Fault(look.rows[index], "logits", "those of its last token", f"those of {whose}")
+
+
+def _misread(look: Look, seen: Entry) -> _Fault | None:
+    row = look.rows[seen.row]
+    table, (entry, piece) = row.tables[seen.group], divmod(seen.entry, seen.split)
+    # Where the schedule gave it no block, the `kv` rules say so.
+    if entry >= len(table) or seen.found == table[entry] * seen.split + piece:
+        return None
+    actual = f"block {(block := seen.found // seen.split)}"
+    if block and (holders := [r.name for r in look.rows if block in r.tables[seen.group]]):
+        actual += f", which request {quoted(holders)} holds"
+    expected = f"block {table[entry]} at entry {entry} of group {seen.group}"
+    return _Fault(row, "block table", expected, actual)
