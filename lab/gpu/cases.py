@@ -17,7 +17,7 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models
 from lab.engines import driver
-from lab.gpu import device, fixes, graphs, probe, races
+from lab.gpu import device, fixes, graphs, probe, races, values
 from lab.gpu.command import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
@@ -114,6 +114,10 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
             "fix-drafter-graphs": "fixed drafter has no graphs",
         }.items()
     },
+    **{name: partial(values.struck, fault, OPTIONS) for name, fault in values.FAULTS.items()},
+    "outside-the-grammar": partial(values.ungrammatical, OPTIONS),
+    "random-sampling": partial(values.random_sampling, OPTIONS, drafts=False),
+    "random-drafts": partial(values.random_sampling, OPTIONS, drafts=True),
     "probe-soak": partial(check, partial(probe.soak, OPTIONS)),
     "damaged-load": partial(stores.handed_over, **OPTIONS),
     "swapped-layers": partial(stores.swapped_layers, **OPTIONS),

@@ -50,9 +50,12 @@ DEFECTS = {
     "stale-dummy-tables": "device.slots",
     "nan-in-cache": "device.finite",
     "dangling-index": "device.indices",
+    **dict.fromkeys(("gathered-table", "foreign-input-token"), "device.inputs"),
+    **dict.fromkeys(("foreign-sample", "zero-noise", "outside-the-grammar"), "sampler.choice"),
 }
 # The tiny model's kernels do not read what these get wrong.
 HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph")
+RANDOM = ("random-sampling", "random-drafts")
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
 # to insist on a wrong answer.
@@ -76,6 +79,7 @@ CASES = {
     **dict.fromkeys(("collectives-in-a-graph", "fix-probes", "fix-sparse-indices"), ()),
     **dict.fromkeys(("drafter-graphs", "fix-drafter-graphs"), ()),
     "probe-soak": (),
+    **dict.fromkeys(RANDOM, ("report", "contain")),
     "damaged-load": ("deep",),
     **dict.fromkeys(OFFLOADING, ("contain",)),
     **dict.fromkeys(RACES, ("report", "gated")),
@@ -222,7 +226,7 @@ def _expected_of_report(run: Run, report: dict[str, Any]) -> dict[str, bool]:
     if run.case in ("healthy-llama", "healthy-compiled", "healthy-invariant") and not ON_CPU:
         for rule in ("graph.batch", "graph.addresses", *["graph.shadow"] * (run.mode == "deep")):
             expected[f"{rule} was checked"] = bool(report["checks"].get(rule))
-    elif run.case not in ("healthy-llama", "healthy-breakable"):
+    elif run.case not in ("healthy-llama", "healthy-breakable", *RANDOM):
         transfers = run.case in RACES or run.case in OFFLOADING
         rule = "transfer.order" if transfers else DEFECTS.get(run.case, "state.continuity")
         expected[f"{rule} was checked"] = bool(report["checks"].get(rule))
@@ -244,7 +248,7 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
     )
     if run.result is None:
         return "\n    ".join([title, *(line[:200] for line in run.log.splitlines()[-12:])])
-    if not (wrong or verbose):
+    if not (wrong or verbose or run.case in RANDOM):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(
             [title, *(f"{v['invariant']}, {v['action']}: {v['message']}" for v in found)]

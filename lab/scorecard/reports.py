@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Report(NamedTuple):
-    url: str
+    url: str  # empty for a kind of fault that has no one report
     defect: str
     obstacle: str = ""  # why it has no case
 
@@ -64,4 +64,9 @@ REPORTS = {
     54: Report(f"{_VLLM}/issues/47724", "Routing points at a rotated adapter slot"),
     56: Report(f"{_VLLM}/pull/28783", "Sleep discards tensors that no reload restores"),
     57: Report(f"{_VLLM}/pull/48762", "The cache outlives a weight update"),
+    80: Report("", "Attention reads a neighbour's block"),
+    81: Report("", "A row is fed a neighbour's token"),
+    82: Report("", "A row gets a neighbour's sample"),
+    83: Report(f"{_VLLM}-metal/pull/629", "Noise of zero lets a masked token win"),
+    84: Report("", "Drafts are verified without their grammar's mask"),
 }

@@ -69,7 +69,8 @@ def table(rows: Sequence[Row], reports: Collection[int]) -> str:
     notes = []
     for number in sorted(reports):
         report = REPORTS[number]
-        title = f"[{number}]({report.url}) {report.defect}"
+        title = f"[{number}]({report.url})" if report.url else str(number)
+        title += f" {report.defect}"
         own = [row for row in rows if row.report == number]
         for row in own:
             lines.append(_line([title, row.engine, row.how, row.stand_in, *_results(row)]))

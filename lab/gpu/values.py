@@ -1,0 +1,87 @@
+"""The cases of `scripts/gpu` for `device.inputs` and `sampler.choice`."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from infersan.dashboards.report import summarize
+from infersan.trace.reader import read
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.faults import values
+from lab.gpu.command import ON_CPU
+from lab.gpu.device import ANSWER, CROWD
+from lab.models import oracle
+from lab.scenarios import sampling
+
+# As good as greedy, but by the path of a random sample.
+TOP_ONE = {"temperature": 0.7, "top_k": 1}
+_SPECULATION = {"speculative_config": driver.ngram(3) | {"method": "ngram_gpu"}}
+
+
+def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]:
+    model = models.tiny("llama")
+    right = oracle.greedy(model, CROWD[1].prompt, ANSWER)
+    llm = driver.start(model, **options)
+    fault()
+    results = driver.run(llm, [replace(job, params=TOP_ONE) for job in CROWD])
+    assert faults.fired[fault.__name__]
+    return {"tokens": {"victim": results["victim"].tokens}, "oracle": {"victim": right}}
+
+
+def outside_the_grammar(options: dict[str, Any]) -> driver.Result:
+    """Its prompt suggests drafts that the grammar allows, and what follows them has no mask."""
+    options = (
+        options | {"speculative_config": driver.ngram(3)} if ON_CPU else options | _SPECULATION
+    )
+    llm = driver.start(models.tiny("llama"), async_scheduling=True, **options)
+    text = [*models.prompt(3, 20), *map(ord, "abaabb")]
+    job = Job("victim", text, 24, params=sampling.grammar("[ab]{40}"))
+    return driver.run(llm, [job])["victim"]
+
+
+def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
+    values.lost_drafts()
+    tokens = outside_the_grammar(options).tokens
+    allowed = [token for token in tokens if chr(token) in "ab"]
+    return {"tokens": {"victim": tokens}, "oracle": {"victim": allowed}}
+
+
+def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
+    """A model with a real vocabulary, in bfloat16. Without drafts, its KV is FP8."""
+    vocabulary, rows, tokens, wanted = (300, 4, 4, 30) if ON_CPU else (151_936, 256, 100, 350_000)
+    config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), vocab_size=vocabulary)
+    folder = tempfile.mkdtemp()
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(config)
+    network.lm_head.weight.data *= 3  # so that a few tokens stand out, as in a trained model
+    network.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(models.tiny("llama")).save_pretrained(folder)
+    options = options | sampling.THINKING | {"max_num_seqs": rows, "num_gpu_blocks_override": 2048}
+    if not ON_CPU:
+        options |= {"dtype": "bfloat16"} | (_SPECULATION if drafts else {"kv_cache_dtype": "fp8"})
+    llm, sampled = driver.start(folder, **options), 0
+    is_on, seed = os.environ["INFERSAN"] != "0", int.from_bytes(os.urandom(3))
+    while sampled < (wanted if is_on else 1):
+        seed += 1
+        batch = sampling.jobs(seed, rows, tokens if is_on else 4, 256, 0.1, drafts=drafts)
+        sampled += sum(len(result.tokens) for result in driver.run(llm, batch).values())
+    checks = summarize(read(Path(os.environ["INFERSAN_DIR"])))["checks"] if is_on else {}
+    judged = checks.get("sampler.choice", 0)
+    seen = {"last seed": seed, "sampled": sampled, "judged": judged}
+    return {"tokens": {}, "passed": not is_on or judged > 0.9 * wanted, "seen": seen}
+
+
+FAULTS = {
+    "gathered-table": values.gathered_table,
+    "foreign-input-token": values.foreign_input_token,
+    "foreign-sample": values.foreign_sample,
+    "zero-noise": values.zero_noise,
+}

@@ -1,0 +1,139 @@
+"""`device.inputs` and `sampler.choice` in a real engine. Faults share one, to save its start."""
+
+from dataclasses import replace
+
+import pytest
+
+from lab import faults, models
+from lab.engines import driver
+from lab.engines.driver import Job
+from lab.engines.versions import VLLM
+from lab.faults import values
+from lab.gpu.device import CROWD
+from lab.gpu.values import TOP_ONE, ungrammatical
+from lab.models import oracle
+from lab.scenarios import sampling
+from lab.trial import trial
+
+V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
+newest = pytest.mark.skipif(VLLM < (0, 36), reason="the later release covers this")
+SHORT = 7  # every fault has struck by then
+FAULTS = {
+    values.foreign_prompt_token: ("device.inputs", "its own token at position 98"),
+    values.foreign_input_token: ("device.inputs", "its own token at position 104"),
+    values.gathered_table: ("device.inputs", 'which request "neighbour'),
+    values.backend_table: ("device.inputs", "at entry 1 of group 0"),
+    values.backend_length: ("device.inputs", "65 tokens"),
+    values.foreign_logits: ("device.inputs", 'row of request "neighbour'),
+    values.misgathered_state: ("device.inputs", 'row of request "neighbour'),
+    values.foreign_sample: ("sampler.choice", "the one at rank"),
+    values.zero_noise: ("sampler.choice", "the one at rank"),
+    values.raced_copy: ("sampler.choice", "another in the worker's output"),
+}
+HOT = {"temperature": 1.5, "seed": 1}
+ONLY = {"allowed_token_ids": sampling.LETTERS}
+A = sampling.LETTERS[0]
+SKIPPED = [
+    ("top-k", HOT | {"top_k": 3}, "within its top-k"),
+    ("top-k", HOT | {"top_p": 0.1}, "within its top-p"),
+    ("min-p", HOT | {"min_p": 0.7}, "within its min-p"),
+    ("bias", {"logit_bias": {A: 50}}, "the likeliest token"),
+    ("bias", HOT | ONLY, "no mask excludes"),
+    ("penalties", ONLY | {"frequency_penalty": 2}, "the likeliest token"),
+    ("penalties", {"logit_bias": {A: 50, A + 1: 40}, "repetition_penalty": 2}, "the likeliest"),
+    ("bad words", {"logit_bias": {A: 50}, "bad_words": ["aa"]}, "none of its bad words"),
+    ("budget", {"thinking_token_budget": 2}, "its budget is spent"),
+]
+
+
+def crowd(suffix):
+    """Each has its own salt, so that it computes its whole prompt."""
+    return [
+        Job(f"{job.name}-{suffix}", {"prompt_token_ids": job.prompt, "cache_salt": suffix}, SHORT)
+        for job in CROWD
+    ]
+
+
+def by_request(result):
+    return {request: each for each in result.violations for request in each["requests"]}
+
+
+@newest
+def test_each_wrong_value_is_named_once_and_no_wrong_token_leaves():
+    def scenario():
+        llm, tokens = driver.start(models.tiny("llama")), []
+        for fault in FAULTS:
+            fault()
+            jobs = [replace(job, params=TOP_ONE) for job in crowd(fault.__name__)]
+            tokens.append([each.tokens for each in driver.run(llm, jobs).values()])
+            assert faults.fired[fault.__name__]
+        return tokens
+
+    result = trial(scenario, "contain")
+    right = [oracle.greedy(models.tiny("llama"), job.prompt, SHORT) for job in CROWD]
+    assert result.value == [right] * len(FAULTS)
+    assert [v["requests"] for v in result.violations] == [[f"victim-{f.__name__}"] for f in FAULTS]
+    for violation, (rule, words) in zip(result.violations, FAULTS.values(), strict=True):
+        assert (violation["invariant"], violation["action"]) == (rule, "recomputed")
+        assert words in violation["expected"] + violation["actual"]
+
+
+def test_a_setting_that_the_sampler_skips_is_named_and_is_silent_when_applied():
+    def scenario():
+        llm = driver.start(models.tiny("llama"), **sampling.THINKING)
+        text = [*models.prompt(1, 9), sampling.OPENING]
+        driver.run(llm, [Job(f"sound-{n}", text, 6, params=s[1]) for n, s in enumerate(SKIPPED)])
+        for n, (stage, params, _) in enumerate(SKIPPED):
+            with values.skipping(stage):
+                driver.run(llm, [Job(f"victim-{n}", text, 6, params=params)])
+        pair = [Job("victim", text, 3, params=sampling.grammar()), Job("neighbour", text, 3)]
+        with values.grammar_on_neighbour():
+            driver.run(llm, pair)
+
+    found = by_request(trial(scenario, "1", V2))
+    assert {*found} == {"victim", "neighbour", *(f"victim-{n}" for n in range(len(SKIPPED)))}
+    assert {each["invariant"] for each in found.values()} == {"sampler.choice"}
+    for n, (_, _, words) in enumerate(SKIPPED):
+        assert words in found[f"victim-{n}"]["expected"]
+
+
+@newest
+def test_a_token_outside_the_grammar_does_not_leave():
+    result = trial(lambda: ungrammatical({}), "contain")
+    (violation,) = result.violations
+    assert (violation["invariant"], violation["requests"]) == ("sampler.choice", ["victim"])
+    assert (violation["action"], violation["tokens_escaped"]) == ("failed", 0)
+    assert result.value["tokens"] == result.value["oracle"]
+
+
+@newest
+def test_random_settings_are_silent_under_speculation_and_a_wrongly_accepted_draft_is_not():
+    def scenario():
+        options = sampling.THINKING | {"speculative_config": driver.ngram(3)}
+        llm = driver.start(models.tiny("llama"), **options)
+        results = driver.run(llm, sampling.jobs(0, 16, 8, models.VOCABULARY, 0.8, drafts=True))
+        values.accepted_anyway()
+        driver.run(llm, [Job("victim", [*range(1, 256), 1], 8)])
+        return sum(len(each.tokens) for each in results.values())
+
+    result = trial(scenario, "1")
+    assert [(v["invariant"], v["requests"]) for v in result.violations] == [
+        ("sampler.choice", ["victim"])
+    ]
+    assert result.report["checks"]["sampler.choice"] >= result.value
+
+
+@newest
+def test_a_dead_model_is_named_but_not_a_prompt_of_zero_embeddings():
+    def scenario():
+        llm = driver.start(models.tiny("llama"))
+        model = llm.llm_engine.model_executor.driver_worker.worker.get_model()
+        next(its for name, its in model.named_parameters() if "embed" in name).data[0] = 0
+        assert driver.run(llm, [Job("padding", [0, 0, 0], 2)])["padding"].tokens == [0, 0]
+        values.dead_weight(model)
+        driver.run(llm, [Job("victim", models.prompt(1, 9), 2)])
+
+    result = trial(scenario, "1")
+    (violation,) = result.violations
+    assert (violation["invariant"], violation["requests"]) == ("device.finite", ["victim"])
+    assert "are all equal" in violation["message"]
