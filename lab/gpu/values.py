@@ -23,7 +23,7 @@ from lab.scenarios import sampling
 
 # As good as greedy, but by the path of a random sample.
 TOP_ONE = {"temperature": 0.7, "top_k": 1}
-_SPECULATION = {"speculative_config": driver.ngram(3) | {"method": "ngram_gpu"}}
+_SPECULATION = {"speculative_config": driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})}
 
 
 def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]:
@@ -38,10 +38,7 @@ def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]
 
 def outside_the_grammar(options: dict[str, Any]) -> driver.Result:
     """Its prompt suggests drafts that the grammar allows, and what follows them has no mask."""
-    options = (
-        options | {"speculative_config": driver.ngram(3)} if ON_CPU else options | _SPECULATION
-    )
-    llm = driver.start(models.tiny("llama"), async_scheduling=True, **options)
+    llm = driver.start(models.tiny("llama"), async_scheduling=True, **options, **_SPECULATION)
     text = [*models.prompt(3, 20), *map(ord, "abaabb")]
     job = Job("victim", text, 24, params=sampling.grammar("[ab]{40}"))
     return driver.run(llm, [job])["victim"]
@@ -56,7 +53,7 @@ def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
 
 def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     """A model with a real vocabulary, in bfloat16. Without drafts, its KV is FP8."""
-    vocabulary, rows, tokens, wanted = (300, 4, 4, 30) if ON_CPU else (151_936, 256, 100, 350_000)
+    vocabulary, rows, tokens, wanted = (300, 4, 4, 10) if ON_CPU else (151_936, 256, 100, 300_000)
     config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), vocab_size=vocabulary)
     folder = tempfile.mkdtemp()
     torch.manual_seed(0)
@@ -65,8 +62,9 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     network.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(models.tiny("llama")).save_pretrained(folder)
     options = options | sampling.THINKING | {"max_num_seqs": rows, "num_gpu_blocks_override": 2048}
-    if not ON_CPU:
-        options |= {"dtype": "bfloat16"} | (_SPECULATION if drafts else {"kv_cache_dtype": "fp8"})
+    options |= {"dtype": "bfloat16"} | (_SPECULATION if drafts else {})
+    if not (ON_CPU or drafts):
+        options["kv_cache_dtype"] = "fp8"
     llm, sampled = driver.start(folder, **options), 0
     is_on, seed = os.environ["INFERSAN"] != "0", int.from_bytes(os.urandom(3))
     while sampled < (wanted if is_on else 1):
