@@ -247,7 +247,9 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
         f"{'FAILED' if wrong else 'passed'}  {run.case} {run.mode} ({run.seconds:.0f} s, {check})"
     )
     if run.result is None:
-        return "\n    ".join([title, *(line[:200] for line in run.log.splitlines()[-12:])])
+        lines = run.log.splitlines()
+        errors = [line for line in lines[:-8] if "Error" in line]
+        return "\n    ".join([title, *(line[:200] for line in (*errors[:4], *lines[-8:]))])
     if not (wrong or verbose or run.case in RANDOM):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from vllm.sampling_params import RequestOutputKind
 
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
@@ -23,6 +24,7 @@ from lab.scenarios import sampling
 
 # As good as greedy, but by the path of a random sample.
 TOP_ONE = {"temperature": 0.7, "top_k": 1}
+_UNSTREAMED = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
 _SPECULATION = {"speculative_config": driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})}
 
 
@@ -53,7 +55,7 @@ def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
 
 def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     """A model with a real vocabulary, in bfloat16. Without drafts, its KV is FP8."""
-    vocabulary, rows, tokens, wanted = (300, 4, 4, 10) if ON_CPU else (151_936, 256, 100, 300_000)
+    vocabulary, rows, tokens, wanted = (300, 4, 4, 10) if ON_CPU else (151_936, 256, 400, 260_000)
     config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), vocab_size=vocabulary)
     folder = tempfile.mkdtemp()
     torch.manual_seed(0)
@@ -61,7 +63,7 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     network.lm_head.weight.data *= 3  # so that a few tokens stand out, as in a trained model
     network.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(models.tiny("llama")).save_pretrained(folder)
-    options = options | sampling.THINKING | {"max_num_seqs": rows, "num_gpu_blocks_override": 2048}
+    options = options | sampling.THINKING | {"max_num_seqs": rows, "num_gpu_blocks_override": 4096}
     options |= {"dtype": "bfloat16"} | (_SPECULATION if drafts else {})
     if not (ON_CPU or drafts):
         options["kv_cache_dtype"] = "fp8"
@@ -69,7 +71,8 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     is_on, seed = os.environ["INFERSAN"] != "0", int.from_bytes(os.urandom(3))
     while sampled < (wanted if is_on else 1):
         seed += 1
-        batch = sampling.jobs(seed, rows, tokens if is_on else 4, 256, 0.1, drafts=drafts)
+        batch = sampling.jobs(seed, rows, tokens if is_on else 4, 256, 0.08, drafts=drafts)
+        batch = [replace(job, params={**job.params, **_UNSTREAMED}) for job in batch]
         sampled += sum(len(result.tokens) for result in driver.run(llm, batch).values())
     checks = summarize(read(Path(os.environ["INFERSAN_DIR"])))["checks"] if is_on else {}
     judged = checks.get("sampler.choice", 0)

@@ -13,7 +13,7 @@ THINKING = {"reasoning_config": {"reasoning_start_str": "<", "reasoning_end_str"
 LETTERS = [*range(ord("a"), ord("e"))]
 
 
-def grammar(regex: str = "[a-d]{200}") -> dict[str, Any]:
+def grammar(regex: str = "[a-d]+") -> dict[str, Any]:
     return {"structured_outputs": StructuredOutputsParams(regex=regex)}
 
 

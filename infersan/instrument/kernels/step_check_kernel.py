@@ -18,10 +18,10 @@ from infersan.instrument.kernels.step_check_layout import (
     Selection,
     Shape,
 )
-from infersan.instrument.kernels.step_check_logits import MOST_PARTS, STATISTICS, TILE
+from infersan.instrument.kernels.step_check_logits import FETCHED, MOST_PARTS, STATISTICS, TILE
 from infersan.instrument.kernels.step_check_triton import check_step
 
-_PROGRAMS = 1024  # that share the logits; about as many as a large GPU runs at once
+_PROGRAMS = 768  # that share the logits; an H100 runs half as many at once
 _NO_LOGITS = (0, 0, 0, 0, 0, 1)
 _NO_CHOICES = (0,) * 14
 _NO_SELECTION = (0, 0, 0, 1)
@@ -34,6 +34,8 @@ class Kernel:
             shape, shape.capacity + _PROGRAMS, STATISTICS, dtype=torch.float32
         )
         self._arrivals = at.on_device(shape, shape.capacity, dtype=torch.int32)
+        programs = (shape.seats + 1) * shape.lanes + shape.capacity + _PROGRAMS
+        self._fetched = at.on_device(shape, programs, FETCHED, dtype=torch.int32)
         self._kept: Kept | None = None
         self._compiled: Any = None
         self._direct: tuple[Any, ...] | None = None
@@ -109,7 +111,7 @@ class Kernel:
     def _follow(self, kept: Kept) -> None:
         shape, self._kept = self._shape, kept
         sizes = shape.capacity, shape.longest, self._lanes, shape.vocabulary, kept.owners.shape[1]
-        tensors = kept.owners, kept.last, self._partial, self._arrivals
+        tensors = kept.owners, kept.last, self._partial, self._arrivals, self._fetched
         self._fixed = *sizes, *(tensor.data_ptr() for tensor in tensors)
 
     def _describe_lanes(self, page: Page, kept: Kept, inputs: Inputs) -> None:

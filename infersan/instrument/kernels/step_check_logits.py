@@ -12,11 +12,12 @@ import triton.language as tl
 
 from infersan.instrument.kernels import step_check_layout as at
 
-TILE, MOST_PARTS, STATISTICS = 1024, 64, 8
+TILE, MOST_PARTS, STATISTICS, FETCHED = 1024, 64, 8, 32
 _TILE = tl.constexpr(TILE)
 _PARTS = tl.constexpr(MOST_PARTS)
 _STATISTICS = tl.constexpr(STATISTICS)
 _ROWS = tl.constexpr(128)
+THREADS = tl.constexpr(128)  # of a program
 _INF = tl.constexpr(float("inf"))
 _SERIAL = tl.constexpr(at.SERIAL)
 _WORDS = tl.constexpr(at.WORDS)
@@ -72,6 +73,14 @@ def note(out, where, values, bad):
 
 
 @triton.jit
+def fetch(fetched, words, is_wanted):
+    """Copies words of the job to the device. Every warp's every load of host memory crosses the
+    bus, and a thousand programs that load a dozen words each take 130 microseconds."""
+    tl.store(fetched + tl.arange(0, THREADS), tl.load(words, mask=is_wanted), mask=is_wanted)
+    tl.debug_barrier()
+
+
+@triton.jit
 def _setting(record, word, is_known):
     return tl.load(record + word, mask=is_known, other=0x3F800000).to(tl.float32, bitcast=True)
 
@@ -107,7 +116,8 @@ def _edited(value, token, inside, edits, vocabulary, own, item, depth, is_early,
 
 
 @triton.jit
-def check_line(out, capacity, records, chosen, rows, line, lines, part, parts, partial, arrivals,
+def check_line(out, capacity, records, record, chosen, rows, line, lines,
+               part, parts, partial, arrivals,
                logits, logit_stride, masked, masked_stride, kind, width,
                hidden, hidden_stride, height, picked, picked_stride, indices,
                sampled, sampled_stride, most, item, counts,
@@ -115,17 +125,20 @@ def check_line(out, capacity, records, chosen, rows, line, lines, part, parts, p
     # Without choices, each line stands alone.
     has_rows = sampled != 0
     is_spread = has_rows & (lines != rows)
-    edges = records + rows * _WORDS
-    line_edges = edges + 4 * rows + 1
+    line_edges = records + rows * (_WORDS + 4) + 1
     row = tl.where(is_spread, 0, line)
     for top in range(0, tl.where(is_spread, rows, 0).to(tl.int32), _ROWS):
         other = top + tl.arange(0, _ROWS)
         ends = tl.load(line_edges + other + 1, mask=other < rows, other=0x7FFFFFFF)
         row += tl.sum((ends <= line).to(tl.int32), axis=0)
-    first = tl.where(is_spread, tl.load(line_edges + row, mask=is_spread, other=0), line)
-    after = tl.where(is_spread, tl.load(line_edges + row + 1, mask=is_spread, other=0), line + 1)
+    # The row's record, then its two edges among the tokens and among the lines.
+    word = tl.arange(0, THREADS)
+    edge = rows * _WORDS + row + word % 2 + tl.where(word < _WORDS + 2, 0, 4 * rows + 1)
+    is_wanted = has_rows & (word < tl.where(is_spread, _WORDS + 4, _WORDS + 2))
+    fetch(record, records + tl.where(word < _WORDS, row * _WORDS + word, edge), is_wanted)
+    first = tl.where(is_spread, tl.load(record + _WORDS + 2), line)
+    after = tl.where(is_spread, tl.load(record + _WORDS + 3), line + 1)
     depth = (line - first).to(tl.int32)
-    record = records + row * _WORDS
     edited = tl.load(record + 2, mask=has_rows, other=-1)
     flags = tl.load(record + 3, mask=has_rows, other=0)
     until = tl.load(record + 5, mask=has_rows, other=0)
@@ -134,7 +147,7 @@ def check_line(out, capacity, records, chosen, rows, line, lines, part, parts, p
     repetition = _setting(record, 9, has_rows)
     frequency = _setting(record, 10, has_rows)
     presence = _setting(record, 11, has_rows)
-    source = tl.load(edges + row + 1, mask=has_rows, other=0) - (after - line)
+    source = tl.load(record + _WORDS + 1, mask=has_rows, other=0) - (after - line)
     count = tl.load(ints(counts) + row, mask=has_rows, other=0)
     count = tl.minimum(count, tl.minimum(after - first, most)).to(tl.int32)
     own = sampled + row * sampled_stride * item
@@ -214,7 +227,7 @@ def check_line(out, capacity, records, chosen, rows, line, lines, part, parts, p
             tl.atomic_add(its_edits + vocabulary + taken, _SAMPLED, mask=is_counted)
         if has_rows:
             _follow(out, capacity, record, longs(last), longs(positions), ints(ids),
-                    tl.load(edges + row), source - depth, own, item, count)
+                    tl.load(record + _WORDS), source - depth, own, item, count)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """A step's check in Triton. Its programs take, in order: a row or the padding in one cache group,
 a part of a line of logits, and a token's sparse indices.
 
-Reads of host memory are slow, so few of them wait for each other.
+Reads of host memory are slow, so each program first fetches its own part of the job.
 """
 
 # mypy: disable-error-code="untyped-decorator, no-untyped-def"
@@ -10,10 +10,19 @@ import triton
 import triton.language as tl
 
 from infersan.instrument.kernels import step_check_layout as at
-from infersan.instrument.kernels.step_check_logits import check_line, ints, longs, note
+from infersan.instrument.kernels.step_check_logits import (
+    FETCHED,
+    THREADS,
+    check_line,
+    fetch,
+    ints,
+    longs,
+    note,
+)
 
 _TOKENS = tl.constexpr(256)
 _CHOICES = tl.constexpr(1024)
+_FETCHED = tl.constexpr(FETCHED)
 _SERIAL = tl.constexpr(at.SERIAL)
 _WORDS = tl.constexpr(at.WORDS)
 _LANE = tl.constexpr(at.LANE)
@@ -40,11 +49,11 @@ def _sign(job, receipt, count):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=list(range(45)))
+@triton.jit(do_not_specialize=list(range(46)))
 def check_step(
     job: tl.int64, evidence: tl.int64,
     capacity: tl.int64, longest: tl.int64, lanes: tl.int64, vocabulary: tl.int64, blocks: tl.int64,
-    owners: tl.int64, last: tl.int64, partial: tl.int64, arrivals: tl.int64,
+    owners: tl.int64, last: tl.int64, partial: tl.int64, arrivals: tl.int64, fetched: tl.int64,
     positions: tl.int64, lengths: tl.int64, edges: tl.int64, ids: tl.int64,
     rows: tl.int64, tokens: tl.int64, padded_rows: tl.int64, padded_tokens: tl.int64,
     first_line: tl.int64,
@@ -62,13 +71,22 @@ def check_step(
     out = longs(evidence)
     prompt = ints(job) + 2 * (lanes * _LANE + _GROUPS)
     records = prompt + 2 * capacity
+    own = fetched + 4 * _FETCHED * program
     if program < first_line:
         row = program // lanes
         lane = program % lanes
-        group = longs(job) + lane * _LANE + _GROUPS
+        # The group's words, the row's serial and seat, its two edges, its start, slack and given.
+        word = tl.arange(0, THREADS)
+        field = word - 2 * _LANE
+        column = tl.where(field < 4, field - 2, (field - 3) * rows + 1)
+        of_row = tl.where(field < 2, row * _WORDS + field, rows * _WORDS + row + column)
+        of_rows = 2 * (lanes * _LANE + capacity) + of_row
+        words = ints(job) + 2 * _GROUPS + tl.where(field < 0, 2 * lane * _LANE + word, of_rows)
+        fetch(ints(own), words, field < tl.where(row < rows, 7, 0))
+        group = longs(own)
         plane = (2 * lane + _SLOT) * capacity
         if row < rows:
-            _row(out, capacity, plane, group, records, prompt, rows, row,
+            _row(out, capacity, plane, group, ints(own) + 2 * _LANE, prompt, row,
                  longs(owners) + lane * blocks, blocks,
                  longs(positions), ints(lengths), ints(edges), ints(ids))
         else:
@@ -78,7 +96,7 @@ def check_step(
                 _sign(job, _ROWS_SEEN, row)
     elif program < first_index:
         line = (program - first_line) // parts
-        check_line(out, capacity, records, prompt + capacity, rows, line, lines,
+        check_line(out, capacity, records, ints(own), prompt + capacity, rows, line, lines,
                    (program - first_line) % parts, parts, partial, arrivals,
                    logits, logit_stride, masked, masked_stride, kind, width,
                    hidden, hidden_stride, height, picked, picked_stride, indices,
@@ -95,18 +113,17 @@ def check_step(
 
 
 @triton.jit
-def _row(out, capacity, plane, group, records, prompt, rows, row, owners, blocks,
+def _row(out, capacity, plane, group, fields, prompt, row, owners, blocks,
          positions, lengths, edges, ids):
-    entry = records + rows * _WORDS + row
     slots = longs(tl.load(group))
     size = tl.load(group + 1)
-    serial = tl.load(records + row * _WORDS).to(tl.int64)
-    seat = tl.load(records + row * _WORDS + 1).to(tl.int64)
-    begin = tl.load(entry)
-    end = tl.load(entry + 1)
-    most = tl.load(entry + rows + 1).to(tl.int64)
-    slack = tl.load(entry + 2 * rows + 1).to(tl.int64)
-    given = tl.load(entry + 3 * rows + 1)
+    serial = tl.load(fields).to(tl.int64)
+    seat = tl.load(fields + 1).to(tl.int64)
+    begin = tl.load(fields + 2)
+    end = tl.load(fields + 3)
+    most = tl.load(fields + 4).to(tl.int64)
+    slack = tl.load(fields + 5).to(tl.int64)
+    given = tl.load(fields + 6)
     start = tl.minimum(tl.maximum(tl.load(positions + begin), most - slack), most)
     length = tl.load(lengths + row)
     note(out, capacity * _LENGTH + row, length, length != start + end - begin)

@@ -34,7 +34,7 @@ def ungrammatical(defective: bool) -> Seen:
 
 
 def _case(report: int, how: str, fault: Callable[[], None], stand_in: str = "All of it") -> Case:
-    return Case(report, "vllm-0.36", how, partial(injected, fault), stand_in)
+    return Case(report, "vllm-0.35", how, partial(injected, fault), stand_in)
 
 
 CASES = [
@@ -44,7 +44,7 @@ CASES = [
     _case(83, "A masked token's noise is zero", values.zero_noise, "Metal's sampler"),
     Case(
         84,
-        "vllm-0.36",
+        "vllm-0.35",
         "Drafts do not reach the scheduler",
         ungrammatical,
         "All drafts are lost, not only those of a request that missed a batch",

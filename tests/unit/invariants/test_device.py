@@ -2,10 +2,23 @@
 
 import pytest
 
-from infersan.events.device import Addressing, Dangling, Look, NonFinite, Row, Unsaved, Write
+from infersan.events.device import (
+    Addressing,
+    Dangling,
+    Disallowed,
+    Entry,
+    Foreign,
+    Look,
+    NonFinite,
+    Row,
+    Unsaved,
+    Write,
+)
 from infersan.invariants.device.finite import DeviceFinite
 from infersan.invariants.device.indices import DeviceIndices
+from infersan.invariants.device.inputs import DeviceInputs
 from infersan.invariants.device.slots import DeviceSlots
+from infersan.invariants.sampler.choice import SamplerChoice
 
 SIZE, NULL = 4, 0
 
@@ -119,3 +132,29 @@ def test_an_index_out_of_range_names_its_tokens_request_once():
     assert finding.expected == "-1 or an index below 3 at position 6"
     assert worker.sees(Dangling, {0: (5, 9)}, 2) == []
     assert [f.requests for f in worker.sees(Dangling, {2: (3, 9)}, 2)] == [["b"]]
+
+
+@pytest.mark.parametrize(
+    ("seen", "found"),
+    [
+        (({}, [Entry(0, 1, 0, 1, 2)], {}, {}), []),  # its seat had already gone to another
+        (({}, [Entry(0, 2, 0, 3, 5)], {}, {}), []),  # the second half of block 2
+        (({}, [Entry(0, 1, 1, 1, 9)], {}, {}), []),  # past its table
+        (({}, [Entry(0, 1, 0, 0, 7)], {}, {}), [("a", 'block 7, which request "b" holds')]),
+        (({}, [Entry(0, 2, 0, 3, 4)], {}, {}), [("a", 'block 2, which request "a" holds')]),
+        (({2: 3}, [], {}, {}), [("b", "another")]),
+        (({}, [], {0: 4}, {}), [("a", "4 tokens")]),
+        (({}, [], {}, {1: 1}), [("b", 'those of token 1 of the row of request "a"')]),
+        (({}, [], {}, {1: 3}), [("b", "those of padding")]),
+    ],
+)
+def test_a_row_reads_only_what_is_its_own(seen, found):
+    assert [(*f.requests, f.actual) for f in Worker(DeviceInputs).sees(Foreign, *seen)] == found
+
+
+def test_a_wrong_choice_is_named_once_and_leaves_the_cache_sound():
+    worker = Worker(SamplerChoice)
+    (finding,) = worker.sees(Disallowed, {1: ("top-p", 1999)})
+    assert (finding.requests, finding.taints) == (["b"], False)
+    assert "rank 2,000" in finding.actual
+    assert worker.sees(Disallowed, {1: ("top-p", 7)}) == []
