@@ -12,6 +12,7 @@ from typing import Any, Protocol, cast
 from infersan.catalog import RULES, TRANSFER_RULES
 from infersan.checker import workers
 from infersan.checker.actions import RemoteActions
+from infersan.checker.answers import Answers
 from infersan.checker.channel import Channel
 from infersan.checker.collectives import Collectives
 from infersan.checker.heartbeat import Heartbeat
@@ -24,6 +25,7 @@ from infersan.events import Poll
 from infersan.events import channel as shared
 from infersan.events import process as events
 from infersan.events.collectives import NewRank, Pulse
+from infersan.events.output import Answer, Served
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
@@ -67,7 +69,7 @@ class Checker:
         channel = self._channel
         while not self._is_over:
             is_idle = time.monotonic_ns() > self._busy_until
-            busy = _PROMPT_SECONDS if self._is_prompt else _RELAXED_SECONDS
+            busy = _PROMPT_SECONDS if self._is_prompt and self._parts else _RELAXED_SECONDS
             channel.wait(_IDLE_SECONDS if is_idle else busy, is_idle=is_idle)
             began, has_ended = time.time_ns(), channel.has_ended()
             for frame in channel.frames():
@@ -146,6 +148,7 @@ class Checker:
             NewRank: self._new_rank,
             NewConnector: self._new_connector,
             events.Gone: self._forget,
+            **dict.fromkeys((Answer, Served), Answers(monitor).check),
         }
         if otel:
             from infersan.checker.telemetry import Telemetry

@@ -80,6 +80,7 @@ class Channel:
         fcntl.flock(self._alive, fcntl.LOCK_EX)
 
         self.restarts = self.written = 0
+        self.on_stop: Callable[[], None] = lambda: None  # before `strict` ends the process
         self._mailings = 0  # how many of the checker's have reached `_mail`
         self._mail: defaultdict[int, list[Any]] = defaultdict(list)  # by source
         self._start, self._limit, self._log, self._on_tick = start, limit, log, on_tick
@@ -369,6 +370,8 @@ class Channel:
 
     def _stop(self) -> None:
         self.hear()
+        with contextlib.suppress(Exception):
+            self.on_stop()
         stop(self._log)
 
 

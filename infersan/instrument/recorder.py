@@ -252,4 +252,6 @@ class Recorder:
     def _stop_if_strict(self) -> None:
         if self.settings.mode is Mode.STRICT:
             self.close()
+            if self._channel:
+                self._channel.on_stop()
             stop(self.log)

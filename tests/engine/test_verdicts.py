@@ -194,7 +194,7 @@ def test_ranks_leave_small_and_ended_traces_after_sigterm(tmp_path, report):
     (run,) = read(engine.trace)
     assert [(p.ended > 0, p.path.stat().st_size < 4 << 20) for p in run.processes] == [
         (True, True)
-    ] * 3, engine.server.log.read_text()[-3000:]
+    ] * 4, engine.server.log.read_text()[-3000:]
     assert report()[0] == 0
     assert list(run.records()) and not run.problems
     assert "INFERSAN=strict" not in engine.server.log.read_text()

@@ -19,7 +19,7 @@ def test_metrics_cover_every_process_and_health_means_progress(tmp_path):
     ):
         url = engine.server.url
         before = scrape(url)
-        assert before["processes"] == 3
+        assert before["processes"] == 4
         assert before["steps_total"] == before["violations_total{kv.written,corruption}"] == 0
         assert 'id="kv.written"' in get(f"{url}/infersan/runbook")[1]
 

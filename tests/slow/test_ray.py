@@ -52,7 +52,7 @@ def test_a_fault_in_an_actor_is_named_with_its_rank_and_contained(setup, tmp_pat
     assert (violation["action"], violation["tokens_escaped"]) == ("recomputed", 0)
     (run,) = read(engine.trace)
     roles = sorted((each.info["role"], each.info["mode"]) for each in run.processes)
-    assert roles == [("engine core", "contain"), ("worker", "contain"), ("worker", "contain")]
+    assert roles == [(role, "contain") for role in ("engine core", "front end", "worker", "worker")]
     # A Ray worker could have written it to the shared folder; only the scheduler logs it.
     lines = [line for line in server.log.read_text().splitlines() if "step.inputs: request" in line]
     assert [line for line in lines if "EngineCore" in line and "Ray" not in line] == lines != []

@@ -20,7 +20,7 @@ def test_spawned_ranks_leave_small_and_ended_traces_after_sigterm(tmp_path):
         pass
     (run,) = read(tmp_path)
     sizes = [process.path.stat().st_size for process in run.processes if process.ended]
-    assert len(sizes) == 3 and max(sizes) < 4 << 20
+    assert len(sizes) == 4 and max(sizes) < 4 << 20
 
 
 @pytest.mark.skipif(VLLM < (0, 35), reason="it has no Rust front end")
@@ -28,7 +28,7 @@ def test_the_rust_front_end_is_a_gap_and_no_failure(tmp_path):
     env = {"INFERSAN": "strict", "INFERSAN_DIR": str(tmp_path), "VLLM_USE_RUST_FRONTEND": "1"}
     with serve(models.tiny("llama"), env=env):
         (run,) = read(tmp_path)
-    assert [gap.invariant for gap in run.gaps] == ["metrics", "runbook"]
+    assert [gap.invariant for gap in run.gaps] == ["metrics", "runbook", "output.text"]
     assert run.is_fully_checked
 
 

@@ -8,6 +8,8 @@ from infersan.instrument.torch import patch_distributed, runs
 from infersan.instrument.vllm import compat, front_end, startup, table
 from infersan.instrument.vllm.compat import ray_graph
 from infersan.instrument.vllm.distributed import parallel
+from infersan.instrument.vllm.output import requests as output
+from infersan.instrument.vllm.output import routes
 from infersan.instrument.vllm.scheduler import client_inputs, requests
 from infersan.instrument.vllm.scheduler import steps as scheduler
 from infersan.instrument.vllm.worker import paths, relay, runner_v2
@@ -50,6 +52,8 @@ def install(recorder: Recorder) -> None:
 
     attach(table.SCHEDULER, "__init__", scheduler.attach, "the scheduler hook")
     attach(table.CORE, "get_supported_tasks", scheduler.confirm, "the engine core hook")
+    for engine in (table.ONLINE, table.OFFLINE):
+        attach(engine, "__init__", output.attach, "the hook on outputs")
     in_worker = attach(table.NEW_WORKER, "init_device", worker.attach, "the worker hook")
     Guard(recorder, "the hook on Ray's actor", worker.RULES)(ray_graph.wrap_in_actor, in_worker)
     rpc = origins.before(scheduler.workers_called)
@@ -71,5 +75,6 @@ def install(recorder: Recorder) -> None:
         table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
     startup.install(recorder)
     front_end.install(recorder)
+    routes.install(recorder)
     patch_distributed("init_process_group", runs.offer(recorder))
     pass_to_ray("INFERSAN")

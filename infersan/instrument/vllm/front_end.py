@@ -53,6 +53,7 @@ def _note_rust(recorder: Recorder) -> None:
     reason = "the Rust front end does not serve infersan's {}; `infersan watch` does"
     recorder.not_covered(["metrics"], reason.format("series on /metrics"))
     recorder.not_covered(["runbook"], reason.format("runbook"))
+    recorder.not_covered(["output.text"], "the Rust front end")
 
 
 def _add_runbook(app: Any, *_: Any, **__: Any) -> None:

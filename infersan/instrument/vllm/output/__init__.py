@@ -1,0 +1,1 @@
+"""Hooks on what the front end makes of the tokens that its engine core sends."""

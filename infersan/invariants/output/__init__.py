@@ -1,0 +1,1 @@
+"""Rules on what the front end hands to a client."""
