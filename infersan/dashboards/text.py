@@ -89,6 +89,8 @@ def _some(names: list[str], total: int) -> str:
 
 def place(violation: Violation) -> str:
     ranks = [str(rank) for rank in violation.ranks]
+    if violation.invariant == "output.text":  # it belongs to no step
+        return "front end"
     culprit = f"rank{'s' * (len(ranks) > 1)} {_some(ranks, len(ranks))}" if ranks else "engine core"
     engine = f"engine {violation.engine}, " if violation.engine else ""
     return f"step {violation.step}, {engine}{culprit}"

@@ -64,6 +64,7 @@ REPORTS = {
     54: Report(f"{_VLLM}/issues/47724", "Routing points at a rotated adapter slot"),
     56: Report(f"{_VLLM}/pull/28783", "Sleep discards tensors that no reload restores"),
     57: Report(f"{_VLLM}/pull/48762", "The cache outlives a weight update"),
+    70: Report(f"{_SGLANG}/pull/22549", "A streamed delta is sliced twice"),
     80: Report("", "Attention reads a neighbour's block"),
     81: Report("", "A row is fed a neighbour's token"),
     82: Report("", "A row gets a neighbour's sample"),

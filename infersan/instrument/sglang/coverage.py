@@ -7,7 +7,7 @@ from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
-_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
+_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored", "output.text"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")

@@ -227,7 +227,7 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
         (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
         (_SHADOW + _AGREEMENT, deep),
         (["step.inputs", *DEVICE_RULES, *_CHOICE], not only_encodes(config)),
-        (["device.finite", *_CHOICE], model.runner_type == "generate"),
+        (["device.finite", *_CHOICE, "output.text"], model.runner_type == "generate"),
         (_VALUES, _has_v2_runner(config)),
         (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
         (["weights.restored"], model.enable_sleep_mode),

@@ -8,13 +8,20 @@ _MEMORY, _AGREEMENT = ["kv.written", "kv.identity"], ["collective.agreement"]
 
 # The front end and the engine core
 _ENGINE, _METRICS = "vllm.v1.engine", "vllm.entrypoints.serve.instrumentator.metrics"
-_CORE = f"{_ENGINE}.core:EngineCore"
+_CORE, _TEXT = f"{_ENGINE}.core:EngineCore", ["output.text"]
 ARGUMENTS = Row("vllm.engine.arg_utils:EngineArgs", "create_engine_config")
 METRICS = Row(_METRICS, "get_prometheus_registry attach_router")
 MULTIPROCESS = Row("prometheus_client.multiprocess:MultiProcessCollector", "__init__")
 RUST = Row("vllm.v1.utils:RustFrontendProcessManager", "__init__")
 TRACING = Row(f"{_ENGINE}.async_llm:AsyncLLM", "is_tracing_enabled add_request _add_request")
 OUTPUTS = Row(f"{_ENGINE}.output_processor:RequestOutputCollector", "put")
+ONLINE = Row(f"{_ENGINE}.async_llm:AsyncLLM", "__init__ generate", _TEXT)
+OFFLINE = Row(f"{_ENGINE}.llm_engine:LLMEngine", "__init__ step", _TEXT)
+_PROCESSOR = f"{_ENGINE}.output_processor:OutputProcessor"
+PROCESSOR = Row(_PROCESSOR, "add_request process_outputs abort_requests", _TEXT)
+_API = "vllm.entrypoints.openai"
+COMPLETE = Row(f"{_API}.completion.serving:OpenAIServingCompletion", "create_completion", _TEXT)
+CHAT = Row(f"{_API}.chat_completion.serving:OpenAIServingChat", "create_chat_completion", _TEXT)
 CORE = Row(_CORE, "__init__ get_supported_tasks")
 ORIGINS = Row(_CORE, "preprocess_add_request collective_rpc", ["kv.identity"])
 
