@@ -66,8 +66,8 @@ def _in_metadata(name: str, field: str, damage: Callable[[Any, Call], object]) -
         return by_layer
 
 
-def backend_table() -> None:
-    _in_metadata("backend_table", "block_table", lambda table, call: _mix(table[:, 1], call))
+def backend_table(entry: int = 1) -> None:
+    _in_metadata("backend_table", "block_table", lambda table, call: _mix(table[:, entry], call))
 
 
 def backend_length() -> None:

@@ -313,7 +313,7 @@ def test_a_resolved_output_is_freed_without_the_cycle_collector():
                 return None
 
         gc.disable()
-        promise = relay.attach(relay.blank_output(Promise(), waits=True), list)
+        promise = relay.attach(relay.blank_output(Promise(), waits=True), lambda _: [])
         alive = weakref.ref(promise)
         promise.get_output()
         del promise

@@ -23,7 +23,7 @@ newest = pytest.mark.skipif(VLLM < (0, 36), reason="the later release covers thi
 def test_random_settings_are_silent(options):
     def scenario():
         llm = driver.start(models.tiny("llama"), **sampling.THINKING, **options)
-        results = driver.run(llm, sampling.jobs(1, 32, 48, models.VOCABULARY, 0.7, drafts=False))
+        results = driver.run(llm, sampling.jobs(1, 16, 44, models.VOCABULARY, 0.7, drafts=False))
         return sum(len(each.tokens) for each in results.values())
 
     result = trial(scenario, "contain", V2)
@@ -70,3 +70,19 @@ def test_a_custom_logits_processor_leaves_only_its_own_requests_uncovered():
     assert len({*result.value}) == 2 and result.violations == []
     assert result.report["checks"]["sampler.choice"] == 5
     assert "custom logits processor" in str(result.report["not_covered"])
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixed"])
+def test_a_table_that_is_split_into_kernel_blocks_is_silent_and_still_checked(kind):
+    def scenario():
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+        CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [32])
+        llm = driver.start(models.tiny(kind), block_size=64)
+        driver.run(llm, [Job("sound", models.prompt(1, 200), 4)])
+        values.backend_table(entry=3)
+        driver.run(llm, CROWD)
+
+    (violation,) = trial(scenario, "1", V2).violations
+    assert (violation["invariant"], violation["requests"]) == ("device.inputs", ["victim"])
+    assert "at entry 1 of" in violation["expected"]

@@ -7,7 +7,8 @@ from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
-_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored", "output.text"]
+_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
+VALUE_RULES = ["device.inputs", "sampler.choice", "output.text"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")
@@ -63,6 +64,7 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     runner = scheduler.tp_worker.model_runner
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:
         recorder.not_covered(["state.continuity"], "SGLang's recurrent state")
+    recorder.not_covered(VALUE_RULES, "SGLang")
     unread = []
     if not scheduler.spec_algorithm.is_none():
         recorder.not_covered(["spec.rollback", "device.finite"], "speculative decoding")
@@ -80,4 +82,4 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *_GRAPH_RULES, *unused, *unread, *options.review(recorder)]
+    return [*_NEVER, *VALUE_RULES, *_GRAPH_RULES, *unused, *unread, *options.review(recorder)]

@@ -28,7 +28,15 @@ _CLASSES = {
     },
 }
 # Of Starlette, NIXL and torch.
-_FOREIGN = "add_route", "_released", "_handle", "getXferStatus", "initial_seed", "fork_rng"
+_FOREIGN = (
+    "index_fill",
+    "add_route",
+    "_released",
+    "_handle",
+    "getXferStatus",
+    "initial_seed",
+    "fork_rng",
+)
 _V1_RUNNER = "vllm.v1.worker.gpu_model_runner"
 
 

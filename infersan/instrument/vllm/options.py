@@ -89,6 +89,7 @@ TABLE = [
         blind=["device.inputs"],
         when=above_one,
     ),
+    Option("watermark_config", "a watermark may favour other tokens", off=_CHOICE),
     Option(
         "speculative_config.rejection_sample_method",
         "drafts are accepted that the model would not sample",

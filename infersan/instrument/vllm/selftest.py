@@ -230,6 +230,7 @@ def _complete(config: Any) -> None:
     parallel = config.parallel_config
     parallel.world_size = parallel.tensor_parallel_size = parallel.data_parallel_size = 1
     parallel.data_parallel_index = 0
+    config.model_config.get_vocab_size = lambda: probing.STOP + 1
     config.device_config, config.compilation_config = Blank(device_type="cpu"), Blank()
 
 

@@ -180,6 +180,20 @@ def kernel_blocks(tables: Any) -> list[tuple[int, int]]:
     return [(small, big // small) for small, big in zip(sizes, tables.block_sizes, strict=True)]
 
 
+def late_split(sharing: Any) -> int:
+    """A later release's `AttentionGroup` splits blocks itself. 0 if the pieces lie apart."""
+    if (size := getattr(sharing, "kernel_block_size", None)) is None:
+        return 1
+    split: int = sharing.kv_cache_spec.block_size // size
+    return split if getattr(sharing, "kernel_block_stride", 0) in (0, split) else 0
+
+
+def window_of_table(tables: Any, group: int) -> int:
+    """The window behind which the V2 runner blanks a gathered table, or 0. Early ones do not."""
+    reach = getattr(tables, "_sliding_window_reach", None)
+    return reach[group] + 1 if reach and reach[group] else 0
+
+
 def kernel_block(table: Any) -> tuple[int, int]:
     """The same for one group of the V1 runner, which stops splitting in 0.32."""
     return table.block_size, getattr(table, "blocks_per_kv_block", 1)

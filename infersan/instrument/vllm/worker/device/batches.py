@@ -56,7 +56,8 @@ class V2Batches:
         if reader := self._reader:
             inputs.ids, inputs.reads = batch.input_ids, (reads := [])
             for group, layer in self._layers:
-                if layer and (built := reader.metadata.get(layer)):
+                if layer:
+                    built = reader.metadata[layer]
                     reads.append((built.block_table, built.seq_lens))
                 else:
                     reads.append((tables[group], batch.seq_lens))

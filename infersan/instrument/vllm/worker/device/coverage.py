@@ -67,31 +67,36 @@ def shape(runner: Any, recorder: Recorder, rules: Collection[str]) -> Shape:
 
 def _reads(runner: Any, number: int, kind: str) -> tuple[int, int, int]:
     """The width of a V2 runner's block table, attention's window and the split of a block."""
-    tables, window = runner.block_tables, 0
+    tables, layers = runner.block_tables, runner.compilation_config.static_forward_context
+    names = [name for sharing in runner.attn_groups[number] for name in sharing.layer_names]
+    windows = [getattr(layers[name], "sliding_window", None) for name in names]
+    if kind == "SlidingWindow" and windows and all(type(each) is int for each in windows):
+        window = min(each for each in windows if each)
+    else:
+        window = compat.window_of_table(tables, number)
     _, split = compat.kernel_blocks(tables)[number]
-    if kind.startswith("SlidingWindow"):
-        specs = [each.kv_cache_spec for each in runner.attn_groups[number]]
-        if not specs:  # a drafter's own
-            return 0, 0, split
-        window = min(spec.sliding_window for spec in specs)
-    return tables.block_tables[number].gpu.shape[1] // split, window, split
+    entries = tables.block_tables[number].gpu.shape[1] // split
+    return entries, window, split * _plain_layer(runner, number)[1]
+
+
+def _plain_layer(runner: Any, number: int) -> tuple[str, int]:
+    """A layer of a cache group whose metadata holds the requests' own tables, if there is one, and
+    into how many blocks that splits each of the runner's."""
+    config = runner.vllm_config
+    if config.parallel_config.use_ubatching or config.cache_config.kv_sharing_fast_prefill:
+        return "", 1
+    for sharing in runner.attn_groups[number]:
+        builders = [type(builder).__name__ for builder in sharing.metadata_builders[:1]]
+        if _PLAIN_BUILDERS & {*builders} and (split := compat.late_split(sharing)):
+            return sharing.layer_names[0], split
+    return "", 1
 
 
 def read_layers(runner: Any, shape: Shape, recorder: Recorder) -> list[tuple[int, str]]:
     """See `V2Batches.follow_reads`."""
-    config, layers = runner.vllm_config, []
-    is_whole = not (
-        config.parallel_config.use_ubatching or config.cache_config.kv_sharing_fast_prefill
-    )
-    for group in shape.groups:
-        layer = ""
-        for sharing in runner.attn_groups[group.number][:1]:
-            builder = type(sharing.get_metadata_builder(0)).__name__
-            if is_whole and builder in _PLAIN_BUILDERS:
-                layer = sharing.layer_names[0]
-            else:
-                recorder.not_covered([INPUTS], f"what {builder} derives from the block table")
-        layers.append((group.number, layer))
+    layers = [(group.number, _plain_layer(runner, group.number)[0]) for group in shape.groups]
+    if not all(layer for _, layer in layers):
+        recorder.not_covered([INPUTS], "what this attention backend derives from the block table")
     return layers
 
 

@@ -102,6 +102,13 @@ class Expectations:
         if known := self._running.get(request):
             self._set_rules(known, UNJUDGED)
 
+    def lose_tokens(self) -> None:
+        """What the step samples goes unseen, so no rule that needs a history holds any more."""
+        for request in self._schedule.counts:
+            known = self._running.get(request)
+            if known and (known.rules.limits or known.rules.settings[0] >= 0):
+                self._set_rules(known, UNJUDGED)
+
     def _count_drafts(self, schedule: WorkerSchedule) -> None:
         self._speculates, self._slack = True, {}
         for drafts in self._drafts:
@@ -120,13 +127,15 @@ class Expectations:
         if self._judging:
             self._judging.release(request)
 
-    def _admit(self, new: NewRequest, schedule: WorkerSchedule, admitted: Admitted | None) -> None:
-        request = new.request
+    def _admit(
+        self, entering: NewRequest, schedule: WorkerSchedule, admitted: Admitted | None
+    ) -> None:
+        request = entering.request
         if before := self._running.get(request):
             self._unseat(request)
         self._serial = serial = self._serial % 0x7FFF_FFFF + 1
         self._slack.pop(request, None)
-        tables = [array("i", table) for table in new.tables]
+        tables = [array("i", table) for table in entering.tables]
         name = (schedule.header.names or {}).get(request, request)
         prompt = _prompt(admitted) if admitted else before.prompt if before else None
         known = self._running[request] = RunningRequest(request, name, serial, tables, prompt)
@@ -139,7 +148,7 @@ class Expectations:
                 rules = self._judging.rules(admitted)
         self._set_rules(known, rules)
         for (group, size, entries, *_), owners, scheduled in self._lanes:
-            first, table = new.start // size, np.frombuffer(tables[group], np.int32)
+            first, table = entering.start // size, np.frombuffer(tables[group], np.int32)
             owners[table[first:]] = np.arange(serial * SERIAL + first, serial * SERIAL + len(table))
             if known.seat >= 0:
                 scheduled[known.seat, : len(table)] = table[:entries]
