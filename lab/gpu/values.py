@@ -63,7 +63,7 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     network.lm_head.weight.data *= 3  # so that a few tokens stand out, as in a trained model
     network.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(models.tiny("llama")).save_pretrained(folder)
-    options = options | sampling.THINKING | {"max_num_seqs": rows, "num_gpu_blocks_override": 4096}
+    options = options | sampling.ENGINE | {"max_num_seqs": rows, "num_gpu_blocks_override": 4096}
     options |= {"dtype": "bfloat16"} | (_SPECULATION if drafts else {})
     if not (ON_CPU or drafts):
         options["kv_cache_dtype"] = "fp8"

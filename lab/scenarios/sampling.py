@@ -9,7 +9,10 @@ from lab.engines.driver import Job
 
 # In the lab's tokenizer, token n is the character U+00nn.
 OPENING, CLOSING = map(ord, "<>")
-THINKING = {"reasoning_config": {"reasoning_start_str": "<", "reasoning_end_str": ">"}}
+ENGINE = {
+    "reasoning_config": {"reasoning_start_str": "<", "reasoning_end_str": ">"},
+    "structured_outputs_config": {"backend": "xgrammar"},
+}
 LETTERS = [*range(ord("a"), ord("e"))]
 
 

@@ -80,7 +80,7 @@ def test_each_wrong_value_is_named_once_and_no_wrong_token_leaves():
 
 def test_a_setting_that_the_sampler_skips_is_named_and_is_silent_when_applied():
     def scenario():
-        llm = driver.start(models.tiny("llama"), **sampling.THINKING)
+        llm = driver.start(models.tiny("llama"), **sampling.ENGINE)
         text = [*models.prompt(1, 9), sampling.OPENING]
         driver.run(llm, [Job(f"sound-{n}", text, 6, params=s[1]) for n, s in enumerate(SKIPPED)])
         for n, (stage, params, _) in enumerate(SKIPPED):
@@ -109,7 +109,7 @@ def test_a_token_outside_the_grammar_does_not_leave():
 @newest
 def test_random_settings_are_silent_under_speculation_and_a_wrongly_accepted_draft_is_not():
     def scenario():
-        options = sampling.THINKING | {"speculative_config": driver.ngram(3)}
+        options = sampling.ENGINE | {"speculative_config": driver.ngram(3)}
         llm = driver.start(models.tiny("llama"), **options)
         results = driver.run(llm, sampling.jobs(0, 16, 8, models.VOCABULARY, 0.8, drafts=True))
         values.accepted_anyway()

@@ -22,7 +22,7 @@ newest = pytest.mark.skipif(VLLM < (0, 36), reason="the later release covers thi
 )
 def test_random_settings_are_silent(options):
     def scenario():
-        llm = driver.start(models.tiny("llama"), **sampling.THINKING, **options)
+        llm = driver.start(models.tiny("llama"), **sampling.ENGINE, **options)
         results = driver.run(llm, sampling.jobs(1, 16, 44, models.VOCABULARY, 0.7, drafts=False))
         return sum(len(each.tokens) for each in results.values())
 
