@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from infersan.fixes.gating.gate import LayerGate as LayerGate
     from infersan.instrument.afd.stage_wire import StageWire as StageWire
     from infersan.plugin import attach as attach
+    from infersan.plugin import check as check
 else:
     _PUBLIC = {
         "LayerGate": "fixes.gating.gate",
         "StageWire": "instrument.afd.stage_wire",
         "attach": "plugin",
+        "check": "plugin",
     }
 
     def __getattr__(name):

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from typing import Any
 
 from infersan import catalog, errors
@@ -13,6 +14,7 @@ from infersan.settings import Mode, Settings
 _attached: dict[str, Any] = {}  # the recorder, by who asked for it
 # vLLM's --otlp-traces-endpoint overwrites the user's variable for the processes that it starts.
 _USERS_ENDPOINT = "_INFERSAN_TRACES_ENDPOINT"
+_CHECK_SECONDS = 10.0
 
 
 def register() -> None:
@@ -50,6 +52,29 @@ def attach() -> None:
     ValueError if an INFERSAN variable has a wrong value. An engine's processes need no such call.
     """
     _once(logging.getLogger("infersan"), "torch")
+
+
+def check(llm: Any) -> list[dict[str, Any]]:
+    """For vLLM's offline `LLM` or `LLMEngine`: makes one round of each patrol, waits for the
+    checkers, and returns the run's violations so far, as `infersan report --json` lists them.
+
+    With INFERSAN off, it warns that nothing was checked and returns an empty list. Raises
+    TimeoutError if a checker does not catch up, and TraceError if the run has no trace to read.
+    """
+    engine = getattr(llm, "llm_engine", llm)
+    if not (hasattr(engine, "engine_core") and hasattr(engine, "step")):
+        raise TypeError(f"infersan.check takes vLLM's LLM or LLMEngine, not {type(llm).__name__}")
+    if (recorder := _attached.get("vllm")) is None:
+        warnings.warn("infersan.check: INFERSAN is off, so nothing was checked", stacklevel=2)
+        return []
+    from infersan.dashboards.text import as_json
+    from infersan.instrument.vllm.patrols import CHECK
+    from infersan.trace.reader import read
+
+    if not all(engine.collective_rpc(CHECK)) or (recorder.is_open and not recorder.sync()):
+        raise TimeoutError("infersan.check: a checker did not catch up in time")
+    runs = read(recorder.settings.directory / recorder.run, patience=_CHECK_SECONDS)
+    return [as_json(violation) for run in runs for violation in run.violations]
 
 
 def _once(log: logging.Logger, engine: str) -> None:
@@ -112,6 +137,6 @@ def _export(recorder: Any) -> None:
 
     is_first = _USERS_ENDPOINT not in os.environ
     endpoint = os.environ.setdefault(_USERS_ENDPOINT, os.environ.get(otel.TRACES_ENDPOINT, ""))
-    recorder.otel, warnings = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
-    for warning in warnings if is_first else ():
+    recorder.otel, remarks = otel.read({**os.environ, otel.TRACES_ENDPOINT: endpoint})
+    for warning in remarks if is_first else ():
         recorder.log.warning("infersan: %s", warning)

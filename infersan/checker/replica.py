@@ -8,6 +8,7 @@ from infersan.checker.response import Response, worker_violation_id
 from infersan.checker.rules import Rules, rule_of
 from infersan.checker.sightings import Sightings
 from infersan.checker.steps import StepRecorder
+from infersan.checker.weights import Weights
 from infersan.events import CacheLayout, Finding, Identity, RequestId, Schedule
 from infersan.events.actions import Actions
 from infersan.events.channel import CALM, HAS_FINDINGS, SEES_OUTPUT
@@ -57,6 +58,7 @@ class Replica:
         self._steps = writer.counter("steps" if leads else "steps/followed")
         self._shows_steps = self.rules.wants(Schedule, Dispatched)
         self._sightings = Sightings(self.rules)
+        self._weights = Weights(monitor, self.ledger, self.rules, self.response)
         self._held: list[tuple[Finding, Dispatched]] = []
         self._heard: list[Finding] = []  # of workers
         self._after_delivery: list[Finding] = []
@@ -69,6 +71,8 @@ class Replica:
     @property
     def urgency(self) -> int:
         if self._held or self._heard or self._after_delivery or self.response.overdue:
+            return HAS_FINDINGS
+        if self._weights.open and self.response.contains:
             return HAS_FINDINGS
         in_flight = self.ledger.in_flight
         return SEES_OUTPUT if in_flight and in_flight[0].step <= self._needs_output else CALM
@@ -102,6 +106,10 @@ class Replica:
     def hear(self, finding: Finding) -> None:
         """Of a worker. It is judged with its step's output, unless it comes after that."""
         self._heard.append(finding)
+
+    def reported(self, reports: list[RankReport]) -> None:
+        self._weights.read(reports)
+        self._heard += [finding for report in reports for finding in report.findings]
 
     def act(self) -> None:
         """Deals with what has been waiting for a gate."""
@@ -141,6 +149,8 @@ class Replica:
             heard += [*self._merged(step), *disagreements] if self._heard else disagreements
             if (facts := ledger.commit(step, requests, tokens)) or heard:
                 self._judge(facts, step, heard)
+            if self._weights.open:
+                self._weights.condemn(step)
         # A row that has gone without its token makes the next one suspect.
         if step.lengths is not step.counts and any(s.ahead > 0 for s in step.rows.sequences):
             self._needs_output = max(self._needs_output, number + 1)
@@ -160,6 +170,7 @@ class Replica:
                 self._compare(outputs, step)
             while self._after_delivery:
                 response.handle(self._after_delivery.pop(0), step)
+        self._weights.delivered(step, sum(len(sent) for _, sent, _ in outputs))
         self._past.append((number, step.rows.requests, step.starts))
         ledger.retire()
 
@@ -255,7 +266,10 @@ class Replica:
     ) -> tuple[list[Finding], list[Finding]]:
         """Returns what a change of memory has outdated, and where the ranks disagree."""
         ledger = self.ledger
+        self._weights.read(reports)
         changes = [change for report in reports for change in report.memory]
+        for change in changes if self._weights.open else ():
+            change.weights_since = 0  # it was no update
         facts = [fact for change in changes for fact in ledger.memory_changed(change)]
         for report in reports:
             if report.states:

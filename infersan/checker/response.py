@@ -124,7 +124,7 @@ class Response:
             if earlier := victims[0].incident:
                 lineage.blame(self._ledger, finding, affected, earlier)
             return
-        violation = self._violation(finding, step.step, [])
+        violation = self.violation(finding, step.step, [])
         self._account(violation, finding, victims, affected, outcome)
         if not outcome:
             violation.tokens_escaped = finding.already_sent
@@ -146,7 +146,7 @@ class Response:
         affected, _, outcome = self._condemn(finding, [s for s in named if not s.sealed])
         if not (is_news or finding.recorded):
             return
-        violation = self._violation(finding, step.step, [s.name for s in named])
+        violation = self.violation(finding, step.step, [s.name for s in named])
         self._account(violation, finding, named, affected, outcome)
         for sequence in victims:
             sequence.joined = False
@@ -160,7 +160,7 @@ class Response:
 
     def handle_transfer(self, finding: Finding, transit: Transit, step: Dispatched) -> Violation:
         """For a transfer that no step has read. It may have overwritten what others read."""
-        violation = self._violation(finding, step.step, [transit.name])
+        violation = self.violation(finding, step.step, [transit.name])
         if finding.spoiled:
             affected, _, outcome = self._condemn(finding, [])
             self._account(violation, finding, [], affected, outcome)
@@ -259,9 +259,9 @@ class Response:
 
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:
         """For what is never contained."""
-        self._monitor.announce(self._violation(finding, step, names))
+        self._monitor.announce(self.violation(finding, step, names))
 
-    def _violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
+    def violation(self, finding: Finding, step: int, names: list[str]) -> Violation:
         if finding.identifier:
             identifier = finding.identifier
         elif finding.recorded:

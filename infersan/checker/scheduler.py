@@ -18,7 +18,7 @@ from infersan.events.actions import Actions
 from infersan.events.channel import HAS_FINDINGS
 from infersan.events.device import Ungrammatical
 from infersan.events.process import NewScheduler
-from infersan.events.reports import RankReport, Sampled
+from infersan.events.reports import RankReport, Reported, Sampled
 from infersan.events.slots import SlotStep, Unfollowed
 from infersan.events.transfers import Rewinding
 
@@ -47,6 +47,7 @@ class Scheduler:
             Schedule: self._schedule,
             Sampled: self._sampled,
             Delivered: self._delivered,
+            Reported: lambda reported: self.replica.reported(reported.reports),
             SlotStep: self._slot_step,
             Ungrammatical: self._ungrammatical,
             Gate: self._gate,

@@ -8,6 +8,7 @@ from infersan.events import Event, Finding, MemoryChange, RequestId, StateCalls
 from infersan.events.collectives import Fingerprint
 from infersan.events.device import Sighting
 from infersan.events.transfers import TransferReport
+from infersan.events.weights import Summed
 
 
 class RankReport(Struct):
@@ -22,6 +23,13 @@ class RankReport(Struct):
     transfers: Sequence[TransferReport] = ()
     memory: Sequence[MemoryChange] = ()
     seen: Sequence[Sighting] = ()  # on the device; the scheduler's checker judges these
+    weights: Sequence[Summed] = ()
+
+
+class Reported(Event):
+    """What the workers answered when they were asked between two steps."""
+
+    reports: list[RankReport]
 
 
 class Sampled(Event):

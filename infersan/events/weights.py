@@ -1,5 +1,7 @@
 """What a worker sees of its model's weights."""
 
+from msgspec import Struct
+
 from infersan.events import Event, RequestId
 
 
@@ -9,3 +11,27 @@ class Woken(Event):
     requests: list[RequestId]
     examined: int  # tensors that held something before the sleep
     blank: list[str]  # those that now hold only zeros
+
+
+class Sum(Struct, array_like=True, gc=False):
+    """Of one part of a tensor, laid out as a table of 64-bit words."""
+
+    tensor: str
+    start: int  # bytes from the tensor's first
+    end: int
+    digest: int  # of the sum of every row and of every column
+    # Those sums, folded into a few 64-bit words for the rows and as many for the columns. Empty
+    # for a part of less than a word.
+    folds: bytes
+
+
+class Summed(Struct, array_like=True):
+    """Parts of one rank's weights as they were ahead of `step`. All take turns, in one order."""
+
+    step: int
+    sums: list[Sum]
+    parts: int  # in a whole round
+    chances: int  # how often the engine's user could have changed the weights so far
+    loads: int  # how many of those were calls that load weights
+    # Tensors that the first load left as they were allocated, and whether every step reads them.
+    unwritten: dict[str, bool] = {}

@@ -16,6 +16,7 @@ LIMIT = "pulse/limit"
 ENGINE = "pulse/engine"  # its index plus 1, in an engine core
 PULSE = (LIMIT, PROGRESS, IDLE, STALL, ENGINE, HEARTBEAT)
 
+DAMAGED = "weights/damaged"  # set: 1 while `contain` fails every request for that reason
 RESTARTS = "checker/restarts"
 LATE = "checker/late"  # findings that came after the engine had stopped waiting
 

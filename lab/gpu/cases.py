@@ -17,7 +17,7 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models
 from lab.engines import driver
-from lab.gpu import device, fixes, graphs, probe, races, values
+from lab.gpu import device, fixes, graphs, probe, races, values, weights
 from lab.gpu.command import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
@@ -100,6 +100,8 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
     "fresh-row-in-decode-graph": partial(graphs.fresh_row_in_decode_graph, OPTIONS),
     "priority-preemption": partial(defect, defects.priority_preemption),
     "lost-cache": partial(memory.lost_cache, False, enable_sleep_mode=True, **OPTIONS),
+    "damaged-weight": partial(weights.damaged, OPTIONS),
+    "weight-sums": partial(check, weights.sums),
     "frozen-branch": partial(graphs.frozen_branch, OPTIONS),
     "moved-weight": partial(graphs.moved_weight, OPTIONS),
     "prefill-in-decode-graph": partial(graphs.prefill_in_decode_graph, OPTIONS),

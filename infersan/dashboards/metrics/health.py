@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from infersan.dashboards.text import counted, printable
-from infersan.trace.health import Vitals, is_serving, of_run
+from infersan.trace.health import DAMAGED, Vitals, is_serving, of_run
 from infersan.trace.reader import Run
 
 
 class Health(NamedTuple):
-    status: Literal["ok", "stalled", "frozen", "down"]
+    status: Literal["ok", "stalled", "frozen", "damaged", "down"]
     reason: str
     culprit: Vitals | None = None
 
@@ -25,6 +25,9 @@ def judge(runs: Sequence[Run]) -> Health:
     for each in found:
         if each.state == "stalled":
             return Health("stalled", f"{_name(each)} has work and makes no progress", each)
+    for run in runs:
+        if run.id in serving and run.counters[DAMAGED]:
+            return Health("damaged", printable(f"the weights of run {run.id} are damaged"))
     if not serving:
         return Health("down", "no server with INFERSAN on is writing here")
     return Health("ok", counted(len(serving), "live run"))

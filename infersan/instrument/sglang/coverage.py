@@ -8,7 +8,7 @@ from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
-VALUE_RULES = ["device.inputs", "sampler.choice", "output.text"]
+VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")

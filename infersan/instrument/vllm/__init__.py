@@ -5,7 +5,7 @@ from typing import Any
 from infersan.instrument.hooks import Guard, Row
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import patch_distributed, runs
-from infersan.instrument.vllm import compat, front_end, startup, table
+from infersan.instrument.vllm import compat, front_end, patrols, startup, table
 from infersan.instrument.vllm.compat import ray_graph
 from infersan.instrument.vllm.distributed import parallel
 from infersan.instrument.vllm.output import requests as output
@@ -74,6 +74,7 @@ def install(recorder: Recorder) -> None:
     if recorder.settings.mode is Mode.CONTAIN:
         table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
     startup.install(recorder)
+    patrols.install(recorder)
     front_end.install(recorder)
     routes.install(recorder)
     patch_distributed("init_process_group", runs.offer(recorder))

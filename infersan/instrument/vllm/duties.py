@@ -11,7 +11,7 @@ from infersan.instrument.vllm.options import applicable
 from infersan.trace.duties import DECODED, WORKED
 
 _KV = ["kv.written", "kv.identity", "kv.ownership"]
-_OF_SCHEDULER = [*_KV, "step.progress", "state.continuity", "spec.rollback"]
+_OF_SCHEDULER = [*_KV, "step.progress", "state.continuity", "spec.rollback", "weights.content"]
 _GRAPHS = ["graph.batch", "graph.addresses"]
 _ROWS = ["step.inputs", *DEVICE_RULES, "sampler.choice"]
 
@@ -27,6 +27,8 @@ def of_scheduler(recorder: Recorder, scheduler: Any, link: SchedulerLink, queues
     recorder.expect(rules)
     lag = _lag(config)
     recorder.expect({"spec.rollback"} & {*rules}, "paths/speculation", lag)
+    if link.identity.relayed:
+        recorder.expect({"weights.content"} & {*rules}, "steps", lag)
     # Only the workers know of a pipeline stage that answers too early to be judged.
     if link.identity.relayed and config.parallel_config.pipeline_parallel_size == 1:
         recorder.expect({"state.continuity"} & {*rules}, "steps", lag)

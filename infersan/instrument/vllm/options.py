@@ -17,6 +17,7 @@ _GRAPHS = ["graph.batch", "graph.addresses", "graph.shadow"]
 _SHADOW, _AGREEMENT, _STATE = ["graph.shadow"], ["collective.agreement"], ["state.continuity"]
 _SLOTS, _INDICES = ["device.slots"], ["device.indices"]
 _CHOICE, _VALUES = ["sampler.choice"], ["device.inputs", "sampler.choice"]
+_WEIGHTS = ["weights.content"]
 _APART = "a second run would leave the other ranks' collectives unmatched"
 _MEMBERS = "groups' members change while they serve"
 _KERNEL = "one kernel runs whole layers, with buffers and collectives of its own"
@@ -76,7 +77,7 @@ TABLE = [
         blind=[*_CALLS, "stage.sizes"],
         when=_has_own_all_to_all,
     ),
-    Option("parallel_config.enable_eplb", "transfers of experts' weights", blind=_CALLS),
+    Option("parallel_config.enable_eplb", "transfers of experts' weights", blind=_CALLS + _WEIGHTS),
     Option(
         "parallel_config.enable_batch_sharded_sampling",
         "each rank has the logits of only some rows",
@@ -159,6 +160,8 @@ TABLE = [
         "a second run would disturb the prefetching of weights",
         off=_SHADOW,
     ),
+    Option("offload_config.prefetch.offload_group_size", "layers share a buffer", off=_WEIGHTS),
+    Option("model_share_config", "another process may update the weights", off=_WEIGHTS),
     Option(
         "ec_transfer_config.ec_connector",
         "encoder outputs that a connector loads",

@@ -5,6 +5,7 @@ from infersan.instrument.hooks import Row
 
 _ALL, _INPUTS, _STATE = [*RULES], ["step.inputs"], ["state.continuity"]
 _MEMORY, _AGREEMENT = ["kv.written", "kv.identity"], ["collective.agreement"]
+_CONTENT = ["weights.content"]
 
 # The front end and the engine core
 _ENGINE, _METRICS = "vllm.v1.engine", "vllm.entrypoints.serve.instrumentator.metrics"
@@ -50,6 +51,14 @@ SLEEP = Row(_WORKER, "sleep", ["weights.restored", *_MEMORY], "object")
 DISCARD = Row(_WORKER, "discard", ["weights.restored", *_MEMORY], "method")
 NEW_CACHE = Row(_WORKER, "initialize_from_config", _MEMORY, "object")
 WEIGHT_MOVES = Row(_WORKER, f"{_UPDATES} checkpoint_restore", ["graph.addresses"], "method")
+MODEL_LOAD = Row(_BASE, "load_model", _CONTENT)
+WAKE_UP = Row(_WORKER, "wake_up", _CONTENT, "object")
+WEIGHT_UPDATES = Row(
+    _WORKER, "reload_weights update_weights finish_weight_update", _CONTENT, "method"
+)
+CHECKPOINT_LOAD = Row(
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader", "load_weights", _CONTENT
+)
 CACHE_RELEASE = Row(_EXTENSIBLE, "release_physical", _MEMORY, "module")
 
 # The V2 runner. The V1 runner has the methods of its first four rows too.

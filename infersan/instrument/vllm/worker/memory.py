@@ -71,7 +71,7 @@ class MemoryWatch:
             self._follow()
         sums: dict[Any, list[Any]] = {}
         for weight in self._weights():
-            sums.setdefault(weight.device, []).append(_sample(weight).sum())
+            sums.setdefault(weight.device, []).append(sample(weight).sum())
         weights = [_to_host(torch.stack(each)) for each in sums.values()]
         is_lost = self._look_at_cache()
         copied = None if self._runner.device.type == "cpu" else torch.Event()
@@ -169,7 +169,7 @@ def _as_integers(tensor: Any) -> Any:
     return tensor.view(kinds.get(tensor.element_size(), torch.int64))
 
 
-def _sample(weight: Any) -> Any:
+def sample(weight: Any) -> Any:
     """Evenly spaced in memory, whatever its strides. An odd step visits every column."""
     data = _as_integers(weight)
     room = data.untyped_storage().nbytes() // data.element_size() - data.storage_offset()

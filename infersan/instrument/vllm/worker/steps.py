@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, DEVICE_RULES, TRANSFER_RULES
@@ -140,6 +141,12 @@ class WorkerWatch:
         )
         self._sleep = sleep.SleepWatch(recorder, worker, self._reader, self._rank)
         self._memory = memory.MemoryWatch(recorder, worker, self._reader.runner)
+        from infersan.instrument.vllm.worker.weight_patrol import WeightPatrol  # it needs torch
+
+        is_on = "weights.content" in self._rank.rules
+        self._weights = WeightPatrol(recorder, worker, self._reader.runner, is_on=is_on)
+        self.patrols: list[Any] = [self._weights]  # each has `complete()`
+        worker._infersan = self
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
@@ -261,6 +268,8 @@ class WorkerWatch:
             self._sleep.guard(self._sleep.before_step, schedule)
         if self._memory.is_due or header.touched:
             self._memory.guard(self._memory.before_step, schedule)
+        if monotonic() >= self._weights.due or header.touched:
+            self._weights.guard(self._weights.before_step, schedule)
         if self._device:
             self._device.begin(step, schedule, admitted)
 
@@ -287,7 +296,8 @@ class WorkerWatch:
             transfers = self._connector.after_step() if self._connector else None
             fingerprints = self._parallel.fingerprints() if self._parallel else ()
             looked = self._memory.after_step() if self._memory.is_reporting else None
-            if fingerprints or captured is not None:
+            summed = bool(self._weights.unread)
+            if fingerprints or captured is not None or summed:
                 self._reporting().sketches = fingerprints
             if self._reader.shadows is not None:
                 self._reporting().shadows, self._reader.shadows = self._reader.shadows, None
@@ -295,7 +305,7 @@ class WorkerWatch:
             due = self._rank.channel.written if self._is_apart else 0
             if self._unheard:
                 waits = captured is not None or checked is not None or looked is not None
-                output = self._guard(relay.blank_output, output, waits) or output
+                output = self._guard(relay.blank_output, output, waits or summed) or output
         except Exception as error:
             self._relay_guard.trip(error)
             return output
@@ -333,10 +343,23 @@ class WorkerWatch:
             whole = report or RankReport(self._rank.number)
             whole.findings, whole.seen, whole.memory = found, seen, changes
             whole.states, whole.transfers = captured and self._state_guard(captured), moved
+            whole.weights = self._weights.read() if self._weights.unread else ()
             return [whole]
         except Exception as error:
             self._relay_guard.trip(error)
             return []
+
+    def visit(self, step: int, was_touched: bool, has_served: bool, completes: bool) -> RankReport:
+        """The engine core calls between two steps; see `patrols`."""
+        report, weights = RankReport(self._rank.number), self._weights
+        weights.guard(weights.between_steps, step, was_touched, has_served)
+        if completes:
+            for patrol in self.patrols:
+                patrol.complete()
+            self._recorder.sync()
+            report.findings = self._rank.findings(self._rank.channel.written)
+        report.weights = weights.read()
+        return report
 
     def _follow_states(self, header: StepHeader) -> None:
         reader = self._reader
