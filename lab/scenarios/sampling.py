@@ -1,7 +1,9 @@
 """Requests with random sampling settings, all of which `sampler.choice` must leave in peace."""
 
 import random
+import sys
 from typing import Any
+from unittest import mock
 
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -17,6 +19,7 @@ LETTERS = [*range(ord("a"), ord("e"))]
 
 
 def grammar(regex: str = "[a-d]+") -> dict[str, Any]:
+    sys.modules.setdefault("lmformatenforcer", mock.Mock())  # 0.30 imports every backend's library
     return {"structured_outputs": StructuredOutputsParams(regex=regex)}
 
 

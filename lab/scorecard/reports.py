@@ -70,5 +70,5 @@ REPORTS = {
     82: Report("", "A row gets a neighbour's sample"),
     83: Report(f"{_VLLM}-metal/pull/629", "Noise of zero lets a masked token win"),
     84: Report("", "Drafts are verified without their grammar's mask"),
-    85: Report(f"{_VLLM}/pull/10327", "A weight that is never loaded goes unnoticed"),
+    85: Report("", "A weight that is never loaded goes unnoticed"),
 }

@@ -2,6 +2,7 @@
 
 from lab.engines.versions import VLLM
 from lab.faults import adapters
+from lab.gaps import particular
 from lab.scenarios.adapter_traffic import rotated_slots
 from lab.trial import trial
 
@@ -39,4 +40,4 @@ def test_rows_routed_to_a_rotated_slot_are_recomputed(runner):
 def test_slots_that_rotate_under_fresh_routing_are_silent(runner):
     run = trial(rotated_slots, "strict", runner.env)
     assert are_right(run.value) == [BASE_IS_RIGHT, True, True]
-    assert (run.violations, run.report["not_covered"]) == ([], [])
+    assert (run.violations, particular(run.report)) == ([], [])

@@ -13,6 +13,7 @@ from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
+from lab.gaps import particular
 from lab.isolate import isolated
 from lab.models import oracle
 from lab.scenarios.defects import prompt
@@ -62,7 +63,7 @@ def test_crowded_traffic_is_right_and_silent(setup, runner):
     for name, (tokens, right) in run.value.items():
         assert tokens == (right[: len(tokens)] if name == "aborted" else right)
     assert run.violations == []
-    assert run.report["not_covered"] == []
+    assert particular(run.report) == []
     checks = run.report["checks"]
     unused = ("spec.rollback", "state.continuity", "device.indices", "graph.", "weights.")
     assert [rule for rule in checks if not checks[rule] and not rule.startswith(unused)] == []

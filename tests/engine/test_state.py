@@ -12,6 +12,7 @@ from lab import faults, models
 from lab.engines import driver
 from lab.engines.versions import VLLM
 from lab.faults import recurrent
+from lab.gaps import particular
 from lab.scenarios import gated_layers, stock_defects
 from lab.scenarios import recurrent_state as traffic
 from lab.trial import trial
@@ -182,7 +183,7 @@ def test_cached_chunked_and_preempted_traffic_is_right_and_silent(kind, speculat
     run = trial(scenario, "strict", runner.env)
     tokens, right = run.value
     assert tokens == right
-    assert run.report["not_covered"] == []
+    assert particular(run.report) == []
     assert run.report["checks"]["state.continuity"] > 0
     assert (run.report["checks"]["spec.rollback"] > 0) == speculates
     admissions = [record for record in run.records if isinstance(record, Admitted)]

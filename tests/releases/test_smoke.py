@@ -8,6 +8,7 @@ from lab.engines import driver, environments
 from lab.engines.driver import Job
 from lab.faults import scheduler
 from lab.features import GENERATING, assert_silent
+from lab.gaps import particular
 from lab.models import oracle
 from lab.scenarios import defects
 from lab.scenarios.defects import prompt
@@ -45,7 +46,7 @@ def test_healthy_traffic_is_checked_with_no_gap_and_silent(kind, runner):
     run = trial(lambda: driver.run(driver.start(model, **CHUNKED), jobs), "strict", runner.env)
     stateful = ["state.continuity"] if kind == "hybrid" else []
     assert_silent(run.report, (*GENERATING, *stateful))
-    assert run.report["not_covered"] == []
+    assert particular(run.report) == []
     assert answers(run.value) == right(model, jobs)
     assert run.value["hit"].cached_tokens == 64 or kind == "hybrid"
 

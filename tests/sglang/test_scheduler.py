@@ -9,6 +9,7 @@ import pytest
 from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Step
 from infersan.trace.reader import read
+from lab.gaps import particular
 from lab.models import prompt
 from lab.sglang.server import TP, ServerFailed, reply, serve
 from lab.waiting import eventually
@@ -57,7 +58,8 @@ def test_shared_chunked_and_retracted_traffic_is_right_and_silent(tmp_path, flag
         report = server.report()
     assert any(reply.cached for reply in replies.values())
     assert report["paths"]["preemption"] == sum(r.retractions for r in replies.values()) > 0
-    assert report["not_covered"] == []
+    assert particular(report) == []
+    assert {"sampler.choice", "kv.content"} < {gap["invariant"] for gap in report["not_covered"]}
     rules = "kv.written", "kv.identity", "kv.ownership", "device.slots", "device.finite"
     assert all(report["checks"][rule] for rule in rules)
     # The first is a tensor that SGLang keeps on the host, and the second a copy that has arrived.
@@ -163,7 +165,7 @@ def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
         report = server.report()
     assert (found["invariant"], found["requests"]) == ("kv.identity", ["victim-foreign_hit"])
     assert (found["action"], found["tokens_escaped"]) == ("failed", 0)
-    assert [gap["invariant"] for gap in report["not_covered"]] == ["checker"]
+    assert [gap["invariant"] for gap in particular(report)] == ["checker"]
     (run,) = read(server.trace)
     _, successor = run.processes
     assert successor.counters["steps"] > 50  # most of them of the requests that were running

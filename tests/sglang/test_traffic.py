@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from lab.gaps import particular
 from lab.models import prompt
 from lab.sglang.server import serve
 
@@ -54,7 +55,7 @@ def test_random_traffic_is_silent(tmp_path, name):
         for seed in range(SEEDS):
             round_of(server, seed, name == "priority")
         report = server.report()
-    assert (report["violations"], report["errors"], report["not_covered"]) == ([], [], [])
+    assert (report["violations"], report["errors"], particular(report)) == ([], [], [])
     assert report["checks"]["kv.written"] > 10
 
 
@@ -72,6 +73,5 @@ def test_a_session_ends_the_tracking_of_slots_and_says_so(tmp_path):
         report = server.report()
     assert (report["violations"], report["errors"]) == ([], [])
     assert (
-        "a session"
-        in {gap["invariant"]: gap["reason"] for gap in report["not_covered"]}["kv.written"]
+        "a session" in {gap["invariant"]: gap["reason"] for gap in particular(report)}["kv.written"]
     )

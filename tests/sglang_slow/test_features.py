@@ -12,6 +12,7 @@ import transformers
 from infersan.records import Forward
 from infersan.trace.reader import read
 from lab import models
+from lab.gaps import particular
 from lab.models import adapters, encoders, oracle, prompt
 from lab.sglang import graph_standin
 from lab.sglang.faults import layers
@@ -29,7 +30,7 @@ def assert_silent(server, checked=GENERATING, gaps=()):
     report = server.report()
     assert (report["violations"], report["errors"]) == ([], [])
     assert [rule for rule in checked if not report["checks"].get(rule)] == []
-    assert {gap["invariant"] for gap in report["not_covered"]} == set(gaps)
+    assert {gap["invariant"] for gap in particular(report)} == set(gaps)
 
 
 def post(server, path, **body):
