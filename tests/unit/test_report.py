@@ -1,3 +1,4 @@
+from infersan.catalog import RULES
 from infersan.dashboards.report import render, summarize
 from infersan.dashboards.text import as_json, describe
 from infersan.records import FixState, Gap, InternalError
@@ -86,7 +87,7 @@ def test_the_text_caps_a_flood_and_says_what_was_missed_and_lost(tmp_path):
     summary = summarize(runs)
     text = render(runs, summary)
     assert len(summary["violations"]) + summary["lost"]["violations"] == 2001
-    assert len(text.splitlines()) < 70
+    assert len(text.splitlines()) < 50 + len(RULES)
     for part in (
         "2,001 violations",
         "step.inputs: request",
