@@ -43,8 +43,11 @@ class Containment:
                 struck, action = left, "repaired"
         scrubs = rule_of(finding).zeroes_blocks and blocks and self.actions.scrub(blocks)
         if finding.remedy != "fail":
-            reasons = self._recompute_or_fail(struck, finding, affected)
-        for sequence in affected if finding.remedy == "fail" else ():
+            spared = [sequence for sequence in struck if sequence.request not in finding.fails]
+            reasons = self._recompute_or_fail(spared, finding, affected)
+        for sequence in affected:
+            if finding.remedy != "fail" and sequence.request not in finding.fails:
+                continue
             # A late finding may name a request that has had its whole answer.
             if finding.starts is None or self.actions.is_open(sequence.request):
                 self._fail(sequence)

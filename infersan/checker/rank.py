@@ -23,6 +23,7 @@ from infersan.events import (
     WorkerSchedule,
 )
 from infersan.events.channel import CALM
+from infersan.events.content import Mismatch
 from infersan.events.device import Sighting
 from infersan.events.graphs import Moved
 from infersan.events.process import Found, NewWorker
@@ -83,6 +84,7 @@ class Rank:
             Gate: lambda _: None,
             Relayed: self._relayed,
             Found: self._found,
+            Mismatch: self._mismatch,
             **dict.fromkeys(get_args(Sighting), self._seen),
         }
 
@@ -157,6 +159,21 @@ class Rank:
             assert self._header is not None
             finding.step = sighting.look.step
             self._report(finding, self._header)
+
+    def _mismatch(self, seen: Mismatch) -> None:
+        """Only where the scheduler cannot be told, whose ledger knows what was to be written."""
+        if self._header is None:
+            return
+        sender, seen.ranks = self._header.sender, [self.number]
+        for finding in self._rules.check(seen) if seen.flaw in ("changed", "restored") else ():
+            identifier = worker_violation_id(sender.replica, seen.step, finding.invariant)
+            names = [reader.name for reader in seen.readers]
+            violation = self._monitor.violation(identifier, sender.engine, 0, finding, names)
+            violation.counting = any(reader.is_running for reader in seen.readers)
+            violation.tokens_escaped = sum(
+                reader.tokens_from(min(reader.starts.values())) for reader in seen.readers
+            )
+            self._monitor.announce(violation, shared=True)
 
     def _found(self, found: Found) -> None:
         finding = found.finding

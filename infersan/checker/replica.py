@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from infersan.checker import content
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import Response, worker_violation_id
 from infersan.checker.rules import Rules, rule_of
@@ -110,6 +111,20 @@ class Replica:
     def reported(self, reports: list[RankReport]) -> None:
         self._weights.read(reports)
         self._heard += [finding for report in reports for finding in report.findings]
+        self._handle_content(self._confirm(reports))
+
+    def _confirm(self, reports: list[RankReport]) -> list[content.Flawed]:
+        for report in reports:
+            for mismatch in report.mismatches:
+                mismatch.ranks = [report.rank]
+        mismatches = [mismatch for report in reports for mismatch in report.mismatches]
+        return content.confirm(self.ledger, mismatches) if mismatches else []
+
+    def _handle_content(self, flawed: list[content.Flawed]) -> None:
+        for each in flawed:
+            self.recorder.flush()
+            for finding in self.rules.check(each.seen):
+                self.response.handle_content(finding, each)
 
     def act(self) -> None:
         """Deals with what has been waiting for a gate."""
@@ -145,12 +160,14 @@ class Replica:
             ledger.retire()
         with self.response.at_once():
             heard, disagreements = self._read(reports, step) if reports else ([], [])
+            flawed = self._confirm(reports) if reports else []
             self._release(number)
             heard += [*self._merged(step), *disagreements] if self._heard else disagreements
             if (facts := ledger.commit(step, requests, tokens)) or heard:
                 self._judge(facts, step, heard)
             if self._weights.open:
                 self._weights.condemn(step)
+            self._handle_content(flawed)  # last, since another rule may have named the cause
         # A row that has gone without its token makes the next one suspect.
         if step.lengths is not step.counts and any(s.ahead > 0 for s in step.rows.sequences):
             self._needs_output = max(self._needs_output, number + 1)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from infersan import ids
+from infersan.checker import content
 from infersan.checker.channel import LateError
 from infersan.checker.containment import Containment, Outcome
 from infersan.checker.incidents import Incidents
@@ -18,6 +19,7 @@ from infersan.events.actions import Actions
 from infersan.invariants.device import taint
 from infersan.invariants.rule import quoted
 from infersan.invariants.shadow import lineage
+from infersan.invariants.shadow.blocks import OVERWRITTEN
 from infersan.invariants.shadow.facts import Dispatched
 from infersan.invariants.shadow.incident import Incident
 from infersan.invariants.shadow.ledger import Ledger
@@ -157,6 +159,41 @@ class Response:
             self._monitor.keep(violation)
         else:
             self._monitor.announce(copy.copy(violation))
+
+    def handle_content(self, finding: Finding, flawed: content.Flawed) -> None:
+        """For blocks that may have been wrong for a while. What another rule has explained is
+        still evicted, but is no new violation."""
+        ledger, seen = self._ledger, flawed.seen
+        blocks = content.in_place(ledger, seen)
+        harmed = [each for each in flawed.harmed if each.is_new]
+        is_news = bool(harmed or not flawed.harmed)
+        is_news &= not (blocks and all(map(ledger.blocks.is_condemned, blocks)))
+        victims = [each.sequence for each in harmed if each.sequence]
+        finding.fails = [each.sequence.request for each in harmed if each.sequence and each.sent]
+        finding.evict = [*blocks]
+        for _, sequence, start, _ in harmed if is_news else ():
+            if sequence:
+                sequence.bad_from, sequence.cause = min(sequence.bad_from, start), finding.invariant
+        if not is_news:
+            victims, finding.fails = [], []
+        finding.evict += ledger.blocks.left_by({s for s in victims if s.sealed})
+        affected, _, outcome = self._condemn(finding, [s for s in victims if not s.sealed])
+        ledger.blocks.spoil(blocks)
+        if not is_news:
+            earlier = (each.sequence.incident for each in flawed.harmed if each.sequence)
+            if incident := next(filter(None, earlier), None):
+                ledger.blocks.blame(blocks, OVERWRITTEN, incident)
+            return
+        finding.spoiled = blocks
+        violation = self.violation(finding, seen.step, [each.name for each in harmed])
+        self._account(violation, finding, victims, affected, outcome)
+        for name, sequence, _, _ in harmed:
+            if sequence not in affected:
+                self.incidents.record(violation, name, ledger.step)
+        if not outcome:
+            lineage.blame(ledger, finding, victims, self.incidents.of(violation))
+        violation.tokens_escaped = sum(each.sent for each in harmed)
+        self._monitor.announce(copy.copy(violation))
 
     def handle_transfer(self, finding: Finding, transit: Transit, step: Dispatched) -> Violation:
         """For a transfer that no step has read. It may have overwritten what others read."""

@@ -169,6 +169,22 @@ class Sampling(Struct, array_like=True, gc=False):
         return bool(self.allowed or self.bad_words or self.min_tokens or self.budget is not None)
 
 
+class CacheNews(Struct, array_like=True, gc=False):
+    """What a worker must know, beside its schedule, to tell which blocks may be written."""
+
+    granted: Sequence[BlockId] = ()  # or about to be rewritten by a connector
+    is_urgent: bool = False  # there is more than `granted`, `preempted` and `detached`
+    preempted: Collection[RequestId] = ()
+    # Of each request that is admitted: its tokens, and the most that it may come to have.
+    lengths: Mapping[RequestId, tuple[int, int]] = {}
+    copies: Mapping[BlockId, BlockId] = {}  # destination: source
+    detached: dict[int, list[BlockId]] = {}  # by group: checkpoints and copies for the cache
+    saved: Mapping[int, BlockId] = {}  # by the slot of an offload
+    loaded: Mapping[BlockId, int] = {}
+    is_void: bool = False  # nothing that is known of the blocks holds any longer
+    layout: CacheLayout | None = None  # with the first step
+
+
 class StepHeader(Struct, array_like=True, gc=False):
     """Travels with a step from the scheduler to its workers."""
 
@@ -182,6 +198,7 @@ class StepHeader(Struct, array_like=True, gc=False):
     touched: Touched = ""  # what the engine's user has had a chance to change since the last step
     excused: list[RequestId] | None = None  # rows whose own input is not finite
     sampling: dict[RequestId, Sampling | None] | None = None  # of those that it admits
+    cache: CacheNews | None = None
 
 
 class NewRequest(Struct):
@@ -306,6 +323,7 @@ class Finding(Struct):
     identifier: str = ""  # of its violation, where several processes may come to it
     repeats: bool = False  # it goes on from the last look
     starts: dict[RequestId, int] | None = None  # if it comes late: where its requests were then
+    fails: list[RequestId] = []  # whatever the remedy, since they have been sent a suspect token
 
 
 Kernel = Literal["prefill", "decode", "verify"]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from infersan.events import Event, Finding, MemoryChange, RequestId, StateCalls
 from infersan.events.collectives import Fingerprint
+from infersan.events.content import Mismatch
 from infersan.events.device import Sighting
 from infersan.events.transfers import TransferReport
 from infersan.events.weights import Summed
@@ -23,6 +24,7 @@ class RankReport(Struct):
     transfers: Sequence[TransferReport] = ()
     memory: Sequence[MemoryChange] = ()
     seen: Sequence[Sighting] = ()  # on the device; the scheduler's checker judges these
+    mismatches: Sequence[Mismatch] = ()
     weights: Sequence[Summed] = ()
 
 

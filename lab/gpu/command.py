@@ -34,6 +34,8 @@ MODES = {
     "deep": {"INFERSAN": "contain", "INFERSAN_DEEP": "1"},
     "gated": {"INFERSAN": "1", "INFERSAN_FIXES": "layer-gate"},
 }
+_LATE = ("block-overwritten", "block-bit-flipped", "kv-never-stored", "layer-never-stored")
+_AT_A_HIT = ("cached-block-overwritten", "damaged-offload")
 # With the rule that must name the victim.
 DEFECTS = {
     "padded-prompt": "state.continuity",
@@ -53,9 +55,10 @@ DEFECTS = {
     "dangling-index": "device.indices",
     **dict.fromkeys(("gathered-table", "foreign-input-token"), "device.inputs"),
     **dict.fromkeys(("foreign-sample", "zero-noise", "outside-the-grammar"), "sampler.choice"),
+    **dict.fromkeys(_LATE + _AT_A_HIT, "kv.content"),
 }
 # The tiny model's kernels do not read what these get wrong.
-HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph")
+HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph", "block-bit-flipped")
 RANDOM = ("random-sampling", "random-drafts")
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -77,6 +80,8 @@ CASES = {
     "healthy-invariant": ("deep",),
     "healthy-breakable": ("report",),
     "healthy-idle": ("contain",),
+    **dict.fromkeys(_LATE, ("report",)),
+    "healthy-same-bytes": ("contain",),
     **dict.fromkeys(("collectives-in-a-graph", "fix-probes", "fix-sparse-indices"), ()),
     **dict.fromkeys(("drafter-graphs", "fix-drafter-graphs"), ()),
     "probe-soak": (),

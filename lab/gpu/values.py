@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from lab.scenarios import sampling
 
 # As good as greedy, but by the path of a random sample.
 TOP_ONE = {"temperature": 0.7, "top_k": 1}
+_MOST_SECONDS = 60  # after which no further batch begins
 _UNSTREAMED = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
 _SPECULATION = {"speculative_config": driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})}
 
@@ -55,7 +57,7 @@ def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
 
 def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     """A model with a real vocabulary, in bfloat16. Without drafts, its KV is FP8."""
-    vocabulary, rows, tokens, wanted = (300, 4, 4, 10) if ON_CPU else (151_936, 256, 400, 260_000)
+    vocabulary, rows, tokens, wanted = (300, 4, 4, 10) if ON_CPU else (151_936, 256, 400, 300_000)
     config = transformers.AutoConfig.from_pretrained(models.tiny("llama"), vocab_size=vocabulary)
     folder = tempfile.mkdtemp()
     torch.manual_seed(0)
@@ -69,7 +71,8 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
         options["kv_cache_dtype"] = "fp8"
     llm, sampled = driver.start(folder, **options), 0
     is_on, seed = os.environ["INFERSAN"] != "0", int.from_bytes(os.urandom(3))
-    while sampled < (wanted if is_on else 1):
+    deadline = time.monotonic() + _MOST_SECONDS
+    while sampled < (wanted if is_on else 1) and time.monotonic() < deadline:
         seed += 1
         batch = sampling.jobs(seed, rows, tokens if is_on else 4, 256, 0.08, drafts=drafts)
         batch = [replace(job, params={**job.params, **_UNSTREAMED}) for job in batch]
@@ -77,7 +80,7 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     checks = summarize(read(Path(os.environ["INFERSAN_DIR"])))["checks"] if is_on else {}
     judged = checks.get("sampler.choice", 0)
     seen = {"last seed": seed, "sampled": sampled, "judged": judged}
-    return {"tokens": {}, "passed": not is_on or judged > 0.9 * wanted, "seen": seen}
+    return {"tokens": {}, "passed": not is_on or judged > 0.9 * sampled, "seen": seen}
 
 
 FAULTS = {

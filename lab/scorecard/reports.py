@@ -65,6 +65,7 @@ REPORTS = {
     56: Report(f"{_VLLM}/pull/28783", "Sleep discards tensors that no reload restores"),
     57: Report(f"{_VLLM}/pull/48762", "The cache outlives a weight update"),
     70: Report(f"{_SGLANG}/pull/22549", "A streamed delta is sliced twice"),
+    71: Report("https://github.com/flagos-ai/vllm-plugin-FL/pull/382", "No KV is ever stored"),
     80: Report("", "Attention reads a neighbour's block"),
     81: Report("", "A row is fed a neighbour's token"),
     82: Report("", "A row gets a neighbour's sample"),

@@ -211,7 +211,8 @@ def test_a_receipt_that_comes_after_its_output_still_counts_and_names_the_fault(
         device.wrong_slot()
         run(llm, JOBS)
 
-    result = trial(scenario, "1", env)
+    # The overwritten block's turn may come before the receipt does.
+    result = trial(scenario, "1", {**env, "INFERSAN_SKIP": "kv.content"})
     assert [violation["invariant"] for violation in result.violations] == ["device.slots"]
     assert result.report["checks"]["device.finite"] >= len(JOBS) * (SHORT - 2)
 

@@ -83,6 +83,7 @@ def test_a_skipped_rule_stays_quiet_and_is_reported_as_not_covered():
         "kv.written",
         "kv.identity",
         "kv.ownership",
+        "kv.content",
     }
 
 

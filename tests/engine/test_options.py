@@ -126,9 +126,8 @@ def test_a_rule_that_is_off_is_silent_and_one_that_is_partly_blind_still_fires(e
     run = trial(scenario, "1")
     (gap,) = run.report["not_covered"]
     assert (gap["invariant"], gap["reason"].startswith("off")) == ("device.slots", effect == "off")
-    assert (
-        bool(run.violations) == bool(run.report["checks"].get("device.slots")) == (effect != "off")
-    )
+    named = [each for each in run.violations if each["invariant"] == "device.slots"]
+    assert bool(named) == bool(run.report["checks"].get("device.slots")) == (effect != "off")
     assert run.report["checks"]["device.finite"]
 
 

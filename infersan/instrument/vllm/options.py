@@ -43,13 +43,21 @@ TABLE = [
     Option(
         "parallel_config.prefill_context_parallel_size",
         "each rank has a part of each row",
-        off=["step.inputs", *DEVICE_RULES, *_CHOICE, *_GRAPHS, "graph.invariance", *_STATE],
+        off=[
+            "step.inputs",
+            *DEVICE_RULES,
+            *_CHOICE,
+            *_GRAPHS,
+            "graph.invariance",
+            *_STATE,
+            "kv.content",
+        ],
         when=above_one,
     ),
     Option(
         "parallel_config.decode_context_parallel_size",
         "the cache slots of sequences that are spread over ranks",
-        off=_INDICES + _SHADOW,
+        off=[*_INDICES, *_SHADOW, "kv.content"],
         blind=[*_SLOTS, "device.inputs"],
         when=above_one,
     ),
@@ -113,7 +121,7 @@ TABLE = [
     Option(
         "attention_config.hisparse_config",
         "the indices select from a cache that moves between host and device",
-        off=_INDICES + _SHADOW,
+        off=[*_INDICES, *_SHADOW, "kv.content"],
     ),
     Option(
         "attention_config.use_non_causal",
@@ -230,7 +238,7 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
         (_GRAPHS, _has_graphs(config)),
         (["graph.invariance"], read(config, "VLLM_BATCH_INVARIANT")),
         (_SHADOW + _AGREEMENT, deep),
-        (["step.inputs", *DEVICE_RULES, *_CHOICE], not only_encodes(config)),
+        (["step.inputs", "kv.content", *DEVICE_RULES, *_CHOICE], not only_encodes(config)),
         (["device.finite", *_CHOICE, "output.text"], model.runner_type == "generate"),
         (_VALUES, _has_v2_runner(config)),
         (_INDICES, getattr(model.hf_text_config, "index_topk", None)),

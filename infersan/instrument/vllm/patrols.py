@@ -111,7 +111,7 @@ class Patrols:
         if self._is_in_process:
             is_idle = not self._core.scheduler.has_unfinished_requests()
             was_touched = bool(self._watch.touched) or (is_idle and not is_last_step)
-        errand = queues.dispatched + 1, was_touched, has_served, is_complete
+        errand = queues.dispatched + 1, was_touched, has_served, is_complete, self._watch.is_void
         try:
             # A lambda is sent as code, so it also runs on a node that lacks infersan.
             reports = self._core.model_executor.collective_rpc(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, groupby
 
 from infersan.events import BlockId, CacheLayout, PoolJournal, Tables
-from infersan.invariants.shadow import recurrence
+from infersan.invariants.shadow import openings, recurrence
 from infersan.invariants.shadow.facts import (
     Conflict,
     Content,
@@ -56,12 +56,19 @@ class Blocks:
         # A loaded block has no writer, so its first reader says which place it holds.
         self._read_as = [_BLANK] * layout.num_blocks
         self._read_in = [0] * layout.num_blocks  # the step
+        self.granted_in = array("q", [0]) * layout.num_blocks
+        self._openings = openings.Openings(layout.num_blocks)
 
-    def apply(self, journal: PoolJournal, withdrawal: Withdrawal | None) -> Conflict | None:
+    def apply(
+        self, journal: PoolJournal, withdrawal: Withdrawal | None, step: int
+    ) -> Conflict | None:
         """Call after the step's releases and before its claims."""
         holders, place, writers = self._holders, self._place, self._writer
         granted = []
         for block in journal.granted:
+            if self.granted_in[block] != step:
+                self.granted_in[block] = step
+                self._openings.keep(block, self._opening(block))
             place[block] = _BLANK
             if (writer := writers[block]) and writer.until_trim:
                 self._count_down(writer)
@@ -83,6 +90,32 @@ class Blocks:
         if journal.freed and (freed := self.still_held([b for b in journal.freed if holders[b]])):
             return Conflict("freed", freed, self.holders_of(freed, self._live.values()))
         return None
+
+    def must_differ(self, block: BlockId, *, from_blank: bool) -> bool:
+        """Whether its writer cannot have left it with zeros, or else with its last use's bytes."""
+        tokens = self._opening(block)
+        if from_blank:
+            return openings.cannot_be_blank(tokens)
+        return self._openings.differ(block, tokens)
+
+    def _opening(self, block: BlockId) -> "array[int]":
+        writer, place = self._writer[block], self._place[block]
+        if writer is None or place < 0:
+            return array("i")
+        column, g = divmod(place, self._stride)
+        start = column * self._sizes[g]
+        end = start + min(openings.WIDTH, self._sizes[g])
+        if (copy := self._copies.get(block)) and copy.writer is writer:
+            end = min(end, copy.written or 0)
+        return writer.written_in(start, end)
+
+    def is_condemned(self, block: BlockId) -> bool:
+        """Whether an earlier finding has already given up what the block holds."""
+        writer, place = self._writer[block], self._place[block]
+        if writer is None or place < 0:
+            return place in (_SPOILED, _LOST)
+        column, g = divmod(place, self._stride)
+        return writer.bad_from < (column + 1) * self._sizes[g]
 
     def snapshot(self, block: BlockId, step: Dispatched) -> Snapshot:
         """What a block holds before `step` runs."""

@@ -96,7 +96,7 @@ class Ledger:
         if batch_update:
             step.starts = [*step.starts]  # admissions are added to it
             copies = self._turn_over(batch_update, schedule.journal, step)
-        elif schedule.journal and (conflict := self.blocks.apply(schedule.journal, None)):
+        elif schedule.journal and (conflict := self.blocks.apply(schedule.journal, None, number)):
             step.note().conflicts.append(conflict)
 
         starts, appended, row = step.starts, schedule.appended, 0
@@ -292,7 +292,7 @@ class Ledger:
             for request, tables in batch_update.repointed.items()
             if not self._after or (request in self.live and not self.is_stranger(request))
         ]
-        if journal and (conflict := self.blocks.apply(journal, withdrawal)):
+        if journal and (conflict := self.blocks.apply(journal, withdrawal, step.step)):
             notes.conflicts.append(conflict)
         for sequence, entries in moved:
             self._hit(sequence, self.blocks.contents(sequence, entries), notes)

@@ -125,6 +125,16 @@ class Sequence:
         ours = self.tokens[start:length].tobytes()
         return ours == theirs[: (length - start) * _WIDTH] and self._checksum(start) == checksum
 
+    def written_in(self, start: int, end: int) -> "array[int]":
+        """Its tokens at those of these positions that it has computed, as far as they are known."""
+        end = min(end, self.written)
+        if self.unknown or end <= start:
+            return _NO_TOKENS
+        if not self.sealed:
+            return self.tokens[start:end]
+        base, _, tokens = self._excerpt(start + 1) or (start, 0, b"")
+        return array("i", tokens[(start - base) * _WIDTH : (end - base) * _WIDTH])
+
     def seal(self) -> None:
         """Drop what only a running request needs. `keep` then says which tokens remain."""
         self.cursor = self.written

@@ -32,6 +32,7 @@ class SchedulerActions:
         self.scrubber = Scrubber(scheduler, scrub_guard)
         self._failures = failures
         self._rehasher = Rehasher()
+        self.evicted: set[bytes] = set()  # the hashes of blocks that a connector may have stored
 
     def open_requests(self) -> set[RequestId]:
         return {name for name, its in self._scheduler.requests.items() if not its.is_finished()}
@@ -100,6 +101,10 @@ class SchedulerActions:
         pool = self._scheduler.kv_cache_manager.block_pool
         ids = (block for block in blocks if 0 <= block < len(pool.blocks))
         cached = {block for block in ids if pool.blocks[block].block_hash is not None}
+        if self._scheduler.connector is not None:
+            from vllm.v1.core.kv_cache_utils import get_block_hash
+
+            self.evicted.update(get_block_hash(pool.blocks[block].block_hash) for block in cached)
         pool.evict_blocks(cached)
         return len(cached)
 

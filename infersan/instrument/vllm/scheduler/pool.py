@@ -1,9 +1,9 @@
 """Hooks on the block pool. A grant that is withdrawn, or a free, never reaches the schedule."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from infersan.events import PoolJournal
+from infersan.events import CacheNews, PoolJournal
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import table
 from infersan.patches import Call, around, unbound
@@ -16,6 +16,7 @@ class PoolWatch:
         managers = cache.coordinator.single_type_managers
         self._shares_ids = any(manager.block_pool is not pool for manager in managers)
         self.journal: PoolJournal | None = None  # the scheduler hook takes it at each step
+        self.news: CacheNews | None = None  # and this, for the workers
         self.on_free: Callable[[list[int]], None] | None = None
         self._blocks = pool.blocks
         self._guard = guard
@@ -49,6 +50,18 @@ class PoolWatch:
             self.journal = PoolJournal()
         return self.journal
 
+    def announce(self) -> CacheNews:
+        self.news = self.news or CacheNews(is_urgent=True)
+        return self.news
+
+    def void(self) -> None:
+        self.announce().is_void = True
+
+    def take_news(self) -> CacheNews:
+        news, self.news = self.news or CacheNews(), None
+        news.granted = [*self.journal.granted] if self.journal else []
+        return news
+
     def _freed(self, blocks: list[Any]) -> None:
         if self._shares_ids:
             blocks = self.ours(blocks)
@@ -68,6 +81,14 @@ class PoolWatch:
                 for block in self.ours(group)
                 if block.block_hash is None or block.block_id in granted
             ]
+
+    def cached(self, blocks: Iterable[int]) -> Iterator[tuple[int, int]]:
+        """Those that are in the prefix cache, each after its group."""
+        for block in blocks:
+            if (key := self._blocks[block].block_hash) is not None:
+                from vllm.v1.core.kv_cache_utils import get_group_id
+
+                yield get_group_id(key), block
 
     def ours(self, blocks: Iterable[Any]) -> list[Any]:
         ours, size = self._blocks, len(self._blocks)

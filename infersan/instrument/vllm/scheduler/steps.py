@@ -9,6 +9,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import (
     Admission,
     BatchUpdate,
+    CacheNews,
     Delivered,
     PoolJournal,
     RequestId,
@@ -102,6 +103,7 @@ class SchedulerWatch:
         self.link = SchedulerLink(recorder, engine, cache, self._actions, without, relayed=relayed)
         self._has_states = any(group.kind == "recurrent" for group in cache.groups)
         self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
+        self._pool.announce().layout = cache
         self._watchdog = Watchdog(recorder, self.link, self.queues)
         self._guard.on_trip.append(self._watchdog.stop)  # steps that go unseen look like a stall
         table.SCHEDULER.patch(
@@ -114,9 +116,10 @@ class SchedulerWatch:
         self._grammars: dict[RequestId, Any] = {}  # the requests that have one
         # A reset usually follows an update, which must then be dated before what is cached next.
         table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.before(self._resetting))
+        table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.after(self._was_reset))
         ClientInputs(recorder, scheduler, self._actions)
         if scheduler.connector is not None:
-            parts = self.link, self._pool, self._guard
+            parts = self.link, self._pool, self._actions.evicted, self._guard
             self.connector = scheduler_side.attach(recorder, scheduler, *parts)
             self._watchdog.sources += [self.connector.source] if self.connector else []
         queues = self.queues
@@ -154,6 +157,8 @@ class SchedulerWatch:
                         None,
                         number,
                     )
+                    if pool.news or (pool.journal and pool.journal.granted):
+                        header.cache = pool.take_news()
                     pool.journal = None
                     if step.new_block_ids_to_zero:
                         self._add_zeroed(step, schedule)
@@ -297,6 +302,15 @@ class SchedulerWatch:
     def _resetting(self, *_: Any, **__: Any) -> None:
         self.touched = self.touched or "weights"
 
+    @property
+    def is_void(self) -> bool:
+        """Whether the cache has been reset since the last step."""
+        return bool(self._pool.news and self._pool.news.is_void)
+
+    def _was_reset(self, has_worked: bool, *_: Any, **__: Any) -> None:
+        if has_worked:
+            self._pool.void()
+
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """For the ledger, zeroing a block is handing it out. A connector's loads exempt some."""
         if self._scheduler.connector is None:
@@ -324,7 +338,18 @@ class SchedulerWatch:
         schedule.batch_update = BatchUpdate(
             step.finished_req_ids, step.preempted_req_ids or (), admissions, copies
         )
-        schedule.batch_update.checkpoints = _checkpoints(step) or {}
+        schedule.batch_update.checkpoints = saved = _checkpoints(step) or {}
+        header.cache = news = header.cache or CacheNews()
+        news.preempted, news.copies = schedule.batch_update.preempted, copies
+        news.detached = {g: [block for _, block in its.values()] for g, its in saved.items()}
+        for group, block in self._pool.cached(copies):
+            news.detached.setdefault(group, []).append(block)
+        news.lengths = {request: self._lengths(request) for request in header.names}
+        news.is_urgent |= bool(admissions)
+
+    def _lengths(self, request_id: RequestId) -> tuple[int, int]:
+        request = self._scheduler.requests[request_id]
+        return request.num_tokens, request.num_prompt_tokens + request.max_tokens
 
     def _sampling(self, request_id: RequestId) -> Sampling | None:
         """A session brings new settings with each input."""

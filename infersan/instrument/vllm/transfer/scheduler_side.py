@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from infersan.catalog import TRANSFER_RULES
-from infersan.events import RequestId, Tables
+from infersan.events import CacheNews, RequestId, Tables
 from infersan.events import transfers as events
 from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
@@ -28,15 +28,21 @@ _LONGEST_PEER = 120
 
 
 def attach(
-    recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, kv: Guard
+    recorder: Recorder,
+    scheduler: Any,
+    link: SchedulerLink,
+    pool: PoolWatch,
+    evicted: set[bytes],
+    kv: Guard,
 ) -> "ConnectorWatch | None":
     """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
     table.CONNECTOR.patch(
         scheduler.connector,
         update_state_after_alloc=kv.before(pool.loading),
-        get_num_new_matched_tokens=kv.after(_unless_recomputed, replaces=True),
+        get_num_new_matched_tokens=kv.after(partial(_unless_suspect, evicted), replaces=True),
     )
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
+    table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: pool.void()))
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
     guard = Guard(recorder, "the hook on the scheduler's connector", rules)
     kv.on_trip.append(lambda: setattr(guard, "on", False))  # transfers rest on the ledger
@@ -44,8 +50,12 @@ def attach(
     return watch
 
 
-def _unless_recomputed(_matched: Any, request: Any, *_: Any, **__: Any) -> Any:
-    """A recomputation must not load back what was stored of its faulty run."""
+def _unless_suspect(evicted: set[bytes], _matched: Any, request: Any, *_: Any, **__: Any) -> Any:
+    """Nothing may load back what was stored of a faulty run, or was computed from it. A prefill
+    server's blocks are its own."""
+    is_stale = evicted and not evicted.isdisjoint(request.block_hashes)
+    if is_stale and not _params(request).get("do_remote_prefill"):
+        return _NO_LOAD
     return _NO_LOAD if arrival_of(request).origin.recomputed else None
 
 
@@ -67,6 +77,9 @@ class ConnectorWatch:
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
         self._stores = bool(recorder.settings.deep) and offload.is_followed(scheduler)
+        self._copies = offload.copies_of(scheduler)
+        if self._copies is None:
+            recorder.not_covered(["kv.content"], "what became of a block while a connector had it")
         self._orders = Orders(recorder, link.layout, ranks, self._stores)
         self.offers = Offers(self._orders, connectors.label(scheduler.connector))
         self.source = recorder.declare(events.NewConnector(link.source, ranks, reporters))
@@ -207,6 +220,7 @@ class ConnectorWatch:
             saved = offload.saved(self._scheduler, step.kv_connector_metadata)
             if (loaded := offload.loaded(step.kv_connector_metadata)) or saved:
                 self._tell(orders.copied(saved, loaded))
+        self._add_news(step)
         scheduled = events.TransfersScheduled(step.new_block_ids_to_zero or (), {})
         reads = [name for name in orders.unread if name in rows]
         for name in reads:
@@ -226,6 +240,18 @@ class ConnectorWatch:
         else:
             link.channel.send(self.source, scheduled)
         link.due = link.channel.written
+
+    def _add_news(self, step: Any) -> None:
+        """An unknown connector that loads within the step may also rewrite the local hit."""
+        saved, loaded = self._copies(step.kv_connector_metadata) if self._copies else ({}, {})
+        loads = () if self._copies else self._orders.next.loads
+        tables = [
+            its for load in loads if not load.asynchronous for its in self._tables(load.request)
+        ]
+        if saved or loaded or tables:
+            step.infersan.cache = news = step.infersan.cache or CacheNews()
+            news.saved, news.loaded, news.is_urgent = saved, loaded, True
+            news.granted = [*news.granted, *(block for its in tables for block in its)]
 
     def _read_mail(self) -> None:
         """As much as has come: nothing here is worth a wait."""

@@ -17,6 +17,7 @@ from infersan.events import (
     StepHeader,
     WorkerSchedule,
 )
+from infersan.events.content import Mismatch
 from infersan.events.device import Sighting
 from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
@@ -78,6 +79,13 @@ def _follow_device(recorder: Recorder, worker: Any, reader: RunnerReader) -> Any
     return DeviceWatch(recorder, worker, reader)
 
 
+def _follow_content(recorder: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> Any:
+    from infersan.instrument.vllm.worker.content.patrol import CachePatrol  # it needs torch
+
+    is_on = "kv.content" in rank.rules
+    return CachePatrol(recorder, worker, reader.runner, rank) if is_on else None
+
+
 def on_adapter(call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
     adapter = call(manager, *args, **kwargs)
     for watch in _watches:
@@ -101,7 +109,9 @@ class WorkerWatch:
         self._recorder = recorder
         self._vocabulary = config.model_config.get_vocab_size()
         self._guard = Guard(
-            recorder, "the worker hook", RULES + _GRAPH_RULES + _DEVICE_RULES + sleep.RULES
+            recorder,
+            "the worker hook",
+            [*RULES, *_GRAPH_RULES, *_DEVICE_RULES, *sleep.RULES, "kv.content"],
         )
         self._obeying_guard = Guard(recorder, "the scheduler's orders to a worker", _GRAPH_RULES)
         self.adapter_guard = Guard(recorder, "the hook on adapter loads", ["kv.identity"])
@@ -145,8 +155,11 @@ class WorkerWatch:
 
         is_on = "weights.content" in self._rank.rules
         self._weights = WeightPatrol(recorder, worker, self._reader.runner, is_on=is_on)
-        self.patrols: list[Any] = [self._weights]  # each has `complete()`
         worker._infersan = self
+        self._content = Guard(recorder, "the hook on the cache's content", ["kv.content"])(
+            _follow_content, recorder, worker, self._reader, self._rank
+        )
+        self._guard.on_trip += [self._content.forget] if self._content else []
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
@@ -166,6 +179,8 @@ class WorkerWatch:
         def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             header = getattr(scheduler_output, "infersan", None)
             if header is None:
+                if self._content:  # the step may write any block
+                    self._content.forget()
                 return call(scheduler_output, *args, **kwargs)
             self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
             guard(self._scheduled, scheduler_output, header)
@@ -272,6 +287,8 @@ class WorkerWatch:
             self._weights.guard(self._weights.before_step, schedule)
         if self._device:
             self._device.begin(step, schedule, admitted)
+        if self._content:
+            self._content.begin(schedule)
 
     def _obey(self, header: StepHeader) -> None:
         """What all ranks must do alike, even one whose checks are switched off."""
@@ -296,8 +313,9 @@ class WorkerWatch:
             transfers = self._connector.after_step() if self._connector else None
             fingerprints = self._parallel.fingerprints() if self._parallel else ()
             looked = self._memory.after_step() if self._memory.is_reporting else None
-            summed = bool(self._weights.unread)
-            if fingerprints or captured is not None or summed:
+            summed = self._content.end() if self._content else None
+            weighed = bool(self._weights.unread)
+            if fingerprints or captured is not None or weighed:
                 self._reporting().sketches = fingerprints
             if self._reader.shadows is not None:
                 self._reporting().shadows, self._reader.shadows = self._reader.shadows, None
@@ -305,13 +323,15 @@ class WorkerWatch:
             due = self._rank.channel.written if self._is_apart else 0
             if self._unheard:
                 waits = captured is not None or checked is not None or looked is not None
-                output = self._guard(relay.blank_output, output, waits or summed) or output
+                output = self._guard(relay.blank_output, output, waits or weighed) or output
         except Exception as error:
             self._relay_guard.trip(error)
             return output
-        if not (report or transfers or checked or looked or due):
+        if not (report or transfers or checked or looked or summed or due):
             return output
-        complete = partial(self._complete, report, transfers, checked, captured, looked, due)
+        complete = partial(
+            self._complete, report, transfers, checked, captured, looked, summed, due
+        )
         return self._relay_guard(relay.attach, output, complete) or output
 
     def _reporting(self) -> RankReport:
@@ -325,6 +345,7 @@ class WorkerWatch:
         checked: Callable[[Any], Sequence[Sighting]] | None,
         captured: Callable[[], StateCalls | None] | None,
         looked: Callable[[], list[MemoryChange]] | None,
+        summed: Callable[[], list[Mismatch]] | None,
         due: int,
         output: Any,
     ) -> list[RankReport]:
@@ -333,29 +354,36 @@ class WorkerWatch:
             moved = transfers() if transfers else []
             seen = checked(output) if checked else ()
             changes = looked() if looked else []
+            mismatches = summed() if summed else []
             found = self._rank.findings(due) if due else []
             if seen and self._header and not self._header.sender.relayed:
                 for sighting in seen:
                     self._rank.send(sighting)
                 seen = ()
-            if not (report or moved or seen or found or changes):
+            if not (report or moved or seen or found or changes or mismatches):
                 return []
             whole = report or RankReport(self._rank.number)
             whole.findings, whole.seen, whole.memory = found, seen, changes
             whole.states, whole.transfers = captured and self._state_guard(captured), moved
             whole.weights = self._weights.read() if self._weights.unread else ()
+            whole.mismatches = mismatches
             return [whole]
         except Exception as error:
             self._relay_guard.trip(error)
             return []
 
-    def visit(self, step: int, was_touched: bool, has_served: bool, completes: bool) -> RankReport:
+    def visit(
+        self, step: int, was_touched: bool, has_served: bool, completes: bool, is_void: bool
+    ) -> RankReport:
         """The engine core calls between two steps; see `patrols`."""
         report, weights = RankReport(self._rank.number), self._weights
         weights.guard(weights.between_steps, step, was_touched, has_served)
         if completes:
-            for patrol in self.patrols:
-                patrol.complete()
+            weights.complete()
+            if self._content:
+                if is_void:  # which the next step would have told
+                    self._content.forget()
+                report.mismatches = self._content.complete()
             self._recorder.sync()
             report.findings = self._rank.findings(self._rank.channel.written)
         report.weights = weights.read()

@@ -1,0 +1,1 @@
+"""Checksums of the cache's blocks, for `kv.content`."""
