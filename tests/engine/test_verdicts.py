@@ -129,10 +129,10 @@ def test_a_connector_whose_factory_was_renamed_is_missed_only_if_there_is_one(se
 
 
 def test_a_rule_that_is_skipped_is_a_gap_and_no_failure(serve, report):
-    serve("strict", after=bypass_logits, env={"INFERSAN_SKIP": "device.finite"})
+    serve("strict", after=bypass_logits, env={"INFERSAN_SKIP": "device.finite,sampler.choice"})
     code, found = report()
     assert code == 0
-    assert "Coverage has 1 gap." in found["verdict"]
+    assert "Coverage has 2 gaps." in found["verdict"]
 
 
 def test_a_run_of_one_step_is_clean_and_does_not_vouch_for_a_later_server(serve, report, runner):
