@@ -51,7 +51,7 @@ def outside_the_grammar(options: dict[str, Any]) -> driver.Result:
 def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
     values.lost_drafts()
     tokens = outside_the_grammar(options).tokens
-    allowed = [token for token in tokens if chr(token) in "ab"]
+    allowed = [token for token in tokens if token in map(ord, "ab")]
     return {"tokens": {"victim": tokens}, "oracle": {"victim": allowed}}
 
 
