@@ -133,7 +133,7 @@ def test_a_dead_model_is_named_but_not_a_prompt_of_zero_embeddings():
         values.dead_weight(model)
         driver.run(llm, [Job("victim", models.prompt(1, 9), 2)])
 
-    result = trial(scenario, "1")
+    result = trial(scenario, "1", {"INFERSAN_SKIP": "weights.content"})  # it would name the cause
     (violation,) = result.violations
     assert (violation["invariant"], violation["requests"]) == ("device.finite", ["victim"])
     assert "are all equal" in violation["message"]
