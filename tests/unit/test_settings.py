@@ -60,7 +60,7 @@ def test_fixes_keep_their_order_and_auto_means_all():
 
 def test_skip_expands_families_and_accepts_reserved_names():
     assert on(SKIP="KV, step_inputs,graph.shadow").skip == {
-        *("kv.written", "kv.identity", "kv.ownership", "step.inputs", "graph.shadow")
+        *("kv.written", "kv.identity", "kv.ownership", "kv.content", "step.inputs", "graph.shadow")
     }
     assert on(SKIP="kv.*").skip == on(SKIP="kv").skip
 

@@ -61,7 +61,6 @@ def install(recorder: Recorder) -> None:
     ray = Guard(recorder, "the hook on Ray's executor", worker.RULES)
     for row, wrapper in (
         (table.EXECUTOR, relay.ask_every_rank),
-        (table.EXECUTOR_END, parallel.on_executor_shutdown(recorder)),
         (table.RAY_EXECUTOR, ray.before(ray_graph.ask_every_actor)),
         (table.V2_DISPATCH, runner_v2.on_dispatch),
         (table.ENCODER, around(paths.on_encoder)),
@@ -73,6 +72,7 @@ def install(recorder: Recorder) -> None:
         row.on_import(recorder, wrapper)
     if recorder.settings.mode is Mode.CONTAIN:
         table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
+    parallel.look_at_dead_workers(recorder)
     startup.install(recorder)
     patrols.install(recorder)
     front_end.install(recorder)

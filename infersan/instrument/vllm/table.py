@@ -41,6 +41,7 @@ _UPDATES = "reload_weights update_weights finish_weight_update apply_model wake_
 _EXTENSIBLE = f"{_WORKERS}.extensible_kv_cache:ExtensibleKVCache"
 EXECUTOR = Row(_EXECUTOR, "collective_rpc", _INPUTS)
 EXECUTOR_END = Row(_EXECUTOR, "shutdown", ["collective.stall"])
+CORE_END = Row(f"{_CORE}Proc", "_send_engine_dead", ["collective.stall"])
 RAY_EXECUTOR = Row(_RAY, "_execute_dag", _INPUTS, "module")
 NEW_WORKER = Row(f"{_WORKERS}.worker_base:WorkerWrapperBase", "init_device", _INPUTS)
 STEPS = Row(_BASE, "execute_model sample_tokens", _INPUTS)

@@ -12,7 +12,7 @@ from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import runs
 from infersan.instrument.vllm import compat, duties, options, table
-from infersan.patches import Call, Wrapper, around
+from infersan.patches import Call, around
 
 _watch: "weakref.ref[ParallelWatch] | None" = None
 
@@ -47,7 +47,7 @@ def on_stage(call: Call) -> Call:
     return on_switch
 
 
-def on_executor_shutdown(recorder: Recorder) -> Wrapper:
+def look_at_dead_workers(recorder: Recorder) -> None:
     lock = threading.Lock()  # a second caller must not end the process under the first
 
     def look(executor: Any, *_: Any, **__: Any) -> None:
@@ -61,7 +61,13 @@ def on_executor_shutdown(recorder: Recorder) -> Wrapper:
         finally:
             lock.release()
 
-    return Guard(recorder, "the look at dead workers", table.EXECUTOR_END.rules).before(look)
+    def before_notice(core: Any) -> None:
+        """The front end kills a core that says it is dead, which would pass for an orderly stop."""
+        look(getattr(core, "model_executor", None))
+
+    guard = Guard(recorder, "the look at dead workers", table.EXECUTOR_END.rules)
+    table.EXECUTOR_END.on_import(recorder, guard.before(look))
+    table.CORE_END.on_import(recorder, guard.before(before_notice))
 
 
 def attach(
