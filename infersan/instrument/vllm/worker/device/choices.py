@@ -51,7 +51,7 @@ class Judging:
                 self._gap("requests that are told their tokens, or whose settings are not known")
             return UNJUDGED
         flags, seat, until, limits = at.JUDGED + at.HAS_GRAMMAR * sampling.has_grammar, -1, 0, None
-        temperature, top_k, top_p, reach = sampling.temperature, sampling.top_k, sampling.top_p, 0.0
+        temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
         if not temperature:
             temperature, top_k, top_p, reach = 1.0, 1, 1.0, math.inf
         else:

@@ -268,7 +268,8 @@ class DeviceWatch:
         judged, breaches, rows = 0, _NO_BREACHES, len(expected.running)
         if launch.has_choices:
             chosen = page.chosen[: launch.lines].tolist()
-            judged, breaches = evidence.of_tokens(expected, chosen, launch.logit_edges, output)
+            followed = self._guard(evidence.of_tokens, expected, chosen, launch.logit_edges, output)
+            judged, breaches = followed or (judged, breaches)
         made = launch.rows, launch.lines and rows, min(launch.tokens, rows), launch.rows, judged
         for counter, number in zip(self._counters, made):  # noqa: B905
             if counter is not None:
