@@ -12,7 +12,7 @@ import msgspec
 Severity = Literal["corruption", "hazard", "stall"]
 Action = Literal["reported", "repaired", "recomputed", "failed"]
 Phase = Literal["prefill", "decode", "verify", "mixed", "empty"]
-RunKind = Literal["live", "warmup", "capture", "dummy"]
+RunKind = Literal["live", "warmup", "capture", "dummy", "replay"]
 TransferEvent = Literal["issued", "landed", "failed", "credited", "read"]
 
 

@@ -18,6 +18,7 @@ from infersan import catalog
 VARIABLES = (
     "INFERSAN_ALERT_FORMAT",
     "INFERSAN_ALERT_URL",
+    "INFERSAN_AUDIT",
     "INFERSAN_DEEP",
     "INFERSAN_DIR",
     "INFERSAN_FIXES",
@@ -57,6 +58,7 @@ class Settings:
     alert_format: str | None = None  # None: the URL tells it
     runbook_url: str | None = None
     wait_seconds: float = 2.0
+    audit: float = 0.005
 
 
 _NO = ("", "0", "off", "false", "no", "n", "none", "disable", "disabled")
@@ -101,6 +103,13 @@ _DEEP = _Scale(
     {**dict.fromkeys([*_OFF, "never"], 0), **dict.fromkeys([*_ON, "all", "always", "full"], 1)},
     "a share from 0 to 1, such as 0.05 or 5%, or on or off",
 )
+_AUDIT = _Scale(
+    _SHARES,
+    0,
+    1,
+    {**dict.fromkeys([*_OFF, "never"], 0), **dict.fromkeys(_ON)},
+    "a share from 0 to 1, such as 0.005 or 0.5%, or off",
+)
 _STALL = _Scale(
     _SECONDS,
     0.001,
@@ -132,6 +141,7 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
 
     fixes, fixes_auto = _fixes(environ)
     deep = _number(environ, "INFERSAN_DEEP", _DEEP)
+    audit = _number(environ, "INFERSAN_AUDIT", _AUDIT)
     stall_seconds = _number(environ, "INFERSAN_STALL_SECONDS", _STALL)
     max_bytes = _number(environ, "INFERSAN_MAX_DISK", _DISK)
     return Settings(
@@ -141,6 +151,7 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
         fixes_auto=fixes_auto,
         skip=_skip(environ),
         deep=deep or Settings.deep,
+        audit=Settings.audit if audit is None else audit,
         stall_seconds=stall_seconds or Settings.stall_seconds,
         wait_seconds=_number(environ, "INFERSAN_WAIT_SECONDS", _WAIT) or Settings.wait_seconds,
         alert_url=alert_url(environ),

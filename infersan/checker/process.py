@@ -13,6 +13,7 @@ from infersan.catalog import RULES, TRANSFER_RULES
 from infersan.checker import workers
 from infersan.checker.actions import RemoteActions
 from infersan.checker.answers import Answers
+from infersan.checker.audits import Audits
 from infersan.checker.channel import Channel
 from infersan.checker.collectives import Collectives
 from infersan.checker.heartbeat import Heartbeat
@@ -26,6 +27,7 @@ from infersan.events import channel as shared
 from infersan.events import process as events
 from infersan.events.collectives import NewRank, Pulse
 from infersan.events.output import Answer, Served
+from infersan.events.replay import NewAuditor
 from infersan.events.transfers import NewConnector
 from infersan.records import FixState
 from infersan.settings import Mode
@@ -112,7 +114,7 @@ class Checker:
     def _switch_off(self, source: int, error: Exception) -> None:
         part = self._parts.pop(source, None)
         rules: Iterable[str] = TRANSFER_RULES if isinstance(part, Connector) else RULES
-        if isinstance(part, Rank | Collectives | PeerSchedulers):
+        if isinstance(part, Rank | Collectives | PeerSchedulers | Audits):
             rules = part.rules
         if isinstance(part, PeerSchedulers):  # each rank now announces for itself
             self._monitor.peers = None
@@ -147,6 +149,7 @@ class Checker:
             events.NewWorker: self._new_worker,
             NewRank: self._new_rank,
             NewConnector: self._new_connector,
+            NewAuditor: self._new_auditor,
             events.Gone: self._forget,
             **dict.fromkeys((Answer, Served), Answers(monitor).check),
         }
@@ -201,6 +204,11 @@ class Checker:
     def _new_connector(self, new: NewConnector) -> None:
         if isinstance(scheduler := self._parts.get(new.scheduler), Scheduler):
             self._add(Connector(self._monitor, new, scheduler, self._channel))
+
+    def _new_auditor(self, new: NewAuditor) -> None:
+        if isinstance(scheduler := self._parts.get(new.scheduler), Scheduler):
+            mail = partial(self._channel.mail, self._source)
+            self._add(Audits(self._monitor, new, scheduler, mail))
 
     def _forget(self, gone: events.Gone) -> None:
         for source in gone.sources:

@@ -78,6 +78,10 @@ class Replica:
         in_flight = self.ledger.in_flight
         return SEES_OUTPUT if in_flight and in_flight[0].step <= self._needs_output else CALM
 
+    @property
+    def has_damaged_weights(self) -> bool:
+        return bool(self._weights.open)
+
     def weights_changed(self) -> None:
         self.ledger.weights_epoch = self.ledger.step + 1
 

@@ -65,6 +65,7 @@ class Response:
         self.actions, self.contains = actions, monitor.settings.mode is Mode.CONTAIN
         self._containment = Containment(ledger, actions)
         self._may_wait = True
+        self._latest: dict[str, Violation] = {}  # by rule
         # What could not be contained in time, because the engine had stopped waiting.
         self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
         self.incidents = Incidents(monitor)
@@ -195,6 +196,31 @@ class Response:
         violation.tokens_escaped = sum(each.sent for each in harmed)
         self._monitor.announce(copy.copy(violation))
 
+    def handle_answer(
+        self, finding: Finding, name: str, sequences: list[Sequence], start: int, wrong: int
+    ) -> Violation:
+        """For a request whose KV is suspect from `start` on, and whose tokens from `wrong` on have
+        left. The caller announces it."""
+        ledger = self._ledger
+        finding.starts = {s.request: max(start, s.cached) for s in sequences}
+        finding.evict = lineage.backdate(ledger, finding, sequences)
+        affected, _, outcome = self._condemn(finding, [s for s in sequences if not s.sealed])
+        violation = self.violation(finding, ledger.step, [name])
+        self._account(violation, finding, sequences, affected, outcome)
+        if not outcome:
+            lineage.blame(ledger, finding, sequences, self.incidents.of(violation))
+        violation.tokens_escaped = sum(sequence.sampled_from(wrong) for sequence in sequences)
+        return violation
+
+    def explain(self, invariant: str, detail: str) -> None:
+        """Adds to the rule's latest violation."""
+        if violation := self._latest.get(invariant):
+            violation.details = [*violation.details, detail]
+            self.incidents.revise(self.incidents.of(violation))
+            self._monitor.log.warning(
+                "infersan: %s at step %d: %s", invariant, violation.step, detail
+            )
+
     def handle_transfer(self, finding: Finding, transit: Transit, step: Dispatched) -> Violation:
         """For a transfer that no step has read. It may have overwritten what others read."""
         violation = self.violation(finding, step.step, [transit.name])
@@ -307,6 +333,7 @@ class Response:
             identifier = f"{self._identity.replica}-{next(self._numbers)}"
         violation = self._monitor.violation(identifier, self._identity.engine, step, finding, names)
         violation.revision = 1  # 0 is a worker's own record
+        self._latest[finding.invariant] = violation
         return violation
 
 

@@ -10,7 +10,7 @@ import msgspec
 from infersan import catalog
 from infersan.dashboards.text import as_json, counted, describe, printable
 from infersan.records import Record, Violation
-from infersan.trace import health
+from infersan.trace import audits, health
 from infersan.trace.format import VERSION
 from infersan.trace.reader import Run
 
@@ -37,6 +37,7 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     summaries = [summarize_run(run) for run in runs]
     seen = sum(summary["violations"] for summary in summaries)
     violations = [as_json(violation) for run in runs for violation in run.violations]
+    files = [process for run in runs for process in run.processes]
     # A scheduler's first record of a violation is a revision, and its loss is counted as one.
     counters["lost/violations"] = seen - len(violations)
     return {
@@ -48,6 +49,7 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "checks": family(counters, "checks/"),
         "paths": family(counters, "paths/"),
         "not_live": family(counters, "runs/"),
+        "audits": audits.summary(counters, (each.counters.get(audits.WORST, 0) for each in files)),
         "not_covered": [
             {name: value for name, value in gap.items() if value is not False}
             for gap in _distinct(gap for run in runs for gap in run.gaps)
@@ -98,6 +100,7 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
         "Checks": _tally(checks),
         "Paths run live": _tally(summary["paths"]),
         "Forward passes that were not live": _tally(summary["not_live"]),
+        "Audits": _audits(summary["audits"]),
         "Fixes": [
             f"{fix['name']}: {'applied' if fix['applied'] else 'not applied'}"
             + (f" ({fix['reason']})" if fix["reason"] else "")
@@ -114,6 +117,21 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
     blocks = [", ".join(totals), *_violations(runs)]
     blocks += [_section(title, lines) for title, lines in sections.items() if lines]
     return "\n\n".join(blocks)
+
+
+def _audits(found: dict[str, Any]) -> list[str]:
+    lines = []
+    if found["inconclusive_share"] is not None:
+        lines.append(
+            f"{found['clean']:,} clean, {found['mismatched']:,} mismatched, "
+            f"{found['inconclusive']:,} inconclusive ({found['inconclusive_share']:.1%})"
+        )
+    if found["rules_out"] is not None and found["rules_out"] < 1:
+        share = f"{100 * found['rules_out']:.2g}%"
+        lines.append(f"with 95% confidence, a replay would find under {share} of requests wrong")
+    for path, drift in found["drift"].items():
+        lines.append(f"{path}: {counted(found['tokens'][path], 'token')}, drift {drift:.2g}")
+    return lines + [f"dropped ({why}): {number:,}" for why, number in found["dropped"].items()]
 
 
 def _gaps(summary: dict[str, Any], *, missed: bool) -> list[str]:

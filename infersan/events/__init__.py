@@ -199,6 +199,7 @@ class StepHeader(Struct, array_like=True, gc=False):
     excused: list[RequestId] | None = None  # rows whose own input is not finite
     sampling: dict[RequestId, Sampling | None] | None = None  # of those that it admits
     cache: CacheNews | None = None
+    watch: dict[RequestId, int] | None = None  # requests to record from now on, with their audits
 
 
 class NewRequest(Struct):

@@ -17,6 +17,7 @@ ENGINE = "pulse/engine"  # its index plus 1, in an engine core
 PULSE = (LIMIT, PROGRESS, IDLE, STALL, ENGINE, HEARTBEAT)
 
 DAMAGED = "weights/damaged"  # set: 1 while `contain` fails every request for that reason
+DISAGREES = "audit/disagrees"  # set: 1 while audits fail in spite of `contain`'s fallbacks
 RESTARTS = "checker/restarts"
 LATE = "checker/late"  # findings that came after the engine had stopped waiting
 

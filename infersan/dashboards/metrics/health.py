@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from infersan.dashboards.text import counted, printable
-from infersan.trace.health import DAMAGED, Vitals, is_serving, of_run
+from infersan.trace.health import DAMAGED, DISAGREES, Vitals, is_serving, of_run
 from infersan.trace.reader import Run
 
 
@@ -28,6 +28,8 @@ def judge(runs: Sequence[Run]) -> Health:
     for run in runs:
         if run.id in serving and run.counters[DAMAGED]:
             return Health("damaged", printable(f"the weights of run {run.id} are damaged"))
+        if run.id in serving and run.counters[DISAGREES]:
+            return Health("damaged", printable(f"the answers of run {run.id} keep failing audits"))
     if not serving:
         return Health("down", "no server with INFERSAN on is writing here")
     return Health("ok", counted(len(serving), "live run"))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 from infersan import catalog
 from infersan.dashboards.report import family
 from infersan.records import Severity
-from infersan.trace import health
+from infersan.trace import audits, health
 from infersan.trace.follower import Follower
 from infersan.trace.process import LOST_TRACES
 from infersan.trace.writer import LOSSES
@@ -31,6 +31,11 @@ METRICS = (
     Metric("infersan_internal_errors", "counter", "Errors that switched a part of infersan off"),
     Metric("infersan_checker_restarts", "counter", "Checkers that died, froze or fell behind"),
     Metric("infersan_late_findings", "counter", "Findings that came too late to withhold output"),
+    Metric("infersan_audits", "counter", "Requests that were replayed, by outcome"),
+    Metric("infersan_audited_tokens", "counter", "Tokens that were compared, by path"),
+    Metric("infersan_audit_error", "counter", "Their summed error; over the tokens, the drift"),
+    Metric("infersan_audit_busy_seconds", "counter", "Time that replays took from a busy engine"),
+    Metric("infersan_audit_rules_out", "gauge", "The share of wrong requests that audits exclude"),
     Metric("infersan_last_step_age_seconds", "gauge", "Time since a step with work last ended"),
     Metric("infersan_stalled", "gauge", "1 while an engine or a rank is stalled or frozen"),
     Metric("infersan_not_covered", "gauge", "1 if a live run has a gap in this rule's coverage"),
@@ -53,6 +58,9 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         if each.engine is not None and each.state != "ended":
             ages[str(each.engine)] = max(each.since_progress, ages.get(str(each.engine), 0))
 
+    audited = audits.summary(counters)
+    outcomes = {name: audited[name] for name in ("clean", "inconclusive", "mismatched")}
+    errors = {path: drift * audited["tokens"][path] for path, drift in audited["drift"].items()}
     return {
         "infersan_violations": [
             ({"rule": rule, "severity": severity}, number)
@@ -69,6 +77,13 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         "infersan_internal_errors": [({}, counters["internal_errors"])],
         "infersan_checker_restarts": [({}, counters[health.RESTARTS])],
         "infersan_late_findings": [({}, counters[health.LATE])],
+        "infersan_audits": _by(
+            "outcome", (), outcomes | {"dropped": sum(audited["dropped"].values())}
+        ),
+        "infersan_audited_tokens": _by("path", (), audited["tokens"]),
+        "infersan_audit_error": _by("path", (), errors),
+        "infersan_audit_busy_seconds": [({}, audited["busy_seconds"])],
+        "infersan_audit_rules_out": [({}, audited["rules_out"] or 1)],
         "infersan_last_step_age_seconds": _by("engine", (), ages),
         "infersan_stalled": [({}, any(each.state in ("stalled", "frozen") for each in vitals))],
         "infersan_not_covered": _by("rule", catalog.RULES, gaps),

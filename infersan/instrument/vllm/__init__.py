@@ -10,6 +10,7 @@ from infersan.instrument.vllm.compat import ray_graph
 from infersan.instrument.vllm.distributed import parallel
 from infersan.instrument.vllm.output import requests as output
 from infersan.instrument.vllm.output import routes
+from infersan.instrument.vllm.replay import turns
 from infersan.instrument.vllm.scheduler import client_inputs, requests
 from infersan.instrument.vllm.scheduler import steps as scheduler
 from infersan.instrument.vllm.worker import paths, relay, runner_v2
@@ -75,6 +76,7 @@ def install(recorder: Recorder) -> None:
     parallel.look_at_dead_workers(recorder)
     startup.install(recorder)
     patrols.install(recorder)
+    turns.install(recorder)  # outermost, so that `infersan.check` audits before it patrols
     front_end.install(recorder)
     routes.install(recorder)
     patch_distributed("init_process_group", runs.offer(recorder))

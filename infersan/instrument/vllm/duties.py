@@ -11,7 +11,14 @@ from infersan.instrument.vllm.options import applicable
 from infersan.trace.duties import DECODED, WORKED
 
 _KV = ["kv.written", "kv.identity", "kv.ownership"]
-_OF_SCHEDULER = [*_KV, "step.progress", "state.continuity", "spec.rollback", "weights.content"]
+_OF_SCHEDULER = [
+    *_KV,
+    "step.progress",
+    "state.continuity",
+    "spec.rollback",
+    "weights.content",
+    "model.replay",
+]
 _GRAPHS = ["graph.batch", "graph.addresses"]
 _ROWS = ["step.inputs", *DEVICE_RULES, "sampler.choice"]
 

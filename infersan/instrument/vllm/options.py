@@ -18,6 +18,7 @@ _SHADOW, _AGREEMENT, _STATE = ["graph.shadow"], ["collective.agreement"], ["stat
 _SLOTS, _INDICES = ["device.slots"], ["device.indices"]
 _CHOICE, _VALUES = ["sampler.choice"], ["device.inputs", "sampler.choice"]
 _WEIGHTS = ["weights.content"]
+_REPLAY = ["model.replay"]
 _APART = "a second run would leave the other ranks' collectives unmatched"
 _MEMBERS = "groups' members change while they serve"
 _KERNEL = "one kernel runs whole layers, with buffers and collectives of its own"
@@ -51,27 +52,28 @@ TABLE = [
             "graph.invariance",
             *_STATE,
             "kv.content",
+            *_REPLAY,
         ],
         when=above_one,
     ),
     Option(
         "parallel_config.decode_context_parallel_size",
         "the cache slots of sequences that are spread over ranks",
-        off=[*_INDICES, *_SHADOW, "kv.content"],
+        off=[*_INDICES, *_SHADOW, "kv.content", *_REPLAY],
         blind=[*_SLOTS, "device.inputs"],
         when=above_one,
     ),
     Option(
         "parallel_config.use_ubatching",
         "steps that are split into micro-batches",
-        off=_INDICES + _SHADOW + _AGREEMENT + _STATE,
+        off=_INDICES + _SHADOW + _AGREEMENT + _STATE + _REPLAY,
         blind=["graph.batch"],
     ),
     Option("parallel_config.data_parallel_size", _APART, off=_SHADOW, when=above_one),
     Option("parallel_config.pipeline_parallel_size", _APART, off=_SHADOW, when=above_one),
     Option("parallel_config.enable_expert_parallel", _APART, off=_SHADOW),
-    Option("parallel_config.enable_elastic_ep", _MEMBERS, off=COLLECTIVE_RULES),
-    Option("parallel_config.enable_fault_tolerance", _MEMBERS, off=COLLECTIVE_RULES),
+    Option("parallel_config.enable_elastic_ep", _MEMBERS, off=COLLECTIVE_RULES + _REPLAY),
+    Option("parallel_config.enable_fault_tolerance", _MEMBERS, off=COLLECTIVE_RULES + _REPLAY),
     Option(
         "parallel_config.tensor_parallel_size",
         "all-reduces that are fused into other kernels, such as FlashInfer's norm",
@@ -86,10 +88,25 @@ TABLE = [
         when=_has_own_all_to_all,
     ),
     Option("parallel_config.enable_eplb", "transfers of experts' weights", blind=_CALLS + _WEIGHTS),
+    Option("parallel_config.enable_eplb", "a replay would count as the experts' load", off=_REPLAY),
+    Option(
+        "parallel_config.data_parallel_size",
+        "the drafters of ranks that share experts run together, and a replay has none",
+        off=_REPLAY,
+        when=lambda size, config: bool(
+            size > 1 and config.model_config.is_moe and config.speculative_config
+        ),
+    ),
+    Option(
+        "parallel_config.distributed_executor_backend",
+        "each rank has a scheduler of its own",
+        off=_REPLAY,
+        when=lambda backend, _: backend == "external_launcher",
+    ),
     Option(
         "parallel_config.enable_batch_sharded_sampling",
         "each rank has the logits of only some rows",
-        off=["device.finite", *_CHOICE],
+        off=["device.finite", *_CHOICE, *_REPLAY],
         blind=["device.inputs"],
     ),
     Option(
@@ -121,23 +138,24 @@ TABLE = [
     Option(
         "attention_config.hisparse_config",
         "the indices select from a cache that moves between host and device",
-        off=[*_INDICES, *_SHADOW, "kv.content"],
+        off=[*_INDICES, *_SHADOW, "kv.content", *_REPLAY],
     ),
     Option(
         "attention_config.use_non_causal",
         "what later tokens contribute to a cached position",
+        off=_REPLAY,
         blind=["kv.identity"],
     ),
     Option(
         "speculative_config.enable_adaptive_verification",
         "steps whose drafts the device trims",
-        off=_SHADOW,
+        off=_SHADOW + _REPLAY,
         blind=_SLOTS + _INDICES + _VALUES,
     ),
     Option(
         "speculative_config.prefill_skip_draft_verification",
         "the drafts have no slots for their recurrent state",
-        off=_STATE,
+        off=_STATE + _REPLAY,
     ),
     Option(
         "speculative_config.draft_model_config",
@@ -145,12 +163,12 @@ TABLE = [
         blind=DEVICE_RULES,
         when=lambda draft, config: draft != config.model_config,
     ),
-    Option("cache_config.use_replayssm", _REPLAYED, off=_SHADOW),
-    Option("cache_config.use_kda_recoverssm", _REPLAYED, off=_SHADOW),
+    Option("cache_config.use_replayssm", _REPLAYED, off=_SHADOW + _REPLAY),
+    Option("cache_config.use_kda_recoverssm", _REPLAYED, off=_SHADOW + _REPLAY),
     Option(
         "cache_config.kv_sharing_fast_prefill",
         "the last layers leave most prefill tokens' hidden states undefined",
-        off=_SHADOW,
+        off=_SHADOW + _REPLAY,
     ),
     Option("kernel_config.monokernel", _KERNEL, off=_INDICES + _SHADOW, blind=_CALLS),
     Option(
@@ -162,17 +180,20 @@ TABLE = [
             isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized"
         ),
     ),
-    Option("engram_config", "embeddings that are fetched beside the step", _SHADOW, _CALLS),
+    Option(
+        "engram_config", "embeddings that are fetched beside the step", _SHADOW + _REPLAY, _CALLS
+    ),
     Option(
         "offload_config.prefetch.offload_group_size",
         "a second run would disturb the prefetching of weights",
-        off=_SHADOW,
+        off=_SHADOW + _REPLAY,
     ),
     Option("offload_config.prefetch.offload_group_size", "layers share a buffer", off=_WEIGHTS),
-    Option("model_share_config", "another process may update the weights", off=_WEIGHTS),
+    Option("model_share_config", "another process may update the weights", off=_WEIGHTS + _REPLAY),
     Option(
         "ec_transfer_config.ec_connector",
         "encoder outputs that a connector loads",
+        off=_REPLAY,
         blind=["kv.identity"],
     ),
     Option(
@@ -189,7 +210,11 @@ TABLE = [
         off=_AGREEMENT,
         when=lambda level, _: level not in ("NONE", "FP"),
     ),
-    Option("VLLM_MOE_ROUTING_SIMULATION_STRATEGY", "experts are chosen at random", off=_SHADOW),
+    Option(
+        "VLLM_MOE_ROUTING_SIMULATION_STRATEGY",
+        "experts are chosen at random",
+        off=_SHADOW + _REPLAY,
+    ),
 ]
 
 
@@ -199,10 +224,10 @@ def review(recorder: Recorder, config: Any) -> list[str]:
     if not (model.is_hybrid or model.is_attention_free):
         idle.update(_STATE)
     off = options.report(recorder, _in_force(config), idle)
-    if _has_v2_runner(config):
-        return off
-    recorder.not_covered(_VALUES, "the V1 runner")
-    return off + _VALUES
+    if not _has_v2_runner(config):
+        recorder.not_covered(_VALUES + _REPLAY, "the V1 runner")
+        off += _VALUES
+    return off + [rule for rule in _REPLAY if rule in idle]
 
 
 def applicable(recorder: Recorder, config: Any) -> list[str]:
@@ -228,6 +253,7 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
     transfer, deep = config.kv_transfer_config, recorder.settings.deep
     by_nixl = transfer and connectors.NIXL in str(transfer.kv_connector).upper()
     needs = [
+        (_REPLAY, recorder.settings.audit and model.runner_type == "generate"),
         (["kv.identity"], config.cache_config.enable_prefix_caching),
         (["spec.rollback"], config.speculative_config),
         (TRANSFER_RULES, transfer),
@@ -240,7 +266,7 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
         (_SHADOW + _AGREEMENT, deep),
         (["step.inputs", "kv.content", *DEVICE_RULES, *_CHOICE], not only_encodes(config)),
         (["device.finite", *_CHOICE, "output.text"], model.runner_type == "generate"),
-        (_VALUES, _has_v2_runner(config)),
+        (_VALUES + _REPLAY, _has_v2_runner(config)),
         (_INDICES, getattr(model.hf_text_config, "index_topk", None)),
         (["weights.restored"], model.enable_sleep_mode),
     ]

@@ -5,7 +5,7 @@ from infersan.instrument.hooks import Row
 
 _ALL, _INPUTS, _STATE = [*RULES], ["step.inputs"], ["state.continuity"]
 _MEMORY, _AGREEMENT = ["kv.written", "kv.identity"], ["collective.agreement"]
-_CONTENT = ["weights.content"]
+_CONTENT, _REPLAY = ["weights.content"], ["model.replay"]
 
 # The front end and the engine core
 _ENGINE, _METRICS = "vllm.v1.engine", "vllm.entrypoints.serve.instrumentator.metrics"
@@ -25,11 +25,13 @@ COMPLETE = Row(f"{_API}.completion.serving:OpenAIServingCompletion", "create_com
 CHAT = Row(f"{_API}.chat_completion.serving:OpenAIServingChat", "create_chat_completion", _TEXT)
 CORE = Row(_CORE, "__init__ get_supported_tasks")
 ORIGINS = Row(_CORE, "preprocess_add_request collective_rpc", ["kv.identity"])
+CORE_STEP = Row(f"{_CORE}Proc", "_process_engine_step", _REPLAY)
 
 # The scheduler
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 SCHEDULER = Row(_SCHEDULER, "__init__ schedule update_from_output finish_requests shutdown", _ALL)
 ARRIVALS = Row(_SCHEDULER, "add_request reset_prefix_cache", ["device.finite"])
+PAUSE = Row(_SCHEDULER, "set_pause_state", _REPLAY)
 FAILED_LOADS = Row(_SCHEDULER, "_update_requests_with_invalid_blocks", TRANSFER_RULES)
 POOL = Row("vllm.v1.core.block_pool:BlockPool", "get_new_blocks free_blocks", _ALL)
 
@@ -70,6 +72,9 @@ CAPTURE = Row(_RUNNER, "capture_model", ["graph.addresses"])
 TRIAL_CAPTURE = Row(_RUNNER, "profile_cudagraph_memory", ["paths"], "method")
 DUMMY_RUN = Row(_RUNNER, "_dummy_run", DEVICE_RULES)
 V2_BATCH = Row(_RUNNER, "prepare_attn", _INPUTS)
+V2_REQUESTS = Row(
+    _RUNNER, "add_requests _remove_request free_states update_pp_decode_requests", _REPLAY
+)
 V2_TENSORS = Row(_RUNNER, "prepare_dummy_attn sample", [*DEVICE_RULES, "sampler.choice"])
 V2_DISPATCH = Row(f"{_V2}.model_runner", "dispatch_cg_and_sync_dp", ["paths"])
 V2_METADATA = Row(f"{_MODEL_STATE}:ModelState", "prepare_attn", _STATE)

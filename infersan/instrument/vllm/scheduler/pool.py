@@ -18,6 +18,7 @@ class PoolWatch:
         self.journal: PoolJournal | None = None  # the scheduler hook takes it at each step
         self.news: CacheNews | None = None  # and this, for the workers
         self.on_free: Callable[[list[int]], None] | None = None
+        self.before_grant: Callable[[int], None] | None = None  # it is told of how many
         self._blocks = pool.blocks
         self._guard = guard
         table.POOL.patch(pool, get_new_blocks=self._on_grant, free_blocks=around(self._on_free))
@@ -26,8 +27,10 @@ class PoolWatch:
         """A decode calls this every few steps, so it does in line what `Guard.after` does."""
         guard, (cls, alive) = self._guard, unbound(call, "get_new_blocks")
 
-        def grant(*args: Any, **kwargs: Any) -> Any:
-            blocks = cls.get_new_blocks(alive(), *args, **kwargs)
+        def grant(num_blocks: int, *args: Any, **kwargs: Any) -> Any:
+            if self.before_grant:
+                self.before_grant(num_blocks)
+            blocks = cls.get_new_blocks(alive(), num_blocks, *args, **kwargs)
             if guard.on:
                 try:
                     granted = (self.journal or self.open_journal()).granted

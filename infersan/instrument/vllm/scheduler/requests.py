@@ -3,7 +3,7 @@
 import itertools
 import zlib
 from array import array
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from infersan.events import Adapter, Origin, Sampling, Tokens
 from infersan.events.transfers import Inputs
@@ -14,13 +14,22 @@ _serials = itertools.count(1)
 _LONGEST_TRACEPARENT = 128  # 55 characters today; a later version may append fields
 
 
+class Entry(NamedTuple):
+    """A request's latest admission to the batch."""
+
+    step: int
+    tokens: int
+    cached: int  # of those, the ones that were taken as computed
+    loaded: int  # and of these, the ones that a connector gave
+
+
 class Arrival:
     """Made from an `EngineCoreRequest` on the input thread, before the engine has touched it.
 
     A scheduler that is driven directly has only its `Request`, which has the same fields.
     """
 
-    __slots__ = ("embeddings", "origin", "sampling")
+    __slots__ = ("embeddings", "entry", "origin", "sampling")
 
     def __init__(self, request: Any) -> None:
         lora = request.lora_request
@@ -34,6 +43,7 @@ class Arrival:
         )
         if headers := getattr(request, "trace_headers", None):
             self.origin.traceparent = str(headers.get("traceparent", ""))[:_LONGEST_TRACEPARENT]
+        self.entry: Entry | None = None
         self.sampling = sampling_of(request)
         self.embeddings = _embedding_digests(request) if request.prompt_embeds is not None else {}
 

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -35,14 +36,14 @@ from infersan.instrument.vllm.scheduler.failures import Failures
 from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.queues import InFlight, SchedulerQueues
-from infersan.instrument.vllm.scheduler.requests import arrival_of, sampling_of
+from infersan.instrument.vllm.scheduler.requests import Entry, arrival_of, sampling_of
 from infersan.instrument.vllm.transfer import scheduler_side
 from infersan.instrument.vllm.worker import relay
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around, unbound
 
 _ATTRIBUTE = "_infersan"
-_WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
+WEIGHT_UPDATES = ("reload_weights", "update_weights", "finish_weight_update")
 _DELIVERY = attrgetter("request_id", "new_token_ids", "finish_reason")
 _RESUMED = attrgetter("resumed_req_ids")  # through 0.33
 
@@ -69,7 +70,7 @@ def workers_called(core: Any, method: Any, *_: Any, **__: Any) -> None:
     """The engine's user runs something on the workers, which may do anything."""
     if watch := getattr(getattr(core, "scheduler", None), _ATTRIBUTE, None):  # none at start-up
         watch.touched = "memory"
-        if method in _WEIGHT_UPDATES:
+        if method in WEIGHT_UPDATES:
             watch.link.send(WeightsChanged())
             if watch.connector:
                 watch.connector.offers.has_new_weights = True
@@ -89,6 +90,7 @@ class SchedulerWatch:
         self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard, self._graphs)
         self._recorder, self._awaits_workers = recorder, True
         self.connector: scheduler_side.ConnectorWatch | None = None
+        self.on_reports: Callable[[list[RankReport]], None] | None = None
         self.touched: Touched = ""  # the workers are told with the next step
         self.queues = SchedulerQueues(self._scheduler)
         self._guard = Guard(recorder, "the scheduler hook", RULES)
@@ -102,8 +104,8 @@ class SchedulerWatch:
         without = _rules_that_do_not_hold(config, recorder)
         self.link = SchedulerLink(recorder, engine, cache, self._actions, without, relayed=relayed)
         self._has_states = any(group.kind == "recurrent" for group in cache.groups)
-        self._pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
-        self._pool.announce().layout = cache
+        self.pool = PoolWatch(scheduler.kv_cache_manager, self._guard)
+        self.pool.announce().layout = cache
         self._watchdog = Watchdog(recorder, self.link, self.queues)
         self._guard.on_trip.append(self._watchdog.stop)  # steps that go unseen look like a stall
         table.SCHEDULER.patch(
@@ -119,7 +121,7 @@ class SchedulerWatch:
         table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.after(self._was_reset))
         ClientInputs(recorder, scheduler, self._actions)
         if scheduler.connector is not None:
-            parts = self.link, self._pool, self._actions.evicted, self._guard
+            parts = self.link, self.pool, self._actions.evicted, self._guard
             self.connector = scheduler_side.attach(recorder, scheduler, *parts)
             self._watchdog.sources += [self.connector.source] if self.connector else []
         queues = self.queues
@@ -130,7 +132,7 @@ class SchedulerWatch:
         """This and `_on_update` run on every step, so they do in line what a guard does, and unpack
         arguments only when they must: each of these costs a percent of a small step."""
         cls, alive = unbound(call, "schedule")
-        guard, link, pool, graphs = self._guard, self.link, self._pool, self._graphs
+        guard, link, pool, graphs = self._guard, self.link, self.pool, self._graphs
         resumes, has_states = compat.resumes_among_running(), self._has_states
         queues, in_flight = self.queues, self.queues.in_flight
         channel, send, source = link.channel, link.channel.send, link.source
@@ -278,6 +280,8 @@ class SchedulerWatch:
             graphs.hear(report)
             if self.connector:
                 self.connector.hear(report, flight.number)
+        if self.on_reports:
+            self.on_reports(reports)
         if not self._awaits_workers:
             return
         # A node may lack infersan, or have it switched off.
@@ -305,11 +309,11 @@ class SchedulerWatch:
     @property
     def is_void(self) -> bool:
         """Whether the cache has been reset since the last step."""
-        return bool(self._pool.news and self._pool.news.is_void)
+        return bool(self.pool.news and self.pool.news.is_void)
 
     def _was_reset(self, has_worked: bool, *_: Any, **__: Any) -> None:
         if has_worked:
-            self._pool.void()
+            self.pool.void()
 
     def _add_zeroed(self, step: Any, schedule: Schedule) -> None:
         """For the ledger, zeroing a block is handing it out. A connector's loads exempt some."""
@@ -342,7 +346,7 @@ class SchedulerWatch:
         header.cache = news = header.cache or CacheNews()
         news.preempted, news.copies = schedule.batch_update.preempted, copies
         news.detached = {g: [block for _, block in its.values()] for g, its in saved.items()}
-        for group, block in self._pool.cached(copies):
+        for group, block in self.pool.cached(copies):
             news.detached.setdefault(group, []).append(block)
         news.lengths = {request: self._lengths(request) for request in header.names}
         news.is_urgent |= bool(admissions)
@@ -373,6 +377,8 @@ class SchedulerWatch:
     def _admission(self, request_id: RequestId, start: int, tables: Tables) -> Admission:
         request = self._scheduler.requests[request_id]
         arrival = arrival_of(request)
+        loaded = request.prefill_stats.num_external_cached_tokens if request.prefill_stats else 0
+        arrival.entry = Entry(self.queues.dispatched, request.num_tokens, start, loaded)
         return Admission(request_id, arrival.origin, arrival.tokens(request), start, tables)
 
 

@@ -22,7 +22,7 @@ _SAMPLES = 1 << 16  # of each weight
 
 class _Look(NamedTuple):
     step: int
-    weights: list[Any]  # a tensor of sums for each device
+    weights: list[Any]  # see `_sums`
     is_lost: Callable[[], bool]
     copied: Any  # an event, or None on a CPU
 
@@ -40,6 +40,7 @@ class MemoryWatch:
         self._is_followed = self._is_awake = self._is_cache_due = self._is_released = False
         self._before: list[Any] = []  # the cache's sums, ahead of a call that may discard it
         self._last: tuple[int, list[list[int]]] | None = None  # a step, and the weights' sums
+        self._changed_at = 0  # the last step that was the first on its weights
         for row in table.SLEEP, table.DISCARD, table.NEW_CACHE:
             row.patch(worker, around(self._on_change, self._may_discard))
 
@@ -69,16 +70,33 @@ class MemoryWatch:
             return
         if not self._is_followed:
             self._follow()
-        sums: dict[Any, list[Any]] = {}
-        for weight in self._weights():
-            sums.setdefault(weight.device, []).append(sample(weight).sum())
-        weights = [_to_host(torch.stack(each)) for each in sums.values()]
+        weights = [*map(_to_host, self._sums())]
         is_lost = self._look_at_cache()
         copied = None if self._runner.device.type == "cpu" else torch.Event()
         if copied is not None:
             copied.record()
         self._look = _Look(schedule.header.step, weights, is_lost, copied)
         self._is_awake = self.is_reporting = True
+
+    def _sums(self) -> list[Any]:
+        """A tensor for each device, and last the output head's, which no KV depends on."""
+        import torch
+
+        sums: dict[Any, list[Any]] = {}
+        for weight in self._weights():
+            sums.setdefault(weight.device, []).append(sample(weight).sum())
+        head = getattr(getattr(self._runner.get_model(), "lm_head", None), "weight", None)
+        is_plain = head is not None and type(head.data) is torch.Tensor and head.data_ptr()
+        of_head = sample(head.data).sum() if head is not None and is_plain else torch.zeros(())
+        return [*(torch.stack(each) for each in sums.values()), of_head]
+
+    def has_changed_since(self, step: int) -> bool:
+        """Whether the weights may not be those that this step ran on. It waits for the device."""
+        now = [each.tolist() for each in self._sums()]
+        with self._reading:
+            looks = [(look.step, [its.tolist() for its in look.weights]) for look in self._unread]
+            looks = [self._last, *looks] if self._last else looks
+            return self._changed_at > step or any(sums != now for _, sums in looks)
 
     def after_step(self) -> Callable[[], list[MemoryChange]]:
         """Call the result, on any thread, once this step's output has arrived.
@@ -103,7 +121,8 @@ class MemoryWatch:
             sums = [each.tolist() for each in look.weights]
             since, last = self._last or (0, sums)
             self._last = look.step, sums
-            change = MemoryChange(look.step, since if sums != last else 0, look.is_lost())
+            self._changed_at = look.step if sums != last else self._changed_at
+            change = MemoryChange(look.step, since if sums[:-1] != last[:-1] else 0, look.is_lost())
             if change.weights_since or change.cache_lost:
                 yield change
 

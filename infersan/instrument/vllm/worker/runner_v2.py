@@ -39,7 +39,7 @@ def on_dispatch(call: Call) -> Call:
 
     def dispatch(*args: Any, **kwargs: Any) -> Any:
         reader = _running()
-        if reader and reader.is_ordered_eager and reader.rank.kind == "live":
+        if reader and reader.is_ordered_eager and reader.rank.kind in ("live", "replay"):
             # Data-parallel ranks vote on both. Once they have agreed on micro-batches, each picks
             # its graph alone, and those that replay one pad to another size.
             kwargs["need_eager"] = True

@@ -1,9 +1,10 @@
 """Hooks on a worker: the schedule that it gets, why it runs the model, and its answer."""
 
+import contextlib
 import weakref
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -86,6 +87,13 @@ def _follow_content(recorder: Recorder, worker: Any, reader: RunnerReader, rank:
     return CachePatrol(recorder, worker, reader.runner, rank) if is_on else None
 
 
+def _follow_audits(recorder: Recorder, worker: Any, watch: "WorkerWatch") -> Any:
+    from infersan.instrument.vllm.replay.replayer import Replayer  # it needs torch
+
+    is_on = "model.replay" in watch.reader.rank.rules and isinstance(watch.reader, V2Reader)
+    return Replayer(recorder, worker, watch) if is_on else None
+
+
 def on_adapter(call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
     adapter = call(manager, *args, **kwargs)
     for watch in _watches:
@@ -126,7 +134,7 @@ class WorkerWatch:
         # The first is sent even if empty: it tells the scheduler that we are here.
         self._report: RankReport | None = RankReport(worker.rank)
         self._is_apart = False  # from the scheduler's process, and with a way back to it
-        self._reader = reader(runner, self._rank, self._guard)
+        self.reader = reader(runner, self._rank, self._guard)
         self._state_guard = Guard(recorder, "the hook on recurrent layers", recurrent.RULES)
         self._states: recurrent.StateReader | None = None
         self._copies: CopyReader | None = None
@@ -144,22 +152,25 @@ class WorkerWatch:
             self._parallel = self._parallel_guard(parallel.attach, *parts)
 
         self._graphs = Guard(recorder, "the hook on CUDA graphs", _GRAPH_RULES)(
-            _follow_graphs, recorder, worker, self._reader, self._rank
+            _follow_graphs, recorder, worker, self.reader, self._rank
         )
-        self._device = Guard(recorder, "the device's checks", _DEVICE_RULES)(
-            _follow_device, recorder, worker, self._reader
+        self.device = Guard(recorder, "the device's checks", _DEVICE_RULES)(
+            _follow_device, recorder, worker, self.reader
         )
-        self._sleep = sleep.SleepWatch(recorder, worker, self._reader, self._rank)
-        self._memory = memory.MemoryWatch(recorder, worker, self._reader.runner)
+        self._sleep = sleep.SleepWatch(recorder, worker, self.reader, self._rank)
+        self.memory = memory.MemoryWatch(recorder, worker, self.reader.runner)
         from infersan.instrument.vllm.worker.weight_patrol import WeightPatrol  # it needs torch
 
         is_on = "weights.content" in self._rank.rules
-        self._weights = WeightPatrol(recorder, worker, self._reader.runner, is_on=is_on)
+        self._weights = WeightPatrol(recorder, worker, self.reader.runner, is_on=is_on)
         worker._infersan = self
-        self._content = Guard(recorder, "the hook on the cache's content", ["kv.content"])(
-            _follow_content, recorder, worker, self._reader, self._rank
+        self.content = Guard(recorder, "the hook on the cache's content", ["kv.content"])(
+            _follow_content, recorder, worker, self.reader, self._rank
         )
-        self._guard.on_trip += [self._content.forget] if self._content else []
+        self._guard.on_trip += [self.content.forget] if self.content else []
+        self._replayer = Guard(recorder, "the replay of requests", ["model.replay"])(
+            _follow_audits, recorder, worker, self
+        )
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
@@ -179,10 +190,10 @@ class WorkerWatch:
         def on_execute(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             header = getattr(scheduler_output, "infersan", None)
             if header is None:
-                if self._content:  # the step may write any block
-                    self._content.forget()
+                if self.content:  # the step may write any block
+                    self.content.forget()
                 return call(scheduler_output, *args, **kwargs)
-            self._reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
+            self.reader.is_ordered_eager = header.eager  # all ranks must, whatever is switched off
             guard(self._scheduled, scheduler_output, header)
             if self._graphs or header.scrub:
                 self._obeying_guard(self._obey, header)
@@ -218,19 +229,24 @@ class WorkerWatch:
         return on_sample
 
     def _labelled(self, kind: RunKind, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        rank, watch = self._rank, self._parallel if kind == "dummy" else None
+        with self.labelled(kind):
+            return call(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def labelled(self, kind: RunKind) -> Iterator[None]:
+        rank, watch = self._rank, self._parallel if kind != "capture" else None
         before, rank.kind = rank.kind, kind
         if watch:
             watch.begin_dummy()
         try:
-            return call(*args, **kwargs)
+            yield
         finally:
             rank.kind = before
             if watch:
                 watch.end()
 
     def _scheduled(self, step: Any, header: StepHeader) -> None:
-        reader = self._reader
+        reader = self.reader
         if reader.checking:
             self._recorder.missed(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
@@ -281,14 +297,16 @@ class WorkerWatch:
         self._header = header
         if self._sleep.awaited:
             self._sleep.guard(self._sleep.before_step, schedule)
-        if self._memory.is_due or header.touched:
-            self._memory.guard(self._memory.before_step, schedule)
+        if self.memory.is_due or header.touched:
+            self.memory.guard(self.memory.before_step, schedule)
         if monotonic() >= self._weights.due or header.touched:
             self._weights.guard(self._weights.before_step, schedule)
-        if self._device:
-            self._device.begin(step, schedule, admitted)
-        if self._content:
-            self._content.begin(schedule)
+        if self.device:
+            self.device.begin(step, schedule, admitted)
+        if self.content:
+            self.content.begin(schedule)
+        if self._replayer and (header.watch or schedule.finished):
+            self._replayer.follow(schedule)
 
     def _obey(self, header: StepHeader) -> None:
         """What all ranks must do alike, even one whose checks are switched off."""
@@ -296,9 +314,9 @@ class WorkerWatch:
             self._graphs.begin(header)
             if self._graphs.offers_shadows and not (self._guard.on and self._graphs.guard.on):
                 self._graphs.offers_shadows = False
-                self._reader.shadows = 0
-        if self._device and header.scrub:
-            self._device.zero(header.scrub)
+                self.reader.shadows = 0
+        if self.device and header.scrub:
+            self.device.zero(header.scrub)
 
     def _answer(self, output: Any) -> Any:
         """A step that samples answers None first; its report waits for the real output."""
@@ -308,17 +326,17 @@ class WorkerWatch:
             captured, self._captured = self._captured, None
             if self._graphs:
                 self._graphs.end()
-            checked = self._device.end() if self._device else None
-            self._reader.live = self._reader.metadata = None
+            checked = self.device.end() if self.device else None
+            self.reader.live = self.reader.metadata = None
             transfers = self._connector.after_step() if self._connector else None
             fingerprints = self._parallel.fingerprints() if self._parallel else ()
-            looked = self._memory.after_step() if self._memory.is_reporting else None
-            summed = self._content.end() if self._content else None
+            looked = self.memory.after_step() if self.memory.is_reporting else None
+            summed = self.content.end() if self.content else None
             weighed = bool(self._weights.unread)
             if fingerprints or captured is not None or weighed:
                 self._reporting().sketches = fingerprints
-            if self._reader.shadows is not None:
-                self._reporting().shadows, self._reader.shadows = self._reader.shadows, None
+            if self.reader.shadows is not None:
+                self._reporting().shadows, self.reader.shadows = self.reader.shadows, None
             report, self._report = self._report, None
             due = self._rank.channel.written if self._is_apart else 0
             if self._unheard:
@@ -380,17 +398,17 @@ class WorkerWatch:
         weights.guard(weights.between_steps, step, was_touched, has_served)
         if completes:
             weights.complete()
-            if self._content:
+            if self.content:
                 if is_void:  # which the next step would have told
-                    self._content.forget()
-                report.mismatches = self._content.complete()
+                    self.content.forget()
+                report.mismatches = self.content.complete()
             self._recorder.sync()
             report.findings = self._rank.findings(self._rank.channel.written)
         report.weights = weights.read()
         return report
 
     def _follow_states(self, header: StepHeader) -> None:
-        reader = self._reader
+        reader = self.reader
         self._states = states = recurrent.StateReader(
             self._recorder, reader.runner, self._state_guard
         )
@@ -409,14 +427,17 @@ class WorkerWatch:
         reader.on_metadata(capture)
 
     def connected(self, connector: Any) -> None:
-        runner = self._reader.itself()
+        runner = self.reader.itself()
         if runner and connector.role.name == "WORKER" and self._connector is None:
             parts = self._recorder, self._rank, self.transfer_guard
-            self._connector = WorkerConnector(*parts, self._reader.runner, connector)
+            self._connector = WorkerConnector(*parts, self.reader.runner, connector)
 
     def loaded(self, manager: Any, adapter: Any) -> None:
-        if getattr(self._reader.runner, "lora_manager", None) is manager:
+        if getattr(self.reader.runner, "lora_manager", None) is manager:
             self._reporting().adapters[adapter.id] = _digest(adapter)
+            if self._replayer:
+                step = self._header.step if self._header else 0
+                self._replayer.adapter_loads[adapter.id] = step + (self._rank.kind != "live")
 
 
 def _digest(adapter: Any) -> int:

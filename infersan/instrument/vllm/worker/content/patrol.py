@@ -110,6 +110,15 @@ class CachePatrol:
             return None
         return lambda: self._guard(self._results, header.step, awaited) or []
 
+    def lend(self, blocks: Iterable[BlockId]) -> None:
+        """These free blocks are about to be overwritten, between two steps."""
+        self._guard(self._lend, {*blocks})
+
+    def _lend(self, blocks: set[BlockId]) -> None:
+        with self._lock:
+            if tables := self._catch_up():
+                tables.hand_out(blocks, self._step + 1)
+
     def complete(self) -> list[Mismatch]:
         """One full round, between steps. It waits for the device."""
         return self._guard(self._complete) or []

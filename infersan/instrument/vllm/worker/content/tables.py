@@ -66,7 +66,7 @@ class BlockTables:
             for request in (*schedule.finished, *(news.preempted if news else ())):
                 self._release(request)
         if news:
-            self._hand_out({*news.granted}, header.step)
+            self.hand_out({*news.granted}, header.step)
         for block in header.scrub or ():
             self._forget(block)
         self.recent.append(schedule)
@@ -152,7 +152,7 @@ class BlockTables:
         group = self._groups[g]
         return group.first_read(position) // group.block_size
 
-    def _hand_out(self, blocks: set[BlockId], step: int) -> None:
+    def hand_out(self, blocks: set[BlockId], step: int) -> None:
         self._granted.update(dict.fromkeys(blocks, step))
         for block in blocks:
             group = self.summed.get(block, -1)

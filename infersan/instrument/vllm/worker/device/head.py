@@ -17,7 +17,8 @@ class Head:
     after the first logits."""
 
     def __init__(self, guard: Guard, look: Callable[[Any, Choices | None], None]) -> None:
-        self.is_due = False
+        self.is_due = self.follows_sampling = False
+        self.replayer: Any = None  # if this rank records requests for audits
         self._guard, self._look = guard, look
         self._is_sampling = self._has_grammars = False
         self._seen: tuple[Any, Any, Any] | None = None  # its input, its output, and that unmasked
@@ -32,6 +33,7 @@ class Head:
     def follow_sampling(self, runner: Any) -> None:
         self._banned = getattr(runner, "masked_token_ids", None)
         table.V2_TENSORS.patch(runner, sample=self._on_sample)
+        self.follows_sampling = True
 
     def do_without_logits(self, runner: Any) -> None:
         look = self._guard.before(lambda *_, **__: self._look(None, None) if self.is_due else None)
@@ -73,6 +75,8 @@ class Head:
                     source = args[0], args[1].logits_indices, picked
                     made = result[0].sampled_token_ids, result[1]
                     self._look(unmasked, Choices(*source, logits, *made))
+                    if (replayer := self.replayer) and replayer.recordings.running:
+                        replayer.record(args[1], picked, unmasked, result)
                 except Exception as error:
                     guard.trip(error)
             return result

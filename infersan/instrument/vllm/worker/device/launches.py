@@ -68,7 +68,7 @@ class DeviceWatch:
         self._zeroing_guard = Guard(recorder, "the zeroing of blocks", [FINITE])
         self._ready = self._judges = False
         self._expectations: Expectations | None = None
-        self._head = Head(self._guard, self._look)
+        self.head = Head(self._guard, self._look)
         self._launch: _Launch | None = None
         self._unproven: deque[_Launch] = deque()  # their steps' outputs came without a receipt
         self._unanswered: deque[tuple[Any, _Launch]] = deque()
@@ -114,18 +114,18 @@ class DeviceWatch:
             layers = coverage.read_layers(runner, shape, recorder) if INPUTS in rules else []
             self._batches.follow_reads(self._reader, layers)
             if coverage.has_known_sampler(runner, recorder, rules):
-                self._head.follow_sampling(runner)
+                self.head.follow_sampling(runner)
         self._dummies = Dummies(self._reader, self._batches, shape, self._guard)
         self._follow_logits(runner)
         self._ready = True
 
     def _follow_logits(self, runner: Any) -> None:
         if getattr(runner, "batch_sharder", None) is not None:
-            self._head.do_without_logits(runner)
+            self.head.do_without_logits(runner)
         elif runner.is_pooling_model:
             self._recorder.not_covered([FINITE], "a pooling model has no logits")
         else:
-            self._head.follow_logits(runner)
+            self.head.follow_logits(runner)
 
     def zero(self, blocks: Sequence[int]) -> None:
         self._zeroing_guard(zeroing.zero, self._reader.runner, blocks)
@@ -137,7 +137,7 @@ class DeviceWatch:
             return
         try:
             (self._expectations or self._open()).follow(step, schedule, admitted)
-            self._header, self._head.is_due = schedule.header, bool(schedule.counts)
+            self.header, self.head.is_due = schedule.header, bool(schedule.counts)
             self._batches.seen = None
         except Exception as error:
             self._guard.trip(error)
@@ -168,7 +168,7 @@ class DeviceWatch:
             self._expectations.excuse(self._reader.runner.req_states.index_to_req_id[slot])
 
     def _look(self, logits: Any, choices: Choices | None = None) -> None:
-        self._head.is_due = False
+        self.head.is_due = False
         batches, expectations = self._batches, self._expectations
         if batches.seen is None or expectations is None:  # a step for an encoder alone
             return
@@ -201,9 +201,7 @@ class DeviceWatch:
         self._check.launch(page, self._kept, inputs, logits, choices, selection)
         tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
         examined = inputs.rows, lines, tokens, choices is not None
-        self._launch = _Launch(
-            page, ticket, self._header, expected, logit_edges, *examined, dummies
-        )
+        self._launch = _Launch(page, ticket, self.header, expected, logit_edges, *examined, dummies)
 
     def _lines(self, logits: Any, rows: int, edges: Any) -> int:
         """0 if they are not to be read."""
@@ -217,7 +215,7 @@ class DeviceWatch:
         return 0
 
     def end(self) -> Answer | None:
-        if self._head.is_due:
+        if self.head.is_due:
             self._guard(self._look_without_logits)
         launch, self._launch = self._launch, None
         if self._judges and not (launch and launch.has_choices) and self._expectations:
@@ -228,7 +226,7 @@ class DeviceWatch:
 
     def _look_without_logits(self) -> None:
         """Nothing makes such a step's output wait for the device, so the answer may come later."""
-        self._head.is_due = False
+        self.head.is_due = False
         if self._batches.seen is None or hasattr(compat.drafter_of(self._reader.runner), "model"):
             return  # a draft model has by now overwritten the batch's tensors
         self._look(None)
@@ -253,7 +251,7 @@ class DeviceWatch:
                 raise RuntimeError("the device has passed a step's check, which left no receipt")
             earlier += self._answer(past)
         for event in earlier:
-            event.look.late = event.look.step != self._header.step
+            event.look.late = event.look.step != self.header.step
         return lambda output: [*earlier, *(self._answer(launch, output) if launch else ())]
 
     def _answer(self, launch: _Launch, output: Any = None) -> Sequence[Sighting]:

@@ -1,0 +1,261 @@
+"""Takes each audit from a suspicion to a verdict, and orders the replays that this needs."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from infersan.checker.fallbacks import Fallbacks
+from infersan.checker.monitor import Monitor
+from infersan.checker.scheduler import Scheduler
+from infersan.events.channel import CALM
+from infersan.events.replay import (
+    Abandoned,
+    NewAuditor,
+    Recorded,
+    Replay,
+    Replayed,
+    Verdict,
+    Watched,
+    Way,
+)
+from infersan.invariants.model import causes, tolerance
+from infersan.invariants.model.replay import Audited, Disagreement
+from infersan.invariants.model.tolerance import DRIFT, LIMIT, Suspicion, Tolerance, errors
+from infersan.invariants.shadow.sequence import SOUND, Sequence
+from infersan.records import Violation
+from infersan.trace import audits as counters
+
+_RECENT, _DRIFTING = 8, 6  # a path is suspect when so many of its last requests are off
+_LEAST_REQUESTS, _LEAST_TOKENS = 3, 24  # that must bear a drift out
+_DECODED = 8  # tokens that are run one at a time
+
+
+@dataclass
+class _Audit:
+    watched: Watched
+    sequences: list[Sequence]  # one for each admission that was seen
+    served: Recorded = field(init=False)
+    replays: dict[Way, Replayed] = field(default_factory=dict)
+    apart: Any = None  # from the first replay
+    suspicion: Suspicion | None = None
+    confirmed: Disagreement | None = None
+    is_named: bool = False  # by another rule
+
+    def error(self, way: Way, other: Way | None = None) -> float:
+        """Of the suspect tokens, from what was served or from the `other` replay."""
+        assert self.suspicion
+        ours = self.replays[other].readings if other else self.served.readings
+        theirs = self.replays[way].readings
+        if not (ours and theirs):
+            return np.inf
+        return float(np.median(errors(ours, theirs)[self.suspicion.tokens]))
+
+
+class Audits:
+    rules, urgency = ("model.replay",), CALM
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        model: NewAuditor,
+        scheduler: Scheduler,
+        mail: Callable[[list[Verdict]], None],
+    ) -> None:
+        self._monitor, self._model, self._scheduler, self._mail = monitor, model, scheduler, mail
+        self._tolerance = Tolerance(model)
+        self._fallbacks = Fallbacks(monitor, scheduler, has_graphs=model.has_graphs)
+        self._audits: dict[int, _Audit] = {}
+        self._recent: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
+        # By path: the error, the noise and the tokens of each request that bears out its drift.
+        self._borne_out: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)
+        self._worst = 0.0
+        monitor.listeners.append(self._hear)
+
+    def handlers(self) -> Mapping[type, Callable[[Any], object]]:
+        return {
+            Watched: self._watched,
+            Recorded: self._recorded,
+            Replayed: self._replayed,
+            Abandoned: self._abandoned,
+        }
+
+    def otherwise(self, event: object) -> None:
+        raise TypeError
+
+    def tick(self) -> None:
+        pass
+
+    def end(self) -> None:
+        for audit in [*self._audits.values()]:
+            self._abandoned(Abandoned(audit.watched.audit, "shutdown"))
+
+    def _hear(self, violation: Violation) -> None:
+        if violation.severity == "corruption" and violation.invariant not in self.rules:
+            for audit in [*self._audits.values()]:
+                audit.is_named |= audit.watched.name in violation.requests
+
+    def _watched(self, watched: Watched) -> None:
+        sequence = self._scheduler.replica.ledger.live.get(watched.request)
+        self._audits[watched.audit] = _Audit(watched, [sequence] if sequence else [])
+
+    def _recorded(self, recorded: Recorded) -> None:
+        if audit := self._audits.get(recorded.audit):
+            audit.served = recorded
+
+    def _abandoned(self, abandoned: Abandoned) -> None:
+        if (audit := self._audits.pop(abandoned.audit, None)) is None:
+            return
+        if audit.confirmed:
+            self._announce(audit)
+        elif audit.suspicion:
+            self._monitor.add(counters.INCONCLUSIVE)
+        elif audit.apart is not None:
+            self._passed()
+        else:
+            self._monitor.add(counters.DROPPED + abandoned.reason)
+
+    def _replayed(self, replayed: Replayed) -> None:
+        verdict = Verdict(replayed.audit)
+        if audit := self._audits.get(replayed.audit):  # or it was an earlier checker's
+            audit.replays[replayed.way] = replayed
+            if not replayed.is_last:
+                return
+            verdict.replays = self._judge(audit, replayed.way, verdict)
+            verdict.is_urgent = audit.suspicion is not None
+        if not verdict.replays:
+            self._audits.pop(replayed.audit, None)
+        self._mail([verdict])
+
+    def _judge(self, audit: _Audit, way: Way, verdict: Verdict) -> list[Replay]:
+        """Returns what must be run next."""
+        if audit.watched.is_nan:
+            cause = f"cause: {causes.of_nan(audit.replays)}"
+            self._scheduler.replica.response.explain("device.finite", cause)
+            return []
+        if self._is_explained(audit):
+            self._monitor.add(counters.DROPPED + "named by another rule")
+            return []
+        start = audit.served.readings.start
+        end = start + len(audit.served.paths)
+        if way == "prefill":
+            self._compare(audit)
+            if audit.suspicion or self._tolerance.wants_sample:
+                return [Replay("rechunked", start, end)]
+            self._passed()
+        elif way == "rechunked":
+            if self._stands(audit):
+                return [Replay("eager", start, end), Replay("jittered", start, end)]
+        elif way == "jittered":
+            audit.confirmed = self._confirm(audit)
+            if audit.confirmed and (decodes := self._decodes(audit, end)):
+                return decodes
+        if audit.confirmed:
+            verdict.renews = self._announce(audit)
+        return []
+
+    def _is_explained(self, audit: _Audit) -> bool:
+        replica = self._scheduler.replica
+        latest = replica.ledger.live.get(audit.watched.request)
+        if latest and latest not in audit.sequences and latest.name == audit.watched.name:
+            audit.sequences.append(latest)
+        causes = {s.cause for s in audit.sequences if s.bad_from != SOUND or s.action}
+        return audit.is_named or replica.has_damaged_weights or bool(causes - {*self.rules})
+
+    def _compare(self, audit: _Audit) -> None:
+        served, replayed = audit.served, audit.replays["prefill"].readings
+        count, noise = len(served.paths), self._tolerance.noise
+        apart = errors(served.readings, replayed) if replayed else np.full(count, np.inf)
+        audit.apart, audit.suspicion = apart, self._tolerance.suspect(apart)
+        self._scheduler.replica.rules.check(Audited(count))
+        tokens = {trait: [*range(count)] for trait in audit.watched.traits}
+        for index, path in enumerate(served.paths):
+            tokens.setdefault(path, []).append(index)
+        # A step's path comes first: of the two it is the likelier cause.
+        for path, its in sorted(tokens.items(), key=lambda item: item[0] in audit.watched.traits):
+            error, recent = min(float(np.median(apart[its])), 2.0), self._recent[path]
+            recent.append(error)
+            self._monitor.add(counters.TOKENS + path, len(its))
+            self._monitor.add(counters.ERROR + path, round(error * len(its) * counters.WHOLE))
+            is_off = error > DRIFT * noise and sum(e > DRIFT * noise for e in recent) >= _DRIFTING
+            if is_off and not audit.suspicion:
+                audit.suspicion = Suspicion(its, DRIFT, path)
+        if count >= tolerance.LEAST_TOKENS:
+            score = min(np.median(apart[tolerance.worst_window(apart)]), 2.0) / (LIMIT * noise)
+            self._worst = max(self._worst, score)
+            self._monitor.set(counters.WORST, round(self._worst * counters.WHOLE))
+
+    def _stands(self, audit: _Audit) -> bool:
+        """Whether the second replay bears a suspicion out."""
+        first, second = (audit.replays[way].readings for way in ("prefill", "rechunked"))
+        if first and second:
+            self._tolerance.calibrate("rechunked", errors(first, second))
+        if not (suspicion := audit.suspicion):
+            self._passed()
+        elif audit.error("rechunked") <= suspicion.limit * self._tolerance.noise:
+            self._monitor.add(counters.INCONCLUSIVE)
+        else:
+            return True
+        return False
+
+    def _confirm(self, audit: _Audit) -> Disagreement | None:
+        assert audit.suspicion
+        (tokens, limit, path), yardstick = audit.suspicion, self._tolerance
+        eager, jittered = (audit.replays[way].readings for way in ("eager", "jittered"))
+        own = 0.0
+        if eager and jittered:
+            yardstick.calibrate("jittered", errors(eager, jittered))
+            own = audit.error("jittered", "eager")
+        evidence = [(min(audit.error("prefill"), audit.error("rechunked"), 2.0), own, len(tokens))]
+        if path:
+            evidence = self._borne_out[path] = self._borne_out[path] + evidence
+        error, own = (median(each[column] for each in evidence) for column in (0, 1))
+        count = sum(each[2] for each in evidence)
+        is_enough = not path or (len(evidence) >= _LEAST_REQUESTS and count >= _LEAST_TOKENS)
+        if path and is_enough:
+            del self._borne_out[path], self._recent[path]
+        if not (is_enough and yardstick.exceeds(error, limit, own)):
+            self._monitor.add(counters.INCONCLUSIVE)
+            return None
+        noise, served = max(yardstick.noise, min(own, yardstick.cap)), audit.served
+        # It may have begun before the window in which it is worst.
+        first = next((i for i in tokens if audit.apart[i] > limit * noise), tokens[0])
+        while first and audit.apart[first - 1] > DRIFT * noise:
+            first -= 1
+        commonest = Counter(served.paths[index] for index in tokens).most_common(1)[0][0]
+        watched, position = audit.watched, served.readings.start + first
+        paths = [commonest, *watched.traits]
+        figures = error, limit * noise, count, len(evidence)
+        return Disagreement(watched.request, watched.name, position, paths, *figures, "")
+
+    def _decodes(self, audit: _Audit, end: int) -> list[Replay]:
+        """A fault that has been explained once is only counted."""
+        assert audit.confirmed
+        start = max(audit.confirmed.position, audit.served.prompt_end)
+        if start >= end or self._fallbacks.is_open:
+            return []
+        ways: list[Way] = ["decode", "graph"] if self._model.has_graphs else ["decode"]
+        return [Replay(way, start, min(end, start + _DECODED)) for way in ways]
+
+    def _passed(self) -> None:
+        self._monitor.add(counters.CLEAN)
+        self._fallbacks.passed()
+
+    def _announce(self, audit: _Audit) -> bool:
+        """Returns whether the engine has been made to change its ways."""
+        assert audit.confirmed
+        served = audit.served.readings
+        cause = causes.of_mismatch(served, audit.replays, self._tolerance.noise)
+        seen = audit.confirmed._replace(cause=cause.text if cause else "")
+        self._monitor.add(counters.MISMATCHED)
+        # If its first recorded token is off, so may be all that it computed before.
+        start = 0 if seen.position == served.start else seen.position
+        is_in_graphs = bool(cause and cause.is_in_graphs)
+        with self._scheduler.at_gate():
+            return any(
+                self._fallbacks.failed(finding, seen, audit.sequences, start, is_in_graphs)
+                for finding in self._scheduler.replica.rules.check(seen)
+            )

@@ -1,0 +1,84 @@
+"""An audit: what was served for one request, and what running its tokens again gave."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from infersan.events import Event, RequestId
+
+# How a request's tokens are run again, each time from an empty cache.
+# prefill: as the engine would run them as a prompt. rechunked: the same, cut at other positions.
+# eager: with no graph and no compiled code, and a look at each module. jittered: the same, with the
+# embeddings moved by a rounding error. decode: eagerly, a token at a time. graph: the same, as the
+# engine would run it. search: eagerly, with a look for NaN at every position.
+Way = Literal["prefill", "rechunked", "eager", "jittered", "decode", "graph", "search"]
+
+
+class Readings(Struct):
+    """Of consecutive positions. The arrays have a row for each."""
+
+    start: int
+    projections: Any  # random ones, of the last hidden state
+    logprobs: Any  # of the token that was served next; None where an adapter may change the head
+
+
+class FirstNaN(Struct):
+    module: str
+    position: int
+    weight: str  # one of the module's that is not finite, if there is any
+
+
+class Replay(Struct):
+    """An order to run the tokens up to `end`, and to read those from `start` on."""
+
+    way: Way
+    start: int
+    end: int
+
+
+class Verdict(Struct):
+    """Mailed by the checker. With no replays, the audit is over."""
+
+    audit: int
+    replays: list[Replay] = []
+    is_urgent: bool = False  # they may overdraw the budget
+    renews: bool = False  # the engine has changed its ways, which further audits are to test
+
+
+class NewAuditor(Event):
+    scheduler: int  # its source
+    dtype: str
+    has_experts: bool
+    is_quantized: bool  # in weights or KV
+    has_graphs: bool
+
+
+class Watched(Event):
+    """The workers are to record a request, or it gave NaN and is to be explained."""
+
+    audit: int
+    request: RequestId
+    name: str
+    traits: list[str]
+    is_nan: bool = False
+
+
+class Recorded(Event):
+    audit: int
+    readings: Readings
+    paths: list[str]  # of the step that gave each
+    prompt_end: int
+
+
+class Replayed(Event):
+    audit: int
+    way: Way
+    readings: Readings | None  # None if it was cut short by a NaN
+    modules: dict[str, Any]  # in the order in which they ended: by position, output and projection
+    nan: FirstNaN | None
+    is_last: bool  # of those that were ordered together
+
+
+class Abandoned(Event):
+    audit: int
+    reason: str

@@ -1,0 +1,101 @@
+"""What an engine core tells its workers in one step of a replay, and what each answers."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from infersan.events import BlockId, RequestId, Tables
+from infersan.events.replay import FirstNaN, Readings, Replay
+
+RECORDED_TOKENS = 64  # of a request
+MOST_AUDITS = 8  # that are open at a time
+
+
+@dataclass
+class Subject:
+    """The input of a request, as far as it had come when its recording ended."""
+
+    tokens: list[int]
+    prompt: list[int] | None
+    prompt_end: int
+    admitted: int  # the step
+    adapter: Any
+    media: list[Any]
+    embeddings: dict[str, Any]  # fields of vLLM's `NewRequestData`
+
+    @classmethod
+    def of(cls, request: Any, admitted: int) -> "Subject":
+        if adapter := copy.copy(request.lora_request):
+            adapter.load_inplace = False  # or it would be read from its files again
+        media = [copy.copy(item) for item in request.mm_features or ()]
+        for number, item in enumerate(media):  # so as to miss the encoder's cache
+            item.identifier = f"infersan replay {number}"
+        fields = ("prompt_embeds", "prompt_is_token_ids")
+        embeddings = {name: its for name in fields if (its := getattr(request, name)) is not None}
+        tokens, prompt = [*request._all_token_ids], request.prompt_token_ids
+        return cls(tokens, prompt, request.num_prompt_tokens, admitted, adapter, media, embeddings)
+
+    def spans(self) -> Iterator[range]:
+        """Of its media."""
+        for item in self.media:
+            yield range(item.mm_position.offset, item.mm_position.offset + item.mm_position.length)
+
+
+@dataclass
+class Chunk:
+    replay: Replay
+    start: int
+    end: int
+    tables: Tables
+    subject: Subject | None  # with the first
+    finished: list[RequestId]  # whose slots the next step would free
+
+    @property
+    def is_decode(self) -> bool:
+        return self.replay.way in ("decode", "graph") and self.start >= self.replay.start
+
+    @property
+    def blocks(self) -> list[BlockId]:
+        return [block for table in self.tables for block in table]
+
+
+@dataclass
+class Answer:
+    refusal: str = ""  # all ranks refuse alike
+    is_broken: bool = False
+    seconds: float = 0.0
+    readings: Readings | None = None  # from one rank of the last stage
+    modules: dict[str, Any] = field(default_factory=dict)  # from one rank of each stage
+    nan: FirstNaN | None = None
+    is_finite: bool = True
+
+
+@dataclass
+class Recording:
+    readings: Readings | None
+    paths: list[str]
+    seconds: float  # that it took from the customers' steps
+
+
+NO_SLOT = "no free slot"
+
+
+def next_end(replay: Replay, subject: Subject, start: int, size: int, least: int, most: int) -> int:
+    """Where the chunk that begins at `start` ends. One of under `least` tokens would be given to
+    the kernels of a decode, and none has over `most`."""
+    end = replay.end
+    if replay.way in ("decode", "graph"):
+        if start >= replay.start:
+            return start + 1
+        end = replay.start
+    if replay.way == "rechunked":
+        size = max(least, min(size * 5 // 7, end * 3 // 7))
+    cut = min(start + size, end)
+    if 0 < end - cut < least:
+        cut = end if end - start <= most else end - least
+    for span in subject.spans():  # attention within an image may look ahead
+        if span.start < cut < span.stop:
+            is_near = min(span.stop, end) - start <= most
+            return min(span.stop, end) if is_near else span.start if span.start > start else cut
+    return cut

@@ -1,0 +1,1 @@
+"""Rules that compare what was served with another run of the model."""

@@ -1,0 +1,39 @@
+"""The counters that audits leave in a trace, and what follows from them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+# Each audit that was compared ends in one of these three.
+CLEAN, INCONCLUSIVE, MISMATCHED = "audit/clean", "audit/inconclusive", "audit/mismatched"
+DROPPED = "audit/dropped/"  # by the reason
+TOKENS = "audit/tokens/"  # by path
+ERROR = "audit/error/"  # by path: each request's median error times its tokens, in parts of WHOLE
+WORST = "audit/worst"  # set: the highest score of a window over its limit, in parts of WHOLE
+BUSY = "audit/busy-microseconds"  # taken from an engine that had other work
+WHOLE = 10**9
+_LOG_OF_20 = 2.996
+
+
+def summary(counters: Counter[str], worst: Iterable[int] = ()) -> dict[str, Any]:
+    """`worst` has each process's WORST, which cannot be summed."""
+    clean, doubtful, bad = (counters[name] for name in (CLEAN, INCONCLUSIVE, MISMATCHED))
+    tokens, compared = _family(counters, TOKENS), clean + doubtful + bad
+    return {
+        "clean": clean,
+        "inconclusive": doubtful,
+        "mismatched": bad,
+        "inconclusive_share": doubtful / compared if compared else None,
+        # With 95% confidence: had more requests been wrong, one of the sample would have been.
+        "rules_out": min(1.0, _LOG_OF_20 / clean) if clean and not bad else None,
+        "tokens": tokens,
+        "drift": {path: counters[ERROR + path] / WHOLE / n for path, n in tokens.items() if n},
+        "worst_score": max(worst, default=0) / WHOLE,
+        "dropped": _family(counters, DROPPED),
+        "busy_seconds": counters[BUSY] / 1e6,
+    }
+
+
+def _family(counters: Counter[str], prefix: str) -> dict[str, int]:
+    names = sorted(name for name in counters if name.startswith(prefix))
+    return {name.removeprefix(prefix): counters[name] for name in names}

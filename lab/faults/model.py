@@ -1,0 +1,69 @@
+"""Faults in the model's arithmetic, which no rule but a replay sees. Install them before the engine
+starts: a graph then captures them. They work on a CPU and on a GPU."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lab.faults import patch
+
+LAYER = "layers.1."
+_ATTENTION = "vllm.model_executor.layers.attention:Attention.__init__"
+
+
+def in_attention(change: Callable[..., Any], layer: str = LAYER) -> None:
+    """`change(run, metadata)` replaces the kernel of the layers so named."""
+
+    @patch(_ATTENTION)
+    def _(init: Any, module: Any, args: Any, kwargs: Any) -> None:
+        init(*args, **kwargs)
+        forward = module.impl.forward
+
+        def changed(*its: Any, **named: Any) -> Any:
+            def run(metadata: Any) -> Any:
+                return forward(*its[:5], metadata, *its[6:], **named)
+
+            return forward(*its, **named) if its[5] is None else change(run, its[5])
+
+        if layer in module.layer_name:
+            module.impl.forward = changed
+
+
+def not_causal() -> None:
+    """A prefill's tokens attend to those that follow them."""
+
+    def change(run: Any, metadata: Any) -> Any:
+        if metadata.max_query_len > 1:
+            metadata = copy.copy(metadata)
+            metadata.causal = False
+        return run(metadata)
+
+    in_attention(change, "layers.")
+
+
+def decode_kernel(error: Any = 0.05, layer: str = LAYER) -> None:
+    """The decode kernel's result is too large by this share, which may be a tensor."""
+
+    def change(run: Any, metadata: Any) -> Any:
+        output = run(metadata)
+        return output.mul_(1 + error) if metadata.max_query_len == 1 else output
+
+    in_attention(change, layer)
+
+
+def rotary_in_decode() -> None:
+    """Decodes are rotated for the next position. It takes a model that is not compiled."""
+    from vllm.forward_context import get_forward_context
+
+    @patch("vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward")
+    def _(forward: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        metadata = get_forward_context().attn_metadata
+        if metadata and next(iter(metadata.values())).max_query_len == 1:
+            args = args[0] + 1, *args[1:]
+        return forward(*args, **kwargs)
+
+
+def nan_in_decode() -> None:
+    decode_kernel(torch.nan)
