@@ -20,6 +20,10 @@ from infersan.trace import health
 
 _MOST_KEPT = 1 << 18  # requests, and steps
 _MOST_OPEN = 8  # violations: when all weights are damaged, each turn of the patrol finds more
+_DOUBT = (
+    "weights changed to plausible values while the engine's user could write to them, "
+    "which is taken for an update"
+)
 
 
 class Weights:
@@ -60,6 +64,8 @@ class Weights:
                         self._response.announce(finding, self._ledger.step, [])
                     else:
                         self._announce(finding, since)
+        if any(each.has_doubt for each in self._ranks.values()):
+            self._monitor.not_covered(["weights.content"], _DOUBT)
         if self.open and not any(each.damaged for each in self._ranks.values()):
             self._mended()
         oldest = min(each.oldest for each in self._ranks.values())

@@ -23,6 +23,9 @@ class Sum(Struct, array_like=True, gc=False):
     # Those sums, folded into a few 64-bit words for the rows and as many for the columns. Empty
     # for a part of less than a word.
     folds: bytes
+    blank: int  # bytes in rows that are all zero
+    is_wild: bool  # it holds a NaN, or a number far beyond any weight
+    version: int  # differs once the tensor is replaced, or torch has counted a write to it
 
 
 class Summed(Struct, array_like=True):
@@ -31,7 +34,8 @@ class Summed(Struct, array_like=True):
     step: int
     sums: list[Sum]
     parts: int  # in a whole round
-    chances: int  # how often the engine's user could have changed the weights so far
-    loads: int  # how many of those were calls that load weights
+    chances: int  # the calls, sleeps and idle spells so far, in which weights may have been set
+    loads: int  # differs across a call that loads or discards weights
+    is_shared: bool  # the engine's caller holds the model, and can write to it at any time
     # Tensors that the first load left as they were allocated, and whether every step reads them.
     unwritten: dict[str, bool] = {}

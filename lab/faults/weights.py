@@ -23,6 +23,11 @@ def zero_rows(model: Any) -> None:
     model.get_parameter(TENSOR).data[:48].zero_()
 
 
+def scribble(model: Any) -> None:
+    """Another buffer's bytes, such as a transfer to the wrong address leaves."""
+    model.get_parameter(TENSOR).data[:48].view(torch.uint8).random_()
+
+
 def swap_rows(model: Any) -> None:
     weight = model.get_parameter(TENSOR).data
     weight.copy_(weight.roll(1, 0))

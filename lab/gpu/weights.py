@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from infersan.instrument.kernels.weight_sums import BATCH_PARTS, Batch, parts
 from lab.faults import weights
@@ -36,9 +37,12 @@ def sums() -> dict[str, Any]:
     def summed(data: torch.Tensor) -> Any:
         batch = Batch([("w", data, part) for part in parts(data)])
         batch.wait()
-        return batch.read()
+        return [replace(each, version=0) for each in batch.read()]
 
     agree = summed(tensor[1:]) == summed(host[1:])
+    host[5000], host[8192:65536] = torch.nan, 0
+    signs = summed(host.to(device))
+    agree &= signs == summed(host) and signs[0].is_wild and signs[0].blank > 0
     many = [tensor.clone() for _ in range(BATCH_PARTS)]  # more than the device's cache holds
     chosen = [("w", each, next(parts(each))) for each in many]
     Batch(chosen).wait()

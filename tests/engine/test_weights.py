@@ -16,7 +16,7 @@ from lab.trial import trial
 
 
 def sums(tensor):
-    return Batch([("w", tensor, part) for part in parts(tensor)]).read()
+    return [each.digest for each in Batch([("w", tensor, part) for part in parts(tensor)]).read()]
 
 
 @pytest.mark.parametrize(("start", "end"), [(0, 64), (3, 1001), (5, 7), (8, 9)])
@@ -42,9 +42,9 @@ def test_a_batch_has_room_for_the_largest_parts():
     assert isolated(scenario) == BATCH_PARTS
 
 
-@pytest.mark.parametrize(("mode", "damage"), [("1", "swap_rows"), ("contain", "zero_rows")])
-def test_a_damaged_weight_is_named_with_all_it_served_until_a_reload(runner, mode, damage):
-    run = trial(lambda: scenarios.damaged(getattr(weights, damage)), mode, runner.env)
+@pytest.mark.parametrize("mode", ["1", "contain"])
+def test_a_damaged_weight_is_named_with_all_it_served_until_a_reload(runner, mode):
+    run = trial(lambda: scenarios.damaged(weights.zero_rows), mode, runner.env)
     results, seen, right = (run.value[key] for key in ("results", "seen", "oracle"))
     assert seen["before"] == ([], "ok")
     (found,), status = seen["victim"]
@@ -67,7 +67,7 @@ def test_updates_by_any_route_are_silent_and_a_lone_flipped_bit_is_none(runner):
         weight = model.get_parameter(weights.TENSOR)
         for n, route in enumerate(
             [
-                lambda: llm.apply_model(weights.zero_rows),
+                lambda: llm.apply_model(weights.swap_rows),
                 lambda: llm.collective_rpc(lambda worker: weights.swap_rows(worker.get_model())),
                 lambda: model.load_weights([(weights.TENSOR, torch.randn(weight.shape))]),
                 lambda: weight.data.neg_(),
@@ -84,6 +84,74 @@ def test_updates_by_any_route_are_silent_and_a_lone_flipped_bit_is_none(runner):
     *updates, (flipped,) = trial(scenario, "1", runner.env).value
     assert updates == [[]] * 6
     assert (flipped["actual"], flipped["requests"]) == ("one bit has flipped", ["request-6"])
+
+
+def findings(report):
+    """The rule's violations, and whether it has declared a gap."""
+    found, gaps = (
+        [each for each in report[kind] if each["invariant"] == "weights.content"]
+        for kind in ("violations", "not_covered")
+    )
+    return found, bool(gaps)
+
+
+@pytest.mark.parametrize(
+    ("damage", "verdict", "end"),
+    [("scribble", "corruption", "error"), ("zero_rows", "hazard", "length")],
+)
+@pytest.mark.parametrize("has_call", [False, True], ids=["idle", "call"])
+def test_wide_damage_to_an_idle_engine_is_named(has_call, damage, verdict, end):
+    def scenario():
+        llm = driver.start(models.tiny("llama"), enable_prefix_caching=False)
+        model = llm.apply_model(lambda model: model)[0]
+        driver.run(llm, [Job("before", prompt(0, 9), 2)])
+        getattr(weights, damage)(model)
+        if has_call:
+            llm.collective_rpc(lambda worker: worker.rank)
+        infersan.check(llm)
+        return driver.run(llm, [Job("after", prompt(1, 9), 2)])["after"].finish_reason
+
+    run = trial(scenario, "contain")
+    (found,), _ = findings(run.report)
+    assert (found["severity"], run.value) == (verdict, end)
+    assert weights.TENSOR in found["message"]
+
+
+def train(model, write):
+    for weight in model.parameters():
+        write(weight, weight + torch.randn_like(weight) * 1e-3)
+
+
+UPDATES = {
+    "data": lambda model: train(model, lambda weight, new: weight.data.copy_(new)),
+    "one row": lambda model: model.get_parameter(weights.TENSOR).data[3].mul_(1.01),
+    "parameter": lambda model: train(model, lambda weight, new: weight.copy_(new)),
+    "pruning": lambda model: model.get_parameter(weights.TENSOR)[:48].zero_(),
+    "load": lambda model: model.load_weights([(weights.TENSOR, torch.zeros(128, 256))]),
+}
+
+
+@pytest.mark.parametrize(
+    ("routes", "has_gap"), [(["data", "one row"], True), (["parameter", "pruning", "load"], False)]
+)
+def test_a_trainer_may_write_while_requests_run(routes, has_gap):
+    def scenario():
+        llm = driver.start(models.tiny("llama"), enable_prefix_caching=False)
+        model, step, due = llm.apply_model(lambda model: model)[0], llm.llm_engine.step, [*routes]
+
+        def step_and_train():
+            outputs = step()
+            infersan.check(llm)
+            if due:
+                with torch.no_grad():
+                    UPDATES[due.pop(0)](model)
+            return outputs
+
+        llm.llm_engine.step = step_and_train
+        return driver.run(llm, [Job("rollout", prompt(0, 9), 8)])["rollout"].finish_reason
+
+    run = trial(scenario, "contain")
+    assert (run.value, findings(run.report)) == ("length", ([], has_gap))
 
 
 def test_a_weight_that_the_loader_skips_is_named():

@@ -25,13 +25,13 @@ from lab.watch import watching
 RULE = "weights.content"
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("ranks", "damage"), [(1, "swap_rows"), (2, "flip_bit")])
 @pytest.mark.parametrize("mode", ["1", "contain"])
-def test_check_reaches_each_rank_of_an_engine_apart(mode, ranks):
+def test_check_reaches_each_rank_of_an_engine_apart(mode, ranks, damage):
     def scenario():
         os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         os.environ.pop("VLLM_ALLOW_INSECURE_SERIALIZATION", None)
-        weights.in_a_step(weights.flip_bit, ranks - 1)
+        weights.in_a_step(getattr(weights, damage), ranks - 1)
         llm = LLM(models.tiny("llama"), **driver.DEFAULTS, tensor_parallel_size=ranks)
         driver.run(llm, [Job("before", prompt(0, 9), 4)])
         found = [infersan.check(llm)]

@@ -2,6 +2,7 @@
 
 Each part of a tensor is laid out as a nearly square table of 64-bit words, whose rows and columns
 are all summed. So any change to up to three words shows, and so do two words that trade places.
+Blank rows and the largest number tell what kind of change it was.
 """
 
 import math
@@ -20,6 +21,8 @@ _FOLDS = 16
 # Every batch has buffers of one size, which the allocators so have at hand.
 _BATCH_WORDS = 1 << 17
 BATCH_PARTS = 20  # a part has at most 4,096 rows and 2,048 columns
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_WILD = 1e12  # a third of all bit patterns of a bfloat16 are further from zero
 
 
 class Part(NamedTuple):
@@ -41,7 +44,8 @@ def extent(tensor: torch.Tensor) -> int:
     cells = 1 + sum((n - 1) * stride for n, stride in zip(data.shape, data.stride(), strict=True))
     storage, width = data.untyped_storage(), data.element_size()
     is_there = storage.data_ptr() and (data.storage_offset() + cells) * width <= storage.nbytes()
-    return int(cells * width) if is_there and cells <= data.numel() else 0
+    is_aligned = not storage.data_ptr() % _WORD  # or reading it in words is a fault on a GPU
+    return int(cells * width) if is_there and is_aligned and cells <= data.numel() else 0
 
 
 def parts(tensor: torch.Tensor) -> Iterator[Part]:
@@ -64,8 +68,8 @@ class Batch:
     def __init__(self, chosen: Sequence[tuple[str, torch.Tensor, Part]]) -> None:
         device = chosen[0][1].device
         sums = torch.zeros(_BATCH_WORDS, dtype=torch.int64, device=device)
-        self._parts, self._edges = [(name, part) for name, _, part in chosen], [0]
-        for _, tensor, part in chosen:
+        peaks, self._edges = sums[-BATCH_PARTS:].view(torch.float64), [0]
+        for n, (_, tensor, part) in enumerate(chosen):
             first = tensor.storage_offset() * tensor.element_size() + part.start
             kind = torch.int64 if part.width == _WORD else torch.uint8
             table = torch.empty(0, dtype=kind, device=device).set_(
@@ -78,6 +82,9 @@ class Batch:
                 at = self._edges[-1]
                 torch.sum(table, dim, dtype=torch.int64, out=sums[at : at + length])
                 self._edges.append(at + length + -length % _FOLDS)
+            if part.width == _WORD and tensor.dtype in _FLOATS:
+                peaks[n].copy_(table.view(tensor.dtype).amax())
+        self._parts = [(name, part, _version(tensor)) for name, tensor, part in chosen]
         self._sums = sums.to("cpu", non_blocking=True)
         self._copied = None if device.type == "cpu" else torch.Event(device)
         if self._copied is not None:
@@ -95,6 +102,7 @@ class Batch:
         edges = self._edges
         sums = self._sums.numpy()[: edges[-1]]
         folds = np.add.reduceat(sums.reshape(-1, _FOLDS), np.array(edges[:-1]) // _FOLDS)
+        peaks = self._sums.numpy()[-BATCH_PARTS:].view(np.float64)
         return [
             Sum(
                 name,
@@ -102,6 +110,17 @@ class Batch:
                 part.start + part.size,
                 zlib.crc32(sums[edges[2 * n] : edges[2 * n + 2]].data),
                 folds[2 * n : 2 * n + 2].tobytes() if part.width == _WORD else b"",
+                int((sums[edges[2 * n] :][: part.rows] == 0).sum()) * part.columns * part.width,
+                not peaks[n] < _WILD,
+                version,
             )
-            for n, (name, part) in enumerate(self._parts)
+            for n, (name, part, version) in enumerate(self._parts)
         ]
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """torch counts no write through `.data`, and none to a tensor made in inference mode."""
+    try:
+        return hash((tensor.data_ptr(), tensor._version))
+    except RuntimeError:
+        return int(tensor.data_ptr())

@@ -40,6 +40,11 @@ def install(recorder: Recorder) -> None:
     table.ORIGINS.on_import(recorder, collective_rpc=around(on_rpc))
 
 
+def has_caller() -> bool:
+    """Whether this process is that of an engine's caller, who can reach a model in it."""
+    return any(patrols.is_in_process for patrols in _cores.values())
+
+
 class Patrols:
     def __init__(self, recorder: Recorder, core: Any) -> None:
         self.guard = Guard(recorder, "the patrols between steps", _RULES)
@@ -47,14 +52,14 @@ class Patrols:
         self._watch = weakref.proxy(core.scheduler._infersan)
         self._worked = 0  # the last step with tokens before the last visit
         self._was_called = False
-        self._is_in_process = not hasattr(core, "input_queue")
+        self.is_in_process = not hasattr(core, "input_queue")
         parallel = core.vllm_config.parallel_config
         # A call of ours must not meet ranks that are leaving or have failed.
         is_elastic = parallel.enable_elastic_ep or getattr(
             parallel, "enable_fault_tolerance", False
         )
         self.guard.on = _RULES[0] in self._watch.link.rules and not is_elastic
-        if self.guard.on and self._is_in_process:
+        if self.guard.on and self.is_in_process:
             table.SCHEDULER.patch(core.scheduler, update_from_output=around(self._on_update))
         elif self.guard.on:
             stopped = threading.Event()
@@ -108,7 +113,7 @@ class Patrols:
         was_called, self._was_called = self._was_called, False
         # A step since the call has told the workers of it.
         was_touched = was_called and bool(self._watch.touched)
-        if self._is_in_process:
+        if self.is_in_process:
             is_idle = not self._core.scheduler.has_unfinished_requests()
             was_touched = bool(self._watch.touched) or (is_idle and not is_last_step)
         errand = queues.dispatched + 1, was_touched, has_served, is_complete, self._watch.is_void

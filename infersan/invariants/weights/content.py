@@ -1,9 +1,14 @@
 from infersan.events import Finding
 from infersan.events.weights import Summed
 from infersan.invariants.rule import Rule, Runbook, quoted, ranks, span
-from infersan.invariants.shadow.weights import Change, Damaged, Unwritten
+from infersan.invariants.shadow.weights import Blanked, Change, Damaged, Unwritten
 
 _MOST_DETAILS = 8
+_SIGNS = {
+    "bit": "one bit has flipped",
+    "blank": "a stretch of it is now all zeros",
+    "wild": "it now holds a NaN or a huge number",
+}
 
 
 class WeightsContent(Rule):
@@ -19,8 +24,8 @@ class WeightsContent(Rule):
         "memory: look at its ECC counts and the kernel's log. A wider change points to a stray "
         "write by a kernel or a transfer. A tensor that was never loaded is missing from the "
         "checkpoint, or the model's loader skips it.",
-        fix="Replace a device that flips bits. Update weights through the engine's own calls, or "
-        "while it is idle.",
+        fix="Replace a device that flips bits. If the write was meant, make it through "
+        "`load_weights`, or to the parameter itself and not to its `.data`.",
     )
 
     def on_summed(self, summed: Summed) -> list[Finding]:
@@ -30,17 +35,23 @@ class WeightsContent(Rule):
     def on_damaged(self, damaged: Damaged) -> list[Finding]:
         changes = damaged.changes
         tensors = quoted(change.part.tensor for change in changes)
-        is_one_bit = len(changes) == 1 and changes[0].is_one_bit
+        signs = {change.sign for change in changes}
         finding = Finding(
             self.name,
             [],
             f"{tensors} changed on {ranks([damaged.rank])} without an update",
             expected="a weight keeps the bytes that its last load or update left",
-            actual="one bit has flipped" if is_one_bit else "its checksum differs",
+            actual="; ".join(_SIGNS[sign] for sign in _SIGNS if sign in signs)
+            or "its checksum differs",
             details=[*map(_where, changes[:_MOST_DETAILS])],
             remedy="fail",
             ranks=[damaged.rank],
         )
+        return [finding]
+
+    def on_blanked(self, blanked: Blanked) -> list[Finding]:
+        (finding,) = self.on_damaged(blanked)
+        finding.severity = "hazard"
         return [finding]
 
     def on_unwritten(self, unwritten: Unwritten) -> list[Finding]:

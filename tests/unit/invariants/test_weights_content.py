@@ -9,6 +9,7 @@ from infersan.invariants.shadow.weights import WeightLedger
 from infersan.invariants.weights.content import WeightsContent
 
 SOUND, ONE_BIT, OTHER, ANOTHER = (5, 9, 5, 9), (5, 13, 9, 9), (7, 2, 1, 8), (1, 1, 0, 2)
+BLANK, WILD = (0, 0, 0, 0), (3, 3, 3, 4)
 
 
 class Rank:
@@ -16,13 +17,26 @@ class Rank:
 
     def __init__(self, unwritten=()):
         self.ledger, self.step, self.chances, self.loads = WeightLedger(3), 0, 0, 0
+        self.version, self.is_shared = 0, False
         self.first = self.turn(unwritten=unwritten, a=SOUND, b=SOUND)
 
     def turn(self, unwritten=(), **folds):
         sums = [
-            Sum(name, 0, 64, hash(its), array("Q", its).tobytes()) for name, its in folds.items()
+            Sum(
+                name,
+                0,
+                64,
+                hash(its),
+                array("Q", its).tobytes(),
+                512 * (its == BLANK),
+                its == WILD,
+                self.version,
+            )
+            for name, its in folds.items()
         ]
-        summed = Summed(self.step, sums, 2, self.chances, self.loads, dict(unwritten))
+        summed = Summed(
+            self.step, sums, 2, self.chances, self.loads, self.is_shared, dict(unwritten)
+        )
         facts = self.ledger.read(summed)
         self.step += 10
         return [finding for fact in facts for finding in WeightsContent(int).check(fact)]
@@ -38,6 +52,32 @@ def test_a_change_without_a_chance_is_named_once(now, actual):
     assert finding.details == ['bytes 0-63 of "b": last seen sound before step 10']
     assert rank.turn(a=SOUND, b=ANOTHER) == []
     assert rank.ledger.damaged
+
+
+@pytest.mark.parametrize(
+    ("state", "verdicts"),
+    [
+        ({}, ["corruption"] * 4),
+        ({"is_shared": True}, ["doubt", "corruption", "corruption", "corruption"]),
+        ({"chances": 1}, ["doubt", "corruption", "hazard", "corruption"]),
+        ({"version": 1}, [""] * 4),
+        ({"loads": 1}, [""] * 4),
+    ],
+    ids=str,
+)
+def test_the_verdict_follows_from_who_could_write_and_what_was_left(state, verdicts):
+    for now, verdict in zip((OTHER, ONE_BIT, BLANK, WILD), verdicts, strict=True):
+        rank = Rank()
+        vars(rank).update(state)
+        found = [finding.severity for finding in rank.turn(a=SOUND, b=now)]
+        assert "".join(found + ["doubt"] * rank.ledger.has_doubt) == verdict
+        assert bool(rank.ledger.damaged) == (verdict == "corruption")
+
+
+def test_one_bit_waits_for_tensors_that_a_trainer_has_changed_since_their_turn():
+    rank = Rank()
+    rank.is_shared = True
+    assert rank.turn(a=SOUND) == rank.turn(b=ONE_BIT) == rank.turn(a=OTHER) == []
 
 
 def test_a_change_after_a_chance_is_an_update_and_the_next_is_not():
@@ -57,7 +97,8 @@ def test_one_bit_is_an_update_only_with_other_changes_or_a_load(first, b, loads,
 
 
 @pytest.mark.parametrize(
-    ("now", "chances", "stays"), [(SOUND, 0, 0), (ANOTHER, 1, 0), (OTHER, 1, 1)]
+    ("now", "chances", "stays"),
+    [(SOUND, 0, 0), (ANOTHER, 1, 0), (OTHER, 1, 1), (WILD, 1, 1), (BLANK, 1, 1)],
 )
 def test_damage_lasts_until_the_bytes_are_back_or_rewritten(now, chances, stays):
     rank = Rank()

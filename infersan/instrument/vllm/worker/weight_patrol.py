@@ -17,7 +17,7 @@ from infersan.events.weights import Summed
 from infersan.instrument.hooks import Guard
 from infersan.instrument.kernels.weight_sums import BATCH_PARTS, Batch, Part, extent, parts
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import table
+from infersan.instrument.vllm import patrols, table
 from infersan.instrument.vllm.worker.loading import LoadWatch
 from infersan.patches import Call, around
 
@@ -62,8 +62,8 @@ class WeightPatrol:
         table.WARM_UP.patch(worker, self.guard.after(self._warmed_up))
         table.WEIGHT_UPDATES.patch(worker, around(self._on_load))
         table.WAKE_UP.patch(worker, self.guard.after(self._woken))
-        for row in table.SLEEP, table.DISCARD:
-            row.patch(worker, self.guard.before(self._sleeping))
+        table.SLEEP.patch(worker, self.guard.before(self._sleeping))
+        table.DISCARD.patch(worker, self.guard.before(self._discarding))
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
         """By now the model has repacked its weights and worked out its scales."""
@@ -88,16 +88,20 @@ class WeightPatrol:
         self._chances, self.due = self._chances + 1, 0
 
     def _on_load(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._loading += 1
+        self._loading, self._loads = self._loading + 1, self._loads + 1  # a turn may be under way
         try:
             return call(*args, **kwargs)
         finally:
             self._loading, self._loads = self._loading - 1, self._loads + 1
             self._chance()
 
-    def _sleeping(self, *_: Any, **__: Any) -> None:
+    def _sleeping(self, level: int = 1, *_: Any, **__: Any) -> None:
+        self._discarding(() if level == 1 else ("weights",))
+
+    def _discarding(self, tags: Any, *_: Any, **__: Any) -> None:
         """Reading memory that is asleep would kill the process."""
         self._is_awake = False
+        self._loads += "weights" in tags  # what comes back is for `weights.restored` to judge
         self._chance()
         self._wait()
 
@@ -183,9 +187,10 @@ class WeightPatrol:
                 if tensor is None or self._place(tensor) != place:
                     self._chance()
                     return False
-                chosen.append((name, tensor.data, part))
-            summed = Summed(self._step, [], len(entries), self._chances, self._loads)
-            self.unread.append((Batch(chosen), summed))
+                chosen.append((name, tensor, part))
+            batch, is_shared = Batch(chosen), patrols.has_caller()
+            summed = Summed(self._step, [], len(entries), self._chances, self._loads, is_shared)
+            self.unread.append((batch, summed))
             self._next, count = (self._next + len(chosen)) % len(entries), count - len(chosen)
         return True
 
