@@ -14,9 +14,10 @@ TENSOR = "model.layers.1.mlp.down_proj.weight"
 SIGNAL = "LAB_WEIGHTS_SIGNAL"
 
 
-def flip_bit(model: Any) -> None:
-    """The highest bit of one number's exponent."""
-    model.get_parameter(TENSOR).data.view(torch.uint8).view(-1)[4099:4100].bitwise_xor_(0x40)
+def flip_bit(model: Any, bit: int = 0x40) -> None:
+    """By default the highest bit of one number's exponent."""
+    weight = model.get_parameter(TENSOR).data
+    weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)[4099:4100].bitwise_xor_(bit)
 
 
 def zero_rows(model: Any) -> None:

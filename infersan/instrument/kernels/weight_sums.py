@@ -68,7 +68,7 @@ class Batch:
     def __init__(self, chosen: Sequence[tuple[str, torch.Tensor, Part]]) -> None:
         device = chosen[0][1].device
         sums = torch.zeros(_BATCH_WORDS, dtype=torch.int64, device=device)
-        peaks, self._edges = sums[-BATCH_PARTS:].view(torch.float64), [0]
+        peaks, self._edges = sums[-2 * BATCH_PARTS :].view(torch.float64).view(-1, 2), [0]
         for n, (_, tensor, part) in enumerate(chosen):
             first = tensor.storage_offset() * tensor.element_size() + part.start
             kind = torch.int64 if part.width == _WORD else torch.uint8
@@ -83,7 +83,7 @@ class Batch:
                 torch.sum(table, dim, dtype=torch.int64, out=sums[at : at + length])
                 self._edges.append(at + length + -length % _FOLDS)
             if part.width == _WORD and tensor.dtype in _FLOATS:
-                peaks[n].copy_(table.view(tensor.dtype).amax())
+                peaks[n].copy_(torch.stack(table.view(tensor.dtype).aminmax()))
         self._parts = [(name, part, _version(tensor)) for name, tensor, part in chosen]
         self._sums = sums.to("cpu", non_blocking=True)
         self._copied = None if device.type == "cpu" else torch.Event(device)
@@ -102,7 +102,7 @@ class Batch:
         edges = self._edges
         sums = self._sums.numpy()[: edges[-1]]
         folds = np.add.reduceat(sums.reshape(-1, _FOLDS), np.array(edges[:-1]) // _FOLDS)
-        peaks = self._sums.numpy()[-BATCH_PARTS:].view(np.float64)
+        peaks = self._sums.numpy()[-2 * BATCH_PARTS :].view(np.float64).reshape(-1, 2)
         return [
             Sum(
                 name,
@@ -111,7 +111,7 @@ class Batch:
                 zlib.crc32(sums[edges[2 * n] : edges[2 * n + 2]].data),
                 folds[2 * n : 2 * n + 2].tobytes() if part.width == _WORD else b"",
                 int((sums[edges[2 * n] :][: part.rows] == 0).sum()) * part.columns * part.width,
-                not peaks[n] < _WILD,
+                not abs(peaks[n]).max() < _WILD,
                 version,
             )
             for n, (name, part, version) in enumerate(self._parts)

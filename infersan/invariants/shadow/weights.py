@@ -100,6 +100,7 @@ class WeightLedger:
             return None
         had_chance = before.chances != summed.chances
         was_in_reach = had_chance or summed.is_shared
+        is_wild = part.is_wild > before.part.is_wild
         change = Change(part, before.step, sign := _sign(before.part, part))
         if before.loads != summed.loads or before.part.version != part.version:
             self.damaged.pop(key, None)
@@ -109,7 +110,7 @@ class WeightLedger:
             looks_sound = not (sign or part.is_wild or (sound and _sign(sound, part)))
             if (was_in_reach and looks_sound) or (sound and sound.digest == part.digest):
                 del self.damaged[key]
-        elif not was_in_reach or sign == "wild" or (sign == "blank" and not had_chance):
+        elif not was_in_reach or is_wild or (sign == "blank" and not had_chance):
             self.damaged[key] = before.part
             return change
         elif sign == "blank":  # which is also how a model is pruned
@@ -133,11 +134,11 @@ def _key(part: Sum) -> _Key:
 
 
 def _sign(old: Sum, new: Sum) -> Sign:
-    if new.is_wild and not old.is_wild:
+    if _is_one_bit(old, new):
+        return "bit"
+    if new.is_wild > old.is_wild:
         return "wild"
-    if new.blank - old.blank >= _LEAST_BLANK:
-        return "blank"
-    return "bit" if _is_one_bit(old, new) else ""
+    return "blank" if new.blank - old.blank >= _LEAST_BLANK else ""
 
 
 def _is_one_bit(old: Sum, new: Sum) -> bool:
