@@ -1,11 +1,13 @@
 """weights.content on several ranks, on an engine apart, and on a server that is idle."""
 
+import json
 import os
 import time
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from vllm import LLM
 
 import infersan
@@ -97,6 +99,74 @@ def test_tied_weights_and_dummy_loads_are_silent(tmp_path, options):
     report = trial(scenario, "1").report
     assert [each for each in report["violations"] if each["invariant"] == RULE] == []
     assert report["checks"][RULE]
+
+
+CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel"}
+FORMATS = {
+    "fp8": {"activation_scheme": "dynamic"},
+    "compressed-tensors": {
+        "format": "float-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"all": {"targets": ["Linear"], "weights": CHANNELS}},
+    },
+}
+
+
+def start_quantized(folder, way, without=""):
+    """A model with biases and a tied head, in one of `FORMATS` or quantized as it is loaded."""
+
+    def quantize(out, values, scale, *_):
+        out.copy_((values / scale).clamp(-448, 448))
+
+    torch.ops._C.static_scaled_fp8_quant = quantize  # the wheel has it only for CUDA
+    config = transformers.AutoConfig.from_pretrained(
+        models.tiny("llama"), attention_bias=True, tie_word_embeddings=True
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    if way in FORMATS:
+        tensors = load_file(folder / "model.safetensors")
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            size = tensors[name].abs()
+            scale = (size.amax() if way == "fp8" else size.amax(1, keepdim=True)) / 448
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = scale
+        tensors.pop(without, None)
+        save_file(tensors, folder / "model.safetensors")
+        settings = {"quantization_config": {"quant_method": way, **FORMATS[way]}}
+        (folder / "config.json").write_text(json.dumps(config.to_dict() | settings))
+    options = {"dtype": "bfloat16", "skip_tokenizer_init": True, "enable_prefix_caching": False}
+    return driver.start(str(folder), quantization=way, **options)
+
+
+@pytest.mark.parametrize("way", [*FORMATS, "fp8_per_tensor", "fp8_per_channel"])
+def test_a_quantized_model_is_silent_until_it_is_damaged(tmp_path, way):
+    def scenario():
+        llm, found = start_quantized(tmp_path, way), []
+        model = llm.apply_model(lambda model: model)[0]
+        for n, act in enumerate(
+            [
+                lambda: None,
+                lambda: llm.collective_rpc("reload_weights"),
+                lambda: weights.flip_bit(model, 0x01),
+            ]
+        ):
+            act()
+            driver.run(llm, [Job(f"request-{n}", prompt(n, 9), 2)])
+            found.append([each["message"] for each in infersan.check(llm)])
+        return found
+
+    run = trial(scenario, "contain")
+    assert run.value == [[], [], [f'"{weights.TENSOR}" changed on rank 0 without an update']]
+    assert [gap for gap in run.report["not_covered"] if gap["invariant"] == RULE] == []
+
+
+@pytest.mark.parametrize("way", FORMATS)
+def test_a_weight_that_a_quantized_checkpoint_lacks_is_named(tmp_path, way):
+    def scenario():
+        return infersan.check(start_quantized(tmp_path, way, without=weights.TENSOR))
+
+    (found,) = trial(scenario, "1").value
+    assert found["message"] == f'no load has written "{weights.TENSOR}" on rank 0'
 
 
 def test_a_loader_may_call_compiled_code():
