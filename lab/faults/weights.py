@@ -14,13 +14,19 @@ TENSOR = "model.layers.1.mlp.down_proj.weight"
 SIGNAL = "LAB_WEIGHTS_SIGNAL"
 
 
-def flip_bit(model: Any) -> None:
-    """The highest bit of one number's exponent."""
-    model.get_parameter(TENSOR).data.view(torch.uint8).view(-1)[4099:4100].bitwise_xor_(0x40)
+def flip_bit(model: Any, bit: int = 0x40) -> None:
+    """By default the highest bit of one number's exponent."""
+    weight = model.get_parameter(TENSOR).data
+    weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)[4099:4100].bitwise_xor_(bit)
 
 
 def zero_rows(model: Any) -> None:
     model.get_parameter(TENSOR).data[:48].zero_()
+
+
+def scribble(model: Any) -> None:
+    """Another buffer's bytes, such as a transfer to the wrong address leaves."""
+    model.get_parameter(TENSOR).data[:48].view(torch.uint8).random_()
 
 
 def swap_rows(model: Any) -> None:
