@@ -31,6 +31,7 @@ from infersan.trace import audits as counters
 
 _RECENT, _DRIFTING = 8, 6  # a path is suspect when so many of its last requests are off
 _LEAST_REQUESTS, _LEAST_TOKENS = 3, 24  # that must bear a drift out
+_WARM = "warm-replay"
 _DECODED = 8  # tokens that are run one at a time
 
 
@@ -72,6 +73,7 @@ class Audits:
         self._recent: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
         # By path: the error, the noise and the tokens of each request that bears out its drift.
         self._borne_out: defaultdict[str, list[tuple[float, float, int]]] = defaultdict(list)
+        self._confirmed: list[_Audit] = []  # and not yet announced
         self._worst = 0.0
         monitor.listeners.append(self._hear)
 
@@ -110,7 +112,8 @@ class Audits:
         if (audit := self._audits.pop(abandoned.audit, None)) is None:
             return
         if audit.confirmed:
-            self._announce(audit)
+            self._confirmed.append(audit)
+            self._announce()
         elif audit.suspicion:
             self._monitor.add(counters.INCONCLUSIVE)
         elif audit.apart is not None:
@@ -122,19 +125,22 @@ class Audits:
         verdict = Verdict(replayed.audit)
         if audit := self._audits.get(replayed.audit):  # or it was an earlier checker's
             audit.replays[replayed.way] = replayed
+            if replayed.is_warm and _WARM not in audit.watched.traits:
+                audit.watched.traits.append(_WARM)
             if not replayed.is_last:
                 return
-            verdict.replays = self._judge(audit, replayed.way, verdict)
+            verdict.replays = self._judge(audit, replayed.way)
             verdict.is_urgent = audit.suspicion is not None
         if not verdict.replays:
             self._audits.pop(replayed.audit, None)
+        self._announce()
         self._mail([verdict])
 
-    def _judge(self, audit: _Audit, way: Way, verdict: Verdict) -> list[Replay]:
+    def _judge(self, audit: _Audit, way: Way) -> list[Replay]:
         """Returns what must be run next."""
         if audit.watched.is_nan:
             cause = f"cause: {causes.of_nan(audit.replays)}"
-            self._scheduler.replica.response.explain("device.finite", cause)
+            self._scheduler.replica.response.explain("device.finite", audit.watched.name, cause)
             return []
         if self._is_explained(audit):
             self._monitor.add(counters.DROPPED + "named by another rule")
@@ -154,7 +160,7 @@ class Audits:
             if audit.confirmed and (decodes := self._decodes(audit, end)):
                 return decodes
         if audit.confirmed:
-            verdict.renews = self._announce(audit)
+            self._confirmed.append(audit)
         return []
 
     def _is_explained(self, audit: _Audit) -> bool:
@@ -235,7 +241,8 @@ class Audits:
         """A fault that has been explained once is only counted."""
         assert audit.confirmed
         start = max(audit.confirmed.position, audit.served.prompt_end)
-        if start >= end or self._fallbacks.is_open:
+        others = (each for each in self._audits.values() if each is not audit)
+        if start >= end or self._fallbacks.is_open or any(each.confirmed for each in others):
             return []
         ways: list[Way] = ["decode", "graph"] if self._model.has_graphs else ["decode"]
         return [Replay(way, start, min(end, start + _DECODED)) for way in ways]
@@ -244,7 +251,16 @@ class Audits:
         self._monitor.add(counters.CLEAN)
         self._fallbacks.passed()
 
-    def _announce(self, audit: _Audit) -> bool:
+    def _announce(self) -> None:
+        """One that is still being explained goes first, so that the alert has the cause."""
+        if not self._confirmed or any(each.confirmed for each in self._audits.values()):
+            return
+        audits, self._confirmed = self._confirmed, []
+        audits.sort(key=lambda each: "decode" not in each.replays)
+        if [audit for audit in audits if self._fail(audit)]:
+            self._mail([Verdict(0, renews=True)])
+
+    def _fail(self, audit: _Audit) -> bool:
         """Returns whether the engine has been made to change its ways."""
         assert audit.confirmed
         served = audit.served.readings

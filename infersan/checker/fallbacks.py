@@ -46,27 +46,30 @@ class Fallbacks:
         is_in_graphs: bool,
     ) -> bool:
         """The request's KV is suspect from `start` on. Returns whether it fell back."""
-        response, self._clean = self._scheduler.replica.response, 0
-        violation = response.handle_answer(finding, seen.name, sequences, start, seen.position)
+        replica, is_first, self._clean = self._scheduler.replica, self._incident is None, 0
+        response, step = replica.response, replica.ledger.step
+        self._incident = self._incident or response.incidents.of(
+            response.violation(finding, step, [])
+        )
+        violation = self._incident.violation
+        listed, victims = violation.requests, violation.victims
+        violation.requests, violation.victims = [seen.name], 0
+        response.handle_answer(finding, violation, sequences, start)
+        new = [name for name in violation.requests if name not in listed]
+        violation.requests, violation.victims = [*listed, *new][:MOST_LISTED], victims + len(new)
+        violation.tokens_escaped += sum(each.sampled_from(seen.position) for each in sequences)
         # What was admitted before a fallback does not show that it has failed.
         self._failures += bool(sequences) and sequences[0].admitted > self._since
-        taken = ""
-        if response.contains and (is_in_graphs or self._failures >= _FAILURES_A_STEP):
-            taken = self._fall_back(seen)
-        details = [f"fallback: {taken}"] if taken else []
-        if self._incident is None:
-            self._incident = response.incidents.of(violation)
-            violation.details = [*violation.details, *details]
+        is_due = response.contains and (is_in_graphs or self._failures >= _FAILURES_A_STEP)
+        if taken := self._fall_back(seen) if is_due else "":
+            violation.details = [*violation.details, f"fallback: {taken}"]
+        if is_first:
             self._monitor.announce(copy.copy(violation))
-            return bool(taken)
-        first = self._incident.violation
-        first.requests = [*dict.fromkeys([*first.requests, *violation.requests])][:MOST_LISTED]
-        first.victims += violation.victims
-        first.tokens_escaped += violation.tokens_escaped
-        first.details = [*first.details, *details]
-        response.incidents.revise(self._incident)
-        if taken:
-            self._monitor.log.warning("infersan: model.replay keeps failing: %s", taken)
+        else:
+            response.incidents.update(self._incident)
+            if taken:
+                response.incidents.revise(self._incident)
+                self._monitor.log.warning("infersan: model.replay keeps failing: %s", taken)
         return bool(taken)
 
     def _fall_back(self, seen: Disagreement) -> str:

@@ -50,7 +50,7 @@ class Incidents:
         if len(violation.requests) < MOST_LISTED and victim.name not in violation.requests:
             violation.requests = [*violation.requests, victim.name]  # copies share the old list
         self.record(violation, victim.name, step)
-        self._update(incident)
+        self.update(incident)
 
     def record(self, violation: Violation, name: str, step: int) -> None:
         victim = Victim(violation.engine, step, self._monitor.now, violation.id, name)
@@ -67,9 +67,9 @@ class Incidents:
             for incident in self.escaping.pop(request, ()):
                 incident.open_requests -= 1
                 incident.violation.counting = incident.open_requests > 0
-                self._update(incident)
+                self.update(incident)
 
-    def _update(self, incident: Incident) -> None:
+    def update(self, incident: Incident) -> None:
         if incident.is_settled:  # a count that is called final must not stay too low
             is_prompt = True
         elif incident.open_requests:

@@ -29,7 +29,7 @@ from infersan.records import Violation
 from infersan.settings import Mode
 from infersan.trace import health
 
-_MOST_OVERDUE = 1024
+_MOST_OVERDUE, _MOST_RECENT = 1024, 256
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Response:
         self.actions, self.contains = actions, monitor.settings.mode is Mode.CONTAIN
         self._containment = Containment(ledger, actions)
         self._may_wait = True
-        self._latest: dict[str, Violation] = {}  # by rule
+        self._recent: deque[Violation] = deque(maxlen=_MOST_RECENT)
         # What could not be contained in time, because the engine had stopped waiting.
         self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
         self.incidents = Incidents(monitor)
@@ -197,29 +197,27 @@ class Response:
         self._monitor.announce(copy.copy(violation))
 
     def handle_answer(
-        self, finding: Finding, name: str, sequences: list[Sequence], start: int, wrong: int
-    ) -> Violation:
-        """For a request whose KV is suspect from `start` on, and whose tokens from `wrong` on have
-        left. The caller announces it."""
-        ledger = self._ledger
+        self, finding: Finding, violation: Violation, sequences: list[Sequence], start: int
+    ) -> None:
+        """Adds to `violation` a request whose KV is suspect from `start` on. It may have ended."""
+        ledger, before = self._ledger, Outcome(violation.action, violation.action_detail)
         finding.starts = {s.request: max(start, s.cached) for s in sequences}
         finding.evict = lineage.backdate(ledger, finding, sequences)
         affected, _, outcome = self._condemn(finding, [s for s in sequences if not s.sealed])
-        violation = self.violation(finding, ledger.step, [name])
-        self._account(violation, finding, sequences, affected, outcome)
+        self._account(violation, finding, affected, affected, outcome)
         if not outcome:
             lineage.blame(ledger, finding, sequences, self.incidents.of(violation))
-        violation.tokens_escaped = sum(sequence.sampled_from(wrong) for sequence in sequences)
-        return violation
+        elif outcome.action == "reported" != before.action or not outcome.detail:
+            violation.action, violation.action_detail = before
 
-    def explain(self, invariant: str, detail: str) -> None:
-        """Adds to the rule's latest violation."""
-        if violation := self._latest.get(invariant):
+    def explain(self, invariant: str, name: str, detail: str) -> None:
+        """Adds to the first of the recent violations of this rule that names the request."""
+        recent = (each for each in self._recent if each.invariant == invariant)
+        if violation := next((each for each in recent if name in each.requests), None):
             violation.details = [*violation.details, detail]
             self.incidents.revise(self.incidents.of(violation))
-            self._monitor.log.warning(
-                "infersan: %s at step %d: %s", invariant, violation.step, detail
-            )
+            said = "infersan: %s at step %d: %s"
+            self._monitor.log.warning(said, invariant, violation.step, detail)
 
     def handle_transfer(self, finding: Finding, transit: Transit, step: Dispatched) -> Violation:
         """For a transfer that no step has read. It may have overwritten what others read."""
@@ -333,7 +331,7 @@ class Response:
             identifier = f"{self._identity.replica}-{next(self._numbers)}"
         violation = self._monitor.violation(identifier, self._identity.engine, step, finding, names)
         violation.revision = 1  # 0 is a worker's own record
-        self._latest[finding.invariant] = violation
+        self._recent.append(violation)
         return violation
 
 

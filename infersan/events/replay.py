@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from infersan.events import Event, RequestId
 
-# How a request's tokens are run again, each time from an empty cache.
+# How a request's tokens are run again, each time into an empty cache.
 # prefill: as the engine would run them as a prompt. rechunked: the same, cut at other positions.
 # eager: with no graph and no compiled code, and a look at each module. jittered: the same, with the
 # embeddings moved by a rounding error. decode: eagerly, a token at a time. graph: the same, as the
@@ -76,6 +76,7 @@ class Replayed(Event):
     readings: Readings | None  # None if it was cut short by a NaN
     modules: dict[str, Any]  # in the order in which they ended: by position, output and projection
     nan: FirstNaN | None
+    is_warm: bool  # for want of room, it read the request's first blocks from the prefix cache
     is_last: bool  # of those that were ordered together
 
 

@@ -57,12 +57,17 @@ def rotary_in_decode() -> None:
     """Decodes are rotated for the next position. It takes a model that is not compiled."""
     from vllm.forward_context import get_forward_context
 
-    @patch("vllm.model_executor.layers.rotary_embedding.base:RotaryEmbedding.forward")
-    def _(forward: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def shift(_: Any, args: Any, kwargs: Any) -> Any:
         metadata = get_forward_context().attn_metadata
         if metadata and next(iter(metadata.values())).max_query_len == 1:
-            args = args[0] + 1, *args[1:]
-        return forward(*args, **kwargs)
+            return args, kwargs | {"positions": kwargs["positions"] + 1}
+        return None
+
+    @patch("vllm.model_executor.model_loader.base_loader:BaseModelLoader.load_model")
+    def _(load: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        model = load(*args, **kwargs)
+        model.register_forward_pre_hook(shift, with_kwargs=True)
+        return model
 
 
 def nan_in_decode() -> None:

@@ -8,6 +8,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import add
 from time import monotonic, sleep
 from typing import Any
 
@@ -52,6 +54,8 @@ class _Audit:
     name: RequestId
     until: float = math.inf  # its tokens by then
     subject: Subject | None = None
+    hashes: list[Any] = field(default_factory=list)  # of its blocks
+    first: int = 0  # the first position that was recorded
     replays: deque[Replay] = field(default_factory=deque)
     is_recorded: bool = False
     is_urgent: bool = False
@@ -62,8 +66,9 @@ class _Audit:
 @dataclass
 class _Progress:
     audit: _Audit
-    tables: Tables
-    position: int = 0
+    tables: Tables  # of spare blocks
+    prefix: Tables | None  # of cached ones, ahead of those
+    position: int
     answers: list[Answer] = field(default_factory=list)
 
 
@@ -206,7 +211,7 @@ class Auditor:
     def _close_recording(self, audit: _Audit) -> Subject:
         entry = arrival_of(audit.request).entry
         audit.subject = subject = Subject.of(audit.request, entry.step if entry else 0)
-        audit.request = None
+        audit.hashes, audit.request = [*audit.request.block_hashes], None
         return subject
 
     def _abandon(self, audit: _Audit, reason: str) -> None:
@@ -230,14 +235,17 @@ class Auditor:
             return False
         if self._link.contains:
             self._link.pass_gate()  # the checker may want a freed block back
-        if self._progress and not self.blocks.holds(self._progress.tables):
+        if self._progress and not self._is_intact(self._progress):
             self._progress, audit.restarts = None, audit.restarts + 1
         if not (progress := self._progress or self._begin(audit, audit.subject)):
             return False
         replay, start, subject = audit.replays[0], progress.position, audit.subject
         end = orders.next_end(replay, subject, start, self.budget.tokens, self._least, self._most)
         finished = [*self._scheduler.finished_req_ids]
-        chunk = Chunk(replay, start, end, progress.tables, None if start else subject, finished)
+        own, prefix = progress.tables, progress.prefix
+        tables = tuple(map(add, prefix, own)) if prefix else own
+        news = None if progress.answers else subject
+        chunk = Chunk(replay, start, end, tables, [*chain(*own)], news, finished)
         answers: list[Answer] = self._ask("run", chunk)
         if any(answer.is_broken for answer in answers):
             raise RuntimeError("a worker could not run a replay")
@@ -266,28 +274,40 @@ class Auditor:
             return False
         end = readings.start + len(recording.paths)
         del subject.tokens[end + 1 :]
-        audit.is_recorded = True
+        audit.is_recorded, audit.first = True, readings.start
         audit.replays.append(Replay("prefill", readings.start, end))
         self._send(Recorded(audit.number, readings, recording.paths, subject.prompt_end))
         return True
 
     def _begin(self, audit: _Audit, subject: Subject) -> _Progress | None:
         step, replay = self._queues.dispatched, audit.replays[0]
-        if audit.restarts > _MOST_RESTARTS or not self.blocks.can_ever_hold(replay.end):
+        if audit.restarts > _MOST_RESTARTS:
             self._abandon(audit, "no room in the cache")
             return None
         audit.since = audit.since or monotonic()
         is_still = self._is_completing or not self._scheduler.running
-        has_room = self.blocks.take(replay.end, step)
-        if not (tables := has_room and self.blocks.tables(replay.end, None if is_still else step)):
+        prefix, start = None, 0
+        if not self.blocks.take(replay.end, step):
+            # Two tokens at least are left, or they would be run as a decode.
+            prefix = self.blocks.cached(audit.hashes, audit.first - self._least)
+            start = len(prefix[0]) * self._link.layout.groups[0].block_size if prefix else 0
+            if not (prefix and self.blocks.take(replay.end - start, step)):
+                return None
+        if not (tables := self.blocks.tables(replay.end - start, None if is_still else step)):
             return None
         # A program that holds the model can write to it unseen.
         is_doubted = audit.is_urgent and replay.way == "rechunked"
         if is_doubted and any(self._ask("has_other_weights", subject.admitted)):
             self._abandon(audit, "the weights have changed")
             return None
-        self._progress, audit.since = _Progress(audit, tables), 0.0
+        self._progress, audit.since = _Progress(audit, tables, prefix, start), 0.0
         return self._progress
+
+    def _is_intact(self, progress: _Progress) -> bool:
+        audit, prefix = progress.audit, progress.prefix
+        if prefix and prefix != self.blocks.cached(audit.hashes[: len(prefix[0])], audit.first):
+            return False
+        return self.blocks.holds(progress.tables)
 
     def _end(self, progress: _Progress, *, is_finite: bool) -> None:
         audit, answers, self._progress = progress.audit, progress.answers, None
@@ -312,7 +332,8 @@ class Auditor:
         if not audit.replays:
             audit.since = monotonic()
             self.blocks.keep()
-        self._send(Replayed(audit.number, replay.way, readings, modules, nan, not audit.replays))
+        found = readings, modules, nan, progress.prefix is not None
+        self._send(Replayed(audit.number, replay.way, *found, is_last=not audit.replays))
 
     def _send(self, event: object) -> None:
         """The checker may come to act on a replay, or on the end of one."""

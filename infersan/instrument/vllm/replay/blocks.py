@@ -4,13 +4,14 @@ The blocks stay in the pool's free queue, so its counts, its resets and its pree
 without us. They are only kept at the back of it, and are given up when the pool needs them.
 """
 
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 from infersan.events import BlockId, CacheLayout, Tables
 
 # In a cache that has filled up, no free block is without content. This share stays that way.
-RESERVE, _LEAST_RESERVE_TOKENS = 0.01, 512
+RESERVE, _LEAST_RESERVE_TOKENS = 0.01, 128
 # A block that was freed a moment ago may still be read: by a request whose blocks the engine freed
 # too early, which the checker has yet to hear of, or by a connector that is saving it.
 _QUARANTINE_STEPS, _QUARANTINE_SECONDS = 3, 2.0
@@ -24,7 +25,7 @@ class SpareBlocks:
         self._usable_from = 0, 0.0  # a step and a time
         reserve, size = int(RESERVE * layout.num_blocks), min(g.block_size for g in layout.groups)
         self._reserve = reserve if reserve * size >= _LEAST_RESERVE_TOKENS else 0
-        self._collect(self._reserve)
+        self._hold(self._find(self._reserve))
 
     def before_grant(self, count: int) -> None:
         queue, held = self._queue, self._held
@@ -51,18 +52,30 @@ class SpareBlocks:
             del self._held[block.block_id]
         self._queue.prepend_n(self._unlink(surplus))
 
-    def can_ever_hold(self, tokens: int) -> bool:
-        return sum(self._widths(tokens)) < self._layout.num_blocks
+    def cached(self, hashes: Sequence[Any], tokens: int) -> Tables | None:
+        """The blocks of the prefix cache that hold at most so many of a request's first tokens, if
+        any do. They are only looked up: nothing keeps them there, or moves them in the queue."""
+        groups, size, found = self._layout.groups, self._pool.hash_block_size, []
+        if any((group.kind, group.block_size) != ("full", size) for group in groups):
+            return None
+        numbers = [*range(len(groups))]
+        for key in hashes[: tokens // size]:
+            if not (blocks := self._pool.get_cached_block(key, numbers)):
+                break
+            found.append([block.block_id for block in blocks])
+        return tuple(map(list, zip(*found, strict=True))) or None
 
     def take(self, tokens: int, step: int) -> bool:
         """Whether there is room for a request of this length, if only after a quarantine."""
         needed, before = sum(self._widths(tokens)), len(self._still_free())
-        self._collect(max(needed, self._reserve) if before < needed else 0)
-        if len(self._held) > before:
-            seconds = _QUARANTINE_SECONDS * self._layout.has_loads
-            self._usable_from = step + _QUARANTINE_STEPS, monotonic() + seconds
-        if len(self._held) < needed:
-            self.keep()
+        if before < needed:
+            found = self._find(max(needed, self._reserve) - before)
+            # Too few are still worth taking, as far as the reserve goes.
+            is_enough = before + len(found) >= needed
+            if found := found if is_enough else found[: max(0, self._reserve - before)]:
+                self._hold(found)
+                seconds = _QUARANTINE_SECONDS * self._layout.has_loads
+                self._usable_from = step + _QUARANTINE_STEPS, monotonic() + seconds
         return len(self._held) >= needed
 
     def tables(self, tokens: int, step: int | None) -> Tables | None:
@@ -87,17 +100,20 @@ class SpareBlocks:
             for group in self._layout.groups
         ]
 
-    def _collect(self, count: int) -> None:
+    def _find(self, count: int) -> list[Any]:
         """Free blocks without content are at the front of the queue."""
         found: list[Any] = []
         watched = getattr(self._pool, "_reuse_watchers", ())  # 0.35
         block = self._queue.fake_free_list_head.next_free_block
-        while len(self._held) + len(found) < count and block.next_free_block is not None:
+        while len(found) < count and block.next_free_block is not None:
             if block.block_hash is not None:
                 break
             if block.block_id not in self._held and block.block_id not in watched:
                 found.append(block)
             block = block.next_free_block
+        return found
+
+    def _hold(self, found: list[Any]) -> None:
         self._queue.append_n(self._unlink(found))
         self._held.update((block.block_id, block) for block in found)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from vllm.forward_context import get_forward_context
 
 from infersan.events.replay import FirstNaN
 from infersan.instrument.vllm.replay.recordings import project
+
+_AHEAD = ", ahead of "
 
 
 class ModuleLook:
@@ -36,28 +38,37 @@ class ModuleLook:
                 if jitters and "Embedding" in kind and "Rotary" not in kind:
                     hooks.enter_context(module.register_forward_hook(partial(self._guard, _jitter)))
                 if reads and module is not self._model:
-                    read = partial(self._guard, self._read, its)
+                    read = partial(self._guard, self._read_output, its)
                     hooks.enter_context(module.register_forward_hook(read))
+                if reads and next(module.children(), None) is None:
+                    read = partial(self._guard, self._read_input, its)
+                    hooks.enter_context(module.register_forward_pre_hook(read))
             yield
 
     def _begin(self, _: Any, __: Any, inputs: dict[str, Any]) -> None:
         get_forward_context().skip_compiled = True
         self._padded = inputs["positions"].shape[-1]
 
-    def _read(self, names: list[str], module: Any, _: Any, output: Any) -> None:
+    def _read_input(self, names: list[str], module: Any, inputs: tuple[Any, ...]) -> None:
+        """What its parent computes by itself, as some compute attention, shows only here."""
+        parent, _, name = names[self._calls[module] % len(names)].rpartition(".")
+        self._read(f"{parent or 'the model'}{_AHEAD}{name}", inputs[:1])
+
+    def _read_output(self, names: list[str], module: Any, _: Any, output: Any) -> None:
         name = names[self._calls[module] % len(names)]
         self._calls[module] += 1
-        outputs = [
-            each
-            for each in (output if isinstance(output, tuple | list) else [output])
-            if torch.is_tensor(each) and each.is_floating_point() and each.ndim > 1
-            if len(each) == self._padded and each.numel()
-        ]
-        if outputs and name not in self._seen:
+        self._read(name, output if isinstance(output, tuple | list) else [output])
+
+    def _read(self, name: str, values: Iterable[Any]) -> None:
+        tensors = (v for v in values if torch.is_tensor(v) and v.is_floating_point() and v.numel())
+        # transformers' own layers put a batch of one in front.
+        flat = (v[0] if v.ndim > 2 and v.shape[:2] == (1, self._padded) else v for v in tensors)
+        tables = [each for each in flat if each.ndim > 1 and len(each) == self._padded]
+        if tables and name not in self._seen:
             # A router may mask with -inf.
-            wide = (each[: self._tokens].flatten(1).float() for each in outputs)
+            wide = (each[: self._tokens].flatten(1).float() for each in tables)
             self._bad_rows[name] = sum(~(each < torch.inf).all(1) for each in wide)
-            self._seen[name] = torch.stack([project(each[self._rows]) for each in outputs], dim=1)
+            self._seen[name] = torch.stack([project(each[self._rows]) for each in tables], dim=1)
 
     def projections(self) -> dict[str, Any]:
         return {name: its.cpu().numpy() for name, its in self._seen.items() if len(its)}
@@ -70,7 +81,8 @@ class ModuleLook:
             return None
         index, row = found[0].tolist()
         name = [*self._bad_rows][index]
-        return FirstNaN(name, start + row, unsound_weight(self._model.get_submodule(name), name))
+        weight = "" if _AHEAD in name else unsound_weight(self._model.get_submodule(name), name)
+        return FirstNaN(name, start + row, weight)
 
 
 def unsound_weight(module: Any, name: str) -> str:

@@ -48,16 +48,13 @@ class Chunk:
     start: int
     end: int
     tables: Tables
+    blocks: list[BlockId]  # those of the tables that it may write
     subject: Subject | None  # with the first
     finished: list[RequestId]  # whose slots the next step would free
 
     @property
     def is_decode(self) -> bool:
         return self.replay.way in ("decode", "graph") and self.start >= self.replay.start
-
-    @property
-    def blocks(self) -> list[BlockId]:
-        return [block for table in self.tables for block in table]
 
 
 @dataclass
@@ -89,8 +86,9 @@ def next_end(replay: Replay, subject: Subject, start: int, size: int, least: int
         if start >= replay.start:
             return start + 1
         end = replay.start
-    if replay.way == "rechunked":
-        size = max(least, min(size * 5 // 7, end * 3 // 7))
+    if replay.way == "rechunked":  # even a short one is cut once, among the tokens that are read
+        middle, size = (replay.start + end) // 2, max(least, size * 5 // 7)
+        end = middle if start + least <= middle <= end - least else end
     cut = min(start + size, end)
     if 0 < end - cut < least:
         cut = end if end - start <= most else end - least

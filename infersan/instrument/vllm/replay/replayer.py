@@ -94,7 +94,7 @@ class Replayer:
             runner._remove_request(next(filter(self._is_here, sorted(chunk.finished))))
         if self._watch.content:
             self._watch.content.lend(chunk.blocks)
-        if not chunk.start:
+        if chunk.subject:
             zeroing.zero(runner, chunk.blocks)
         tokens = chunk.end - chunk.start
         rows = slice(min(max(0, replay.start - chunk.start), tokens), tokens)

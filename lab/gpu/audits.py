@@ -1,0 +1,95 @@
+"""The cases of `scripts/gpu` for model.replay, with a trained model."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import infersan
+from infersan.dashboards.report import summarize
+from infersan.trace.reader import read
+from lab import models
+from lab.engines import driver
+from lab.faults import model as faults
+from lab.gpu import graphs
+from lab.gpu.command import ON_CPU, PROGRESS
+from lab.scenarios.audits import TRAINED, Prose
+
+_SECONDS = float(os.environ.get("LAB_AUDIT_SECONDS", "1" if ON_CPU else "120"))
+_MODEL = models.tiny("llama") if ON_CPU else TRAINED
+_GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 8, 32, 128]}
+_COMPILED = {} if ON_CPU else {"compilation_config": _GRAPHS}
+_DRAFTS = driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})
+_DRIFTS = 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16
+_ROUNDS = 4  # of 8 requests, at each drift
+
+
+def _audits() -> dict[str, Any]:
+    return summarize(read(Path(os.environ["INFERSAN_DIR"]), patience=10))["audits"]
+
+
+def _start(options: dict[str, Any], model: str = _MODEL) -> Prose:
+    return Prose(driver.start(model, **{"dtype": "bfloat16", **options}), longest=160)
+
+
+def healthy(options: dict[str, Any], model: str = _MODEL, **more: Any) -> dict[str, Any]:
+    prose, deadline = _start(options | _COMPILED | more, model), time.time() + _SECONDS
+    while time.time() < deadline:
+        prose.serve_until(min(deadline, time.time() + 8), 8, 24)
+        print(PROGRESS, seen := _audits(), flush=True)
+    return {"tokens": {}, "passed": seen["clean"] > 0, "seen": seen}
+
+
+def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]:
+    """Under `contain`, a fault of the graphs must end with the first violation."""
+    fault()
+    (prose := _start(options)).serve(8, 32)
+    first = _audits()
+    prose.serve(8, 32)
+    seen = _audits()
+    is_cured = seen["mismatched"] == first["mismatched"] and seen["clean"] > first["clean"]
+    passed = first["mismatched"] > 0 and is_cured == (fault is graphs.add_shortcut)
+    return {"tokens": {}, "passed": passed, "seen": seen}
+
+
+def smallest_drift(options: dict[str, Any]) -> dict[str, Any]:
+    """Of every layer's decode attention."""
+    error = torch.zeros((), device="cpu" if ON_CPU else "cuda")
+    faults.decode_kernel(error, "layers.")
+    prose, seen = _start(options), {}
+    prose.serve(8, 64)
+    for drift in _DRIFTS:
+        error.fill_(drift)
+        before = _audits()
+        for _ in range(_ROUNDS):
+            prose.serve(8, 64)
+            if is_caught := bool(infersan.check(prose.llm)):
+                break
+        tokens = sum(n - before["tokens"].get(path, 0) for path, n in _steps(_audits()))
+        seen[drift] = f"{'caught' if is_caught else 'missed'} in {tokens} tokens"
+        print(PROGRESS, seen, flush=True)
+        if is_caught:
+            break
+    return {"tokens": {}, "passed": is_caught, "seen": seen}
+
+
+def _steps(audits: dict[str, Any]) -> list[tuple[str, int]]:
+    return [each for each in audits["tokens"].items() if each[0] in ("eager", "piecewise", "full")]
+
+
+CASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    "audit-bfloat16": healthy,
+    "audit-fp8-kv": partial(healthy, kv_cache_dtype="auto" if ON_CPU else "fp8"),
+    "audit-drafts": partial(healthy, speculative_config=_DRAFTS),
+    "audit-experts": lambda options: healthy(
+        options, os.environ.get("LAB_TRAINED_EXPERTS") or models.tiny("moe")
+    ),
+    "replay-not-causal": partial(struck, faults.not_causal),
+    "replay-rotary": partial(struck, faults.rotary_in_decode),
+    "replay-frozen-branch": partial(struck, graphs.add_shortcut),
+    "replay-drift": smallest_drift,
+}
