@@ -122,6 +122,47 @@ def test_uneven_sizes_that_differ_are_stage_sizes_and_not_the_sequence(rule):
     assert "declare different sizes" in finding.message
 
 
+class TestStages:
+    """Rank 0 slices 617 rows from each of two senders."""
+
+    LINKS = tuple(Group(f"wire {sender} to 0", (0, sender), "stage") for sender in (1, 2))
+
+    def setup_method(self):
+        self.rule, self.ranks = StageSizes(lambda _: None), [Rank(), Rank(), Rank()]
+        for link in self.LINKS:
+            self.ranks[0].run([calls.signature("sliced", (617,))] * 3, group=link)
+
+    def send(self, sender, *rows):
+        sent = [calls.signature("sent", (each, 64), "float32") for each in rows]
+        self.ranks[sender].run(sent, group=self.LINKS[sender - 1])
+
+    def news(self):
+        findings = survey(self.rule, *self.ranks, groups=self.LINKS)
+        return {each.identifier: each.actual for each in findings if not each.repeats}
+
+    def test_senders_that_are_seen_together_share_a_finding(self):
+        self.send(1, 802)
+        self.send(2, 433)
+        both = "rank 1 sent 802 rows, 617 sliced; rank 2 sent 433 rows, 617 sliced"
+        assert [*self.news().values()] == [both]
+
+    @pytest.mark.parametrize("late", [[433], [617, 433], [617, 617, 433]])
+    def test_a_sender_whose_journal_is_behind_is_still_named(self, late):
+        self.send(1, 802)
+        told = self.news()
+        self.send(1, 802, 802)
+        self.send(2, *late)
+        assert [*(told | self.news()).values()] == [
+            "rank 1 sent 802 rows, 617 sliced",
+            "rank 2 sent 433 rows, 617 sliced",
+        ]
+
+    def test_a_sender_that_goes_wrong_later_in_the_same_survey_is_named_too(self):
+        self.send(1, 802, 802)
+        self.send(2, 617, 433)
+        assert "rank 2 sent 433 rows, 617 sliced" in self.news().values()
+
+
 def test_the_blame_follows_a_chain_of_waits_to_its_end():
     first = Rank().run(STEP)
     middle = Rank().run(STEP[:2]).run([GATHER], group=DP)

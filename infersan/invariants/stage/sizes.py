@@ -1,6 +1,7 @@
 from collections import defaultdict
 
 from infersan.events import Finding
+from infersan.events.calls import Call
 from infersan.events.collectives import Declared, Group, Survey
 from infersan.invariants.collective.divergence import Divergence
 from infersan.invariants.collective.sequence import Comparing, only_sizes_differ, step_of
@@ -40,30 +41,37 @@ class StageSizes(Comparing):
         return [finding]
 
     def on_survey(self, survey: Survey) -> list[Finding]:
-        by_receiver: dict[int, list[tuple[Group, Divergence, bool]]] = defaultdict(list)
-        for found in self.compare(survey, "stage"):
-            by_receiver[found[0].members[0]].append(found)
-        findings = [self._cut_wrongly(survey, *item) for item in by_receiver.items()]
+        # A divergence is new only once, so none may be left out or merged with one that repeats.
+        transfers: dict[tuple[int, int, bool], dict[int, dict[int, Call]]] = defaultdict(dict)
+        for group, divergence, repeats in self.compare(survey, "stage"):
+            receiver, sender = group.members
+            transfers[receiver, divergence.sequence, repeats][sender] = divergence.calls
+        findings = [self._cut_wrongly(survey, *key, its) for key, its in sorted(transfers.items())]
         for group, divergence, repeats in self.compare(survey, "collective"):
             if only_sizes_differ(divergence):
                 findings.append(self._uneven(survey, group, divergence, repeats))
         return findings
 
     def _cut_wrongly(
-        self, survey: Survey, receiver: int, found: list[tuple[Group, Divergence, bool]]
+        self,
+        survey: Survey,
+        receiver: int,
+        number: int,
+        repeats: bool,
+        by_sender: dict[int, dict[int, Call]],
     ) -> Finding:
-        number = min(divergence.sequence for _, divergence, _ in found)
-        first = [(g.members[1], d.calls) for g, d, _ in found if d.sequence == number]
-        lines = []
-        for sender, calls in first:
-            sent, cut = calls[sender], calls[receiver]
+        """A sender whose journal is behind shows the same transfer in a later survey, so the
+        identifier has a sender in it."""
+        senders, lines = sorted(by_sender), []
+        for sender in senders:
+            sent, cut = by_sender[sender][sender], by_sender[sender][receiver]
             if "graph" in (sent.op, cut.op):
                 lines.append(f"rank {sender} ran {sent.describe()} against {cut.describe()}")
             else:
                 stage = f" of stage {sent.extra}" if sent.extra != cut.extra else ""
                 lines.append(f"rank {sender} sent {sent.rows} rows{stage}, {cut.rows} sliced")
-        senders = [sender for sender, _ in first]
-        cut = first[0][1][receiver]
+        first = by_sender[senders[0]]
+        cut = first[receiver]
         what = "a graph replay" if cut.op == "graph" else f"stage {cut.extra}"
         return Finding(
             self.name,
@@ -74,9 +82,9 @@ class StageSizes(Comparing):
             details=[f"transfer {number} from {ranks(senders)}"],
             symptom="a stage sliced at other rows than were sent" if cut.op != "graph" else "",
             ranks=senders,
-            step=first[0][1][senders[0]].step,
-            identifier=f"{survey.world}-stage-{receiver}-{number}",
-            repeats=all(repeats for _, _, repeats in found),
+            step=first[senders[0]].step,
+            identifier=f"{survey.world}-stage-{receiver}-{senders[0]}-{number}",
+            repeats=repeats,
         )
 
     def _uneven(self, survey: Survey, group: Group, found: Divergence, repeats: bool) -> Finding:
