@@ -15,6 +15,7 @@ from infersan.records import Gap
 from infersan.trace import Writer
 from infersan.trace.follower import Follower
 from infersan.trace.health import HEARTBEAT, STALL
+from infersan.trace.pauses import PAUSES
 from infersan.trace.process import CAUGHT_UP
 from lab.watch import get, scrape, watching
 from tests.unit.traces import SMALL, record_run, start, violation
@@ -126,14 +127,18 @@ def test_a_server_is_down_without_its_engine_though_a_worker_lingers(tmp_path):
         ("ended with its engine", 0, "down"),
     ],
 )
-def test_a_silent_checker_is_no_silent_server(tmp_path, checker, silence, expected):
+def test_a_silent_checker_is_no_silent_server(tmp_path, monkeypatch, checker, silence, expected):
+    # On a busy host the test's own delays would count as silence, and its pauses against it.
+    began = time.time_ns()
+    monkeypatch.setattr(PAUSES, "awake_since", lambda moment: max(0, began - moment) / 1e9)
+
     def file():
         writer = Writer(tmp_path, "run", {"checker": 1, "journal": "of one process"}, SMALL)
-        add(writer, CAUGHT_UP, time.time_ns() - silence * 10**9 * (checker == "frozen"))
+        add(writer, CAUGHT_UP, began - silence * 10**9 * (checker == "frozen"))
         return writer
 
     Heartbeat(first := file(), 1, engine=0)
-    add(first, HEARTBEAT, -silence * 10**9)
+    first.counts[first.counter(HEARTBEAT)] = began - silence * 10**9
     if checker not in ("running", "frozen"):
         first.close()
     if checker in ("starting", "replaced", "ended with its engine"):
