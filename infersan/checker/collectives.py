@@ -191,7 +191,7 @@ class Collectives:
         ]
         followed = [group for group in self._judged(world) if group not in led]
         for groups, leads in (led, True), (followed, False):
-            if not (groups := [*filter(world.is_ready, groups)]):
+            if not (groups := [g for g in groups if world.is_ready(g, may_wait=not leads_all)]):
                 continue
             ranks = {rank for group in groups for rank in group.members[: None if leads else 1]}
             survey = Survey(world.name, world.views(ranks, _FULL), groups, world.rank)

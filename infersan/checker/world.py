@@ -1,6 +1,7 @@
 """A rank's peers, as its checker sees them: through their memory on this host, and on other hosts
 by what the rank has fetched from torch's store."""
 
+import math
 import time
 from collections.abc import Iterable
 
@@ -19,7 +20,7 @@ class World:
         self.is_file, self.is_cut_off = membership.is_file, False
         self.local: dict[int, Neighbour] = {}
         self._read = read
-        self._asked = {self.rank}
+        self._asked: dict[int, float] = {}  # when each rank first was
         self._posted: dict[int, Posted] = {}
         self._compared: dict[Group, int] = {}  # our own last call when it was last up to date
         self._beats: dict[int, tuple[int, float]] = {}  # each rank's last, and when it was seen
@@ -31,11 +32,12 @@ class World:
 
     def hear(self, membership: Membership) -> None:
         self.is_cut_off = membership.is_cut_off
-        self._asked.update(membership.asked)
         self._posted |= membership.news
         # A peer that was paused with this rank has had no chance to beat.
         before, self._turned = self._turned, time.monotonic()
         self._clock += min(self._turned - before, _LONGEST_STEP)
+        for rank in membership.asked:
+            self._asked.setdefault(rank, self._clock)
 
     def meet(self, neighbours: Iterable[Neighbour]) -> None:
         for neighbour in neighbours:
@@ -68,9 +70,11 @@ class World:
         """A group's first rank compares itself with all, and any other with the first."""
         return group.members if group.members[0] == self.rank else group.members[:1]
 
-    def is_ready(self, group: Group) -> bool:
-        """Without a rank that has yet to be asked, the majority could not be told."""
-        return all(rank in self.local or rank in self._asked for rank in self.partners(group))
+    def is_ready(self, group: Group, *, may_wait: bool) -> bool:
+        """Without a rank that has yet to be asked, or to answer, the majority could not be told."""
+        due = self._clock - _SILENCE * may_wait
+        unheard = {*self.partners(group)} - {self.rank, *self.local, *self._posted}
+        return all(self._asked.get(rank, math.inf) <= due for rank in unheard)
 
     def compared(self, survey: Survey) -> None:
         for group in survey.groups:

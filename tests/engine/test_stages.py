@@ -135,7 +135,10 @@ def test_senders_that_disagree_about_the_counts_are_caught_and_do_not_hang(base)
 
 def test_strict_mode_ends_the_rank_that_finds_it():
     outcome = run(Setup(), "strict")
-    assert 1 in outcome.exit_codes and "617 sliced" in text(outcome)
+    found, *later = outcome.violations
+    assert outcome.exit_codes[0] == 1 and "617 sliced" in found["message"]
+    # Its peers may see that it is gone before they are killed.
+    assert {each["invariant"] for each in later} <= {"collective.stall"}
 
 
 def test_an_error_in_the_check_stays_out_of_the_ranks(base, monkeypatch):

@@ -1,9 +1,22 @@
 """The journal of collectives and its rules, on short sequences of calls with no process group."""
 
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from infersan.checker import world
 from infersan.events import calls
-from infersan.events.collectives import Group, Pose, RankView, Standstill, Survey
+from infersan.events.collectives import (
+    Group,
+    Membership,
+    Pose,
+    Posted,
+    RankView,
+    Standstill,
+    Survey,
+)
 from infersan.invariants.collective.sequence import CollectiveSequence
 from infersan.invariants.collective.stall import LONGEST_EXCUSE, CollectiveStall
 from infersan.invariants.stage.sizes import StageSizes
@@ -161,6 +174,34 @@ class TestStages:
         self.send(1, 802, 802)
         self.send(2, 617, 433)
         assert "rank 2 sent 433 rows, 617 sliced" in self.news().values()
+
+
+class TestAPeerThatHasNotAnswered:
+    """Without rank 1, nothing would tell which of ranks 0 and 2 has left the sequence."""
+
+    ALL = Group("world", (0, 1, 2))
+
+    @pytest.fixture(autouse=True)
+    def asked(self, monkeypatch):
+        clock = SimpleNamespace(monotonic=partial(next, itertools.count(0, 0.5)))
+        monkeypatch.setattr(world, "time", clock)
+        self.world = world.World(Rank().journal.read, self.membership())
+        self.world.hear(self.membership(2))
+
+    def membership(self, *answered):
+        news = {rank: Posted(1, "running", Pose(), []) for rank in answered}
+        return Membership("w", 0, 3, False, False, [1, 2], news)
+
+    def test_is_awaited_until_it_does(self):
+        assert not self.world.is_ready(self.ALL, may_wait=True)
+        self.world.hear(self.membership(1))
+        assert self.world.is_ready(self.ALL, may_wait=True)
+
+    def test_is_not_awaited_for_ever_or_after_a_failure(self):
+        assert self.world.is_ready(self.ALL, may_wait=False)
+        for _ in range(3):
+            self.world.hear(self.membership())
+        assert self.world.is_ready(self.ALL, may_wait=True)
 
 
 def test_the_blame_follows_a_chain_of_waits_to_its_end():

@@ -36,7 +36,9 @@ from infersan.settings import Mode
 from infersan.trace import journal
 
 _SHUTDOWN = 0.1  # seconds in which a server that is stopping has killed all of its ranks
-_LAST_TRIES, _SILENT_TRIES = 4, 4
+_STOPPING_TRIES, _SILENT_TRIES = 4, 4
+# A short program may end before its peers' checkers have started, which takes seconds under load.
+_EXITING_TRIES = 30
 _instances: dict[tuple[int, int], "Collectives"] = {}
 
 
@@ -97,7 +99,7 @@ class Collectives:
                 self.journal.beat(life)
             try:
                 if self.journal.life != "retired":
-                    self._last_look(world, failed and life == "exited")
+                    self._last_look(world, life, failed and life == "exited")
             finally:
                 world.close()
         self.recorder.flush()
@@ -183,7 +185,7 @@ class Collectives:
         for fingerprints in world.fingerprints():
             self.send(Gathered(fingerprints, world.name))
 
-    def _last_look(self, world: World, failed: bool) -> None:
+    def _last_look(self, world: World, life: Life, failed: bool) -> None:
         def look(patience: float, *, is_final: bool = False) -> bool:
             """Returns whether some call has yet to be compared."""
             self.journal.beat()
@@ -193,7 +195,8 @@ class Collectives:
             is_open = self.recorder.ask(self._source, leaving) is True
             return is_open or world.has_open_fingerprints()
 
-        for _ in range(_LAST_TRIES):  # its peers are leaving at the same moment
+        # Its peers are leaving at the same moment.
+        for _ in range(_EXITING_TRIES if life == "exited" and not failed else _STOPPING_TRIES):
             if not look(1.0):
                 break
             time.sleep(0.1)
