@@ -1,9 +1,11 @@
 """`device.inputs` and `sampler.choice` in a real engine. Faults share one, to save its start."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from infersan.instrument.vllm.worker.device import choices
 from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job
@@ -32,6 +34,7 @@ FAULTS = {
 }
 HOT = {"temperature": 1.5, "seed": 1}
 ONLY = {"allowed_token_ids": sampling.LETTERS}
+SPECULATING = {"speculative_config": driver.ngram(3)}
 A = sampling.LETTERS[0]
 SKIPPED = [
     ("top-k", HOT | {"top_k": 3}, "within its top-k"),
@@ -97,6 +100,65 @@ def test_a_setting_that_the_sampler_skips_is_named_and_is_silent_when_applied():
         assert words in found[f"victim-{n}"]["expected"]
 
 
+def crowded(monkeypatch):
+    """Two rows of edits, as if the vocabulary were huge."""
+    monkeypatch.setattr(choices, "_EDITS_BYTES", 2 * 8 * models.VOCABULARY)
+
+
+@newest
+@pytest.mark.parametrize("options", [{"async_scheduling": True}, SPECULATING])
+def test_requests_with_penalties_take_turns_and_only_their_turns_count(options, monkeypatch):
+    crowded(monkeypatch)
+    names, tokens = [f"request-{n}" for n in range(6)], 40
+    # Each choice depends on the exact count of every token before it.
+    params = ONLY | {"frequency_penalty": 2, "repetition_penalty": 1.1}
+
+    def jobs(kind):
+        text = [*models.prompt(1, 9), *sampling.LETTERS * 2]
+        return [Job(f"{kind}-{name}", text, tokens, params=params) for name in names]
+
+    def scenario():
+        llm = driver.start(models.tiny("llama"), **options)
+        driver.run(llm, jobs("sound"))
+        with values.skipping("penalties"):
+            driver.run(llm, jobs("victim"))
+
+    result = trial(scenario, "1")
+    assert {each["invariant"] for each in result.violations} == {"sampler.choice"}
+    named = {request for each in result.violations for request in each["requests"]}
+    assert {request for request in named if "victim" not in request} == set()
+    if options is not SPECULATING:  # with drafts a request may end before the third turn
+        assert named == {f"victim-{name}" for name in names}
+        assert result.report["checks"]["sampler.choice"] == 2 * 2 * tokens
+    assert any("between turns" in gap["reason"] for gap in result.report["not_covered"])
+
+
+def test_masks_and_biases_are_judged_for_requests_that_have_no_turn(monkeypatch):
+    crowded(monkeypatch)
+    masks = [
+        ("bias", {"logit_bias": {A: 50}}),
+        ("bias", HOT | {"logit_bias": {A + 1: 50, A + 2: 49}, "top_k": 2}),
+        ("bias", HOT | ONLY),
+        ("bias", HOT | ONLY | {"bad_words": ["ab"], "frequency_penalty": 1}),
+        ("bad words", {"logit_bias": {A: 50}, "bad_words": ["aa"]}),
+    ]
+
+    def scenario():
+        llm, text = driver.start(models.tiny("llama"), **sampling.ENGINE), models.prompt(1, 9)
+        with mock.patch.object(choices, "_TURN_STEPS", 1000):
+            holding = {"presence_penalty": 1e-9}
+            holders = [Job(f"holder-{n}", text, 4, params=holding) for n in range(2)]
+            sound = [Job(f"sound-{n}", text, 4, params=its) for n, (_, its) in enumerate(masks)]
+            driver.run(llm, [*holders, *sound, Job("json", text, 4, params=sampling.grammar())])
+            for n, (stage, params) in enumerate(masks):
+                with values.skipping(stage):
+                    driver.run(llm, [*holders, Job(f"victim-{n}", text, 4, params=params)])
+
+    found = by_request(trial(scenario, "1", V2))
+    assert {*found} == {f"victim-{n}" for n in range(len(masks))}
+    assert {each["invariant"] for each in found.values()} == {"sampler.choice"}
+
+
 @newest
 def test_a_token_outside_the_grammar_does_not_leave():
     result = trial(lambda: ungrammatical({}), "contain")
@@ -109,7 +171,7 @@ def test_a_token_outside_the_grammar_does_not_leave():
 @newest
 def test_random_settings_are_silent_under_speculation_and_a_wrongly_accepted_draft_is_not():
     def scenario():
-        options = sampling.ENGINE | {"speculative_config": driver.ngram(3)}
+        options = sampling.ENGINE | SPECULATING
         llm = driver.start(models.tiny("llama"), **options)
         results = driver.run(llm, sampling.jobs(0, 16, 8, models.VOCABULARY, 0.8, drafts=True))
         values.accepted_anyway()

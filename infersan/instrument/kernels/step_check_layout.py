@@ -155,6 +155,7 @@ class Page:
         self._words = self.bytes.cast("q")
         lists = self.bytes[8 * words : self.header].cast("i")
         self.prompt, self.chosen = lists[:capacity], lists[capacity:]
+        self.chosen_tensor = self.job[words : words + capacity].view(torch.int32)[capacity:]
         self._ticket = 0
         self.planes = self.evidence.numpy()
         self.flag = self.planes[FLAG].data

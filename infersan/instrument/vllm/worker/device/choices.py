@@ -1,32 +1,55 @@
 """Turns a request's sampling settings into what its choices are judged by."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
-from infersan.events import RequestId, Sampling
+from infersan.events import RequestId, Tokens
 from infersan.instrument.kernels import step_check_layout as at
+from infersan.instrument.vllm.worker.device.edits import Biases, Edits, Loader
 from infersan.instrument.vllm.worker.device.limits import Limits, Thinking
 from infersan.instrument.vllm.worker.sampling import Admitted
 
 _EDITS_BYTES = 32 << 20
+_TURN_STEPS = 8
 _HUGE = 1e30  # and yet a float32
+_ANY_RANK = 0x7FFF_FFFF
+_LARGEST_BIAS = 100  # of OpenAI's API. A larger one might pass for a fault of the logits
 
 
 class Rules(NamedTuple):
     settings: tuple[float, ...]  # a `RECORD` from its third field on
     limits: Limits | None = None
+    is_counted: bool = True  # the device judges its choices by all of its settings
 
 
-UNJUDGED = Rules((-1, 0, 0, 0, 1.0, 1.0, math.inf, 1.0, 0.0, 0.0))
+def _lenient(flags: int, limits: Limits | None = None) -> Rules:
+    return Rules((-1, flags, _ANY_RANK, 0, 1.0, 1.0, _HUGE, 1.0, 0.0, 0.0), limits, False)
+
+
+UNJUDGED = _lenient(0)
+
+
+@dataclass(slots=True)
+class _Claim:
+    """Of a request that changes its logits, to a row of `Kept.edits`."""
+
+    edits: Edits
+    settings: tuple[float, ...]  # those after the seat
+    waiting: Rules  # while it has no row. They are counted if `Biases` does a row's work
+    seat: int = -1
+    had_turn: int = 0  # the step in which its last one ended
+
+    @property
+    def rules(self) -> Rules:
+        if self.seat < 0:
+            return self.waiting
+        return Rules((self.seat, *self.settings), self.waiting.limits)
 
 
 class Judging:
-    """A request that changes its logits needs a row of `Kept.edits`, and keeps it to its end. While
-    none is free, such a request's choices are checked only against its limits, and not counted."""
+    """If more requests need a row of `Kept.edits` than there are, they take turns."""
 
     def __init__(
         self,
@@ -35,14 +58,23 @@ class Judging:
         thinking: Thinking | None,
         gap: Callable[[str], None],
     ) -> None:
-        self._shape, self._kept, self._thinking, self._gap = shape, kept, thinking, gap
+        self._shape, self._thinking, self._gap = shape, thinking, gap
         self._size = min(shape.seats, _EDITS_BYTES // (8 * shape.vocabulary) or 1)
         self._free = [*range(self._size)]
-        self._taken: dict[RequestId, int] = {}
+        self._loader = Loader(shape, kept, self._size)
+        self._claims: dict[RequestId, _Claim] = {}
+        self._unloaded: dict[int, Edits] = {}  # by seat
+        self._step = 0
+        self._batch: Sequence[RequestId] | None = None  # that the next two are for
+        self._histories: list[tuple[int, Tokens]] = []
+        self._biases: Biases | None = None
+
+    def has_claim(self, request: RequestId) -> bool:
+        return request in self._claims
 
     def release(self, request: RequestId) -> None:
-        if request in self._taken:
-            self._free.append(self._taken.pop(request))
+        if claim := self._claims.pop(request, None):
+            self._vacate(claim)
 
     def rules(self, admitted: Admitted) -> Rules:
         data, tokens, sampling = admitted
@@ -50,49 +82,97 @@ class Judging:
             if data.sampling_params is not None:
                 self._gap("requests that are told their tokens, or whose settings are not known")
             return UNJUDGED
-        flags, seat, until, limits = at.JUDGED + at.HAS_GRAMMAR * sampling.has_grammar, -1, 0, None
+        flags = at.JUDGED + at.HAS_GRAMMAR * sampling.has_grammar
         temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
         if not temperature:
             temperature, top_k, top_p, reach = 1.0, 1, 1.0, math.inf
         else:
-            top_k = top_k if 0 < top_k < self._shape.vocabulary else 0x7FFF_FFFF
+            top_k = top_k if 0 < top_k < self._shape.vocabulary else _ANY_RANK
             reach = -temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
-        if sampling.is_limited or sampling.bias or sampling.penalties != (1, 0, 0):
-            prompt = getattr(data, "prompt_len", None) or len(data.prompt_token_ids or tokens)
-            until = min(prompt + sampling.min_tokens, 0x7FFF_FFFF)
-            if sampling.is_limited:
-                limits = Limits(sampling, tokens, prompt, self._thinking)
-            if not self._free:
-                self._gap(f"more than {self._size} requests at a time with penalties or masks")
-                return Rules(UNJUDGED.settings, limits) if limits else UNJUDGED
-            seat = self._taken[data.req_id] = self._free.pop()
-            self._edit(seat, np.frombuffer(tokens, np.int32), prompt, sampling)
-        settings = seat, flags, top_k, until, temperature, top_p, min(reach, _HUGE)
-        return Rules((*settings, *sampling.penalties), limits)
+        prompt = getattr(data, "prompt_len", None) or len(data.prompt_token_ids or tokens)
+        until = min(prompt + sampling.min_tokens, 0x7FFF_FFFF)
+        settings = flags, top_k, until, temperature, top_p, min(reach, _HUGE), *sampling.penalties
+        has_penalties = sampling.penalties != (1, 0, 0)
+        if not (sampling.is_limited or sampling.bias or has_penalties):
+            return Rules((-1, *settings))
 
-    def _edit(self, seat: int, tokens: Any, prompt: int, sampling: Sampling) -> None:
-        """The copy is queued behind the steps of the seat's last holder."""
-        shape, kept = self._shape, self._kept
-        if kept.edits is None:
-            kept.edits = at.on_device(shape, self._size, 2, shape.vocabulary, dtype=torch.int32)
-        staged = at.shared(shape, 2, shape.vocabulary, dtype=torch.int32)
-        bias, marks = staged.numpy()[0].view(np.float32), staged.numpy()[1]
+        if sampling.is_limited or -math.inf in sampling.bias.values():
+            waiting = _lenient(0, Limits(sampling, tokens, prompt, self._thinking))
+        elif not all(abs(added) <= _LARGEST_BIAS for added in sampling.bias.values()):
+            waiting = UNJUDGED
+        else:  # no penalty lifts a token that a grammar has masked
+            waiting = _lenient(flags) if has_penalties else Rules((-1, *settings))
+        forced = self._thinking.forced if self._thinking and sampling.budget is not None else []
+        edits = Edits(sampling, tokens, prompt, forced, self._shape.vocabulary)
+        claim = self._claims[data.req_id] = _Claim(edits, settings, waiting)
+        if self._free:
+            self._seat(claim)
+        elif not waiting.is_counted:
+            self._gap(f"requests with penalties or masks between turns of {self._size} at a time")
+        return claim.rules
 
-        def known(ids: Any) -> Any:
-            ids = np.asarray(ids, np.int64)
-            return ids[(ids >= 0) & (ids < shape.vocabulary)]
+    def take_turns(self, prefilling: Collection[RequestId]) -> dict[RequestId, Rules]:
+        """Call in each step, after its admissions. Returns the rules that change."""
+        self._step += 1
+        changed = {}
+        if self._step % _TURN_STEPS == 0 and len(self._claims) > self._size - len(self._free):
+            changed = self._rotate(prefilling)
+        if self._unloaded:
+            self._loader.load(self._unloaded)
+            self._unloaded = {}
+        return changed
 
-        marks[known(tokens[:prompt])] = at.IN_PROMPT
-        np.add.at(marks, known(tokens[prompt:]), at.SAMPLED)
-        marks[known(sampling.stops)] |= at.STOPS
-        marks[known([word[-1] for word in sampling.bad_words if len(word) > 1])] |= at.MAY_BE_BAD
-        if self._thinking and sampling.budget is not None:
-            marks[known(self._thinking.forced)] |= at.MAY_BE_FORCED
-        if sampling.allowed:
-            bias[:] = -np.inf
-            bias[known(sampling.allowed)] = 0
-        for token, added in sampling.bias.items():
-            if 0 <= token < shape.vocabulary:
-                bias[token] += added
-        bias[known([word[0] for word in sampling.bad_words if len(word) == 1])] = -np.inf
-        kept.edits[seat].copy_(staged, non_blocking=True)
+    def _rotate(self, prefilling: Collection[RequestId]) -> dict[RequestId, Rules]:
+        """Those that have never had a turn come first, and then those whose last is longest ago."""
+        claims = self._claims
+        needy = [request for request, claim in claims.items() if not claim.waiting.is_counted]
+        if all(claims[request].seat >= 0 for request in needy):
+            return {}
+        for request in needy:
+            if claims[request].seat >= 0 and request not in prefilling:
+                claims[request].had_turn = self._step
+        needy.sort(key=lambda request: (request in prefilling, claims[request].had_turn))
+        due = dict.fromkeys(needy[: self._size])
+        leaving = [r for r, claim in claims.items() if claim.seat >= 0 and r not in due]
+        coming = [request for request in due if claims[request].seat < 0]
+        for request in leaving:
+            self._vacate(claims[request])
+        for request in coming:
+            self._seat(claims[request])
+        return {request: claims[request].rules for request in leaving + coming}
+
+    def _seat(self, claim: _Claim) -> None:
+        claim.seat, self._batch = self._free.pop(), None
+        self._unloaded[claim.seat] = claim.edits
+
+    def _vacate(self, claim: _Claim) -> None:
+        if claim.seat >= 0:
+            self._free.append(claim.seat)
+            self._unloaded.pop(claim.seat, None)
+        claim.seat, self._batch = -1, None
+
+    def launching(
+        self,
+        page: at.Page,
+        receipt: tuple[int, int],
+        requests: Sequence[RequestId],
+        edges: Any,
+        logits: Any,
+        choices: at.Choices | None,
+    ) -> tuple[Any, at.Choices | None]:
+        """Returns what the check is to be given. `requests` is a new list whenever it differs."""
+        if requests is not self._batch:
+            self._follow(requests)
+        self._loader.launching(page, receipt, edges, self._histories if choices else ())
+        if choices and self._biases:
+            return self._biases.add(logits, choices, edges)
+        return logits, choices
+
+    def _follow(self, requests: Sequence[RequestId]) -> None:
+        self._batch, self._histories, biased = requests, [], []
+        for row, claim in enumerate(map(self._claims.get, requests) if self._claims else ()):
+            if claim and claim.edits.sampled is not None:
+                self._histories.append((row, claim.edits.sampled))
+            elif claim and claim.seat < 0 and claim.waiting.is_counted:
+                biased.append((row, claim.edits))
+        self._biases = Biases(self._shape, biased) if biased else None

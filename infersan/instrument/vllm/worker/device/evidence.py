@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from infersan.events import Tokens
 from infersan.events.device import (
     Addressing,
@@ -44,7 +46,7 @@ def of_tokens(
     expected: Expected, chosen: list[int], edges: Sequence[int], output: Any
 ) -> tuple[int, Breaches]:
     """Follows the tokens that the device saw sampled to the step's output, if this rank has one,
-    and holds them to their limits. Returns how many the device has judged."""
+    and holds them to their limits. Returns how many the device has judged in full."""
     breaches: Breaches = {}
     judged = len(chosen) - chosen.count(-1)
     if sent := getattr(output, "sampled_token_ids", None):
@@ -55,13 +57,16 @@ def of_tokens(
                 tokens = by_request.get(request)
                 if tokens and tokens != chosen[edges[row] : edges[row + 1]][: len(tokens)]:
                     breaches[row] = "altered", 0
+    if expected.special or expected.uncounted:
+        edges = np.asarray(edges).tolist()
+    for row in expected.uncounted:
+        own = chosen[edges[row] : edges[row + 1]]
+        judged -= len(own) - own.count(-1)
     for row in expected.special:
-        settings, limits = expected.running[row].rules
+        limits = expected.running[row].rules.limits
         for token in chosen[edges[row] : edges[row + 1]]:
-            if token != -1:
-                judged -= not settings[1]
-                if limits and (breach := limits.admit(token)):
-                    breaches.setdefault(row, (breach, 0))
+            if limits and token != -1 and (breach := limits.admit(token)):
+                breaches.setdefault(row, (breach, 0))
     return judged, breaches
 
 

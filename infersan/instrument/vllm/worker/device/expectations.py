@@ -36,7 +36,8 @@ class Expected(Struct, gc=False):
 
     requests: list[RequestId]
     running: list[RunningRequest]
-    special: list[int]  # the rows whose choices are not judged, or judged on the host too
+    special: list[int]  # the rows whose choices are judged on the host too
+    uncounted: list[int]  # those that the device does not judge by all of their settings
     job: bytes
 
     def rows(self) -> list[Row]:
@@ -73,6 +74,7 @@ class Expectations:
         self._running: dict[RequestId, RunningRequest] = {}
         self._prefilling: set[RequestId] = set()
         self._special: set[RequestId] = set()
+        self._uncounted: set[RequestId] = set()
         self._serial = 0
         self._drafts: deque[Mapping[RequestId, list[int]]] = deque(maxlen=ahead)
         self._slack: dict[RequestId, int] = {}
@@ -96,18 +98,21 @@ class Expectations:
             grown = compress(schedule.running, schedule.appended)
             for request, appended in zip(grown, filter(None, schedule.appended), strict=True):
                 self._append(running[request], appended)
+        if self._judging:
+            for request, rules in self._judging.take_turns(self._prefilling).items():
+                self._set_rules(running[request], rules)
 
     def excuse(self, request: RequestId) -> None:
         """Its choices are not judged from now on."""
-        if known := self._running.get(request):
+        if self._judging and (known := self._running.get(request)):
+            self._judging.release(request)
             self._set_rules(known, UNJUDGED)
 
     def lose_tokens(self) -> None:
         """What the step samples goes unseen, so no rule that needs a history holds any more."""
         for request in self._schedule.counts:
-            known = self._running.get(request)
-            if known and (known.rules.limits or known.rules.settings[0] >= 0):
-                self._set_rules(known, UNJUDGED)
+            if self._judging and self._judging.has_claim(request):
+                self.excuse(request)
 
     def _count_drafts(self, schedule: WorkerSchedule) -> None:
         self._speculates, self._slack = True, {}
@@ -120,6 +125,7 @@ class Expectations:
     def _unseat(self, request: RequestId) -> None:
         """Its rules stay with it, for the steps that are still in flight."""
         self._special.discard(request)
+        self._uncounted.discard(request)
         if (known := self._running.get(request)) and known.seat >= 0:
             self._seats.append(known.seat)
             self._prefilling.discard(request)
@@ -156,8 +162,9 @@ class Expectations:
     def _set_rules(self, known: RunningRequest, rules: Rules) -> None:
         known.rules, self._requests = rules, None
         known.record = RECORD.pack(known.serial, known.seat, *rules.settings)
-        if rules is UNJUDGED or rules.limits:
+        if rules.limits:
             self._special.add(known.request)
+        (self._uncounted.discard if rules.is_counted else self._uncounted.add)(known.request)
 
     def _append(self, known: RunningRequest, appended: Sequence[list[BlockId]]) -> None:
         for (group, _, entries, _, _), owners, scheduled in self._lanes:
@@ -186,6 +193,7 @@ class Expectations:
             self._rows = [*map(self._running.__getitem__, requests)]
             self._records = b"".join(map(_RECORD_OF, self._rows))
             self._special_rows = _among(requests, self._special) if self._special else []
+            self._uncounted_rows = _among(requests, self._uncounted) if self._uncounted else []
             n = len(requests)  # `s` cuts its bytes, or pads them with zeros, to the length
             form = f"{RECORD.size * n}s{4 * n + 4}s{n}i{4 * n}s{4 * n}s{4 * n + 4}s"
             self._pack = struct.Struct(form).pack
@@ -195,7 +203,8 @@ class Expectations:
         if self._prefilling:
             given = self._give(page, requests, starts, edges)
         job = self._pack(self._records, edges.tobytes(), *starts, slacks, given, line_edges)
-        return Expected(self._requests or [], self._rows, self._special_rows, job)
+        rows = self._rows, self._special_rows, self._uncounted_rows
+        return Expected(self._requests or [], *rows, job)
 
     def _give(
         self, page: Page, requests: list[RequestId], starts: Sequence[int], edges: Any

@@ -66,7 +66,8 @@ class DeviceWatch:
         self._reader = reader
         self._guard = Guard(recorder, "the hook on device tensors", RULES)
         self._zeroing_guard = Guard(recorder, "the zeroing of blocks", [FINITE])
-        self._ready = self._judges = False
+        self._ready = False
+        self._judging: Judging | None = None
         self._expectations: Expectations | None = None
         self._head = Head(self._guard, self._look)
         self._launch: _Launch | None = None
@@ -150,7 +151,7 @@ class DeviceWatch:
         if CHOICE in rules and runner.sampler is not None:
             gap = partial(self._recorder.not_covered, [CHOICE])
             judging = Judging(shape, kept, coverage.thinking(runner.vllm_config), gap)
-            self._judges = True
+            self._judging = judging
             for processor in compat.custom_processors(runner.sampler):
                 table.V2_PROCESSOR.patch(processor, self._guard.after(self._processed))
         has_seats = bool({INPUTS, CHOICE} & {*rules})
@@ -198,6 +199,9 @@ class DeviceWatch:
             return
         ticket = page.fill(expected.job)
         dummies = self._dummies.take() if self._dummies.runs else None
+        if self._judging:
+            launched = page, (ticket, inputs.rows), expected.requests, logit_edges
+            logits, choices = self._judging.launching(*launched, logits, choices)
         self._check.launch(page, self._kept, inputs, logits, choices, selection)
         tokens = min(inputs.tokens, selection.indices.shape[0]) if selection else 0
         examined = inputs.rows, lines, tokens, choices is not None
@@ -220,7 +224,7 @@ class DeviceWatch:
         if self._head.is_due:
             self._guard(self._look_without_logits)
         launch, self._launch = self._launch, None
-        if self._judges and not (launch and launch.has_choices) and self._expectations:
+        if self._judging and not (launch and launch.has_choices) and self._expectations:
             self._guard(self._expectations.lose_tokens)
         if self._unanswered or self._unproven:
             return self._guard(self._with_earlier, launch)  # type: ignore[no-any-return]

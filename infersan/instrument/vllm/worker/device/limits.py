@@ -1,5 +1,6 @@
 """The limits on a request's tokens that need its history, and no logits."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,9 +24,11 @@ class Limits:
         self.is_lost = False  # a token of its request has gone unseen
         self._sampling, self._tokens, self._prompt = sampling, array("i", tokens), prompt
         # Together, masks may leave no token at all, and then any may come.
-        others = sampling.bad_words or sampling.min_tokens or sampling.has_grammar
-        self._allowed = None if others else frozenset(sampling.allowed)
-        self._bans = not (sampling.allowed or sampling.has_grammar)
+        banned = {token for token, added in sampling.bias.items() if added == -math.inf}
+        at_times = {*sampling.stops, *(word[-1] for word in sampling.bad_words)}
+        has_choice = not sampling.allowed or not (banned | at_times).issuperset(sampling.allowed)
+        self._masks = has_choice and not sampling.has_grammar
+        self._allowed, self._banned = frozenset(sampling.allowed), banned
         self._words: dict[int, list[Tokens]] = {}
         for word in sampling.bad_words:
             self._words.setdefault(word[-1], []).append(array("i", word[:-1]))
@@ -53,12 +56,14 @@ class Limits:
             assert sampling.budget is not None
             if len(tokens) - self._since >= sampling.budget:
                 return None if token in thinking.forced else "budget"
-        if self._allowed and token not in self._allowed:
+        if not self._masks:
+            return None
+        if token in self._banned or (self._allowed and token not in self._allowed):
             return "masked"
         sampled = len(tokens) - self._prompt
-        if self._bans and sampled < sampling.min_tokens and token in sampling.stops:
+        if sampled < sampling.min_tokens and token in sampling.stops:
             return "min-tokens"
-        for head in self._words.get(token, ()) if self._bans else ():
+        for head in self._words.get(token, ()):
             if len(head) <= sampled and tokens[len(tokens) - len(head) :] == head:
                 return "bad word"
         return None
