@@ -60,6 +60,7 @@ DEFECTS = {
 # The tiny model's kernels do not read what these get wrong.
 HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph", "block-bit-flipped")
 RANDOM = ("random-sampling", "random-drafts")
+PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
 # to insist on a wrong answer.
@@ -234,6 +235,8 @@ def _expected_of_report(run: Run, report: dict[str, Any]) -> dict[str, bool]:
     if run.case in ("healthy-llama", "healthy-compiled", "healthy-invariant") and not ON_CPU:
         for rule in ("graph.batch", "graph.addresses", *["graph.shadow"] * (run.mode == "deep")):
             expected[f"{rule} was checked"] = bool(report["checks"].get(rule))
+    elif run.case == "healthy-same-bytes":
+        expected["kv.content was checked"] = bool(report["checks"].get("kv.content"))
     elif run.case not in ("healthy-llama", "healthy-breakable", *RANDOM):
         transfers = run.case in RACES or run.case in OFFLOADING
         rule = "transfer.order" if transfers else DEFECTS.get(run.case, "state.continuity")
@@ -257,7 +260,9 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
     if run.result is None:
         lines = run.log.splitlines()
         errors = [line for line in lines[:-8] if "Error" in line]
-        return "\n    ".join([title, *(line[:200] for line in (*errors[:4], *lines[-8:]))])
+        progress = [line for line in lines[:-8] if PROGRESS in line]
+        shown = *progress[-1:], *errors[:4], *lines[-8:]
+        return "\n    ".join([title, *(line[:200] for line in shown)])
     if not (wrong or verbose or run.case in RANDOM):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(
@@ -324,7 +329,7 @@ def main() -> int:
     if options.vllm and not options.vllm.is_file():
         parser.error(f"no archive at {options.vllm}")
 
-    verdicts = []
+    verdicts, judged = [], []
     with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(CASES)) as pool:
         folder = (options.logs or Path(site, "logs")).resolve()
         folder.mkdir(parents=True, exist_ok=True)
@@ -336,8 +341,12 @@ def main() -> int:
                 wrong = problems(run, runs[0])
                 print(describe(run, wrong, options.verbose), flush=True)
                 verdicts.append(not wrong)
+                if run.case in RANDOM and run.result:
+                    judged.append(run.result["seen"]["judged"])
         verdicts += pool.map(
             lambda n: launcher.benchmark(n, options.seconds), options.benchmark or ()
         )
+    if judged:
+        print(f"{sum(judged):,} tokens sampled with random settings were judged")
     print(f"{sum(verdicts)} of {len(verdicts)} runs were as expected")
     return 0 if all(verdicts) else 1
