@@ -36,9 +36,9 @@ from infersan.settings import Mode
 from infersan.trace import journal
 
 _SHUTDOWN = 0.1  # seconds in which a server that is stopping has killed all of its ranks
-_STOPPING_TRIES, _SILENT_TRIES = 4, 4
+_LAST_TRIES, _SILENT_TRIES = 4, 4
 # A short program may end before its peers' checkers have started, which takes seconds under load.
-_EXITING_TRIES = 30
+_EXIT_SECONDS = 3.0
 _instances: dict[tuple[int, int], "Collectives"] = {}
 
 
@@ -192,14 +192,16 @@ class Collectives:
             self._exchange(world, patience, is_last=True)
             flags = self.has_loop, self.may_miss_calls()
             leaving = Leaving(world.membership(), *flags, failed, is_final)
-            is_open = self.recorder.ask(self._source, leaving) is True
-            return is_open or world.has_open_fingerprints()
+            return self.recorder.ask(self._source, leaving) is True
 
-        # Its peers are leaving at the same moment.
-        for _ in range(_EXITING_TRIES if life == "exited" and not failed else _STOPPING_TRIES):
-            if not look(1.0):
+        for _ in range(_LAST_TRIES):  # its peers are leaving at the same moment
+            if not ((is_open := look(1.0)) or world.has_open_fingerprints()):
                 break
             time.sleep(0.1)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while is_open and life == "exited" and time.monotonic() < deadline:
+            time.sleep(0.1)
+            is_open = look(0.1)
         if failed:
             time.sleep(_SHUTDOWN if self.has_loop else 0)  # in a loop, any end is in a call
             for _ in range(_SILENT_TRIES):  # until a heartbeat can be missed
