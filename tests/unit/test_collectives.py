@@ -1,9 +1,22 @@
 """The journal of collectives and its rules, on short sequences of calls with no process group."""
 
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 
+from infersan.checker import world
 from infersan.events import calls
-from infersan.events.collectives import Group, Pose, RankView, Standstill, Survey
+from infersan.events.collectives import (
+    Group,
+    Membership,
+    Pose,
+    Posted,
+    RankView,
+    Standstill,
+    Survey,
+)
 from infersan.invariants.collective.sequence import CollectiveSequence
 from infersan.invariants.collective.stall import LONGEST_EXCUSE, CollectiveStall
 from infersan.invariants.stage.sizes import StageSizes
@@ -120,6 +133,75 @@ def test_uneven_sizes_that_differ_are_stage_sizes_and_not_the_sequence(rule):
     assert survey(rule, *ranks) == []
     (finding,) = survey(StageSizes(lambda _: None), *ranks)
     assert "declare different sizes" in finding.message
+
+
+class TestStages:
+    """Rank 0 slices 617 rows from each of two senders."""
+
+    LINKS = tuple(Group(f"wire {sender} to 0", (0, sender), "stage") for sender in (1, 2))
+
+    def setup_method(self):
+        self.rule, self.ranks = StageSizes(lambda _: None), [Rank(), Rank(), Rank()]
+        for link in self.LINKS:
+            self.ranks[0].run([calls.signature("sliced", (617,))] * 3, group=link)
+
+    def send(self, sender, *rows):
+        sent = [calls.signature("sent", (each, 64), "float32") for each in rows]
+        self.ranks[sender].run(sent, group=self.LINKS[sender - 1])
+
+    def news(self):
+        findings = survey(self.rule, *self.ranks, groups=self.LINKS)
+        return {each.identifier: each.actual for each in findings if not each.repeats}
+
+    def test_senders_that_are_seen_together_share_a_finding(self):
+        self.send(1, 802)
+        self.send(2, 433)
+        both = "rank 1 sent 802 rows, 617 sliced; rank 2 sent 433 rows, 617 sliced"
+        assert [*self.news().values()] == [both]
+
+    @pytest.mark.parametrize("late", [[433], [617, 433], [617, 617, 433]])
+    def test_a_sender_whose_journal_is_behind_is_still_named(self, late):
+        self.send(1, 802)
+        told = self.news()
+        self.send(1, 802, 802)
+        self.send(2, *late)
+        assert [*(told | self.news()).values()] == [
+            "rank 1 sent 802 rows, 617 sliced",
+            "rank 2 sent 433 rows, 617 sliced",
+        ]
+
+    def test_a_sender_that_goes_wrong_later_in_the_same_survey_is_named_too(self):
+        self.send(1, 802, 802)
+        self.send(2, 617, 433)
+        assert "rank 2 sent 433 rows, 617 sliced" in self.news().values()
+
+
+class TestAPeerThatHasNotAnswered:
+    """Without rank 1, nothing would tell which of ranks 0 and 2 has left the sequence."""
+
+    ALL = Group("world", (0, 1, 2))
+
+    @pytest.fixture(autouse=True)
+    def asked(self, monkeypatch):
+        clock = SimpleNamespace(monotonic=partial(next, itertools.count(0, 0.5)))
+        monkeypatch.setattr(world, "time", clock)
+        self.world = world.World(Rank().journal.read, self.membership())
+        self.world.hear(self.membership(2))
+
+    def membership(self, *answered):
+        news = {rank: Posted(1, "running", Pose(), []) for rank in answered}
+        return Membership("w", 0, 3, False, False, [1, 2], news)
+
+    def test_is_awaited_until_it_does(self):
+        assert not self.world.is_ready(self.ALL, may_wait=True)
+        self.world.hear(self.membership(1))
+        assert self.world.is_ready(self.ALL, may_wait=True)
+
+    def test_is_not_awaited_for_ever_or_after_a_failure(self):
+        assert self.world.is_ready(self.ALL, may_wait=False)
+        for _ in range(3):
+            self.world.hear(self.membership())
+        assert self.world.is_ready(self.ALL, may_wait=True)
 
 
 def test_the_blame_follows_a_chain_of_waits_to_its_end():

@@ -37,6 +37,8 @@ from infersan.trace import journal
 
 _SHUTDOWN = 0.1  # seconds in which a server that is stopping has killed all of its ranks
 _LAST_TRIES, _SILENT_TRIES = 4, 4
+# A short program may end before its peers' checkers have started, which takes seconds under load.
+_EXIT_SECONDS = 3.0
 _instances: dict[tuple[int, int], "Collectives"] = {}
 
 
@@ -97,7 +99,7 @@ class Collectives:
                 self.journal.beat(life)
             try:
                 if self.journal.life != "retired":
-                    self._last_look(world, failed and life == "exited")
+                    self._last_look(world, life, failed and life == "exited")
             finally:
                 world.close()
         self.recorder.flush()
@@ -183,20 +185,23 @@ class Collectives:
         for fingerprints in world.fingerprints():
             self.send(Gathered(fingerprints, world.name))
 
-    def _last_look(self, world: World, failed: bool) -> None:
+    def _last_look(self, world: World, life: Life, failed: bool) -> None:
         def look(patience: float, *, is_final: bool = False) -> bool:
             """Returns whether some call has yet to be compared."""
             self.journal.beat()
             self._exchange(world, patience, is_last=True)
             flags = self.has_loop, self.may_miss_calls()
             leaving = Leaving(world.membership(), *flags, failed, is_final)
-            is_open = self.recorder.ask(self._source, leaving) is True
-            return is_open or world.has_open_fingerprints()
+            return self.recorder.ask(self._source, leaving) is True
 
         for _ in range(_LAST_TRIES):  # its peers are leaving at the same moment
-            if not look(1.0):
+            if not ((is_open := look(1.0)) or world.has_open_fingerprints()):
                 break
             time.sleep(0.1)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while is_open and life == "exited" and time.monotonic() < deadline:
+            time.sleep(0.1)
+            is_open = look(0.1)
         if failed:
             time.sleep(_SHUTDOWN if self.has_loop else 0)  # in a loop, any end is in a call
             for _ in range(_SILENT_TRIES):  # until a heartbeat can be missed
