@@ -3,13 +3,15 @@
     scripts/gpu --benchmark 8b 0.6b
 
 Two starts of an engine differ by more than the effect. So one engine serves the same traffic in
-turns: with no hooks, with hooks that check nothing, with the scheduler's alone, and in each mode.
-See docs/performance.md.
+turns: with no hooks, with hooks that check nothing, with the scheduler's alone, without replays,
+and in each mode. See docs/performance.md.
 """
 
 import argparse
 import mmap
 import os
+import queue
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -26,9 +28,10 @@ from vllm.v1.engine.core import EngineCore
 from benchmarks import traffic
 from benchmarks.switch import Switch
 from infersan.dashboards.report import summarize
+from infersan.instrument.vllm.replay import turns
 from infersan.trace.reader import read
 
-SIDES = "off", "floor", "scheduler", "report", "contain"
+SIDES = "off", "floor", "scheduler", "unaudited", "report", "contain"
 
 
 class Floor:
@@ -79,8 +82,9 @@ def _scheduled(step: Any, *_: object) -> object:
     return rows, new, step.finished_req_ids
 
 
-def serve(llm: Any, concurrency: int) -> float:
-    """Seconds for a turn. Only the engine core runs."""
+def serve(llm: Any, concurrency: int, gaps: list[float]) -> float:
+    """Seconds for a turn. Adds to `gaps` the time ahead of each step's tokens. Only the engine
+    core runs."""
     engine, salt = llm.llm_engine, os.urandom(8).hex()
     core, waiting = engine.engine_core.engine_core, []
     for number, (tokens, answer) in enumerate(traffic.requests(concurrency)):
@@ -91,14 +95,22 @@ def serve(llm: Any, concurrency: int) -> float:
         arguments = f"cmpl-{salt}-{number}", prompt, params
         waiting.append(engine.input_processor.process_inputs(*arguments, ("generate",)))
     room, began = concurrency, time.perf_counter()
+    last = began
     while waiting or core.scheduler.has_requests() or core.batch_queue:
         while waiting and room:
             core.add_request(*core.preprocess_add_request(waiting.pop()))
             room -= 1
         clients, executed = core.step_fn()
         core.post_step(model_executed=executed)
+        if clients:
+            gaps.append((now := time.perf_counter()) - last)
+            last = now
         room += sum(output.finished for its in (clients or {}).values() for output in its.outputs)
     return time.perf_counter() - began
+
+
+def _tail(gaps: list[float]) -> float:
+    return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
 
 
 def main() -> int:
@@ -107,12 +119,12 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
     options = parser.parse_args()
     os.environ.update(INFERSAN="contain", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    EngineCore.input_queue = None  # as a server's has: no caller can reach its weights
+    EngineCore.input_queue = queue.SimpleQueue()  # as a server's: no caller has its weights
     runs = Path(os.environ["INFERSAN_DIR"])
     with traffic.starting() as alone:
         llm = LLM(traffic.model(options.shape), **traffic.options(options.shape))
         for concurrency in traffic.LOADS:
-            serve(llm, concurrency)
+            serve(llm, concurrency, [])
         core, switch = llm.llm_engine.engine_core.engine_core, Switch()
         switch.turn(False)
         floor, link = Floor(core), core.scheduler._infersan.link
@@ -120,14 +132,22 @@ def main() -> int:
         checker = psutil.Process(int(read(runs)[0].processes[0].info["checker"]))
         used = [0.0, 0.0]  # seconds of the checker's processor time, and of the checked turns
 
+        audits = turns._cores[core]
+        audits.auditor.complete()
+        audits.auditor.budget.credit = 0  # what start-up gives is spent in a server's first seconds
+        gaps: dict[str, list[float]] = {side: [] for side in SIDES}
+
         def turn(concurrency: int, side: str) -> float:
             switch.turn(side not in ("off", "floor"), owners if side == "scheduler" else ())
             if side == "floor":
                 with floor:
-                    return serve(llm, concurrency)
+                    return serve(llm, concurrency, gaps[side])
             link.waits = link.contains = side == "contain"  # all that differs in the engine
             before = sum(checker.cpu_times()[:2])
-            taken = serve(llm, concurrency)
+            audits.guard.on = side in ("report", "contain")
+            taken = serve(llm, concurrency, gaps[side])
+            audits.auditor.budget.earn(core.scheduler._infersan.queues.worked)
+            audits.auditor._progress = None  # the next side may hand out its blocks unseen
             if side in ("report", "contain"):
                 used[:] = used[0] + sum(checker.cpu_times()[:2]) - before, used[1] + taken
             return taken
@@ -138,8 +158,11 @@ def main() -> int:
             result = traffic.compare(SIDES, partial(turn, concurrency), options.seconds)
             cost = f"{used[0] / used[1]:.0%} of a core, {checker.memory_info().rss >> 20} MiB"
             print(f"{options.shape}, {concurrency} at a time: {result}; checker {cost}", flush=True)
+            tails = (f"{side} {_tail(gaps.pop(side)) * 1e3:.1f}" for side in SIDES)
+            print(f"{options.shape}, 99th percentile between tokens, ms: {'; '.join(tails)}")
+            gaps |= {side: [] for side in SIDES}
     report = summarize(read(runs))
-    print({key: report[key] for key in ("checks", "paths", "errors", "not_covered")})
+    print({key: report[key] for key in ("checks", "paths", "audits", "errors", "not_covered")})
     print([(each["invariant"], each["message"]) for each in report["violations"][:3]])
     return int(bool(report["violations"] or not report["runs"][0]["fully_checked"]))
 

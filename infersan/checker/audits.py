@@ -116,9 +116,7 @@ class Audits:
             self._announce()
         elif audit.suspicion:
             self._monitor.add(counters.INCONCLUSIVE)
-        elif audit.apart is not None:
-            self._passed()
-        else:
+        elif audit.apart is None:
             self._monitor.add(counters.DROPPED + abandoned.reason)
 
     def _replayed(self, replayed: Replayed) -> None:
@@ -143,15 +141,19 @@ class Audits:
             self._scheduler.replica.response.explain("device.finite", audit.watched.name, cause)
             return []
         if self._is_explained(audit):
-            self._monitor.add(counters.DROPPED + "named by another rule")
+            if audit.apart is None or audit.suspicion:
+                self._monitor.add(counters.DROPPED + "named by another rule")
             return []
         start = audit.served.readings.start
         end = start + len(audit.served.paths)
         if way == "prefill":
             self._compare(audit)
-            if audit.suspicion or self._tolerance.wants_sample:
+            if not audit.suspicion:
+                self._monitor.add(counters.CLEAN)
+                self._fallbacks.passed()
+            is_sample = sum(each.apart is not None for each in self._audits.values()) == 1
+            if audit.suspicion or (is_sample and self._tolerance.wants_sample):
                 return [Replay("rechunked", start, end)]
-            self._passed()
         elif way == "rechunked":
             if self._stands(audit):
                 return [Replay("eager", start, end), Replay("jittered", start, end)]
@@ -200,11 +202,10 @@ class Audits:
         if first and second:
             self._tolerance.calibrate("rechunked", errors(first, second))
         if not (suspicion := audit.suspicion):
-            self._passed()
-        elif audit.error("rechunked") <= suspicion.limit * self._tolerance.noise:
-            self._monitor.add(counters.INCONCLUSIVE)
-        else:
+            return False
+        if audit.error("rechunked") > suspicion.limit * self._tolerance.noise:
             return True
+        self._monitor.add(counters.INCONCLUSIVE)
         return False
 
     def _confirm(self, audit: _Audit) -> Disagreement | None:
@@ -246,10 +247,6 @@ class Audits:
             return []
         ways: list[Way] = ["decode", "graph"] if self._model.has_graphs else ["decode"]
         return [Replay(way, start, min(end, start + _DECODED)) for way in ways]
-
-    def _passed(self) -> None:
-        self._monitor.add(counters.CLEAN)
-        self._fallbacks.passed()
 
     def _announce(self) -> None:
         """One that is still being explained goes first, so that the alert has the cause."""

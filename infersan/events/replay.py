@@ -47,9 +47,9 @@ class Verdict(Struct):
 
 class NewAuditor(Event):
     scheduler: int  # its source
-    dtype: str
-    has_experts: bool
-    is_quantized: bool  # in weights or KV
+    dtype: str  # the coarsest that it computes in
+    has_choices: bool  # of experts or of keys, which a rounding error can turn
+    is_coarse: bool  # its weights, KV or recurrent state lose more than that type does
     has_graphs: bool
 
 

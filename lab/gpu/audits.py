@@ -88,7 +88,7 @@ CASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "audit-experts": lambda options: healthy(
         options, os.environ.get("LAB_TRAINED_EXPERTS") or models.tiny("moe")
     ),
-    "replay-not-causal": partial(struck, faults.not_causal),
+    "replay-not-causal": lambda options: struck(faults.not_causal, options | _COMPILED),
     "replay-rotary": partial(struck, faults.rotary_in_decode),
     "replay-frozen-branch": partial(struck, graphs.add_shortcut),
     "replay-drift": smallest_drift,

@@ -17,7 +17,7 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models
 from lab.engines import driver
-from lab.gpu import content, device, fixes, graphs, probe, races, values, weights
+from lab.gpu import audits, content, device, fixes, graphs, probe, races, values, weights
 from lab.gpu.command import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
@@ -121,6 +121,7 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
     "random-sampling": partial(values.random_sampling, OPTIONS, drafts=False),
     "random-drafts": partial(values.random_sampling, OPTIONS, drafts=True),
     **{name: partial(case, **OPTIONS) for name, case in content.CASES.items()},
+    **{name: partial(case, OPTIONS) for name, case in audits.CASES.items()},
     "probe-soak": partial(check, partial(probe.soak, OPTIONS)),
     "damaged-load": partial(stores.handed_over, **OPTIONS),
     "swapped-layers": partial(stores.swapped_layers, **OPTIONS),

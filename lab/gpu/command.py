@@ -60,6 +60,8 @@ DEFECTS = {
 # The tiny model's kernels do not read what these get wrong.
 HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph", "block-bit-flipped")
 RANDOM = ("random-sampling", "random-drafts")
+AUDITS = ("audit-bfloat16", "audit-fp8-kv", "audit-drafts", "audit-experts")
+REPLAYS = ("replay-not-causal", "replay-rotary", "replay-frozen-branch", "replay-drift")
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -90,6 +92,8 @@ CASES = {
     "damaged-weight": ("report",),
     "weight-sums": (),
     "damaged-load": ("deep",),
+    **dict.fromkeys(AUDITS + REPLAYS, ("report",)),
+    "replay-frozen-branch": ("contain",),
     **dict.fromkeys(OFFLOADING, ("contain",)),
     **dict.fromkeys(RACES, ("report", "gated")),
     "layer-race-doubled": ("report", "contain", "gated"),
@@ -122,6 +126,8 @@ class Launcher:
         self._seats, self._deadline = Semaphore(jobs), time.monotonic() + limit
 
     def case(self, name: str) -> list[Run]:
+        if name in AUDITS + REPLAYS:  # a stock engine has nothing to compare
+            return [self._run(name, CASES[name][0], not ON_CPU)]
         # The stock run goes first, so that the others inherit its kernels and their tuning.
         stock = self._run(name, "off", not ON_CPU and name not in _SYNCS_ANYWAY)
         if stock.result is None and stock.sync_checked and _SYNC_ERROR.search(stock.log):
@@ -216,6 +222,10 @@ def _is_ungated(run: Run) -> bool:
 def _expected_of_report(run: Run, report: dict[str, Any]) -> dict[str, bool]:
     found = {(each["invariant"], *each["requests"]) for each in report["violations"]}
     expected = {"no internal error": not report["internal_errors"]}
+    if run.case in AUDITS + REPLAYS:
+        rules = {"model.replay"} if run.case in REPLAYS else set()
+        expected[f"{''.join(rules) or 'no rule'} fires"] = {rule for rule, *_ in found} == rules
+        return expected | {"full graphs ran live": ON_CPU or "full" in report["paths"]}
     if run.case in DEFECTS and run.mode != "fixed":
         rule = DEFECTS[run.case]
         expected[f"{rule} names the victim"] = any(
@@ -263,7 +273,7 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
         progress = [line for line in lines[:-8] if PROGRESS in line]
         shown = *progress[-1:], *errors[:4], *lines[-8:]
         return "\n    ".join([title, *(line[:200] for line in shown)])
-    if not (wrong or verbose or run.case in RANDOM):
+    if not (wrong or verbose or run.case in RANDOM + AUDITS + REPLAYS):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(
             [title, *(f"{v['invariant']}, {v['action']}: {v['message']}" for v in found)]

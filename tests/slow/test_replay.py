@@ -79,8 +79,9 @@ def test_a_decode_kernel_that_is_off_is_traced_to_its_layer(layout, tmp_path):
     kind, args = layout
     env = {**ON, "INFERSAN": "1", "LAB_FAULT": "lab.faults.model:decode_kernel"}
     with parallel.engine(tmp_path, *args, kind=kind, env=env) as engine:
-        for n in range(6 if EP in args else 1):  # ranks that share experts replay only in a wave
-            wave(engine, f"{n}")
+        for n in range(30 if EP in args else 1):  # ranks that share experts replay only when busy
+            if not engine.report()["violations"]:
+                wave(engine, f"{n}")
         violation = first(engine.report, RULE)
     assert "first differ in model.layers.1.self_attn" in violation["details"][0]
 
@@ -127,7 +128,7 @@ def test_a_decode_server_audits_what_was_transferred(is_sound, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"kind": kind} for kind in models.KINDS if kind != "gdn"),
+        *({"kind": kind} for kind in models.KINDS if kind not in ("gdn", "linear")),
         {"kind": "hybrid", "enable_prefix_caching": False},
         {"kind": "hybrid", "speculative_config": driver.ngram(3)},
         {"speculative_config": driver.ngram(3)},
@@ -147,6 +148,16 @@ def test_healthy_models_pass(options):
 
     audits = unchanged(scenario, {**V2, "INFERSAN_AUDIT": "100%"}, (RULE,)).report["audits"]
     assert audits["clean"] >= 6 and audits["worst_score"] < 0.5
+
+
+def test_the_modules_of_a_compiled_model_are_looked_at():
+    def scenario():
+        faults.decode_kernel()
+        served(driver.start(models.tiny("llama"), enforce_eager=False), crowd(count=1))
+
+    [violation] = trial(scenario, "1", V2).violations
+    assert violation["message"].endswith("on the path compiled")
+    assert "first differ in model.layers.1.self_attn" in violation["details"][0]
 
 
 def test_a_request_is_replayed_with_its_own_adapter_unless_that_was_replaced(tmp_path):

@@ -18,7 +18,7 @@ _NATS = 10.0  # of a logprob, which weigh as much as a hidden state's whole leng
 _UNRELATED = 2.0  # the error where one side is not finite
 _SAMPLES = 4
 _FLOORS = {"float32": 2e-4, "float16": 2e-3, "bfloat16": 0.012}
-_QUANTIZED_FLOOR = 0.04
+_COARSE_FLOOR = 0.04
 _CAP_OVER_FLOOR, _HIGHEST_CAP = 4.0, 0.15
 _MOST_EXCUSED = 8.0  # of the cap: no model's rounding is noisier
 
@@ -57,10 +57,10 @@ def worst_window(apart: Any) -> list[int]:
 
 class Tolerance:
     def __init__(self, model: NewAuditor) -> None:
-        floor = _FLOORS.get(model.dtype, _FLOORS["bfloat16"])
-        self.noise = floor = max(floor, _QUANTIZED_FLOOR * model.is_quantized)
-        self.cap = min(floor * _CAP_OVER_FLOOR * (1 + model.has_experts), _HIGHEST_CAP)
-        self._has_spikes = model.has_experts or model.is_quantized
+        floor = _FLOORS[model.dtype]
+        self.noise = floor = max(floor, _COARSE_FLOOR * model.is_coarse)
+        self.cap = min(floor * _CAP_OVER_FLOOR * (1 + model.has_choices), _HIGHEST_CAP)
+        self._has_spikes = model.has_choices or model.is_coarse
         self._samples: dict[str, list[float]] = {"rechunked": [], "jittered": []}
 
     @property

@@ -44,6 +44,7 @@ _PATIENCE_SECONDS = 30.0  # for a verdict, or for room in the cache
 _NAN_SECONDS = 60.0  # between two explanations
 _NAN_DECODES = 4
 _MOST_RESTARTS = 4
+_FLOATS = "bfloat16", "float16", "float32"  # the coarsest first
 Ask = Callable[..., list[Any]]
 
 
@@ -91,12 +92,8 @@ class Auditor:
         self._progress: _Progress | None = None
         self._is_completing = False
         self._numbered, self._chosen_at, self._explained_at = 0, monotonic(), -math.inf
-        cache = str(config.cache_config.cache_dtype)
-        is_quantized = bool(model.quantization) or cache not in ("auto", "float16", "bfloat16")
         self._is_only_eager = model.enforce_eager
-        dtype, has_experts = str(model.dtype).removeprefix("torch."), bool(model.is_moe)
-        new = NewAuditor(link.source, dtype, has_experts, is_quantized, not model.enforce_eager)
-        self._source = recorder.declare(new)
+        self._source = recorder.declare(_describe(config, link))
 
     @property
     def has_work(self) -> bool:
@@ -218,7 +215,6 @@ class Auditor:
         del self._audits[audit.number]
         if self._progress and self._progress.audit is audit:
             self._progress = None
-            self.blocks.keep()
         self._send(Abandoned(audit.number, reason))
 
     def _has_slot(self) -> bool:
@@ -331,7 +327,6 @@ class Auditor:
         nan: FirstNaN | None = next((a.nan for a in answers if a.nan and not is_finite), None)
         if not audit.replays:
             audit.since = monotonic()
-            self.blocks.keep()
         found = readings, modules, nan, progress.prefix is not None
         self._send(Replayed(audit.number, replay.way, *found, is_last=not audit.replays))
 
@@ -341,3 +336,19 @@ class Auditor:
             self._link.gate(event, self._source)
         else:
             self._link.channel.send(self._source, event)
+
+
+def _describe(config: Any, link: Any) -> NewAuditor:
+    model, cache = config.model_config, config.cache_config
+    types = {str(model.dtype).removeprefix("torch."), str(cache.cache_dtype)} - {"auto"}
+    if config.device_config.device_type != "cpu":
+        types.add("float16")  # kernels multiply float32 as TF32, which has as few digits
+    if has_states := any(group.kind == "recurrent" for group in link.layout.groups):
+        types |= {str(cache.mamba_cache_dtype), str(cache.mamba_ssm_cache_dtype)} - {"auto"}
+    dtype = next(name for name in _FLOATS if name in types)
+    # A decode rounds a recurrent state at every token, and a prefill once a chunk.
+    is_coarse = model.quantization or types - {*_FLOATS} or (has_states and dtype == "bfloat16")
+    has_choices = model.is_moe or getattr(model.hf_text_config, "index_topk", None)
+    return NewAuditor(
+        link.source, dtype, bool(has_choices), bool(is_coarse), not model.enforce_eager
+    )

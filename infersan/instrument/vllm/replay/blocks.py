@@ -32,22 +32,22 @@ class SpareBlocks:
         if not held:
             return
         if count > queue.num_free_blocks - len(held):
-            self.keep(max(0, queue.num_free_blocks - count))
+            self._keep(max(0, queue.num_free_blocks - count))
         block = queue.fake_free_list_head.next_free_block
         for _ in range(min(count, queue.num_free_blocks)):
             if block.block_id in held:
                 queue.append_n(self._unlink(self._still_free()))
             elif block.block_hash is not None and len(held) > self._reserve:
-                self.keep()
+                self._keep(self._reserve)
             else:
                 block = block.next_free_block
                 continue
             self.before_grant(count)  # on the queue as it now is
             return
 
-    def keep(self, count: int | None = None) -> None:
-        """Puts all but so many, or but the reserve, first in line."""
-        surplus = self._still_free()[self._reserve if count is None else count :]
+    def _keep(self, count: int) -> None:
+        """Puts all but so many first in line."""
+        surplus = self._still_free()[count:]
         for block in surplus:
             del self._held[block.block_id]
         self._queue.prepend_n(self._unlink(surplus))

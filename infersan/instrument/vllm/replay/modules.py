@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm.forward_context import get_forward_context
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from infersan.events.replay import FirstNaN
 from infersan.instrument.vllm.replay.recordings import project
@@ -36,14 +37,18 @@ class ModuleLook:
             for module, its in names.items():
                 kind = type(module).__name__
                 if jitters and "Embedding" in kind and "Rotary" not in kind:
-                    hooks.enter_context(module.register_forward_hook(partial(self._guard, _jitter)))
+                    hooks.enter_context(module.register_forward_hook(partial(self._run, _jitter)))
                 if reads and module is not self._model:
-                    read = partial(self._guard, self._read_output, its)
+                    read = partial(self._run, self._read_output, its)
                     hooks.enter_context(module.register_forward_hook(read))
                 if reads and next(module.children(), None) is None:
-                    read = partial(self._guard, self._read_input, its)
+                    read = partial(self._run, self._read_input, its)
                     hooks.enter_context(module.register_forward_pre_hook(read))
             yield
+
+    def _run(self, hook: Callable[..., Any], *args: Any) -> Any:
+        with gpu_sync_allowed():
+            return self._guard(hook, *args)
 
     def _begin(self, _: Any, __: Any, inputs: dict[str, Any]) -> None:
         get_forward_context().skip_compiled = True

@@ -35,13 +35,13 @@ class _Tape:
 @functools.lru_cache(maxsize=32)
 def _directions(width: int, device: torch.device) -> Any:
     generator = torch.Generator().manual_seed(width)
-    return torch.randn(width, _PROJECTIONS, generator=generator, device="cpu").to(device)
+    return torch.randn(width, _PROJECTIONS, generator=generator, device="cpu").to(device).double()
 
 
 def project(rows: Any) -> Any:
     """The same directions for each tensor of one width, in every process."""
-    rows = rows.flatten(1).float()
-    return rows @ _directions(rows.shape[1], rows.device)
+    rows = rows.flatten(1).double()  # a product in float32 may be rounded to TF32
+    return (rows @ _directions(rows.shape[1], rows.device)).float()
 
 
 def logprobs(logits: Any, tokens: Any) -> Any:

@@ -147,7 +147,7 @@ class Replayer:
             for owner, name, value in (
                 (worker, "iteration_timer", None),
                 (runner, "aux_output_connector", None),
-                (reader, "is_ordered_eager", is_eager),
+                (reader, "is_ordered_eager", is_eager or reader.is_ordered_eager),
                 (reader, "path", reader.path),
             ):
                 if hasattr(owner, name):
