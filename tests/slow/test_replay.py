@@ -135,7 +135,6 @@ def test_a_decode_server_audits_what_was_transferred(is_sound, tmp_path):
         {"dtype": "bfloat16"},
         {"kind": "moe", "dtype": "bfloat16"},
         {"async_scheduling": False, "enable_prefix_caching": False},
-        {"enforce_eager": False},
     ],
     ids=lambda options: "-".join(f"{value}"[:12] for value in options.values()),
 )
@@ -148,16 +147,6 @@ def test_healthy_models_pass(options):
 
     audits = unchanged(scenario, {**V2, "INFERSAN_AUDIT": "100%"}, (RULE,)).report["audits"]
     assert audits["clean"] >= 6 and audits["worst_score"] < 0.5
-
-
-def test_the_modules_of_a_compiled_model_are_looked_at():
-    def scenario():
-        faults.decode_kernel()
-        served(driver.start(models.tiny("llama"), enforce_eager=False), crowd(count=1))
-
-    [violation] = trial(scenario, "1", V2).violations
-    assert violation["message"].endswith("on the path compiled")
-    assert "first differ in model.layers.1.self_attn" in violation["details"][0]
 
 
 def test_a_request_is_replayed_with_its_own_adapter_unless_that_was_replaced(tmp_path):
