@@ -31,7 +31,6 @@ from infersan.trace import audits as counters
 
 _RECENT, _DRIFTING = 8, 6  # a path is suspect when so many of its last requests are off
 _LEAST_REQUESTS, _LEAST_TOKENS = 3, 24  # that must bear a drift out
-_WARM = "warm-replay"
 _DECODED = 8  # tokens that are run one at a time
 
 
@@ -123,8 +122,9 @@ class Audits:
         verdict = Verdict(replayed.audit)
         if audit := self._audits.get(replayed.audit):  # or it was an earlier checker's
             audit.replays[replayed.way] = replayed
-            if replayed.is_warm and _WARM not in audit.watched.traits:
-                audit.watched.traits.append(_WARM)
+            if replayed.is_warm:  # it shares the KV that was hit or loaded, and so cannot test it
+                others = {*audit.watched.traits} - {"prefix-hit", "transfer"}
+                audit.watched.traits = sorted({*others, "warm-replay"})
             if not replayed.is_last:
                 return
             verdict.replays = self._judge(audit, replayed.way)

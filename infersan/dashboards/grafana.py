@@ -163,6 +163,36 @@ PANELS: dict[str, list[Stat | Graph]] = {
             width=8,
         ),
     ],
+    "Audits": [
+        Graph(
+            "Audits since start-up",
+            "Requests that were run again as a cold prefill.",
+            {"{{outcome}}": "infersan_audits_total"},
+        ),
+        Graph(
+            "Drift",
+            "The mean relative error between served tokens and their replays, over an hour.",
+            {
+                "{{path}}": "increase(infersan_audit_error_total[1h]) "
+                "/ increase(infersan_audited_tokens_total[1h])"
+            },
+            line="linear",
+            empty="Nothing was audited",
+        ),
+        Graph(
+            "Wrong requests that the audits rule out",
+            "With 95% confidence. It is 1 before any audit, and after a mismatch.",
+            {"": "infersan_audit_rules_out"},
+            unit="percentunit",
+        ),
+        Graph(
+            "Time taken from customers",
+            "INFERSAN_AUDIT bounds this.",
+            {"": "rate(infersan_audit_busy_seconds_total[$__rate_interval])"},
+            line="linear",
+            unit="percentunit",
+        ),
+    ],
     "Coverage": [
         Graph(
             "Checks a second",
