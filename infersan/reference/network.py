@@ -1,0 +1,120 @@
+"""transformers' model for a checkpoint, built with no weights."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from infersan.reference.files import read_json
+from infersan.reference.settings import Choices, NotCoveredError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+}
+
+
+def configure(folder: Path, choices: Choices) -> Any:
+    """The checkpoint's config with the operator's overrides."""
+    settings = read_json(folder / "config.json")
+    kind = choices.overrides.get("model_type", settings.get("model_type"))
+    if kind in transformers.CONFIG_MAPPING:
+        config_class = transformers.CONFIG_MAPPING[kind]
+    elif "AutoConfig" not in settings.get("auto_map", {}):
+        version = transformers.__version__
+        raise NotCoveredError(f"transformers {version} does not know the model type {kind}")
+    elif not choices.trust_remote_code:
+        raise NotCoveredError("the model needs its own code, and remote code is not trusted")
+    else:
+        options = {"trust_remote_code": True, "local_files_only": True}
+        config_class = type(transformers.AutoConfig.from_pretrained(folder, **options))
+    # Through transformers, which decodes the infinities that JSON cannot hold.
+    settings, _ = config_class.get_config_dict(folder, local_files_only=True)
+    config = config_class.from_dict(_overridden(settings, choices.overrides))
+    config.name_or_path = str(folder)
+    _check_rotary(config.get_text_config())
+    return config
+
+
+def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, a nested config is updated and any other value is replaced."""
+    result = dict(settings)
+    for key, value in copy.deepcopy(overrides).items():
+        nested = key.endswith("_config") and key != "quantization_config"
+        if nested and isinstance(value, dict) and isinstance(result.get(key), dict):
+            value = _overridden(result[key], value)
+        result[key] = value
+    # The rotary settings have an old and a new spelling, and the checkpoint may use the other.
+    saved = settings.get("rope_parameters") or {}
+    if "rope_scaling" in overrides or "rope_parameters" in overrides:
+        old, new = result.pop("rope_scaling", None), result.pop("rope_parameters", None)
+        result["rope_parameters"] = (new if "rope_parameters" in overrides else old) or {}
+        for key in saved.keys() & {"rope_theta", "partial_rotary_factor"}:
+            result["rope_parameters"].setdefault(key, saved[key])
+    if "rope_theta" in overrides and result.get("rope_parameters"):
+        result["rope_parameters"] = result["rope_parameters"] | {"rope_theta": result["rope_theta"]}
+    return result
+
+
+def _check_rotary(config: Any) -> None:
+    rotary = getattr(config, "rope_parameters", None) or {}
+    for one in (rotary, *rotary.values()):
+        if isinstance(one, dict) and one.get("rope_type") in ("dynamic", "longrope"):
+            raise NotCoveredError(
+                f"transformers scales the rotary type {one['rope_type']} by each sequence's "
+                "length and servers by their longest, so the two differ by design"
+            )
+
+
+def chosen_dtype(config: Any, name: str) -> torch.dtype:
+    name = name.removeprefix("torch.")
+    if name == "auto":
+        saved = config.dtype or config.get_text_config().dtype
+        # Servers run a float32 checkpoint in 16 bits unless told otherwise. This is the coarser.
+        return torch.float16 if saved == torch.float16 else torch.bfloat16
+    if name not in _DTYPES:
+        raise NotCoveredError(f"the dtype {name} is not known")
+    return _DTYPES[name]
+
+
+def build(config: Any, dtype: torch.dtype, device: str) -> Any:
+    """Parameters stay on the meta device. Buffers that no checkpoint holds are computed."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    options: dict[str, Any] = {"dtype": dtype, "experts_implementation": "eager"}
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto = transformers.AutoModelForCausalLM
+        options["trust_remote_code"] = False
+    elif type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        auto = transformers.AutoModelForImageTextToText
+        options["trust_remote_code"] = False
+    else:
+        auto = transformers.AutoModelForCausalLM
+        # Only a config that `configure` was trusted to load has a class from outside transformers.
+        options["trust_remote_code"] = config.is_remote_code()
+        if not options["trust_remote_code"]:
+            raise NotCoveredError(f"transformers has no causal model of type {config.model_type}")
+    if config.is_encoder_decoder:
+        raise NotCoveredError("the model has an encoder and a decoder")
+    with torch.device("meta"):
+        model = auto.from_config(config, **options).eval()
+    for name, buffer in list(model.named_non_persistent_buffers()):
+        owner, _, leaf = name.rpartition(".")
+        # A buffer that transformers does not fill in must not pass for a real one.
+        unset = torch.nan if buffer.is_floating_point() else 0
+        setattr(model.get_submodule(owner), leaf, torch.full_like(buffer, unset, device=device))
+    model.initialize_weights()
+    return model
+
+
+def layers(model: Any) -> list[torch.nn.Module]:
+    """The decoder's layers: its list of modules with the most parameters."""
+    lists = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)]
+    if not lists:
+        raise NotCoveredError(f"{type(model).__name__} has no list of layers")
+    return list(max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters())))
