@@ -147,7 +147,8 @@ def main() -> int:
             audits.guard.on = side in ("report", "contain")
             taken = serve(llm, concurrency, gaps[side])
             audits.auditor.budget.earn(core.scheduler._infersan.queues.worked)
-            audits.auditor._progress = None  # the next side may hand out its blocks unseen
+            for audit in audits.auditor._audits.values():
+                audit.chunks = None  # the next side may hand out its blocks unseen
             if side in ("report", "contain"):
                 used[:] = used[0] + sum(checker.cpu_times()[:2]) - before, used[1] + taken
             return taken

@@ -23,6 +23,7 @@ VARIABLES = (
     "INFERSAN_DIR",
     "INFERSAN_FIXES",
     "INFERSAN_MAX_DISK",
+    "INFERSAN_REFERENCE",
     "INFERSAN_RUN",
     "INFERSAN_RUNBOOK_URL",
     "INFERSAN_SKIP",
@@ -59,6 +60,7 @@ class Settings:
     runbook_url: str | None = None
     wait_seconds: float = 2.0
     audit: float = 0.005
+    reference: str = "auto"  # or "off", or a checkpoint's folder
 
 
 _NO = ("", "0", "off", "false", "no", "n", "none", "disable", "disabled")
@@ -152,6 +154,7 @@ def read(environ: Mapping[str, str] = os.environ) -> Settings:
         skip=_skip(environ),
         deep=deep or Settings.deep,
         audit=Settings.audit if audit is None else audit,
+        reference=_reference(environ),
         stall_seconds=stall_seconds or Settings.stall_seconds,
         wait_seconds=_number(environ, "INFERSAN_WAIT_SECONDS", _WAIT) or Settings.wait_seconds,
         alert_url=alert_url(environ),
@@ -176,6 +179,14 @@ def directory(environ: Mapping[str, str] = os.environ) -> Path:
     if path.partition("/")[0] == "~" and environ.get("HOME"):
         path = environ["HOME"] + path[1:]
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _reference(environ: Mapping[str, str]) -> str:
+    """Whether a folder is there is for the engine core's host to say."""
+    value = _value(environ, "INFERSAN_REFERENCE")
+    if value.lower() in (*_DEFAULT, *_YES):
+        return "auto"
+    return "off" if value.lower() in _OFF else os.path.abspath(os.path.expanduser(value))
 
 
 def _value(environ: Mapping[str, str], name: str) -> str:

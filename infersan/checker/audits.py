@@ -10,10 +10,12 @@ import numpy as np
 
 from infersan.checker.fallbacks import Fallbacks
 from infersan.checker.monitor import Monitor
+from infersan.checker.references import References
 from infersan.checker.scheduler import Scheduler
 from infersan.events.channel import CALM
 from infersan.events.replay import (
     Abandoned,
+    Hurry,
     NewAuditor,
     Recorded,
     Replay,
@@ -56,7 +58,7 @@ class _Audit:
 
 
 class Audits:
-    rules, urgency = ("model.replay",), CALM
+    rules, urgency = ("model.replay", "model.reference"), CALM
 
     def __init__(
         self,
@@ -68,6 +70,9 @@ class Audits:
         self._monitor, self._model, self._scheduler, self._mail = monitor, model, scheduler, mail
         self._tolerance = Tolerance(model)
         self._fallbacks = Fallbacks(monitor, scheduler, has_graphs=model.has_graphs)
+        self._references = model.checkpoint and References(
+            monitor, model.checkpoint, scheduler, mail
+        )
         self._audits: dict[int, _Audit] = {}
         self._recent: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RECENT))
         # By path: the error, the noise and the tokens of each request that bears out its drift.
@@ -82,15 +87,19 @@ class Audits:
             Recorded: self._recorded,
             Replayed: self._replayed,
             Abandoned: self._abandoned,
+            Hurry: lambda _: bool(self._references and self._references.hurry()),
         }
 
     def otherwise(self, event: object) -> None:
         raise TypeError
 
     def tick(self) -> None:
-        pass
+        if self._references:
+            self._references.tick()
 
     def end(self) -> None:
+        if self._references:
+            self._references.end()
         for audit in [*self._audits.values()]:
             self._abandoned(Abandoned(audit.watched.audit, "shutdown"))
 
@@ -108,6 +117,8 @@ class Audits:
             audit.served = recorded
 
     def _abandoned(self, abandoned: Abandoned) -> None:
+        if self._references:
+            self._references.abandoned(abandoned.audit, abandoned.reason)
         if (audit := self._audits.pop(abandoned.audit, None)) is None:
             return
         if audit.confirmed:
@@ -120,7 +131,9 @@ class Audits:
 
     def _replayed(self, replayed: Replayed) -> None:
         verdict = Verdict(replayed.audit)
-        if audit := self._audits.get(replayed.audit):  # or it was an earlier checker's
+        if self._references and replayed.way == "as loaded":
+            self._references.replayed(replayed)
+        elif audit := self._audits.get(replayed.audit):  # or it was an earlier checker's
             audit.replays[replayed.way] = replayed
             if replayed.is_warm:  # it shares the KV that was hit or loaded, and so cannot test it
                 others = {*audit.watched.traits} - {"prefix-hit", "transfer"}
@@ -129,6 +142,9 @@ class Audits:
                 return
             verdict.replays = self._judge(audit, replayed.way)
             verdict.is_urgent = audit.suspicion is not None
+            has_passed = audit.apart is not None and not (audit.suspicion or verdict.replays)
+            if has_passed and self._references and not self._is_explained(audit):
+                verdict.parks = self._references.offer(audit.watched.name, audit.served)
         if not verdict.replays:
             self._audits.pop(replayed.audit, None)
         self._announce()

@@ -49,7 +49,7 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "checks": family(counters, "checks/"),
         "paths": family(counters, "paths/"),
         "not_live": family(counters, "runs/"),
-        "audits": audits.summary(counters, (each.counters.get(audits.WORST, 0) for each in files)),
+        "audits": audits.summary(counters, [each.counters for each in files]),
         "not_covered": [
             {name: value for name, value in gap.items() if value is not False}
             for gap in _distinct(gap for run in runs for gap in run.gaps)
@@ -131,6 +131,8 @@ def _audits(found: dict[str, Any]) -> list[str]:
         lines.append(f"with 95% confidence, a replay would find under {share} of requests wrong")
     for path, drift in found["drift"].items():
         lines.append(f"{path}: {counted(found['tokens'][path], 'token')}, drift {drift:.2g}")
+    if ratio := found["reference_ratio"]:
+        lines.append(f"the error against the reference is {ratio:,.2f} times that of rounding")
     return lines + [f"dropped ({why}): {number:,}" for why, number in found["dropped"].items()]
 
 

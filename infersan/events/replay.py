@@ -10,8 +10,10 @@ from infersan.events import Event, RequestId
 # prefill: as the engine would run them as a prompt. rechunked: the same, cut at other positions.
 # eager: with no graph and no compiled code, and a look at each module. jittered: the same, with the
 # embeddings moved by a rounding error. decode: eagerly, a token at a time. graph: the same, as the
-# engine would run it. search: eagerly, with a look for NaN at every position.
-Way = Literal["prefill", "rechunked", "eager", "jittered", "decode", "graph", "search"]
+# engine would run it. search: eagerly, with a look for NaN at every position. as loaded:
+# eagerly, and only if the weights are still those of start-up.
+Way = Literal["prefill", "rechunked", "eager", "jittered", "decode", "graph", "search", "as loaded"]
+UPDATED = "the weights have changed"  # why an audit was abandoned
 
 
 class Readings(Struct):
@@ -42,7 +44,15 @@ class Verdict(Struct):
     audit: int
     replays: list[Replay] = []
     is_urgent: bool = False  # they may overdraw the budget
+    parks: bool = False  # the request is to be kept, for replays that may be ordered much later
     renews: bool = False  # the engine has changed its ways, which further audits are to test
+
+
+class ServedCheckpoint(Struct):
+    name: str  # a folder, or a name on the hub
+    revision: str | None
+    choices: dict[str, Any]  # the operator's, as the reference's `Choices` has them
+    obstacle: str  # why the reference would not be comparable
 
 
 class NewAuditor(Event):
@@ -51,6 +61,7 @@ class NewAuditor(Event):
     has_choices: bool  # of experts or of keys, which a rounding error can turn
     is_coarse: bool  # its weights, KV or recurrent state lose more than that type does
     has_graphs: bool
+    checkpoint: ServedCheckpoint | None  # None if `model.reference` is off
 
 
 class Watched(Event):
@@ -68,6 +79,8 @@ class Recorded(Event):
     readings: Readings
     paths: list[str]  # of the step that gave each
     prompt_end: int
+    tokens: list[int]  # none if the model was also given media or embeddings
+    adapter: str  # its folder
 
 
 class Replayed(Event):
@@ -75,9 +88,14 @@ class Replayed(Event):
     way: Way
     readings: Readings | None  # None if it was cut short by a NaN
     modules: dict[str, Any]  # in the order in which they ended: by position, output and projection
+    widths: dict[str, int]  # of their first outputs
     nan: FirstNaN | None
     is_warm: bool  # for want of room, it read the request's first blocks from the prefix cache
     is_last: bool  # of those that were ordered together
+
+
+class Hurry(Event):
+    """The engine's user waits for all verdicts. The answer says whether one is still to come."""
 
 
 class Abandoned(Event):

@@ -1,7 +1,7 @@
 """The counters that audits leave in a trace, and what follows from them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # Each audit that was compared ends in one of these three.
@@ -10,13 +10,18 @@ DROPPED = "audit/dropped/"  # by the reason
 TOKENS = "audit/tokens/"  # by path
 ERROR = "audit/error/"  # by path: each request's median error times its tokens, in parts of WHOLE
 WORST = "audit/worst"  # set: the highest score of a window over its limit, in parts of WHOLE
+REFERENCE = "audit/reference"  # set: the last error over the reference's yardstick, likewise
 BUSY = "audit/busy-microseconds"  # taken from an engine that had other work
 WHOLE = 10**9
 _LOG_OF_20 = 2.996
 
 
-def summary(counters: Counter[str], worst: Iterable[int] = ()) -> dict[str, Any]:
-    """`worst` has each process's WORST, which cannot be summed."""
+def summary(counters: Counter[str], own: Sequence[Mapping[str, int]] = ()) -> dict[str, Any]:
+    """`own` has each process's counters, for those that cannot be summed."""
+
+    def highest(name: str) -> float:
+        return max((each.get(name, 0) for each in own), default=0) / WHOLE
+
     clean, doubtful, bad = (counters[name] for name in (CLEAN, INCONCLUSIVE, MISMATCHED))
     tokens, compared = _family(counters, TOKENS), clean + doubtful + bad
     return {
@@ -28,7 +33,8 @@ def summary(counters: Counter[str], worst: Iterable[int] = ()) -> dict[str, Any]
         "rules_out": min(1.0, _LOG_OF_20 / clean) if clean and not bad else None,
         "tokens": tokens,
         "drift": {path: counters[ERROR + path] / WHOLE / n for path, n in tokens.items() if n},
-        "worst_score": max(worst, default=0) / WHOLE,
+        "worst_score": highest(WORST),
+        "reference_ratio": highest(REFERENCE) or None,
         "dropped": _family(counters, DROPPED),
         "busy_seconds": counters[BUSY] / 1e6,
     }

@@ -18,6 +18,7 @@ PULSE = (LIMIT, PROGRESS, IDLE, STALL, ENGINE, HEARTBEAT)
 
 DAMAGED = "weights/damaged"  # set: 1 while `contain` fails every request for that reason
 DISAGREES = "audit/disagrees"  # set: 1 while audits fail in spite of `contain`'s fallbacks
+DEPARTS = "audit/departs"  # set: 1 under `contain`, once the reference has differed
 RESTARTS = "checker/restarts"
 LATE = "checker/late"  # findings that came after the engine had stopped waiting
 

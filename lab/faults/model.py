@@ -1,4 +1,4 @@
-"""Faults in the model's arithmetic, which no rule but a replay sees. Install them before the engine
+"""Faults in the model's arithmetic, which only an audit sees. Install them before the engine
 starts: a graph then captures them. They work on a CPU and on a GPU."""
 
 import copy
@@ -68,6 +68,14 @@ def rotary_in_decode() -> None:
         model = load(*args, **kwargs)
         model.register_forward_pre_hook(shift, with_kwargs=True)
         return model
+
+
+def misread_weight(name: str = "model.layers.1.mlp.down_proj.weight") -> None:
+    """The loader applies a scale that it should not."""
+
+    @patch("vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights")
+    def _(weights: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return ((n, its * 1.5 if n == name else its) for n, its in weights(*args, **kwargs))
 
 
 def nan_in_decode() -> None:

@@ -4,12 +4,15 @@ import os
 import random
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm import SamplingParams
 
 import infersan
+from infersan.dashboards.metrics.health import judge
 from infersan.instrument.vllm.replay import turns
+from infersan.trace.reader import read
 from lab import models
 from lab.cache import CHECKOUT
 from lab.engines import driver
@@ -40,6 +43,11 @@ def served(llm: Any, jobs: Sequence[Job]) -> dict[str, list[int]]:
     if os.environ.get("INFERSAN", "0") != "0":
         infersan.check(llm)
     return {name: result.tokens for name, result in results.items()}
+
+
+def status() -> str:
+    """As the health route of `infersan watch` would give it."""
+    return judge(read(Path(os.environ["INFERSAN_DIR"]))).status
 
 
 def auditor_of(llm: Any) -> Any:

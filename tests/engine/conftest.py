@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from lab.engines.versions import Runner, runners
+
+# Each pass imports torch anew. The tests of `model.reference` turn it on.
+os.environ.setdefault("INFERSAN_REFERENCE", "off")
 
 
 @pytest.fixture(params=runners(), ids=lambda runner: runner.name)

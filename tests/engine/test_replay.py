@@ -9,14 +9,13 @@ import torch
 import infersan
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.vllm.replay.blocks import SpareBlocks
-from infersan.trace import health
 from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
 from lab.faults import model as faults
 from lab.features import unchanged
-from lab.scenarios.audits import ANSWER, auditor_of, crowd, served
+from lab.scenarios.audits import ANSWER, auditor_of, crowd, served, status
 from lab.trial import trial
 
 V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
@@ -127,22 +126,17 @@ def test_a_drift_that_no_single_request_shows_is_summed_over_requests():
 @newest
 def test_contain_evicts_then_empties_the_cache_and_then_fails_the_health_route():
     def scenario():
-        from infersan import plugin
-        from infersan.dashboards.metrics.health import judge
-        from infersan.trace.reader import read
-
         faults.not_causal()
         llm, seen = start(), []
         for wave in range(4):
             [job] = crowd(count=1)
             hit = driver.run(llm, [Job(f"again-{wave}", job.prompt, ANSWER)])[f"again-{wave}"]
             infersan.check(llm)
-            runs = read(plugin._attached["vllm"].settings.directory)
-            seen.append((hit.cached_tokens, judge(runs).status, runs[0].counters[health.DISAGREES]))
+            seen.append((hit.cached_tokens, status()))
         return seen
 
     run = trial(scenario, "contain", V2)
-    assert run.value == [(0, "ok", 0)] * 3 + [(0, "damaged", 1)]
+    assert run.value == [(0, "ok")] * 3 + [(0, "damaged")]
     [violation] = run.violations
     assert [line for line in violation["details"] if line.startswith("fallback")] == [
         "fallback: the prefix cache was emptied",

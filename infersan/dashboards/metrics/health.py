@@ -4,8 +4,14 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from infersan.dashboards.text import counted, printable
-from infersan.trace.health import DAMAGED, DISAGREES, Vitals, is_serving, of_run
+from infersan.trace.health import DAMAGED, DEPARTS, DISAGREES, Vitals, is_serving, of_run
 from infersan.trace.reader import Run
+
+_DAMAGES = {
+    DAMAGED: "the weights of run {} are damaged",
+    DISAGREES: "the answers of run {} keep failing audits",
+    DEPARTS: "run {} does not compute the model in its checkpoint",
+}
 
 
 class Health(NamedTuple):
@@ -26,10 +32,9 @@ def judge(runs: Sequence[Run]) -> Health:
         if each.state == "stalled":
             return Health("stalled", f"{_name(each)} has work and makes no progress", each)
     for run in runs:
-        if run.id in serving and run.counters[DAMAGED]:
-            return Health("damaged", printable(f"the weights of run {run.id} are damaged"))
-        if run.id in serving and run.counters[DISAGREES]:
-            return Health("damaged", printable(f"the answers of run {run.id} keep failing audits"))
+        for counter, reason in _DAMAGES.items():
+            if run.id in serving and run.counters[counter]:
+                return Health("damaged", printable(reason.format(run.id)))
     if not serving:
         return Health("down", "no server with INFERSAN on is writing here")
     return Health("ok", counted(len(serving), "live run"))

@@ -18,6 +18,7 @@ _OF_SCHEDULER = [
     "spec.rollback",
     "weights.content",
     "model.replay",
+    "model.reference",
 ]
 _GRAPHS = ["graph.batch", "graph.addresses"]
 _ROWS = ["step.inputs", *DEVICE_RULES, "sampler.choice"]

@@ -18,7 +18,7 @@ _SHADOW, _AGREEMENT, _STATE = ["graph.shadow"], ["collective.agreement"], ["stat
 _SLOTS, _INDICES = ["device.slots"], ["device.indices"]
 _CHOICE, _VALUES = ["sampler.choice"], ["device.inputs", "sampler.choice"]
 _WEIGHTS = ["weights.content"]
-_REPLAY = ["model.replay"]
+_REPLAY = ["model.replay", "model.reference"]
 _APART = "a second run would leave the other ranks' collectives unmatched"
 _MEMBERS = "groups' members change while they serve"
 _KERNEL = "one kernel runs whole layers, with buffers and collectives of its own"
@@ -253,6 +253,7 @@ def _idle(recorder: Recorder, config: Any) -> set[str]:
     transfer, deep = config.kv_transfer_config, recorder.settings.deep
     by_nixl = transfer and connectors.NIXL in str(transfer.kv_connector).upper()
     needs = [
+        (["model.reference"], recorder.settings.reference != "off"),
         (_REPLAY, recorder.settings.audit and model.runner_type == "generate"),
         (["kv.identity"], config.cache_config.enable_prefix_caching),
         (["spec.rollback"], config.speculative_config),

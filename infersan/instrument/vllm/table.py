@@ -5,7 +5,7 @@ from infersan.instrument.hooks import Row
 
 _ALL, _INPUTS, _STATE = [*RULES], ["step.inputs"], ["state.continuity"]
 _MEMORY, _AGREEMENT = ["kv.written", "kv.identity"], ["collective.agreement"]
-_CONTENT, _REPLAY = ["weights.content"], ["model.replay"]
+_CONTENT, _REPLAY = ["weights.content"], ["model.replay", "model.reference"]
 
 # The front end and the engine core
 _ENGINE, _METRICS = "vllm.v1.engine", "vllm.entrypoints.serve.instrumentator.metrics"

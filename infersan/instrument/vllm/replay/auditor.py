@@ -6,21 +6,15 @@ its steps is one call of the workers, made between two of the engine's own.
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import add
 from time import monotonic, sleep
 from typing import Any
 
-import numpy as np
-
-from infersan.events import RequestId, Tables
+from infersan.events import RequestId
 from infersan.events.replay import (
+    UPDATED,
     Abandoned,
-    FirstNaN,
-    NewAuditor,
-    Readings,
+    Hurry,
     Recorded,
     Replay,
     Replayed,
@@ -32,20 +26,21 @@ from infersan.instrument.vllm.replay import orders
 from infersan.instrument.vllm.replay.blocks import SpareBlocks
 from infersan.instrument.vllm.replay.budget import Budget
 from infersan.instrument.vllm.replay.choice import Chooser
-from infersan.instrument.vllm.replay.orders import Answer, Chunk, Recording, Subject
+from infersan.instrument.vllm.replay.chunks import Ask, Chunks
+from infersan.instrument.vllm.replay.description import describe
+from infersan.instrument.vllm.replay.orders import Recording, Subject
 from infersan.instrument.vllm.scheduler.requests import arrival_of
 from infersan.trace import audits as counters
 
-RULES = ["model.replay"]
 _TURN_SECONDS = 0.02
 _RECORDING_SECONDS = 0.005  # paid ahead for each request, and settled when it is known
 _ADMISSION_SECONDS = 1.0  # after which a running request will do
 _PATIENCE_SECONDS = 30.0  # for a verdict, or for room in the cache
+_COMPLETION_SECONDS = 1800.0  # the reference may be starved of processor time
 _NAN_SECONDS = 60.0  # between two explanations
 _NAN_DECODES = 4
 _MOST_RESTARTS = 4
-_FLOATS = "bfloat16", "float16", "float32"  # the coarsest first
-Ask = Callable[..., list[Any]]
+_LONGEST_PASSAGE = 4096  # that the reference might take
 
 
 @dataclass
@@ -58,25 +53,16 @@ class _Audit:
     hashes: list[Any] = field(default_factory=list)  # of its blocks
     first: int = 0  # the first position that was recorded
     replays: deque[Replay] = field(default_factory=deque)
+    chunks: Chunks | None = None  # of the first of those, once it has begun
     is_recorded: bool = False
     is_urgent: bool = False
     restarts: int = 0
     since: float = 0.0  # when it began to wait for a verdict, or for room
 
 
-@dataclass
-class _Progress:
-    audit: _Audit
-    tables: Tables  # of spare blocks
-    prefix: Tables | None  # of cached ones, ahead of those
-    position: int
-    answers: list[Answer] = field(default_factory=list)
-
-
 class Auditor:
     def __init__(self, recorder: Recorder, scheduler: Any, watch: Any, ask: Ask) -> None:
-        """`scheduler` and its `watch` are weak proxies. `ask` calls a method of each rank's
-        `Replayer`."""
+        """`scheduler` and its `watch` are weak proxies."""
         config, link = scheduler.vllm_config, watch.link
         model, drafts = config.model_config, config.num_speculative_tokens
         self.due = 0.0  # when `turn` is next to be called
@@ -89,15 +75,19 @@ class Auditor:
         self.blocks = SpareBlocks(scheduler.kv_cache_manager.block_pool, link.layout, drafts)
         self._chooser = Chooser(has_drafts=bool(drafts))
         self._audits: dict[int, _Audit] = {}
-        self._progress: _Progress | None = None
+        self._parked: dict[int, _Audit] = {}  # those that are with the reference
         self._is_completing = False
         self._numbered, self._chosen_at, self._explained_at = 0, monotonic(), -math.inf
+        # The workers free what they are sent through shared memory.
+        self._shares_media = (
+            getattr(model.multimodal_config, "mm_processor_cache_type", "") == "shm"
+        )
         self._is_only_eager = model.enforce_eager
-        self._source = recorder.declare(_describe(config, link))
+        self._source = recorder.declare(describe(config, link))
 
     @property
     def has_work(self) -> bool:
-        return bool(self._audits)
+        return bool(self._audits or self._parked)
 
     def choose(self, step: Any) -> None:
         scheduler, now, header = self._scheduler, monotonic(), getattr(step, "infersan", None)
@@ -142,7 +132,7 @@ class Auditor:
 
     def drop(self, reason: str, *, renews: bool = False) -> None:
         """What has been served so far may no longer be what the engine would compute."""
-        for audit in [*self._audits.values()]:
+        for audit in [*self._audits.values(), *self._parked.values()]:
             self._abandon(audit, reason)
         self._chooser.since = self._queues.dispatched
         if renews:
@@ -154,10 +144,10 @@ class Auditor:
         began, budget = monotonic(), self.budget
         self.due = began + _TURN_SECONDS
         budget.earn(self._queues.worked)
-        audit = self._next() if self._audits else None
+        audit = self._next() if self.has_work else None
         has_run = False
-        if audit and (is_idle or budget.allows(is_urgent=audit.is_urgent)):
-            has_run = self._advance(audit)
+        if audit and audit.subject and (is_idle or budget.allows(is_urgent=audit.is_urgent)):
+            has_run = self._advance(audit, audit.subject)
             if not is_idle:
                 budget.spend(seconds := monotonic() - began)
                 self._recorder.channel.counts[self._busy] += round(seconds * 1e6)
@@ -168,14 +158,21 @@ class Auditor:
         """Every open audit, without regard to the budget. Those that lack a slot stay open."""
         for audit in self._audits.values():
             audit.until = 0
-        self._is_completing = True
+        self._is_completing, stuck, deadline = True, 0, monotonic() + _COMPLETION_SECONDS
         try:
-            while self._audits and self._has_slot() and self._recorder.sync():
+            while self.has_work and stuck <= 2 * _MOST_RESTARTS * orders.MOST_AUDITS:
+                is_scoring = self._recorder.ask(self._source, Hurry()) is True
+                if monotonic() > deadline:
+                    self.drop("no verdict")
                 while self.turn(is_idle=True):
-                    pass
-                if seconds := self.blocks.wait():
+                    stuck = 0
+                if seconds := self.blocks.wait() or _TURN_SECONDS * (
+                    is_scoring and not self._audits
+                ):
                     sleep(seconds)
-                elif (first := self._next()) and first.since:  # no step will come to make room
+                    continue
+                stuck += 1
+                if (first := self._next()) and first.since:  # no step will come to make room
                     first.restarts += 1
         finally:
             self._is_completing = False
@@ -186,11 +183,18 @@ class Auditor:
         for verdict in self._link.channel.take(self._source):
             if verdict.renews:
                 self.drop("a fallback", renews=True)
-            if (audit := self._audits.get(verdict.audit)) and verdict.replays:
-                audit.replays += verdict.replays
-                audit.is_urgent, audit.since = verdict.is_urgent, 0.0
-            else:
-                self._audits.pop(verdict.audit, None)
+            number = verdict.audit
+            if not (audit := self._audits.get(number) or self._parked.pop(number, None)):
+                continue
+            audit.replays += verdict.replays
+            audit.is_urgent, audit.since = verdict.is_urgent, 0.0
+            self._audits[number] = audit
+            if not verdict.replays:
+                del self._audits[number]
+            if verdict.parks:
+                self._parked[number] = audit
+        if len(self._parked) > 2 * orders.MOST_AUDITS:  # by a checker that has been replaced
+            del self._parked[next(iter(self._parked))]
         ready, overdue = [], monotonic() - _PATIENCE_SECONDS
         for audit in [*self._audits.values()]:
             if (request := audit.request) and (
@@ -201,9 +205,10 @@ class Auditor:
                 self._abandon(audit, "no room in the cache" if audit.replays else "no verdict")
             elif audit.subject and (audit.replays or not audit.is_recorded):
                 ready.append(audit)
-        if self._progress:
-            return self._progress.audit
-        return min(ready, key=lambda each: (bool(each.since), not each.is_urgent), default=None)
+        # All share the spare blocks, so one that has begun a replay goes on.
+        return min(
+            ready, key=lambda a: (not a.chunks, bool(a.since), not a.is_urgent), default=None
+        )
 
     def _close_recording(self, audit: _Audit) -> Subject:
         entry = arrival_of(audit.request).entry
@@ -212,9 +217,7 @@ class Auditor:
         return subject
 
     def _abandon(self, audit: _Audit, reason: str) -> None:
-        del self._audits[audit.number]
-        if self._progress and self._progress.audit is audit:
-            self._progress = None
+        del (self._audits if audit.number in self._audits else self._parked)[audit.number]
         self._send(Abandoned(audit.number, reason))
 
     def _has_slot(self) -> bool:
@@ -222,40 +225,30 @@ class Auditor:
         scheduler = self._scheduler
         return bool(len(scheduler.running) < scheduler.vllm_config.scheduler_config.max_num_seqs)
 
-    def _advance(self, audit: _Audit) -> bool:
-        assert audit.subject
+    def _advance(self, audit: _Audit, subject: Subject) -> bool:
         if not self._has_slot():
             self.due = 0.0  # one may be free for a single step
             return False
-        if not (audit.is_recorded or self._collect(audit, audit.subject)):
+        if not (audit.is_recorded or self._collect(audit, subject)):
             return False
         if self._link.contains:
             self._link.pass_gate()  # the checker may want a freed block back
-        if self._progress and not self._is_intact(self._progress):
-            self._progress, audit.restarts = None, audit.restarts + 1
-        if not (progress := self._progress or self._begin(audit, audit.subject)):
+        if audit.chunks and not audit.chunks.has_room():
+            audit.chunks, audit.restarts = None, audit.restarts + 1
+        if not (chunks := audit.chunks or self._begin(audit, subject)):
             return False
-        replay, start, subject = audit.replays[0], progress.position, audit.subject
-        end = orders.next_end(replay, subject, start, self.budget.tokens, self._least, self._most)
-        finished = [*self._scheduler.finished_req_ids]
-        own, prefix = progress.tables, progress.prefix
-        tables = tuple(map(add, prefix, own)) if prefix else own
-        news = None if progress.answers else subject
-        chunk = Chunk(replay, start, end, tables, [*chain(*own)], news, finished)
-        answers: list[Answer] = self._ask("run", chunk)
-        if any(answer.is_broken for answer in answers):
-            raise RuntimeError("a worker could not run a replay")
+        start, finished = chunks.position, [*self._scheduler.finished_req_ids]
+        answers = chunks.run(self._ask, self.budget.tokens, finished)
         if refusal := answers[0].refusal:
             if refusal != orders.NO_SLOT:
                 self._abandon(audit, refusal)
             return False
-        if replay.way == "prefill":
-            self.budget.pace(end - start, max(answer.seconds for answer in answers))
-        progress.position, progress.answers = end, progress.answers + answers
-        if not (is_finite := all(answer.is_finite for answer in answers)):
-            self._ask("scrub", chunk.blocks)  # a NaN would pass to their next user
-        if end == replay.end or not is_finite:
-            self._end(progress, is_finite=is_finite)
+        if chunks.replay.way == "prefill":
+            self.budget.pace(chunks.position - start, max(answer.seconds for answer in answers))
+        if chunks.is_over:
+            audit.replays.popleft()
+            audit.chunks, audit.since = None, 0.0 if audit.replays else monotonic()
+            self._send(chunks.result(audit.number, is_last=not audit.replays))
         return True
 
     def _collect(self, audit: _Audit, subject: Subject) -> bool:
@@ -265,70 +258,34 @@ class Auditor:
         if not (recording and (readings := recording.readings)):
             self._abandon(audit, "no token was recorded")
             return False
-        if any(item.data is None for item in subject.media):
-            self._abandon(audit, "its media are gone")
-            return False
         end = readings.start + len(recording.paths)
         del subject.tokens[end + 1 :]
         audit.is_recorded, audit.first = True, readings.start
         audit.replays.append(Replay("prefill", readings.start, end))
-        self._send(Recorded(audit.number, readings, recording.paths, subject.prompt_end))
+        is_text = not (subject.media or subject.embeddings) and end < _LONGEST_PASSAGE
+        text = subject.tokens if is_text else [], subject.adapter.path if subject.adapter else ""
+        self._send(Recorded(audit.number, readings, recording.paths, subject.prompt_end, *text))
         return True
 
-    def _begin(self, audit: _Audit, subject: Subject) -> _Progress | None:
-        step, replay = self._queues.dispatched, audit.replays[0]
+    def _begin(self, audit: _Audit, subject: Subject) -> Chunks | None:
+        replay, audit.since = audit.replays[0], audit.since or monotonic()
+        chunks = Chunks(replay, subject, self.blocks, self._least, self._most)
+        is_still = self._is_completing or not self._scheduler.running
+        # A program that holds the model can write to it unseen.
+        is_doubted = audit.is_urgent and replay.way in ("rechunked", "as loaded")
+        doubt = "has_other_weights", subject.admitted, replay.way == "as loaded"
         if audit.restarts > _MOST_RESTARTS:
             self._abandon(audit, "no room in the cache")
-            return None
-        audit.since = audit.since or monotonic()
-        is_still = self._is_completing or not self._scheduler.running
-        prefix, start = None, 0
-        if not self.blocks.take(replay.end, step):
-            # Two tokens at least are left, or they would be run as a decode.
-            prefix = self.blocks.cached(audit.hashes, audit.first - self._least)
-            start = len(prefix[0]) * self._link.layout.groups[0].block_size if prefix else 0
-            if not (prefix and self.blocks.take(replay.end - start, step)):
-                return None
-        if not (tables := self.blocks.tables(replay.end - start, None if is_still else step)):
-            return None
-        # A program that holds the model can write to it unseen.
-        is_doubted = audit.is_urgent and replay.way == "rechunked"
-        if is_doubted and any(self._ask("has_other_weights", subject.admitted)):
-            self._abandon(audit, "the weights have changed")
-            return None
-        self._progress, audit.since = _Progress(audit, tables, prefix, start), 0.0
-        return self._progress
-
-    def _is_intact(self, progress: _Progress) -> bool:
-        audit, prefix = progress.audit, progress.prefix
-        if prefix and prefix != self.blocks.cached(audit.hashes[: len(prefix[0])], audit.first):
-            return False
-        return self.blocks.holds(progress.tables)
-
-    def _end(self, progress: _Progress, *, is_finite: bool) -> None:
-        audit, answers, self._progress = progress.audit, progress.answers, None
-        replay, parts = audit.replays.popleft(), [a.readings for a in answers if a.readings]
-        readings = None
-        if is_finite:
-            logprobs = [part.logprobs for part in parts if part.logprobs is not None]
-            projections = np.concatenate([part.projections for part in parts])
-            readings = Readings(replay.start, projections, None)
-            readings.logprobs = np.concatenate(logprobs) if logprobs else None
-        pieces: dict[str, list[Any]] = {}
-        for answer in answers:
-            for name, values in answer.modules.items():
-                pieces.setdefault(name, []).append(values)
-        modules = {
-            name: np.concatenate(its)
-            for name, its in pieces.items()
-            if len({each.shape[1:] for each in its}) == 1
-            and sum(map(len, its)) == replay.end - replay.start
-        }
-        nan: FirstNaN | None = next((a.nan for a in answers if a.nan and not is_finite), None)
-        if not audit.replays:
-            audit.since = monotonic()
-        found = readings, modules, nan, progress.prefix is not None
-        self._send(Replayed(audit.number, replay.way, *found, is_last=not audit.replays))
+        elif any(item.data is None or self._shares_media for item in subject.media):
+            self._abandon(audit, "its media are gone")
+        elif chunks.find_room(
+            audit.hashes, audit.first, self._queues.dispatched, is_still=is_still
+        ):
+            if is_doubted and any(self._ask(*doubt)):
+                self._abandon(audit, UPDATED)
+            else:
+                audit.chunks, audit.since = chunks, 0.0
+        return audit.chunks
 
     def _send(self, event: object) -> None:
         """The checker may come to act on a replay, or on the end of one."""
@@ -336,19 +293,3 @@ class Auditor:
             self._link.gate(event, self._source)
         else:
             self._link.channel.send(self._source, event)
-
-
-def _describe(config: Any, link: Any) -> NewAuditor:
-    model, cache = config.model_config, config.cache_config
-    types = {str(model.dtype).removeprefix("torch."), str(cache.cache_dtype)} - {"auto"}
-    if config.device_config.device_type != "cpu":
-        types.add("float16")  # kernels multiply float32 as TF32, which has as few digits
-    if has_states := any(group.kind == "recurrent" for group in link.layout.groups):
-        types |= {str(cache.mamba_cache_dtype), str(cache.mamba_ssm_cache_dtype)} - {"auto"}
-    dtype = next(name for name in _FLOATS if name in types)
-    # A decode rounds a recurrent state at every token, and a prefill once a chunk.
-    is_coarse = model.quantization or types - {*_FLOATS} or (has_states and dtype == "bfloat16")
-    has_choices = model.is_moe or getattr(model.hf_text_config, "index_topk", None)
-    return NewAuditor(
-        link.source, dtype, bool(has_choices), bool(is_coarse), not model.enforce_eager
-    )

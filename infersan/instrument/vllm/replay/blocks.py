@@ -20,7 +20,7 @@ _QUARANTINE_STEPS, _QUARANTINE_SECONDS = 3, 2.0
 class SpareBlocks:
     def __init__(self, pool: Any, layout: CacheLayout, drafts: int) -> None:
         self._pool, self._queue, self._layout = pool, pool.free_block_queue, layout
-        self._drafts = drafts
+        self._drafts, self.block_size = drafts, pool.hash_block_size
         self._held: dict[BlockId, Any] = {}  # a replay uses the first ones
         self._usable_from = 0, 0.0  # a step and a time
         reserve, size = int(RESERVE * layout.num_blocks), min(g.block_size for g in layout.groups)
@@ -55,7 +55,7 @@ class SpareBlocks:
     def cached(self, hashes: Sequence[Any], tokens: int) -> Tables | None:
         """The blocks of the prefix cache that hold at most so many of a request's first tokens, if
         any do. They are only looked up: nothing keeps them there, or moves them in the queue."""
-        groups, size, found = self._layout.groups, self._pool.hash_block_size, []
+        groups, size, found = self._layout.groups, self.block_size, []
         if any((group.kind, group.block_size) != ("full", size) for group in groups):
             return None
         numbers = [*range(len(groups))]

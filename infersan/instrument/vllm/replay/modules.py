@@ -11,7 +11,7 @@ from vllm.forward_context import get_forward_context
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from infersan.events.replay import FirstNaN
-from infersan.instrument.vllm.replay.recordings import project
+from infersan.reference.projections import project
 
 _AHEAD = ", ahead of "
 
@@ -23,6 +23,7 @@ class ModuleLook:
         self._model, self._guard, self._rows, self._tokens = model, guard, rows, tokens
         self._padded = 0
         self._calls: Counter[Any] = Counter()
+        self.widths: dict[str, int] = {}
         self._seen: dict[str, Any] = {}
         self._bad_rows: dict[str, Any] = {}
 
@@ -73,6 +74,7 @@ class ModuleLook:
             # A router may mask with -inf.
             wide = (each[: self._tokens].flatten(1).float() for each in tables)
             self._bad_rows[name] = sum(~(each < torch.inf).all(1) for each in wide)
+            self.widths[name] = tables[0][0].numel()
             self._seen[name] = torch.stack([project(each[self._rows]) for each in tables], dim=1)
 
     def projections(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from infersan.events import BlockId, RequestId, Tables
 from infersan.events.replay import FirstNaN, Readings, Replay
 
+RULES = ["model.replay", "model.reference"]
 RECORDED_TOKENS = 64  # of a request
 MOST_AUDITS = 8  # that are open at a time
 
@@ -64,6 +65,7 @@ class Answer:
     seconds: float = 0.0
     readings: Readings | None = None  # from one rank of the last stage
     modules: dict[str, Any] = field(default_factory=dict)  # from one rank of each stage
+    widths: dict[str, int] = field(default_factory=dict)
     nan: FirstNaN | None = None
     is_finite: bool = True
 
@@ -76,24 +78,3 @@ class Recording:
 
 
 NO_SLOT = "no free slot"
-
-
-def next_end(replay: Replay, subject: Subject, start: int, size: int, least: int, most: int) -> int:
-    """Where the chunk that begins at `start` ends. One of under `least` tokens would be given to
-    the kernels of a decode, and none has over `most`."""
-    end = replay.end
-    if replay.way in ("decode", "graph"):
-        if start >= replay.start:
-            return start + 1
-        end = replay.start
-    if replay.way == "rechunked":  # even a short one is cut once, among the tokens that are read
-        middle, size = (replay.start + end) // 2, max(least, size * 5 // 7)
-        end = middle if start + least <= middle <= end - least else end
-    cut = min(start + size, end)
-    if 0 < end - cut < least:
-        cut = end if end - start <= most else end - least
-    for span in subject.spans():  # attention within an image may look ahead
-        if span.start < cut < span.stop:
-            is_near = min(span.stop, end) - start <= most
-            return min(span.stop, end) if is_near else span.start if span.start > start else cut
-    return cut

@@ -1,6 +1,5 @@
 """Keeps, on the device and with no sync, what a watched request's tokens were sampled from."""
 
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -11,8 +10,7 @@ import torch
 from infersan.events import RequestId
 from infersan.events.replay import Readings
 from infersan.instrument.vllm.replay.orders import MOST_AUDITS, RECORDED_TOKENS, Recording
-
-_PROJECTIONS = 32
+from infersan.reference.projections import project
 
 
 class _Step(NamedTuple):
@@ -30,18 +28,6 @@ class _Step(NamedTuple):
 class _Tape:
     steps: list[_Step] = field(default_factory=list)
     seconds: float = 0.0
-
-
-@functools.lru_cache(maxsize=32)
-def _directions(width: int, device: torch.device) -> Any:
-    generator = torch.Generator().manual_seed(width)
-    return torch.randn(width, _PROJECTIONS, generator=generator, device="cpu").to(device).double()
-
-
-def project(rows: Any) -> Any:
-    """The same directions for each tensor of one width, in every process."""
-    rows = rows.flatten(1).double()  # a product in float32 may be rounded to TF32
-    return (rows @ _directions(rows.shape[1], rows.device)).float()
 
 
 def logprobs(logits: Any, tokens: Any) -> Any:

@@ -19,14 +19,14 @@ from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.replay import recordings
-from infersan.instrument.vllm.replay.auditor import RULES
 from infersan.instrument.vllm.replay.modules import ModuleLook, unsound_weight
-from infersan.instrument.vllm.replay.orders import NO_SLOT, Answer, Chunk, Recording, Subject
+from infersan.instrument.vllm.replay.orders import NO_SLOT, RULES, Answer, Chunk, Recording, Subject
 from infersan.instrument.vllm.worker.device import zeroing
 from infersan.patches import undo
+from infersan.reference.projections import project
 
 _NAME = "\0infersan replay"  # no client's request has this id
-_LOOKING = ("eager", "jittered", "decode", "search")
+_LOOKING = ("eager", "jittered", "decode", "search", "as loaded")
 
 
 class Replayer:
@@ -38,11 +38,13 @@ class Replayer:
         self.recordings = recordings.Recordings()
         self.adapter_loads: dict[int, int] = {}  # the first step that had each as it now is
         self._subject: Subject | None = None
+        self._as_loaded: list[Any] | None = None  # a sample of the weights
         parallel = worker.vllm_config.parallel_config
         self._speaks = worker.rank % parallel.tensor_parallel_size == 0  # for its stage
         worker._infersan_replayer = self
 
-    def obstacle(self) -> str:
+    def prepare(self) -> str:
+        """Once the engine has started. Returns why this rank cannot replay, if it cannot."""
         runner, device = self._runner, self._watch.device
         try:
             table.V2_REQUESTS.require(runner)
@@ -50,6 +52,7 @@ class Replayer:
             return str(error)
         if runner.is_last_pp_rank and not (device and device.head.follows_sampling):
             return "what is sampled is not followed"
+        self._as_loaded = self.guard(self._watch.memory.now)
         if self._speaks and runner.is_last_pp_rank:
             device.head.replayer = self
         return ""
@@ -110,6 +113,7 @@ class Replayer:
                 self._read(hidden[:tokens], rows, chunk, subject, answer)
         if reads:
             answer.modules = self.guard(look.projections) or {}
+            answer.widths = look.widths
             answer.nan = self.guard(look.first_nan, chunk.start) or answer.nan
         self._drain()  # a load into these blocks would not wait for the device
         if chunk.end == replay.end:
@@ -129,8 +133,11 @@ class Replayer:
             return "its adapter has changed"
         return ""
 
-    def has_other_weights(self, admitted: int) -> bool:
-        return bool(self.guard(self._watch.memory.has_changed_since, admitted))
+    def has_other_weights(self, admitted: int, than_loaded: bool) -> bool:
+        memory = self._watch.memory
+        if than_loaded and self.guard(memory.now) != self._as_loaded:
+            return True
+        return self.guard(memory.has_changed_since, admitted) is not False
 
     def _is_here(self, request: str) -> bool:
         return request in self._runner.req_states.req_id_to_index
@@ -215,7 +222,7 @@ class Replayer:
             weight = unsound_weight(head, "lm_head") if head else ""
             answer.is_finite, answer.nan = False, FirstNaN("the output head", first, weight)
         if self._speaks and len(served):
-            projections = recordings.project(hidden[rows]).cpu().numpy()
+            projections = project(hidden[rows]).cpu().numpy()
             answer.readings = Readings(first, projections, None)
             answer.readings.logprobs = None if scores is None else scores.cpu().numpy()
 

@@ -14,7 +14,8 @@ from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.patrols import CHECK
-from infersan.instrument.vllm.replay.auditor import RULES, Auditor
+from infersan.instrument.vllm.replay.auditor import Auditor
+from infersan.instrument.vllm.replay.orders import RULES
 from infersan.instrument.vllm.scheduler.steps import WEIGHT_UPDATES
 from infersan.instrument.watchdog import every
 from infersan.patches import Call, around, unbound
@@ -31,10 +32,10 @@ class _WorkersGoneError(Exception):
 def install(recorder: Recorder) -> None:
     def attach(core: Any) -> None:
         watch = getattr(core.scheduler, "_infersan", None)
-        if core not in _cores and watch and RULES[0] in watch.link.rules:
+        if core not in _cores and watch and {*RULES} & {*watch.link.rules}:
             _cores[core] = None
             if reason := _obstacle(core, watch):
-                recorder.not_covered(RULES, reason)
+                recorder.not_covered([rule for rule in RULES if rule in watch.link.rules], reason)
             else:
                 _cores[core] = Turns(recorder, core)
 
@@ -53,6 +54,8 @@ def install(recorder: Recorder) -> None:
 
 def _obstacle(core: Any, watch: Any) -> str:
     """Every rank must take part, or the others would wait for it in a collective."""
+    if RULES[0] not in watch.link.rules:
+        return "audits are switched off"
     if any(group.kind == "unknown" for group in watch.link.layout.groups):
         return "cache groups of an unknown kind"
     if not watch.link.identity.relayed or hasattr(core.model_executor, "_execute_dag"):
@@ -60,7 +63,7 @@ def _obstacle(core: Any, watch: Any) -> str:
     reasons = core.model_executor.collective_rpc(
         # A lambda is sent as code, so it also runs on a node that lacks infersan.
         lambda worker: (
-            worker._infersan_replayer.obstacle()
+            worker._infersan_replayer.prepare()
             if hasattr(worker, "_infersan_replayer")
             else "a worker has no hooks for it"
         )

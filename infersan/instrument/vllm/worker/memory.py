@@ -90,9 +90,13 @@ class MemoryWatch:
         of_head = sample(head.data).sum() if head is not None and is_plain else torch.zeros(())
         return [*(torch.stack(each) for each in sums.values()), of_head]
 
+    def now(self) -> list[Any]:
+        """The weights' sums. It waits for the device."""
+        return [each.tolist() for each in self._sums()]
+
     def has_changed_since(self, step: int) -> bool:
-        """Whether the weights may not be those that this step ran on. It waits for the device."""
-        now = [each.tolist() for each in self._sums()]
+        """Whether the weights may not be those that this step ran on."""
+        now = self.now()
         with self._reading:
             looks = [(look.step, [its.tolist() for its in look.weights]) for look in self._unread]
             looks = [self._last, *looks] if self._last else looks

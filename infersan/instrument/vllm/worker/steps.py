@@ -41,6 +41,7 @@ from infersan.settings import Mode
 
 RULES = ["step.inputs"]
 _DEVICE_RULES = [*DEVICE_RULES, "sampler.choice"]
+_AUDIT_RULES = ["model.replay", "model.reference"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
 _READERS: dict[str, type[RunnerReader]] = {
     "vllm.v1.worker.gpu_model_runner": V1Reader,
@@ -90,7 +91,7 @@ def _follow_content(recorder: Recorder, worker: Any, reader: RunnerReader, rank:
 def _follow_audits(recorder: Recorder, worker: Any, watch: "WorkerWatch") -> Any:
     from infersan.instrument.vllm.replay.replayer import Replayer  # it needs torch
 
-    is_on = "model.replay" in watch.reader.rank.rules and isinstance(watch.reader, V2Reader)
+    is_on = _AUDIT_RULES[0] in watch.reader.rank.rules and isinstance(watch.reader, V2Reader)
     return Replayer(recorder, worker, watch) if is_on else None
 
 
@@ -168,7 +169,7 @@ class WorkerWatch:
             _follow_content, recorder, worker, self.reader, self._rank
         )
         self._guard.on_trip += [self.content.forget] if self.content else []
-        self._replayer = Guard(recorder, "the replay of requests", ["model.replay"])(
+        self._replayer = Guard(recorder, "the replay of requests", _AUDIT_RULES)(
             _follow_audits, recorder, worker, self
         )
         self._header: StepHeader | None = None
