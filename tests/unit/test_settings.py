@@ -152,3 +152,12 @@ def test_a_secret_in_the_wrong_variable_is_refused_and_not_echoed(name):
 )
 def test_numbers_take_words(name, texts, field, value):
     assert {getattr(on(**{name: text}), field) for text in texts} == {value}
+
+
+def test_audits_and_the_reference_are_read_as_people_type_them():
+    shares = {"": 0.005, "on": 0.005, "0": 0, "Off": 0, "0%": 0, "2 %": 0.02, "0.01": 0.01}
+    assert {text: on(AUDIT=text).audit for text in shares} == shares
+    with pytest.raises(SettingsError, match="INFERSAN_AUDIT"):
+        on(AUDIT="5")
+    folders = {"": "auto", "Auto": "auto", "OFF": "off", "0": "off", "'/My Model/'": "/My Model"}
+    assert {text: on(REFERENCE=text).reference for text in folders} == folders
