@@ -89,17 +89,19 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
 def _targets(args: argparse.Namespace, urls: list[str]) -> list[address.Target]:
     if len(urls) not in (1, 2):
         raise UsageError("give one URL, or two to compare: infersan probe localhost:8000")
-    key = args.api_key or _variable(args.api_key_env) or os.environ.get("OPENAI_API_KEY")
+    second_key = _key(_variable(args.second_api_key_env))
     sides = [
-        (args.model, args.metrics, key),
-        (args.second_model or args.model, args.second_metrics, _variable(args.second_api_key_env)),
+        (args.model, args.metrics, api_key(args)),
+        (args.second_model or args.model, args.second_metrics, second_key),
     ]
     return [
-        address.Target(
-            address.parse(url), model, address.parse(metrics) if metrics else None, _key(key)
-        )
+        address.Target(address.parse(url), model, address.parse(metrics) if metrics else None, key)
         for url, (model, metrics, key) in zip(urls, sides, strict=False)
     ]
+
+
+def api_key(args: argparse.Namespace) -> str | None:
+    return _key(args.api_key or _variable(args.api_key_env) or os.environ.get("OPENAI_API_KEY"))
 
 
 def _variable(name: str | None) -> str | None:

@@ -80,7 +80,7 @@ class Client:
         kind = f"HTTP {status}"
         if 300 <= status < 400:
             where = response.headers.get("Location", "").partition("?")[0]
-            detail = f"it redirects to {where}, and the probe follows no redirect"
+            detail = f"it redirects to {where}, and infersan follows no redirect"
         elif status in (429, 503):
             kind = f"turned away (HTTP {status})"
         elif status == 413 or (status in (400, 422) and _ABOUT_LENGTH.search(detail)):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from infersan.probe.model import IMPOSSIBLE, Answer, Token
 
 class _Scored(msgspec.Struct):
     token: str
+    id: int | None = None
     logprob: float | None = None
     top_logprobs: "list[_Scored] | None" = None
 
@@ -44,6 +46,7 @@ class _Choice(msgspec.Struct):
     delta: _Message | None = None
     logprobs: _Logprobs | None = None
     token_ids: list[int] | None = None
+    response_token_ids: list[int] | None = None  # SGLang's name in a chat
     prompt_token_ids: list[int] | None = None
     finish_reason: str | None = None
 
@@ -90,7 +93,7 @@ class Reader:
             answer.text += text
             answer.calls += calls
             answer.tokens += tokens
-            answer.ids += choice.token_ids or []
+            answer.ids += choice.token_ids or choice.response_token_ids or _ids(choice, tokens)
             prompt_ids = choice.prompt_token_ids or reply.prompt_token_ids
             answer.prompt_ids = answer.prompt_ids or prompt_ids or []
             self._finish = choice.finish_reason or self._finish
@@ -140,6 +143,13 @@ def _tokens(logprobs: _Logprobs) -> list[Token]:
         Token(key, _finite(logprob), {other: _finite(v) for other, v in (top or {}).items()})
         for key, logprob, top in zip(keys, logprobs.token_logprobs or [], tops, strict=False)
     ]
+
+
+def _ids(choice: _Choice, tokens: list[Token]) -> list[int]:
+    """From a server that gives them only among the logprobs, as a field or in place of the text."""
+    content = (choice.logprobs and choice.logprobs.content) or []
+    named = (re.fullmatch(r"token_id:([0-9]{1,9})", token.key) for token in tokens)
+    return [each.id for each in content if each.id is not None] or [int(m[1]) for m in named if m]
 
 
 def _finite(logprob: float | None) -> float:
