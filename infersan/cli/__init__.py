@@ -7,7 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from infersan import __version__
-from infersan.cli import alert, assets, doctor, export, listing, probe, report, runbook, view, watch
+from infersan.cli import (
+    alert,
+    assets,
+    doctor,
+    export,
+    listing,
+    probe,
+    report,
+    runbook,
+    verify,
+    view,
+    watch,
+)
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
 from infersan.instrument.topology import TopologyError
@@ -22,6 +34,7 @@ _COMMANDS = {
     "list": listing,
     "doctor": doctor,
     "probe": probe,
+    "verify": verify,
     "runbook": runbook,
     "alert": alert,
     "assets": assets,

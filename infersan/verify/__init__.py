@@ -1,0 +1,1 @@
+"""`infersan verify`: compares a live server with its checkpoint, as transformers runs it."""
