@@ -50,13 +50,15 @@ def cost(folder: Path, tokens: int) -> Cost:
     config |= config.get("text_config") or {}
     tensors = entries(weight_files(folder))
     layers: Counter[str] = Counter()
-    experts = largest = widest = outside = 0
+    experts = largest = widest = outside = scan = 0
     for name, entry in tensors.items():
         elements = _unpacked(name, entry)
         layer = _LAYER.match(name)
         if layer is None:
             outside = max(outside, elements)
             continue
+        if name.endswith("A_log"):
+            scan = max(scan, _scan_bytes(entry, config))
         stacked = len(entry.shape) == 3 and entry.shape[1] > 1
         if stacked or expert_number(name) is not None:
             experts += elements
@@ -72,8 +74,11 @@ def cost(folder: Path, tokens: int) -> Cost:
     routed = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
     share = chosen / routed if chosen and routed else 1.0
     weights = 4 * max(layers.values(), default=0) + 12 * largest
-    activations = tokens * (4 * (4 * widest + 16 * width) + 16 * chosen * routed)
-    masks = 6 * tokens**2
+    activations = tokens * (4 * (4 * widest + 16 * width) + 16 * chosen * routed + scan)
+    # Only a window, or an index of sparse attention, needs memory for each pair of tokens.
+    windowed = _setting(config, "sliding_window", "attention_chunk_size")
+    windowed *= config.get("use_sliding_window") is not False
+    masks = tokens**2 * ((16 if windowed else 0) + 12 * _setting(config, "index_n_heads"))
     attention = len(layers) * tokens * width
     return Cost(
         peak_bytes=_BASE_BYTES + weights + activations + masks,
@@ -81,6 +86,15 @@ def cost(folder: Path, tokens: int) -> Cost:
         # Two runs, and two operations for each product.
         flops=4.0 * tokens * (layers.total() + share * experts + outside + attention),
     )
+
+
+def _scan_bytes(decay: Entry, config: dict[str, Any]) -> int:
+    """What transformers' recurrent layers hold for each token."""
+    if len(decay.shape) == 2:  # Mamba 1 keeps every token's state
+        return 20 * decay.elements
+    chunk = _setting(config, "mamba_chunk_size", "chunk_size") or 64
+    state = _setting(config, "mamba_d_state", "state_size", "ssm_state_size") or 128
+    return 4 * decay.elements * (6 * chunk + 10 * state)
 
 
 def _unpacked(name: str, entry: Entry) -> int:

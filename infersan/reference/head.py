@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from infersan.reference.network import failures_not_covered
 from infersan.reference.passes import Pass
 from infersan.reference.settings import NotCoveredError
 
@@ -55,4 +56,5 @@ class Head:
         output.last_hidden_state = hidden
         self._model.get_decoder().forward = lambda *_, **__: output
         tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
-        return self._model(input_ids=tokens, use_cache=False).logits[0].float()
+        with failures_not_covered("run the model's head"):
+            return self._model(input_ids=tokens, use_cache=False).logits[0].float()

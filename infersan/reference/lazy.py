@@ -37,9 +37,8 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
     def of(cls, supplier: Supplier, name: str, shape: Any, dtype: Any, device: Any) -> "Lazy":
         # Code that reaches the storage behind our back must not get a plausible result.
         unset = torch.nan if dtype.is_floating_point else 0
-        lazy: Lazy = (
-            torch.full((), unset, dtype=dtype, device=device).expand(shape).as_subclass(cls)
-        )
+        storage = torch.full((), unset, dtype=dtype, device=device)
+        lazy: Lazy = storage.expand(shape).as_subclass(cls)
         lazy.supplier, lazy.parameter, lazy.rows, lazy.expert = supplier, name, ALL, None
         return lazy
 
@@ -62,7 +61,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
         if function in _NEEDS_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        first, second, third, *_ = *args, None, None, None
+        first, second, third = [*args, None, None, None][:3]
         if function is torch.Tensor.__getitem__ and isinstance(first, cls) and first.ndim == 3:
             single = isinstance(second, int) or getattr(second, "ndim", None) == 0
             if single and "expert" in first.parameter:
@@ -81,4 +80,5 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
 
 
 def _materialized(weight: Lazy) -> torch.Tensor:
-    return weight.supplier.values(weight).to(weight.dtype)
+    # A copy, since the values that are held will be rounded in place.
+    return weight.supplier.values(weight).to(weight.dtype, copy=True)

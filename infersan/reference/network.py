@@ -1,6 +1,8 @@
 """transformers' model for a checkpoint, built with no weights."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +12,22 @@ import transformers
 from infersan.reference.files import read_json
 from infersan.reference.settings import Choices, NotCoveredError
 
-_DTYPES = {
-    "float32": torch.float32,
-    "float": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "half": torch.float16,
-}
+
+@contextlib.contextmanager
+def failures_not_covered(action: str) -> Iterator[None]:
+    """transformers fails in many ways on what it does not support."""
+    try:
+        yield
+    except NotCoveredError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise NotCoveredError(
+            f"transformers could not {action}: {type(error).__name__}: {reason}"
+        ) from error
 
 
+@failures_not_covered("read the config")
 def configure(folder: Path, choices: Choices) -> Any:
     """The checkpoint's config with the operator's overrides."""
     settings = read_json(folder / "config.json")
@@ -71,17 +80,7 @@ def _check_rotary(config: Any) -> None:
             )
 
 
-def chosen_dtype(config: Any, name: str) -> torch.dtype:
-    name = name.removeprefix("torch.")
-    if name == "auto":
-        saved = config.dtype or config.get_text_config().dtype
-        # Servers run a float32 checkpoint in 16 bits unless told otherwise. This is the coarser.
-        return torch.float16 if saved == torch.float16 else torch.bfloat16
-    if name not in _DTYPES:
-        raise NotCoveredError(f"the dtype {name} is not known")
-    return _DTYPES[name]
-
-
+@failures_not_covered("build the model")
 def build(config: Any, dtype: torch.dtype, device: str) -> Any:
     """Parameters stay on the meta device. Buffers that no checkpoint holds are computed."""
     config = copy.deepcopy(config)

@@ -27,7 +27,11 @@ class Pass:
         self._tokens = torch.tensor([passage.tokens[:-1]], device=device)
 
     def __call__(self) -> None:
-        with torch.no_grad(), contextlib.suppress(_DecodedError):
+        with (
+            torch.no_grad(),
+            network.failures_not_covered("run the model"),
+            contextlib.suppress(_DecodedError),
+        ):
             self._model(input_ids=self._tokens, use_cache=False)
 
     def decoded(self, output: Any) -> None:

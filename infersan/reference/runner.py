@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from infersan.reference import network
+from infersan.reference import attention, network
+from infersan.reference.adapters import Adapter
+from infersan.reference.feed import Feed
 from infersan.reference.files import weight_files
 from infersan.reference.head import Head
 from infersan.reference.passes import Pass, Reduce, observe
@@ -14,12 +16,13 @@ from infersan.reference.quantized import Weights
 from infersan.reference.rounding import Rounding
 from infersan.reference.settings import Choices, NotCoveredError, Passage, Run, Scores
 from infersan.reference.sources import Sources
-from infersan.reference.stream import Feed, Stream
+from infersan.reference.stream import Stream
 from infersan.reference.tensors import Tensors
 
 __all__ = ["Run", "Scores", "score"]
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def score(
     folder: Path,
     passages: Sequence[Passage],
@@ -35,47 +38,61 @@ def score(
             raise ValueError(f"{len(passage.tokens)} tokens have no position {passage.start}")
     if not passages:
         return []
-    with torch.no_grad():
-        return _score(
-            Path(folder), passages, choices, device, reduce, progress or (lambda *_: None)
-        )
-
-
-def _score(
-    folder: Path,
-    passages: Sequence[Passage],
-    choices: Choices,
-    device: str,
-    reduce: Reduce | None,
-    progress: Callable[[int, int], None],
-) -> list[Scores]:
     config = network.configure(folder, choices)
     weights = Weights(Tensors(weight_files(folder), device), config)
-    rounding = Rounding(network.chosen_dtype(config, choices.dtype))
-    models = [network.build(config, dtype, device) for dtype in (torch.float32, rounding.dtype)]
-    stages = len(network.layers(models[0])) + 1
-    stream = Stream(Sources(models[0], weights), lambda layer: progress(layer, stages))
-    Feed(models[0], stream, None, device), Feed(models[1], stream, rounding, device)
-    runs = [[Pass(model, passage, device, reduce) for passage in passages] for model in models]
-    passes = [one for run in runs for one in run]
-    hooks = [
-        hook
-        for model in models
-        for hook in observe(model, lambda: passes[stream.lockstep.current], reduce is not None)
-    ]
-    stream.lockstep.run(passes)
-    for hook in hooks:
-        hook.remove()
-    progress(stages - 1, stages)
-    heads = [Head(model, run) for model, run in zip(models, runs, strict=True)]
-    for part in heads[0].parts():
+    rounding = Rounding(choices, config, weights)
+    exact, rounded = (network.build(config, one, device) for one in (torch.float32, rounding.dtype))
+    stages = len(network.layers(exact)) + 1
+    report = progress or (lambda *_: None)
+    _check_tokens(exact, passages)
+    attention.check(exact, rounding, max(len(passage.tokens) for passage in passages))
+    sources = Sources(exact, weights)
+    folders = {passage.adapter for passage in passages if passage.adapter}
+    adapters = {name: Adapter(Path(name), exact, sources, device) for name in folders}
+
+    stream = Stream(sources, lambda layer: report(layer, stages))
+    count = len(passages)
+    passes = [Pass(model, one, device, reduce) for model in (exact, rounded) for one in passages]
+
+    def current() -> Pass:
+        return passes[stream.lockstep.current]
+
+    hooks = []
+    for model, its in ((exact, None), (rounded, rounding)):
+        Feed(model, stream, its, lambda: adapters.get(current().passage.adapter), device)
+        hooks += observe(model, current, reduce is not None)
+    try:
+        with attention.in_blocks(lambda: rounding if stream.lockstep.current >= count else None):
+            stream.lockstep.run(passes)
+        for hook in hooks:
+            hook.remove()
+        report(stages - 1, stages)
+        heads = Head(exact, passes[:count]), Head(rounded, passes[count:])
+        for part in heads[0].parts():
+            stream.release()
+            for head in heads:
+                head.add(*part)
+    finally:
         stream.release()
-        for head in heads:
-            head.add(*part)
-    stream.release()
-    progress(stages, stages)
-    results = [_results(run, head, reduce) for run, head in zip(runs, heads, strict=True)]
-    return [Scores(*pair) for pair in zip(*results, strict=True)]
+    report(stages, stages)
+    runs = _results(passes[:count], heads[0], reduce), _results(passes[count:], heads[1], reduce)
+    return [Scores(*pair) for pair in zip(*runs, strict=True)]
+
+
+def _check_tokens(model: Any, passages: Sequence[Passage]) -> None:
+    if model.get_output_embeddings() is None:
+        raise NotCoveredError(f"{type(model).__name__} has no head over its vocabulary")
+    read, written = (
+        len(model.get_input_embeddings().weight),
+        len(model.get_output_embeddings().weight),
+    )
+    for passage in passages:
+        tokens = passage.tokens
+        if min(tokens) < 0 or max(tokens) >= read or max(tokens[passage.start + 1 :]) >= written:
+            raise NotCoveredError(
+                f"a token lies outside the checkpoint's vocabulary of {written}, "
+                "so this may be another model's checkpoint"
+            )
 
 
 def _results(passes: list[Pass], head: Head, reduce: Reduce | None) -> list[Run]:

@@ -24,7 +24,7 @@ class _Recipe:
 
 class Sources:
     def __init__(self, model: Any, weights: Weights) -> None:
-        """Refuses a checkpoint that lacks one of the model's weights, or has it in another shape."""
+        """Refuses a checkpoint that lacks a weight, or has it in another shape."""
         self._model, self._weights = model, weights
         self._state = model.state_dict()
         rules = get_model_conversion_mapping(model)
@@ -55,8 +55,10 @@ class Sources:
         name, pattern = rename_source_key(key, self._renamings, self._converters, *context)
         return (key, None) if name not in self._state and key in self._state else (name, pattern)
 
-    def keys(self, name: str, rows: slice = ALL) -> list[str]:
-        return [key for key, _ in self._parts(self._recipes[name][0], rows)[0]]
+    def key(self, name: str, rows: slice) -> str:
+        """The first of the checkpoint's tensors that hold these rows."""
+        parts, _, _ = self._parts(self._recipes[name][0], rows)
+        return str(parts[0][0])
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
         """The parameter, or a range of its rows or experts, in float32."""
