@@ -2,12 +2,16 @@
 
 import importlib.util
 import json
+import math
+import os
+import re
 import shlex
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from infersan.dashboards.text import printable
 from infersan.errors import UsageError
 from infersan.reference import checkpoint
 from infersan.reference.settings import NotCoveredError
@@ -24,6 +28,7 @@ class Local:
     config: dict[str, Any]  # of the text model, with the overrides
     vocabulary: Vocabulary
     flops: float  # a second, on the device
+    free_bytes: float
 
     @property
     def windows(self) -> dict[str, int]:
@@ -38,17 +43,20 @@ class Local:
         """Roughly how long the reference computes over so many tokens."""
         return checkpoint.cost(self.folder, tokens).flops / self.flops
 
+    def fits(self, tokens: int) -> bool:
+        return checkpoint.cost(self.folder, tokens).peak_bytes <= self.free_bytes
+
 
 def locate(listing: Listing, options: Options) -> Path:
     name = options.checkpoint or listing.path
     try:
         return checkpoint.locate(name, options.revision)
-    except NotCoveredError as error:
+    except (NotCoveredError, OSError, RuntimeError) as error:  # such as another user's home
         whose = "" if options.checkpoint else ", which the server says that it serves"
         revision = f" --revision {shlex.quote(options.revision)}" if options.revision else ""
         raise UsageError(
-            f"no checkpoint for {name!r}{whose}. verify downloads nothing: give its folder with "
-            f"--model, or first run `hf download ORG/NAME{revision}` ({error})"
+            f"no checkpoint for '{printable(name, 150)}'{whose}. verify downloads nothing: give "
+            f"its folder with --model, or first run `hf download ORG/NAME{revision}` ({error})"
         ) from None
 
 
@@ -56,13 +64,13 @@ def adapter(listing: Listing, options: Options) -> str:
     name = options.adapter or listing.adapter
     if not name:
         return ""
-    folder = Path(name).expanduser()
-    if not (folder / "adapter_config.json").is_file():
+    folder = os.path.expanduser(name)
+    if not os.path.isfile(os.path.join(folder, "adapter_config.json")):
         raise UsageError(
             f"no LoRA adapter in {name!r}. verify downloads nothing: give the folder that holds "
             "its adapter_config.json with --adapter"
         )
-    return str(folder)
+    return folder
 
 
 def load(folder: Path, options: Options) -> Local:
@@ -78,8 +86,9 @@ def load(folder: Path, options: Options) -> Local:
     flops = _speed(options.device)
     where = {"local_files_only": True, "trust_remote_code": options.choices.trust_remote_code}
     try:
-        config = json.loads((folder / "config.json").read_bytes()) | options.choices.overrides
-        config |= config.get("text_config") or {}
+        config: dict[str, Any] = {}
+        for part in json.loads((folder / "config.json").read_bytes()), options.choices.overrides:
+            config |= part | (part.get("text_config") or {})
     except (OSError, ValueError, TypeError) as error:
         raise UsageError(f"cannot read {folder / 'config.json'}: {error}") from None
     source = str(Path(options.tokenizer or folder).expanduser())
@@ -92,12 +101,22 @@ def load(folder: Path, options: Options) -> Local:
             ) from None
         why = str(error).strip().partition("\n")[0]
         raise UsageError(f"no tokenizer in {source}; give one with --tokenizer ({why})") from None
-    size = config.get("vocab_size") or len(tokenizer)
+    size = max(config.get("vocab_size") or 0, len(tokenizer))
     vocabulary = Vocabulary(tokenizer, size, options.chat_template, options.template_arguments)
     # Where the files are missing, transformers may make a tokenizer with an empty vocabulary.
     if len(vocabulary.encode("one, two, three")) < 2:
         raise UsageError(f"no tokenizer in {source}; give one with --tokenizer")
-    return Local(folder, config, vocabulary, flops)
+    return Local(folder, config, vocabulary, flops, _free_bytes(options.device))
+
+
+def _free_bytes(device: str) -> float:
+    import torch
+
+    if device.startswith("cuda"):
+        return float(torch.cuda.mem_get_info(device)[0])
+    status = Path("/proc/meminfo")
+    found = status.exists() and re.search(r"MemAvailable: +(\d+) kB", status.read_text())
+    return int(found[1]) * 1024 if found else math.inf
 
 
 def _speed(device: str) -> float:

@@ -75,7 +75,10 @@ def _logprobs(values: dict[str, Any] | None, requests: list[dict[str, Any]]) -> 
         f"{counted(values['tokens'], 'generated token')}, off by {values['error']:.2g} nats on "
         f"average; the reference's own rounding is {values['rounding']:.2g}",
     )
-    yield "ratio", f"{values['ratio']:,.2f} times the yardstick; the limit is {values['limit']:.2f}"
+    yield (
+        "ratio",
+        f"{values['ratio']:,.2f} times what rounding explains; the limit is {values['limit']:.2f}",
+    )
     if values["outcome"] == "agrees":
         return
     prefill, decode = values["prefill_error"], values["decode_error"]

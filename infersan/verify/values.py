@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from infersan import errors
 from infersan.reference import verdict
-from infersan.reference.settings import Passage
+from infersan.reference.settings import NotCoveredError, Passage
 from infersan.verify import progress
 from infersan.verify.local import Local
 from infersan.verify.model import Evidence, NoVerdict, Options
@@ -46,21 +47,25 @@ def compare(local: Local, evidence: Evidence, options: Options) -> dict[str, Any
                 f"the reference ran out of memory on {options.device}; choose another --device, "
                 "or send fewer or shorter prompts"
             ) from None
+        except NotCoveredError:
+            raise
+        except Exception as error:  # uncaught, it would exit with 1, which means "differs"
+            raise NoVerdict(f"the reference failed with {errors.describe(error)}") from None
     for exchange, logprobs, score in zip(scored, served, scores, strict=True):
         exchange.ratio = verdict.ratio(logprobs, score)
     judgement = verdict.judge(served, scores)
-    errors = [abs(ours - each.exact.logprobs) for ours, each in zip(served, scores, strict=True)]
+    gaps = [abs(ours - each.exact.logprobs) for ours, each in zip(served, scores, strict=True)]
     rounding = [abs(each.rounded.logprobs - each.exact.logprobs) for each in scores]
     return {
         "outcome": judgement.outcome,
         "ratio": float(judgement.ratio),
         "limit": float(judgement.limit),
         "tokens": int(judgement.tokens),
-        "error": _mean(errors),
+        "error": _mean(gaps),
         "rounding": _mean(rounding),
         # The prefill gives an answer's first token, and decode steps give the others.
-        "prefill_error": _mean([each[:1] for each in errors]),
-        "decode_error": _mean([each[1:] for each in errors]),
+        "prefill_error": _mean([each[:1] for each in gaps]),
+        "decode_error": _mean([each[1:] for each in gaps]),
     }
 
 

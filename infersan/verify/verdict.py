@@ -4,9 +4,12 @@ from collections import Counter
 from typing import Any
 
 from infersan.dashboards.text import counted
+from infersan.probe.client import TIMED_OUT, TOO_LONG
+from infersan.probe.model import IMPOSSIBLE
 from infersan.verify.model import Evidence, Exchange, Options
 
 _CODES = {"agrees": 0, "differs": 1, "no verdict": 3}
+_REMEDIES = {TOO_LONG: "; lower --prompt-tokens", TIMED_OUT: "; raise --timeout"}
 _UNRELATED = 1.0  # nats: a mean error that no choice of precision gives
 
 
@@ -79,7 +82,11 @@ def _findings(
     if evidence.foreign:
         return [f"this seems to be another model's checkpoint, since {evidence.foreign}"], [other]
     findings, causes, values = [], [], evidence.values
-    if values and values["outcome"] == "differs":
+    # The reference caps the largest errors, so a few of these would pass it.
+    tokens = [token for each in evidence.exchanges for token in each.answer.tokens]
+    if n := sum(token.logprob == IMPOSSIBLE for token in tokens):
+        findings.append(f"the logprob of {counted(n, 'token')} that it generated is not finite")
+    elif values and values["outcome"] == "differs":
         findings.append("its logprobs are further from the reference's than rounding explains")
         if values["error"] > _UNRELATED:
             findings[-1] += ", so far that this may be another model's checkpoint"
@@ -101,10 +108,10 @@ def _findings(
 
 def _undeclared(evidence: Evidence, options: Options) -> list[str]:
     choices = options.choices
-    # No type that a server offers rounds more than bfloat16.
-    finer = choices.dtype == "auto" and evidence.dtype != "bfloat16"
+    # For any other checkpoint, the reference already allows for bfloat16's rounding.
+    finer = choices.dtype == "auto" and evidence.dtype == "float16"
     flags = {
-        "--dtype, if the server computes in a coarser type than the checkpoint's": finer,
+        "--dtype, if it runs this float16 checkpoint in bfloat16": finer,
         "--kv-cache-dtype, if its KV cache is quantized": choices.kv_cache_dtype == "auto",
         "--quantization, if it quantizes the weights at load": not choices.quantization,
         "--hf-overrides, if it changes the config, as for rotary scaling": not choices.overrides,
@@ -118,7 +125,10 @@ def _undeclared(evidence: Evidence, options: Options) -> list[str]:
 def _doubts(evidence: Evidence) -> list[str]:
     doubts = [evidence.stopped] if evidence.stopped else []
     failures = Counter(each.answer.error for each in evidence.exchanges if each.answer.error)
-    doubts += [f"{counted(n, 'request')} failed ({kind})" for kind, n in failures.items()]
+    doubts += [
+        f"{counted(n, 'request')} failed ({kind}{_REMEDIES.get(kind, '')})"
+        for kind, n in failures.items()
+    ]
     if evidence.stopped or evidence.dead or evidence.foreign:
         return doubts
     values, answered = evidence.values, [e for e in evidence.exchanges if not e.answer.error]
@@ -129,8 +139,8 @@ def _doubts(evidence: Evidence) -> list[str]:
         doubts.append("no answer went beyond its first token, so decoding was not tested")
     elif values and values["outcome"] == "unsure":
         doubts.append(
-            f"{counted(values['tokens'], 'token')} did not tell a fault from rounding; declare the "
-            "server's flags, or send more with --max-tokens or --prompts"
+            f"{counted(values['tokens'], 'token')} did not tell a fault from rounding; send more "
+            "with --max-tokens or --prompts"
         )
     return doubts
 

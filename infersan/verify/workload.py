@@ -91,7 +91,8 @@ def plan(
 
     def affordable(length: int) -> bool:
         total = used + length + options.max_tokens
-        return bool(options.prompt_tokens) or local.seconds(total) <= options.time_budget
+        within = local.seconds(total) <= options.time_budget and local.fits(total)
+        return within or bool(options.prompt_tokens)
 
     marks = {f"the model's {name}": size for name, size in local.windows.items()}
     if options.chunk:
@@ -113,10 +114,12 @@ def plan(
             exchanges.insert(0, exchange(texts.next(start), ALONE))
             used += start + options.max_tokens
     reached = max(len(each.expected or []) for each in exchanges)
-    remedy = "--prompt-tokens" if options.prompt_tokens else "--time-budget, or give --device cuda"
+    remedy = "raise --prompt-tokens"
+    if not options.prompt_tokens:
+        remedy = f"they need more --time-budget, or more memory, on --device {options.device}"
     missed = [f"{name} of {size:,}" for name, size in marks.items() if size >= reached]
     if missed:
-        notes.append(f"prompts longer than {' or '.join(missed)}; raise {remedy}")
+        notes.append(f"prompts longer than {' or '.join(missed)}; {remedy}")
     return exchanges, notes
 
 

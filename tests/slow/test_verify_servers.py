@@ -112,7 +112,14 @@ def test_logprobs_that_are_not_numbers_differ(url):
             values[-1] = None
 
     with gateway(url, reply=spoil) as broken:
-        assert verify(broken, *SHORT)["exit_code"] == 1
+        found = verify(broken, *SHORT)
+    assert found["exit_code"] == 1 and "is not finite" in found["verdict"], found
+
+
+def test_a_reference_that_fails_gives_no_verdict(url, monkeypatch):
+    monkeypatch.setattr("infersan.reference.runner.score", lambda *_, **__: 1 / 0)
+    code, out, _ = run(url, *SHORT)
+    assert code == 3 and "the reference failed with ZeroDivisionError" in out
 
 
 def test_a_checkpoint_with_another_vocabulary_is_not_run(url, tmp_path):
