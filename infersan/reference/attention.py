@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from infersan.reference.network import decoder
 from infersan.reference.rounding import Rounding
 from infersan.reference.settings import NotCoveredError
 
@@ -25,7 +26,7 @@ _REPLACED = threading.Lock()
 
 def check(model: Any, rounding: Rounding, longest: int) -> None:
     """Refuses what needs this module, for a model that does not let its attention be replaced."""
-    if model.get_decoder()._can_set_attn_implementation():
+    if decoder(model)._can_set_attn_implementation():
         return
     name = type(model).__name__
     if rounding.cache:
@@ -63,21 +64,20 @@ def _attend(
     query, key, value = query.float(), key.float(), value.float()
     if rounding := current():
         query, key, value = rounding.queries(query), rounding.cached(key), rounding.cached(value)
-    causal = options.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
+    if attention_mask is None and not getattr(module, "is_causal", True):
+        raise NotCoveredError("the model's attention is not causal")
     per_query = any(torch.is_tensor(one) and one.ndim > 2 for one in options.values())
     step = length if per_query else max(1, _SCORES_AT_A_TIME // (heads * keys))
-    places = torch.arange(max(length, keys), device=query.device)
+    places = torch.arange(keys, device=query.device)
     outputs = []
     for first in range(0, length, step):
         rows = slice(first, min(first + step, length))
-        seen, mask = slice(None), None
         if attention_mask is not None:
-            mask = attention_mask[:, :, rows]
-        elif causal:
+            seen, mask = slice(None), attention_mask[:, :, rows]
+        else:
             seen = slice(rows.stop)
             mask = (places[seen] <= places[rows, None])[None, None]
-        if mask is not None and mask.dtype == torch.bool:
+        if mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, torch.finfo(torch.float32).min)
         block = query[:, :, rows], key[:, :, seen], value[:, :, seen]
         outputs.append(plain(module, *block, mask, **options)[0].to(dtype))

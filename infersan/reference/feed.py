@@ -60,7 +60,8 @@ class Feed:
         if self._rounding and not rounded:
             # Some models multiply with all their experts at once, and not through `product`.
             matrix |= weight.ndim == 3 and "expert" in name
-            self._rounding.weight(name, tensor, weight.dtype, matrix)
+            stored = stream.sources.key(name, weight.rows)
+            self._rounding.weight(name, stored, tensor, weight.dtype, matrix)
         held[key] = tensor, self._rounded
         return tensor
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from infersan.reference.network import failures_not_covered
+from infersan.reference.network import decoder, failures_not_covered
 from infersan.reference.passes import Pass
 from infersan.reference.settings import NotCoveredError
 
@@ -54,7 +54,7 @@ class Head:
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         output = copy.copy(self._output)
         output.last_hidden_state = hidden
-        self._model.get_decoder().forward = lambda *_, **__: output
+        decoder(self._model).forward = lambda *_, **__: output
         tokens = torch.zeros(hidden.shape[:2], dtype=torch.long, device=hidden.device)
         with failures_not_covered("run the model's head"):
             return self._model(input_ids=tokens, use_cache=False).logits[0].float()

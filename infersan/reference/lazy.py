@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from infersan.reference.tensors import ALL
 
+_ABSENT: Any = None
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_meta")
 _METHODS = ("size", "dim", "numel", "is_floating_point", "element_size", "__len__", "__hash__")
 _NEEDS_NO_VALUES = {
@@ -61,7 +62,7 @@ class Lazy(torch.Tensor):  # type: ignore[misc]
         if function in _NEEDS_NO_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        first, second, third = [*args, None, None, None][:3]
+        first, second, third = (args[i] if i < len(args) else _ABSENT for i in range(3))
         if function is torch.Tensor.__getitem__ and isinstance(first, cls) and first.ndim == 3:
             single = isinstance(second, int) or getattr(second, "ndim", None) == 0
             if single and "expert" in first.parameter:

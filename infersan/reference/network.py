@@ -111,9 +111,16 @@ def build(config: Any, dtype: torch.dtype, device: str) -> Any:
     return model
 
 
+def decoder(model: Any) -> Any:
+    """The part between the tokens and the head."""
+    found = model.get_decoder()
+    # For some models, such as Llama 4, transformers finds the wrapper that holds the head.
+    return getattr(found, "model", found) if hasattr(found, "lm_head") else found
+
+
 def layers(model: Any) -> list[torch.nn.Module]:
     """The decoder's layers: its list of modules with the most parameters."""
-    lists = [m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList)]
+    lists = [m for m in decoder(model).modules() if isinstance(m, torch.nn.ModuleList)]
     if not lists:
         raise NotCoveredError(f"{type(model).__name__} has no list of layers")
     return list(max(lists, key=lambda modules: sum(p.numel() for p in modules.parameters())))

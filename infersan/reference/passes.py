@@ -55,7 +55,7 @@ class Pass:
 
 def observe(model: Any, current: Callable[[], Pass], modules: bool) -> list[Any]:
     """Hooks the decoder's end, and with `modules` each module's. Returns the hooks' handles."""
-    decoder = model.get_decoder()
+    decoder = network.decoder(model)
     handles = [decoder.register_forward_hook(lambda _, __, output: current().decoded(output))]
     if not modules:
         return handles

@@ -12,7 +12,7 @@ import torch
 from infersan.reference.grids import Grid
 from infersan.reference.schemes import Scheme, Schemes
 from infersan.reference.settings import NotCoveredError
-from infersan.reference.tensors import ALL, Tensors
+from infersan.reference.tensors import ALL, Tensors, dtype_of
 
 _SCALES = ("_scale", "_scale_inv")  # both are multiplied with the stored value
 _COMPANIONS = (*_SCALES, "_zero_point", "_shape", "_g_idx", "_global_scale")
@@ -54,6 +54,10 @@ class Weights:
                 zero = _unpack(zero, scheme.bits, scale.shape, 0)
             values -= _spread(name, zero.float(), shape, rows, scheme.block, order)
         return values.mul_(_spread(name, scale, shape, rows, scheme.block, order))
+
+    def fits(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether `dtype` holds the weight with no rounding."""
+        return name not in self._scales and dtype_of(self._entries[name]) == dtype
 
     def inputs(self, name: str) -> Grid | None:
         """How the checkpoint asks for this weight's inputs to be quantized."""

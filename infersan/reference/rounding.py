@@ -56,10 +56,13 @@ class Rounding:
             self.cache = Grid(self.cache.format, "tensor")  # as calibration would have found
         self._rounds_queries = cache in ("fp8", "fp8_e4m3")
 
-    def weight(self, name: str, values: torch.Tensor, dtype: torch.dtype, matrix: bool) -> None:
+    def weight(
+        self, name: str, key: str, values: torch.Tensor, dtype: torch.dtype, matrix: bool
+    ) -> None:
         """Rounds `values` in place, since a second copy of a layer would double the memory."""
-        for block in values.view(-1).split(_ELEMENTS_AT_A_TIME):
-            block.copy_(block.to(dtype))
+        if not self._weights.fits(key, dtype):
+            for block in values.view(-1).split(_ELEMENTS_AT_A_TIME):
+                block.copy_(block.to(dtype))
         if matrix and self._weight_grid and _quantized_at_load(name):
             values.copy_(self._weight_grid.round(values))
 

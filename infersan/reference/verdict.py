@@ -18,7 +18,7 @@ _CAP_QUANTILE = 0.9
 _POOLED_LIMIT = 1.6
 _PASSAGE_LIMIT = 3.0
 _MIN_PASSAGE_TOKENS = 8
-_SPREAD = 6.0
+_SPREAD = 5.0
 
 
 class Judgement(msgspec.Struct):
@@ -41,13 +41,13 @@ def judge(served: Sequence[NDArray[Any]], scores: Sequence[Scores]) -> Judgement
     passages = [_errors(*pair) for pair in zip(served, scores, strict=True)]
     tokens = sum(len(error) for error, _ in passages)
     if not tokens:
-        return Judgement("unsure", 0.0, _limit(_POOLED_LIMIT, 1), 0, 0)
+        return Judgement("unsure", 0.0, _POOLED_LIMIT, 0, 0)
     errors, yardsticks = (numpy.concatenate(side) for side in zip(*passages, strict=True))
-    pooled, limit = _ratio(errors, yardsticks), _limit(_POOLED_LIMIT, tokens)
+    pooled, limit = _ratio(errors, yardsticks), _limit(_POOLED_LIMIT, yardsticks)
     # A short passage's own yardstick can be small by chance.
     least = _size(yardsticks)
     alone = [
-        (_ratio(error, yardstick, least), _limit(_PASSAGE_LIMIT, len(error)))
+        (_ratio(error, yardstick, least), _limit(_PASSAGE_LIMIT, yardstick))
         for error, yardstick in passages
     ]
     judged = [i for i, (error, _) in enumerate(passages) if len(error) >= _MIN_PASSAGE_TOKENS]
@@ -75,12 +75,19 @@ def _ratio(error: NDArray[Any], yardstick: NDArray[Any], least: float = 0.0) -> 
 
 
 def _size(errors: NDArray[Any]) -> float:
-    if not len(errors):
-        return 0.0
-    cap = numpy.quantile(errors, _CAP_QUANTILE, method="lower")
-    return float(numpy.minimum(errors, cap).mean())
+    return float(_capped(errors).mean()) if len(errors) else 0.0
 
 
-def _limit(base: float, tokens: int) -> float:
-    """The logarithm of a healthy ratio scatters as one over the root of the number of tokens."""
-    return base * math.exp(_SPREAD / math.sqrt(max(tokens, 1)))
+def _capped(errors: NDArray[Any]) -> NDArray[Any]:
+    return errors.clip(max=numpy.quantile(errors, _CAP_QUANTILE, method="lower"))
+
+
+def _limit(base: float, yardstick: NDArray[Any]) -> float:
+    """The logarithm of a healthy ratio scatters as one over the root of the number of tokens.
+
+    A token that the model is sure of has no error to speak of, so this takes Kish's effective
+    number, to which such a token adds little.
+    """
+    weights = _capped(yardstick) + _FLOOR if len(yardstick) else numpy.ones(1)
+    tokens = weights.sum() ** 2 / (weights**2).sum()
+    return base * math.exp(_SPREAD / math.sqrt(tokens))
