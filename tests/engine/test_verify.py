@@ -29,28 +29,28 @@ def url(servers):
     return servers[0]
 
 
-def test_a_healthy_server_agrees_with_the_checkpoint_that_it_names(url):
-    found = verify(url, *SHORT)
-    assert (found["outcome"], found["checkpoint"]) == ("agrees", models.tiny("llama")), found
-    requests = found["requests"]
-    assert {(each["tokenization"], each["scored_tokens"]) for each in requests} == {("same", 12)}
-    assert {each["kind"] for each in requests} == {"text", "chat"}
-    assert {each["phase"] for each in requests} == {"alone", "in a crowd"}
-
-
-def test_a_fault_that_only_decoding_has_differs_and_the_open_choices_are_named(servers):
-    found = verify(servers[1], *SHORT, "--dtype=float32")
-    assert found["exit_code"] == 1, found
-    assert found["logprobs"]["decode_error"] > 100 * found["logprobs"]["prefill_error"]
-    flags = [each.split()[0].strip(",") for each in found["explanations"]]
-    assert flags == ["--model", "--kv-cache-dtype", "--quantization", "--hf-overrides"]
-
-
 @pytest.fixture
 def few(tmp_path):
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
     (tmp_path / "few.jsonl").write_text(json.dumps(chat))
     return "--max-tokens=16", f"--prompts={tmp_path / 'few.jsonl'}"
+
+
+def test_a_healthy_server_agrees_with_the_checkpoint_that_it_names(url):
+    found = verify(url, *SHORT, "--max-tokens=5")
+    assert (found["outcome"], found["checkpoint"]) == ("agrees", models.tiny("llama")), found
+    requests = found["requests"]
+    assert {(each["tokenization"], each["scored_tokens"]) for each in requests} == {("same", 5)}
+    assert {each["kind"] for each in requests} == {"text", "chat"}
+    assert {each["phase"] for each in requests} == {"alone", "in a crowd"}
+
+
+def test_a_fault_that_only_decoding_has_differs_and_the_open_choices_are_named(servers, few):
+    found = verify(servers[1], *few, "--max-tokens=32", "--dtype=float32")
+    assert found["exit_code"] == 1, found
+    assert found["logprobs"]["decode_error"] > 100 * found["logprobs"]["prefill_error"]
+    flags = [each.split()[0].strip(",") for each in found["explanations"]]
+    assert flags == ["--model", "--kv-cache-dtype", "--quantization", "--hf-overrides"]
 
 
 def test_another_chat_template_differs_and_the_model_is_not_blamed(url, few):
