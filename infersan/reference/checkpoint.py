@@ -60,6 +60,7 @@ def cost(folder: Path, tokens: int) -> Cost:
         if name.endswith("A_log"):
             scan = max(scan, _scan_bytes(entry, config))
         stacked = len(entry.shape) == 3 and entry.shape[1] > 1
+        stacked &= not str(config.get("model_type")).startswith("llama4")  # uses all at once
         if stacked or expert_number(name) is not None:
             experts += elements
             # One expert is held at a time, with its gate and up projections joined.

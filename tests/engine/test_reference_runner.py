@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "gemma2": {"head_dim": 32, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
     "granitemoe": EXPERTS | {"logits_scaling": 4.0},  # stacked experts
     "gpt_oss": EXPERTS | {"head_dim": 32, "sliding_window": 16},  # sinks, and experts with biases
+    "llama4_text": EXPERTS | {"head_dim": 32, "intermediate_size_mlp": 64},  # all experts at once
     "gpt2": {},
     "phi": {},  # a head with a bias
 }
