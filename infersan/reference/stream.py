@@ -11,6 +11,7 @@ from infersan.reference.sources import Sources
 
 _BEFORE_EXPERTS, AFTER_EXPERTS = -1, math.inf
 _LIBC = ctypes.CDLL(None)
+_M_MMAP_THRESHOLD = -3
 
 
 class Stream:
@@ -25,6 +26,10 @@ class Stream:
         self.layer: dict[tuple[str, int | None], tuple[torch.Tensor, bool]] = {}
         self.expert: dict[tuple[str, int | None], tuple[torch.Tensor, bool]] = {}
         self._on_layer = on_layer
+        # By default glibc puts up to 32 MiB on a heap, where attention's blocks leave gaps that
+        # no cost could foresee. This holds for the rest of the process.
+        if hasattr(_LIBC, "mallopt"):
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
 
     def at_layer(self, number: int, rounded: bool) -> None:
         self.lockstep.wait((number, _BEFORE_EXPERTS, rounded))
