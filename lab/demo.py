@@ -1,4 +1,4 @@
-"""Priority preemption poisons vLLM's prefix cache: the same traffic, four times over."""
+"""Two silent faults in vLLM: a poisoned prefix cache, and a weight that was not loaded."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from infersan.records import Violation
 from infersan.trace.reader import read
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ACTS = (
+RUNS = (
     ("stock", "Stock vLLM", {"INFERSAN": "0"}),
     ("report", "INFERSAN=1", {"INFERSAN": "1"}),
     ("contain", "INFERSAN=contain", {"INFERSAN": "contain"}),
@@ -30,10 +30,16 @@ ACTS = (
         {"INFERSAN": "1", "INFERSAN_FIXES": "preemption-cache"},
     ),
 )
-INTRODUCTION = """\
-A long prompt mentions that the password is marmalade, and ends by asking for it.
+WEIGHT = "model.layers.15.input_layernorm.weight"
+QUESTION = "The three largest cities of France are"
+FIRST_ACT = """\
+Act 1. A long prompt mentions that the password is marmalade, and ends by asking for it.
 It is asked alone; then at low priority in a full cache, where it is preempted; then once
 more on the idle engine. Model: SmolLM2-135M, on unmodified vLLM 0.36, on the CPU.
+"""
+SECOND_ACT = f"""
+Act 2. The loader is made to skip {WEIGHT}.
+The server starts as usual, and makes the same mistake every time. INFERSAN=1
 """
 
 
@@ -70,6 +76,16 @@ def ask_three_times() -> dict[str, str]:
     return {name: results[name].text for name in ("alone", "contended", "later")}
 
 
+def ask_a_misloaded_model() -> str:
+    from lab.engines.driver import Job, run, start
+    from lab.faults.weights import never_loaded
+
+    never_loaded(WEIGHT)
+    llm = start(MODEL, max_model_len=128, num_gpu_blocks_override=16)
+    question = llm.get_tokenizer().encode(QUESTION)
+    return run(llm, [Job("cities", question, 12)])["cities"].text
+
+
 @contextlib.contextmanager
 def working(screen: TextIO, what: str) -> Iterator[None]:
     """Shows a running clock on a terminal, and one line elsewhere."""
@@ -91,9 +107,9 @@ def working(screen: TextIO, what: str) -> Iterator[None]:
         print("\r\033[K" if screen.isatty() else "", end="", file=screen)
 
 
-def perform(screen: TextIO, folder: Path) -> bool:
-    """Returns whether each act showed what it is there to show."""
-    print(INTRODUCTION, file=screen)
+def first_act(screen: TextIO, folder: Path) -> bool:
+    """Returns whether each run showed what it is there to show."""
+    print(FIRST_ACT, file=screen)
     with working(screen, "importing vLLM and fetching the model (270 MB, once)"):
         from huggingface_hub import snapshot_download
 
@@ -103,8 +119,8 @@ def perform(screen: TextIO, folder: Path) -> bool:
         isolated(int)
 
     seen = []
-    for number, (name, title, env) in enumerate(ACTS, start=1):
-        print(f"\n[{number}/{len(ACTS)}] {title}", file=screen)
+    for number, (name, title, env) in enumerate(RUNS, start=1):
+        print(f"\n[{number}/{len(RUNS)}] {title}", file=screen)
         with working(screen, "starting the engine and serving"):
             variables = {**env, "INFERSAN_DIR": str(folder / name)}
             answers = isolated(ask_three_times, env=variables, timeout=900)
@@ -114,6 +130,18 @@ def perform(screen: TextIO, folder: Path) -> bool:
         violations = _show_findings(screen, folder / name)
         seen.append((len(set(answers.values())) == 1, bool(violations)))
     return seen == [(False, False), (False, True), (True, True), (True, False)]
+
+
+def second_act(screen: TextIO, folder: Path) -> bool:
+    """Returns whether the layer was named."""
+    from lab.isolate import isolated
+
+    print(SECOND_ACT, file=screen)
+    with working(screen, "starting the engine and serving"):
+        variables = {"INFERSAN": "1", "INFERSAN_DIR": str(folder / "misloaded")}
+        answer = isolated(ask_a_misloaded_model, env=variables, timeout=900)
+    print(f"    {QUESTION!r} goes on {answer!r}", file=screen)
+    return any(WEIGHT in each.message for each in _show_findings(screen, folder / "misloaded"))
 
 
 def _show_findings(screen: TextIO, folder: Path) -> list[Violation]:
@@ -142,7 +170,7 @@ def main() -> int:
         for descriptor in (1, 2):
             os.dup2(noise.fileno(), descriptor)
         try:
-            as_described = perform(screen, folder)
+            as_described = all([first_act(screen, folder), second_act(screen, folder)])
         except Exception as error:
             print(f"\nThe demo failed: {type(error).__name__}: {error}\nSee {log}", file=screen)
             raise
@@ -154,7 +182,7 @@ def main() -> int:
         page = folder / "demo.html"
         with output.writing(str(page)) as file:
             file.write(viewer.render(read(folder)))
-        print(f"To see the three traced runs, open this in a browser:\n    {page}", file=screen)
+        print(f"To see the four traced runs, open this in a browser:\n    {page}", file=screen)
     return 0
 
 

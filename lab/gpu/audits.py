@@ -41,7 +41,17 @@ def healthy(options: dict[str, Any], model: str = _MODEL, **more: Any) -> dict[s
     while time.time() < deadline:
         prose.serve_until(min(deadline, time.time() + 8), 8, 24)
         print(PROGRESS, seen := _audits(), flush=True)
-    return {"tokens": {}, "passed": seen["clean"] > 0, "seen": seen}
+    infersan.check(prose.llm)  # which waits for the reference
+    seen = _audits()
+    return {"tokens": {}, "passed": bool(seen["clean"] and seen["reference_ratio"]), "seen": seen}
+
+
+def misread(options: dict[str, Any]) -> dict[str, Any]:
+    faults.misread_weight()
+    (prose := _start(options)).serve(8, 32)
+    found = [violation["details"][0] for violation in infersan.check(prose.llm)]
+    passed = any("departs is layers.1.mlp.down_proj" in each for each in found)
+    return {"tokens": {}, "passed": passed, "seen": _audits()}
 
 
 def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +94,7 @@ def _steps(audits: dict[str, Any]) -> list[tuple[str, int]]:
 CASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "audit-bfloat16": healthy,
     "audit-fp8-kv": partial(healthy, kv_cache_dtype="auto" if ON_CPU else "fp8"),
+    "audit-fp8-weights": partial(healthy, quantization=None if ON_CPU else "fp8"),
     "audit-drafts": partial(healthy, speculative_config=_DRAFTS),
     "audit-experts": lambda options: healthy(
         options, os.environ.get("LAB_TRAINED_EXPERTS") or models.tiny("moe")
@@ -92,4 +103,5 @@ CASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "replay-rotary": partial(struck, faults.rotary_in_decode),
     "replay-frozen-branch": partial(struck, graphs.add_shortcut),
     "replay-drift": smallest_drift,
+    "reference-misread": misread,
 }

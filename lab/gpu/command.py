@@ -60,8 +60,14 @@ DEFECTS = {
 # The tiny model's kernels do not read what these get wrong.
 HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph", "block-bit-flipped")
 RANDOM = ("random-sampling", "random-drafts")
-AUDITS = ("audit-bfloat16", "audit-fp8-kv", "audit-drafts", "audit-experts")
-REPLAYS = ("replay-not-causal", "replay-rotary", "replay-frozen-branch", "replay-drift")
+AUDITS = ("audit-bfloat16", "audit-fp8-kv", "audit-fp8-weights", "audit-drafts", "audit-experts")
+# With the rule that must fire.
+MISMATCHES = {
+    **dict.fromkeys(("replay-not-causal", "replay-rotary", "replay-drift"), "model.replay"),
+    "replay-frozen-branch": "model.replay",
+    "reference-misread": "model.reference",
+}
+AUDITED = (*AUDITS, *MISMATCHES)
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -92,7 +98,7 @@ CASES = {
     "damaged-weight": ("report",),
     "weight-sums": (),
     "damaged-load": ("deep",),
-    **dict.fromkeys(AUDITS + REPLAYS, ("report",)),
+    **dict.fromkeys(AUDITED, ("report",)),
     "replay-frozen-branch": ("contain",),
     **dict.fromkeys(OFFLOADING, ("contain",)),
     **dict.fromkeys(RACES, ("report", "gated")),
@@ -126,7 +132,7 @@ class Launcher:
         self._seats, self._deadline = Semaphore(jobs), time.monotonic() + limit
 
     def case(self, name: str) -> list[Run]:
-        if name in AUDITS + REPLAYS:  # a stock engine has nothing to compare
+        if name in AUDITED:  # a stock engine has nothing to compare
             return [self._run(name, CASES[name][0], not ON_CPU)]
         # The stock run goes first, so that the others inherit its kernels and their tuning.
         stock = self._run(name, "off", not ON_CPU and name not in _SYNCS_ANYWAY)
@@ -222,8 +228,8 @@ def _is_ungated(run: Run) -> bool:
 def _expected_of_report(run: Run, report: dict[str, Any]) -> dict[str, bool]:
     found = {(each["invariant"], *each["requests"]) for each in report["violations"]}
     expected = {"no internal error": not report["internal_errors"]}
-    if run.case in AUDITS + REPLAYS:
-        rules = {"model.replay"} if run.case in REPLAYS else set()
+    if run.case in AUDITED:
+        rules = {MISMATCHES[run.case]} if run.case in MISMATCHES else set()
         expected[f"{''.join(rules) or 'no rule'} fires"] = {rule for rule, *_ in found} == rules
         return expected | {"full graphs ran live": ON_CPU or "full" in report["paths"]}
     if run.case in DEFECTS and run.mode != "fixed":
@@ -273,7 +279,7 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
         progress = [line for line in lines[:-8] if PROGRESS in line]
         shown = *progress[-1:], *errors[:4], *lines[-8:]
         return "\n    ".join([title, *(line[:200] for line in shown)])
-    if not (wrong or verbose or run.case in RANDOM + AUDITS + REPLAYS):
+    if not (wrong or verbose or run.case in RANDOM + AUDITED):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(
             [title, *(f"{v['invariant']}, {v['action']}: {v['message']}" for v in found)]
