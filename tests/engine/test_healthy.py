@@ -66,6 +66,7 @@ def test_crowded_traffic_is_right_and_silent(setup, runner):
     assert particular(run.report) == []
     checks = run.report["checks"]
     unused = ("spec.rollback", "state.continuity", "device.indices", "graph.", "weights.")
+    unused += ("model.",)  # so full a cache has no room for a replay
     assert [rule for rule in checks if not checks[rule] and not rule.startswith(unused)] == []
     assert (checks["spec.rollback"] > 0) == (setup == "drafts")
     names = [record.request for record in run.records if isinstance(record, Admitted)]

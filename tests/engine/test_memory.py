@@ -33,7 +33,8 @@ def test_a_block_that_is_one_groups_hit_and_anothers_load_is_named(faulty, mode)
             scheduler.block_in_two_groups()
         return grouped_store.load_after_hit()
 
-    run = trial(scenario, mode)
+    # A replay's spare blocks would go ahead of the one that the scenario puts first in line.
+    run = trial(scenario, mode, {"INFERSAN_AUDIT": "0"})
     assert (run.value.tokens == run.value.oracle) == (mode != "1")
     found = [(v["invariant"], v["requests"]) for v in run.violations]
     assert found == [("kv.written", ["victim"])] * faulty

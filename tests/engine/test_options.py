@@ -109,7 +109,8 @@ def test_a_rule_is_off_or_partly_blind_only_where_the_option_affects_it():
     assert default == (set(), set())
     assert split == (set(), {"collective.sequence", "collective.stall", "device.indices"})
     assert overlapped == (
-        {"device.indices", "graph.shadow", "collective.agreement", "state.continuity"},
+        {"device.indices", "graph.shadow", "collective.agreement", "state.continuity"}
+        | {"model.replay", "model.reference"},
         {"device.indices", "graph.batch"},
     )
 
