@@ -37,12 +37,12 @@ def _start(options: dict[str, Any], model: str = _MODEL) -> Prose:
 
 
 def healthy(options: dict[str, Any], model: str = _MODEL, **more: Any) -> dict[str, Any]:
-    prose, deadline = _start(options | _COMPILED | more, model), time.time() + _SECONDS
+    prose = _start(options | _COMPILED | more, model)
+    prose.serve(8, 24)  # which waits for the reference, and so for other engines' turns at it
+    deadline = time.time() + _SECONDS
     while time.time() < deadline:
         prose.serve_until(min(deadline, time.time() + 8), 8, 24)
         print(PROGRESS, seen := _audits(), flush=True)
-    infersan.check(prose.llm)  # which waits for the reference
-    seen = _audits()
     return {"tokens": {}, "passed": bool(seen["clean"] and seen["reference_ratio"]), "seen": seen}
 
 
@@ -62,7 +62,7 @@ def struck(fault: Callable[[], None], options: dict[str, Any]) -> dict[str, Any]
     prose.serve(8, 32)
     seen = _audits()
     is_cured = seen["mismatched"] == first["mismatched"] and seen["clean"] > first["clean"]
-    passed = first["mismatched"] > 0 and is_cured == (fault is graphs.add_shortcut)
+    passed = seen["mismatched"] > 0 and is_cured == (fault is graphs.add_shortcut)
     return {"tokens": {}, "passed": passed, "seen": seen}
 
 

@@ -11,7 +11,7 @@ _WORDING: dict[Flaw, tuple[str, str, str]] = {
         "others",
     ),
     "unchanged": ("never got written", _FILLED, "the bytes that other tokens left there"),
-    "blank": ("never got written", _FILLED, "only zeros"),
+    "blank": ("never got written", _FILLED, "only zeros or the warm-up's bytes"),
 }
 
 

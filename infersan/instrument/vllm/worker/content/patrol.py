@@ -37,6 +37,7 @@ _PERIOD = 0.1  # between turns
 _PREFILL_PAUSE, _DECODE_PAUSE = 0.02, 0.1
 _LARGEST_CACHED = 1 << 24  # tokens; a larger block stands for a state that is never cached
 _MOST_UNSENT = 64
+_WARM_UP_BLOCKS = 2  # for each row and group
 _NO_NEWS = CacheNews()
 
 
@@ -94,6 +95,18 @@ class CachePatrol:
                 self.end()
             self._is_open = True
             self._backlog.append(schedule)
+            if schedule.header.step == 1 and schedule.counts:
+                self._guard(self._note_warm_up, schedule.header.cache or _NO_NEWS)
+
+    def _note_warm_up(self, news: CacheNews) -> None:
+        """It has written to the first blocks, so zeros cannot show that no step did."""
+        if layout := news.layout:
+            self._open(layout)
+            rows = self._runner.vllm_config.scheduler_config.max_num_seqs
+            used = 1 + _WARM_UP_BLOCKS * rows * len(layout.groups)
+            affordable = int(self._rate * _SAVED_SECONDS / self._block_bytes)
+            for group in self._groups.values():
+                group.note_initial(min(used, affordable, layout.num_blocks))
 
     def end(self) -> Callable[[], list[Mismatch]] | None:
         """Call the result, on any thread, once this step's output has arrived."""

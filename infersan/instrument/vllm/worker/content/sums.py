@@ -75,6 +75,11 @@ class GroupSums:
         self._is_state = is_trained and group.kind == "recurrent"
         self.block_bytes = sum(view[0].numel() * view.element_size() for _, view in views)
         self.kept = np.zeros((blocks, len(views)), np.uint32)
+        self._initial: Pending = lambda: np.zeros((len(views), 0), np.uint32)
+
+    def note_initial(self, count: int) -> None:
+        """Call before the first step. What the first blocks hold now counts as blank."""
+        self._initial = cache(self.start([*range(count)]))
 
     def start(self, blocks: list[BlockId]) -> Pending:
         return self._checksums.start(range(len(self._names)), blocks, _KEY)
@@ -84,7 +89,7 @@ class GroupSums:
         sums, count = launch.result().T, len(launch.filled)
         if count:
             new, written = sums[:count], self._always_written & np.array(launch.written)[:, None]
-            blank = written & (new == self._blank)
+            blank = written & ((new == self._blank) | self._is_initial(launch.filled, new))
             same = written & (new == self.kept[launch.filled]) & np.array(launch.reused)[:, None]
             self.kept[launch.filled] = new
             yield from self._flaws("blank", launch.filled, blank)
@@ -96,6 +101,12 @@ class GroupSums:
             # Only a hit says that a state was to be saved in this block.
             blank = self.kept[launch.hit] == self._blank
             yield from self._flaws("blank", launch.hit, blank)
+
+    def _is_initial(self, blocks: list[BlockId], sums: NDArray[np.uint32]) -> NDArray[np.bool_]:
+        initial, ids, same = self._initial().T, np.array(blocks), np.zeros(sums.shape, np.bool_)
+        known = ids < len(initial)
+        same[known] = sums[known] == initial[ids[known]]
+        return same
 
     def is_blank(self, launch: Launch) -> bool:
         return bool((self._blank == launch.result().T).all())
