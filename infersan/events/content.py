@@ -7,7 +7,8 @@ from msgspec import Struct
 from infersan.events import BlockId, Event, RequestId
 
 # changed: the block has other bytes than when it filled. restored: than when it was offloaded.
-# unchanged: it has the bytes of its last use, after it was written. blank: it has only zeros.
+# unchanged: it has the bytes of its last use, after it was written. blank: it has only zeros, or
+# what it had before the first step.
 Flaw = Literal["changed", "restored", "unchanged", "blank"]
 
 
