@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = "LAB_SCORECARD_FOLDER"
+DTYPE = "LAB_SCORECARD_DTYPE"  # set in some plays of a case that has a `module`
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Case:
     stand_in: str = ""  # the part of the defect's mechanism that is not the real one
     env: Mapping[str, str] = field(default_factory=dict)
     note: str = ""  # why it is not reproduced, missed or not contained
+    module: str = ""  # of a wrong model: the one that the violation should name, or a part of it
 
 
 def folder() -> Path:
