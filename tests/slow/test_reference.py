@@ -21,9 +21,13 @@ from tests.engine.test_reference import ON, gaps
 RULE = "model.reference"
 
 
-def reference_process():
-    own = (each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"])
-    return next((each for each in own if each.info["cmdline"][-1] == "infersan.reference"), None)
+def reference_process(engine):
+    """Other engines on this machine may have one too."""
+    for each in psutil.process_iter(["cmdline", "environ"]):
+        is_own = (each.info["environ"] or {}).get("INFERSAN_DIR") == str(engine.trace)
+        if is_own and (each.info["cmdline"] or [""])[-1] == "infersan.reference":
+            return each
+    return None
 
 
 @pytest.mark.parametrize("args", [[], [TP], [PP]], ids=["alone", "tp", "pp"])
@@ -41,7 +45,7 @@ def test_a_server_with_a_wrong_weight_stops_its_rollout(args, tmp_path):
 def test_its_process_yields_to_the_server_and_ends_with_it(tmp_path):
     with parallel.engine(tmp_path, env={**ON, "INFERSAN": "1"}) as engine:
         engine.complete("one", models.prompt(1, 50), 40)
-        process = eventually(reference_process, 60)
+        process = eventually(lambda: reference_process(engine), 60)
         assert eventually(lambda: os.sched_getscheduler(process.pid) == os.SCHED_IDLE)
         assert eventually(
             lambda: Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
