@@ -36,7 +36,10 @@ class Case:
     stand_in: str = ""  # the part of the defect's mechanism that is not the real one
     env: Mapping[str, str] = field(default_factory=dict)
     note: str = ""  # why it is not reproduced, missed or not contained
-    module: str = ""  # of a wrong model: the one that the violation should name, or a part of it
+    # Only for a wrong model:
+    module: str = ""  # the violation should name it, or a part of it
+    first_try: str = ""  # what came of its first run, before any change to infersan
+    control: str = ""  # cases with the same text here have the same control, which is played once
 
 
 def folder() -> Path:

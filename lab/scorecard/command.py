@@ -15,7 +15,7 @@ from lab.gpu import command as gpu
 from lab.scorecard.reports import REPORTS
 from lab.scorecard.rows import GPU, Row, passes, table
 
-ENGINES = "vllm-0.35", "vllm-0.30", environments.SGLANG
+ENGINES = "vllm-0.36", "vllm-0.35", "vllm-0.30", environments.SGLANG
 
 
 def main() -> int:

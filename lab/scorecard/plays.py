@@ -1,4 +1,4 @@
-"""Inside an engine's environment: plays its cases four times each, and prints a row for each.
+"""Inside an engine's environment: plays each of its cases several times, and prints a row for it.
 
 python -m lab.scorecard.plays ENGINE OUTPUT [REPORT...]
 """
@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import pkgutil
+import re
 import sys
 import tempfile
 import time
@@ -21,12 +22,13 @@ from typing import Any
 from infersan.records import Step, Violation
 from infersan.trace.reader import Run, read
 from lab.isolate import isolated
-from lab.scorecard.case import FOLDER, Case, Seen
+from lab.scorecard.case import DTYPE, FOLDER, Case, Seen
 from lab.scorecard.rows import GPU, Row
 
 # The value of INFERSAN, and whether the defect is in.
 _PLAYS = ("0", True), ("1", True), ("contain", True), ("1", False)
 _SECONDS = 240
+_MODULE = re.compile(r"(?:departs is|first differ in) (?:model\.)?([^;\n]+)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,10 @@ class Played:
     steps: int | None  # from the defect's first effect to the first violation
     checks: int
     errors: list[str]
+    scored: int  # tokens that `model.reference` judged
+
+
+_controls: dict[tuple[str, str], Played] = {}
 
 
 def cases(engine: str, reports: Collection[int] = ()) -> list[Case]:
@@ -63,6 +69,7 @@ def play(case: Case, mode: str, defective: bool) -> Played:
             _steps_between(runs, struck, found[0]) if found and struck else None,
             sum(count for counter, count in counters if counter.startswith("checks/")),
             [f"{error.where}: {error.error}" for run in runs for error in run.errors],
+            sum(run.counters.get("checks/model.reference", 0) for run in runs),
         )
 
 
@@ -93,11 +100,12 @@ def _steps_between(runs: list[Run], struck: int, found: Violation) -> int:
 
 def score(case: Case) -> Row:
     row = Row(case.report, case.engine, case.how, case.stand_in, case.note)
+    row.expected, row.first_try = case.module, case.first_try
     start = time.monotonic()
     try:
         off = play(case, *_PLAYS[0])
         # The first play leaves the kernels compiled for the others.
-        report, contain, control = _each(case.engine, lambda each: play(case, *each), _PLAYS[1:])
+        report = (_score_model if case.module else _score_containment)(case, row)
     except Exception as error:
         cause = str(error.__cause__ or "").strip().splitlines()[-12:]
         row.problems = ["\n".join([f"{type(error).__name__}: {error}", *cause])]
@@ -109,14 +117,48 @@ def score(case: Case) -> Row:
         first = report.violations[0]
         row.rule, row.severity, row.steps = first.invariant, first.severity, report.steps
         row.message = first.message
-    row.contained = _containment(contain)
-    row.problems = [error for each in (report, contain, control) for error in each.errors]
-    row.problems += [f"the control raised {v.invariant}: {v.message}" for v in control.violations]
-    if control.seen.wrong or control.seen.hung:
-        row.problems.append(f"the control's output was {_effect(control.seen)}")
-    if not control.checks:
-        row.problems.append("the control was not checked")
     return row
+
+
+def _score_containment(case: Case, row: Row) -> Played:
+    report, contain, control = _each(case.engine, lambda each: play(case, *each), _PLAYS[1:])
+    row.contained = _containment(contain)
+    row.problems = [*report.errors, *contain.errors, *_unsound(control, is_exact=True)]
+    return report
+
+
+def _score_model(case: Case, row: Row) -> Played:
+    """No request can be saved from a wrong model, so this plays bfloat16 in place of `contain`."""
+    reports = []
+    for dtype in "float32", "bfloat16":
+        typed = dataclasses.replace(case, env={**case.env, DTYPE: dtype})
+        reports.append(report := play(typed, "1", True))
+        if (key := (case.control or case.how, dtype)) not in _controls:
+            _controls[key] = play(typed, "1", False)
+        control = _controls[key]
+        row.problems += [*report.errors, *_unsound(control, is_exact=dtype == "float32")]
+        if not control.scored or not (report.scored or report.violations):
+            row.problems.append(f"the reference gave no verdict in {dtype}")
+    (row.module, row.size), (row.coarse_module, row.coarse_size) = map(_blame, reports)
+    return reports[0]
+
+
+def _blame(played: Played) -> tuple[str, str]:
+    """The module that the first violation names, and how far off it says the answer is."""
+    if not played.violations:
+        return "", ""
+    first = played.violations[0]
+    found = _MODULE.search("\n".join(first.details))
+    return found[1].strip() if found else "none", first.actual.partition(", ")[0]
+
+
+def _unsound(control: Played, *, is_exact: bool) -> list[str]:
+    problems = [f"the control raised {v.invariant}: {v.message}" for v in control.violations]
+    if (control.seen.wrong and is_exact) or control.seen.hung:
+        problems.append(f"the control's output was {_effect(control.seen)}")
+    if not control.checks:
+        problems.append("the control was not checked")
+    return control.errors + problems
 
 
 def _each(engine: str, fn: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

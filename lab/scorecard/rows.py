@@ -1,5 +1,6 @@
 """The scorecard's results, and the table that they make. No engine is imported here."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,10 @@ TARGET = 0.9
 _COLUMNS = (
     *("Report", "Engine", "Put back", "Stand-in"),
     *("Output", "Engine noticed", "Caught by", "Steps", "Contained"),
+)
+_MODEL_COLUMNS = (
+    *("Report", "Put back", "Stand-in", "Output", "Caught by"),
+    *("Module named", "Right one", "First try", "In bfloat16"),
 )
 
 
@@ -29,6 +34,13 @@ class Row:
     contained: str = ""
     seconds: int = 0
     problems: list[str] = field(default_factory=list)  # with any, the row proves nothing
+    # Only for a wrong model:
+    expected: str = ""  # the module to blame
+    first_try: str = ""
+    module: str = ""  # that the violation names
+    size: str = ""  # of the error, in the violation's words
+    coarse_module: str = ""  # these two are the same in bfloat16, and empty for a miss
+    coarse_size: str = ""
 
     @property
     def reproduced(self) -> bool:
@@ -65,21 +77,45 @@ def passes(rows: Sequence[Row]) -> bool:
 
 def table(rows: Sequence[Row], reports: Collection[int]) -> str:
     """Markdown, with a line for each of `reports` that has no row."""
-    lines = [_line(_COLUMNS), _line(["---"] * len(_COLUMNS))]
-    notes = []
+    lines, model_lines, notes = [], [], []
     for number in sorted(reports):
         report = REPORTS[number]
         title = f"[{number}]({report.url})" if report.url else str(number)
         title += f" {report.defect}"
         own = [row for row in rows if row.report == number]
         for row in own:
-            lines.append(_line([title, row.engine, row.how, row.stand_in, *_results(row)]))
+            if row.expected:
+                model_lines.append(_line([title, row.how, row.stand_in, *_model_results(row)]))
+            else:
+                lines.append(_line([title, row.engine, row.how, row.stand_in, *_results(row)]))
             title = str(number)
             notes += [f"- {number}: {text}" for text in (row.note, *row.problems) if text]
         if not own:
             lines.append(_line([title, "", "", "", "not run", "", "", "", ""]))
             notes += [f"- {number}: {report.obstacle}"] * bool(report.obstacle)
-    return "\n".join([*lines, "", *dict.fromkeys(notes), "", *_totals(rows, reports)])
+    tables = [*_headed(_COLUMNS, lines), *_headed(_MODEL_COLUMNS, model_lines)]
+    return "\n".join([*tables, *dict.fromkeys(notes), "", *_totals(rows, reports)])
+
+
+def _headed(columns: Sequence[str], lines: list[str]) -> list[str]:
+    return [_line(columns), _line(["---"] * len(columns)), *lines, ""] if lines else []
+
+
+def _model_results(row: Row) -> list[str]:
+    output, _, rule, *_ = _results(row)
+    rule += f", {row.size}" * bool(row.size)
+    named = [f"`{row.module}`", _aim(row.module, row.expected)] if row.module else ["", ""]
+    coarse = "**missed**" * row.reproduced
+    if row.coarse_module:
+        coarse = row.coarse_size + f", at `{row.coarse_module}`" * (row.coarse_module != row.module)
+    return [output, rule, *named, row.first_try, coarse]
+
+
+def _aim(named: str, expected: str) -> str:
+    if f"{named}.".startswith(f"{expected}."):
+        return "yes"
+    layer = re.match(r"\w+\.\d+\.", expected)
+    return "the layer only" if layer and f"{named}.".startswith(layer[0]) else "**no**"
 
 
 def _results(row: Row) -> list[str]:

@@ -1,5 +1,7 @@
 """The scorecard's tallies and table."""
 
+import pytest
+
 from lab.scorecard.reports import REPORTS
 from lab.scorecard.rows import Row, Tally, passes, table
 
@@ -60,3 +62,18 @@ def test_a_report_counts_as_needing_a_stand_in_only_if_nothing_else_reproduces_i
         "- With no stand-in: 1 caught of 1 reproduced",
         "- Only with a stand-in: 1 caught of 1 reproduced",
     ]
+
+
+@pytest.mark.parametrize(
+    ("named", "verdict"),
+    [
+        ("layers.1.mlp", "yes"),
+        ("layers.1.mlp.down_proj", "yes"),
+        ("layers.1", "the layer only"),
+        ("layers.10.mlp", "**no**"),
+        ("the output head", "**no**"),
+    ],
+)
+def test_a_wrong_model_is_judged_by_the_module_that_is_named(named, verdict):
+    shown = cells(table([row(100, expected="layers.1.mlp", module=named)], [100]), 100)
+    assert shown[5:] == [f"`{named}`", verdict, "", "**missed**"]

@@ -68,7 +68,8 @@ def _case(
     **fields: str,
 ) -> Case:
     play = partial(_play, family, fault, impl=impl, has_adapter=has_adapter)
-    return Case(report, "vllm-0.36", f"`{family}`: {how}", play, module=module, **fields)
+    fields = {"module": module, "control": f"{family} {impl} {has_adapter}"} | fields
+    return Case(report, "vllm-0.36", f"`{family}`: {how}", play, **fields)
 
 
 # A fault of attention or of the rotary embedding first shows in this module.
