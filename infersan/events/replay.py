@@ -14,6 +14,7 @@ from infersan.events import Event, RequestId
 # eagerly, and only if the weights are still those of start-up.
 Way = Literal["prefill", "rechunked", "eager", "jittered", "decode", "graph", "search", "as loaded"]
 UPDATED = "the weights have changed"  # why an audit was abandoned
+AHEAD = ", ahead of "  # between a module and its child, in the name of that child's input
 
 
 class Readings(Struct):
@@ -88,7 +89,7 @@ class Replayed(Event):
     way: Way
     readings: Readings | None  # None if it was cut short by a NaN
     modules: dict[str, Any]  # in the order in which they ended: by position, output and projection
-    widths: dict[str, int]  # of their first outputs
+    widths: dict[str, int]  # of their first outputs, where transformers may have the same
     nan: FirstNaN | None
     is_warm: bool  # for want of room, it read the request's first blocks from the prefix cache
     is_last: bool  # of those that were ordered together

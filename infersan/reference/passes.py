@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from infersan.reference import network
-from infersan.reference.settings import Passage
+from infersan.reference.settings import EMBEDDED, Passage
 
 Reduce = Callable[[torch.Tensor], NDArray[Any]]
 
@@ -63,6 +63,10 @@ def observe(model: Any, current: Callable[[], Pass], modules: bool) -> list[Any]
     def ended(name: str, _: Any, __: Any, output: Any) -> None:
         current().ended(name, output)
 
+    def began(_: Any, inputs: Any) -> None:
+        current().ended(EMBEDDED, inputs)
+
+    handles.append(network.layers(model)[0].register_forward_pre_hook(began))
     inner = {module for layer in network.layers(model) for module in layer.modules()}
     for name, module in model.named_modules():
         # What runs inside the experts sees only some of the tokens.

@@ -158,6 +158,7 @@ def test_modules_come_in_the_order_in_which_they_ended(llama):
     for name, module in network.named_modules():
         if name.startswith("model.") and "rotary" not in name:
             module.register_forward_hook(lambda _, __, out, n=name: expected.update({n: out}))
+    network.model.layers[0].register_forward_pre_hook(lambda _, x: expected.update(embedded=x))
     with torch.no_grad():
         network(torch.tensor([LONG.tokens]))
     assert list(scores.exact.modules) == list(scores.rounded.modules) == list(expected)

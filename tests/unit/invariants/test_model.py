@@ -70,3 +70,34 @@ def test_the_first_module_to_depart_is_blamed(scales, since, blamed):
     exact = {f"model.{name}": STATES for name in MODULES}
     rounded = dict.fromkeys(exact, STATES * 1.004)
     assert first_departure(replayed, exact, rounded, dict.fromkeys(exact, 8)).startswith(blamed)
+
+
+def blame(engine, exact):
+    """Each maps a module's name to its output's scale, or to its output."""
+    ours, theirs = (
+        {name: its if np.ndim(its) else STATES * its for name, its in side.items()}
+        for side in (engine, exact)
+    )
+    modules = {name: its[:, None] for name, its in ours.items()}
+    replayed = Replayed(1, "as loaded", None, modules, dict.fromkeys(ours, 8), None, False, True)
+    return first_departure(replayed, theirs, theirs, dict.fromkeys(theirs, 8))
+
+
+@pytest.mark.parametrize(
+    ("embedded", "blamed"),
+    [
+        (1, "embed_tokens; the first layer gets it at 0.1 times"),
+        (10, "layers.0.norm"),
+    ],
+)
+def test_the_embeddings_scale_is_judged_where_the_first_layer_gets_them(embedded, blamed):
+    engine = {"embed_tokens": 1, "layers.0, ahead of norm": embedded, "layers.0.norm": 2}
+    exact = {"embed_tokens": 10, "embedded": 10, "layers.0.norm": 1}
+    assert blame(engine, exact).startswith(blamed)
+
+
+def test_a_module_of_other_meaning_is_excused_in_a_layer_that_is_late_or_faulty():
+    exact = dict.fromkeys([*MODULES[:-2], "layers.2.mlp.gate", "layers.2.mlp", "layers.2.post"], 1)
+    engine = exact | {"layers.2.mlp.gate": STATES[:, ::-1], "layers.2.post": 1.1}
+    assert blame(engine, exact).startswith("layers.2.post;")
+    assert blame(engine | {"layers.2.mlp": 1.1}, exact).startswith("layers.2.mlp.gate;")

@@ -1,6 +1,7 @@
 """Runs one forward pass without compiled code, and looks at what each module returns."""
 
 import contextlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -10,10 +11,10 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from infersan.events.replay import FirstNaN
+from infersan.events.replay import AHEAD, FirstNaN
 from infersan.reference.projections import project
 
-_AHEAD = ", ahead of "
+_GATED = re.compile("AndMul|MulAnd")
 
 
 class ModuleLook:
@@ -26,12 +27,14 @@ class ModuleLook:
         self.widths: dict[str, int] = {}
         self._seen: dict[str, Any] = {}
         self._bad_rows: dict[str, Any] = {}
+        self._packed: dict[str, list[str]] = {}  # a checkpoint's names for a fused layer's parts
 
     @contextlib.contextmanager
     def hooked(self, *, reads: bool, jitters: bool) -> Iterator[None]:
         names = defaultdict(list)  # layers share some modules, such as their rotary embedding
         for name, module in self._model.named_modules(remove_duplicate=False):
             names[module].append(name)
+            self._packed |= getattr(module, "packed_modules_mapping", None) or {}
         with contextlib.ExitStack() as hooks:
             begin = self._model.register_forward_pre_hook(self._begin, with_kwargs=True)
             hooks.enter_context(begin)
@@ -58,24 +61,44 @@ class ModuleLook:
     def _read_input(self, names: list[str], module: Any, inputs: tuple[Any, ...]) -> None:
         """What its parent computes by itself, as some compute attention, shows only here."""
         parent, _, name = names[self._calls[module] % len(names)].rpartition(".")
-        self._read(f"{parent or 'the model'}{_AHEAD}{name}", inputs[:1])
+        self._read(f"{parent or 'the model'}{AHEAD}{name}", inputs[:1])
 
     def _read_output(self, names: list[str], module: Any, _: Any, output: Any) -> None:
         name = names[self._calls[module] % len(names)]
         self._calls[module] += 1
-        self._read(name, output if isinstance(output, tuple | list) else [output])
+        table = self._read(name, output if isinstance(output, tuple | list) else [output])
+        # A gated activation includes the product, which transformers' of that name leaves out.
+        if table is not None and not _GATED.search(type(module).__name__):
+            self.widths[name] = table[0].numel()
+            self._read_parts(name, getattr(module, "base_layer", module), table)
 
-    def _read(self, name: str, values: Iterable[Any]) -> None:
+    def _read_parts(self, name: str, linear: Any, table: Any) -> None:
+        """Such as `q_proj` of `qkv_proj`, which transformers computes apart."""
+        parent, _, fused = name.rpartition(".")
+        parts, sizes = self._packed.get(fused, []), getattr(linear, "output_partition_sizes", [])
+        if len(parts) == len(sizes) > 1 and table.shape[1:] == (sum(sizes),):
+            for part, columns in zip(parts, table[self._rows].split(sizes, dim=1), strict=True):
+                self.widths[f"{parent}.{part}"] = columns.shape[1]
+                self._seen[f"{parent}.{part}"] = project(columns)[:, None]
+
+    def _read(self, name: str, values: Iterable[Any]) -> Any:
+        """Returns the first of `values` that has a row for each token, if `name` is new."""
         tensors = (v for v in values if torch.is_tensor(v) and v.is_floating_point() and v.numel())
-        # transformers' own layers put a batch of one in front.
-        flat = (v[0] if v.ndim > 2 and v.shape[:2] == (1, self._padded) else v for v in tensors)
+        flat = map(self._by_token, tensors)
         tables = [each for each in flat if each.ndim > 1 and len(each) == self._padded]
-        if tables and name not in self._seen:
-            # A router may mask with -inf.
-            wide = (each[: self._tokens].flatten(1).float() for each in tables)
-            self._bad_rows[name] = sum(~(each < torch.inf).all(1) for each in wide)
-            self.widths[name] = tables[0][0].numel()
-            self._seen[name] = torch.stack([project(each[self._rows]) for each in tables], dim=1)
+        if not tables or name in self._seen:
+            return None
+        # A router may mask with -inf.
+        wide = (each[: self._tokens].flatten(1).float() for each in tables)
+        self._bad_rows[name] = sum(~(each < torch.inf).all(1) for each in wide)
+        self._seen[name] = torch.stack([project(each[self._rows]) for each in tables], dim=1)
+        return tables[0]
+
+    def _by_token(self, tensor: Any) -> Any:
+        """transformers' own layers put a batch of one in front, and some also the heads."""
+        if tensor.ndim > 2 and len(tensor) == 1 and self._padded in tensor.shape[1:-1]:
+            return tensor[0].movedim(tensor.shape[1:].index(self._padded), 0)
+        return tensor
 
     def projections(self) -> dict[str, Any]:
         return {name: its.cpu().numpy() for name, its in self._seen.items() if len(its)}
@@ -88,7 +111,7 @@ class ModuleLook:
             return None
         index, row = found[0].tolist()
         name = [*self._bad_rows][index]
-        weight = "" if _AHEAD in name else unsound_weight(self._model.get_submodule(name), name)
+        weight = "" if AHEAD in name else unsound_weight(self._model.get_submodule(name), name)
         return FirstNaN(name, start + row, weight)
 
 
