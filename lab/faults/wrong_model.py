@@ -11,7 +11,7 @@ from lab.faults import patch
 from lab.faults.source import rewrite
 
 _LAYERS, _MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
-_ROUTING = f"{_LAYERS}.fused_moe.router.grouped_topk_router:grouped_topk"
+_ROUTING = f"{_LAYERS}.fused_moe.router.cpu_router:_grouped_topk"
 _WEIGHTS = "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights"
 
 

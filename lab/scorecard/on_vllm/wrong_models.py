@@ -20,7 +20,7 @@ from lab.scenarios.audits import crowd, served
 from lab.scorecard.case import DTYPE, Case, Seen, folder, struck
 
 _PROBE = models.prompt(0, 160)
-_NATS = 1e-3  # at the probe's worst token, in float32
+_NATS = 2e-4  # at the probe's worst token, in float32
 
 
 def _play(
@@ -62,19 +62,26 @@ def _case(
     fault: Callable[[], None],
     how: str,
     module: str,
+    first_try: str,
     *,
     impl: str = "auto",
     has_adapter: bool = False,
     **fields: str,
 ) -> Case:
     play = partial(_play, family, fault, impl=impl, has_adapter=has_adapter)
-    fields = {"module": module, "control": f"{family} {impl} {has_adapter}"} | fields
+    fields = {
+        "module": module,
+        "first_try": first_try,
+        "control": f"{family} {impl} {has_adapter}",
+    } | fields
     return Case(report, "vllm-0.36", f"`{family}`: {how}", play, **fields)
 
 
 # A fault of attention or of the rotary embedding first shows in this module.
 _ATTENTION = "layers.0.self_attn.o_proj"
 _HEAD, _EXPERTS = "the output head", "layers.2.mlp.experts"
+_RIGHT, _MISSED = "caught, at the right module", "missed"
+_ACTIVATION = "caught, at `layers.2.mlp.shared_experts.act_fn`"
 
 CASES = [
     _case(
@@ -83,6 +90,7 @@ CASES = [
         faults.norm_across_heads,
         "The norms of queries and keys span all heads",
         "layers.0.self_attn.q_norm",
+        _RIGHT,
         stand_in="Qwen3's norms, for Llama 4's",
     ),
     _case(
@@ -91,6 +99,7 @@ CASES = [
         faults.head_tied,
         "The loader skips the head and ties it",
         _HEAD,
+        _RIGHT,
         stand_in="Qwen3, for Mistral 3's wrapper",
     ),
     _case(
@@ -99,6 +108,7 @@ CASES = [
         arithmetic.not_causal,
         "A prefill's metadata is not causal",
         "layers.0.self_attn.attn",
+        _RIGHT,
         stand_in="The CPU's backend, for Gaudi's",
     ),
     _case(
@@ -107,6 +117,7 @@ CASES = [
         faults.neox_rotary,
         "The rotary embedding is built in NeoX's style",
         _ATTENTION,
+        _RIGHT,
         stand_in="GLM-4, for GPT-J",
     ),
     _case(
@@ -115,10 +126,16 @@ CASES = [
         faults.default_theta,
         "The base is 10,000, and not 1,000,000",
         _ATTENTION,
+        _RIGHT,
         stand_in="Qwen3, for Phi",
     ),
     _case(
-        112, "ministral3", faults.yarn_without_mscale, "YaRN does not read the two keys", _ATTENTION
+        112,
+        "ministral3",
+        faults.yarn_without_mscale,
+        "YaRN does not read the two keys",
+        _ATTENTION,
+        _RIGHT,
     ),
     _case(
         113,
@@ -126,6 +143,7 @@ CASES = [
         faults.window_in_every_layer,
         "The cache's window is set, and the full layer falls back on it",
         "layers.3.self_attn.o_proj",
+        _RIGHT,
         stand_in="Gemma 3, for Gemma 3n",
     ),
     _case(
@@ -134,6 +152,7 @@ CASES = [
         faults.usual_attention_scale,
         "The scale follows from the head's size",
         "h.0.attn.c_proj",
+        _RIGHT,
         stand_in="The transformers backend, for vLLM's former model",
     ),
     _case(
@@ -142,6 +161,7 @@ CASES = [
         faults.unscaled_embedding,
         "The backend swaps in a plain embedding",
         "embed_tokens",
+        "caught, at `layers.0.pre_feedforward_layernorm`",
         impl="transformers",
     ),
     _case(
@@ -150,6 +170,7 @@ CASES = [
         faults.unscaled_logits,
         "The backend finds no scale",
         _HEAD,
+        _RIGHT,
         impl="transformers",
     ),
     _case(
@@ -158,7 +179,9 @@ CASES = [
         faults.exact_gelu,
         "The activation is the exact GELU",
         "layers.0.mlp.down_proj",
+        _MISSED,
         stand_in="Gemma 3, for Gemma",
+        note="Its worst token is off by 0.0006 nats. The yardstick is never under 0.002.",
     ),
     _case(
         118,
@@ -166,10 +189,18 @@ CASES = [
         faults.fixed_epsilon,
         "Each norm takes 1e-6 for 1e-5",
         "layers.0.input_layernorm",
+        _MISSED,
         stand_in="vLLM's norm, for IPEX's kernel",
+        note="Its worst token is off by 0.007 nats, and the mean stays within the limit. "
+        "It would weigh more with smaller embeddings.",
     ),
     _case(
-        119, "glm4_moe", faults.routed_scale_twice, "The routed output is scaled twice", _EXPERTS
+        119,
+        "glm4_moe",
+        faults.routed_scale_twice,
+        "The routed output is scaled twice",
+        _EXPERTS,
+        _ACTIVATION,
     ),
     _case(
         120,
@@ -177,6 +208,7 @@ CASES = [
         faults.biased_expert_weights,
         "`grouped_topk` gathers the biased scores",
         _EXPERTS,
+        _ACTIVATION,
         stand_in="GLM-4.5, for DeepSeek-V3",
     ),
     _case(
@@ -185,6 +217,7 @@ CASES = [
         faults.groups_by_best_expert,
         "`grouped_topk` ranks groups by their maximum",
         _EXPERTS,
+        _ACTIVATION,
         stand_in="GLM-4.5, for DeepSeek-V3",
     ),
     _case(
@@ -193,6 +226,7 @@ CASES = [
         faults.shared_expert_after_routed,
         "The shared expert runs last, on the routed output",
         "layers.2.mlp.shared_experts",
+        _ACTIVATION,
         stand_in="The kernel that works in place; GLM-4.5, for DeepSeek-R1",
     ),
     _case(
@@ -201,6 +235,7 @@ CASES = [
         faults.zero_biases,
         "Each bias is zero",
         "layers.0.self_attn.q_proj",
+        "caught, at `layers.0.self_attn.o_proj`",
         stand_in="The plain loader, for FP8's",
     ),
     _case(
@@ -209,6 +244,7 @@ CASES = [
         faults.plain_lora_scale,
         "The scale is alpha over the rank",
         "layers.0.self_attn.q_proj",
+        "caught, at `layers.0.self_attn.q_norm`",
         has_adapter=True,
     ),
 ]
