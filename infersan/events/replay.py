@@ -14,6 +14,7 @@ from infersan.events import Event, RequestId
 # eagerly, and only if the weights are still those of start-up.
 Way = Literal["prefill", "rechunked", "eager", "jittered", "decode", "graph", "search", "as loaded"]
 UPDATED = "the weights have changed"  # why an audit was abandoned
+EMBEDDED = "embedded"  # the first layer's input, among the reference's modules
 AHEAD = ", ahead of "  # between a module and its child, in the name of that child's input
 
 

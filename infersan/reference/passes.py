@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from infersan.events.replay import EMBEDDED
 from infersan.reference import network
-from infersan.reference.settings import EMBEDDED, Passage
+from infersan.reference.settings import Passage
 
 Reduce = Callable[[torch.Tensor], NDArray[Any]]
 

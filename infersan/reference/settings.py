@@ -5,8 +5,6 @@ from typing import Any
 import msgspec
 from numpy.typing import NDArray
 
-EMBEDDED = "embedded"  # the first layer's input, among a run's modules
-
 
 class NotCoveredError(Exception):
     """The reference cannot run this. The text is the reason, in plain words."""

@@ -104,6 +104,8 @@ def score(case: Case) -> Row:
     start = time.monotonic()
     try:
         off = play(case, *_PLAYS[0])
+        if case.module and not off.seen.wrong:
+            raise RuntimeError("the defect changed no logprob")
         # The first play leaves the kernels compiled for the others.
         report = (_score_model if case.module else _score_containment)(case, row)
     except Exception as error:

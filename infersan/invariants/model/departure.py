@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infersan.events.replay import AHEAD, Replayed
+from infersan.events.replay import AHEAD, EMBEDDED, Replayed
 from infersan.invariants.model.tolerance import LIMIT, distance
-from infersan.reference.settings import EMBEDDED
 
 _IN_LAYER = re.compile(r"(\w+\.\d+)((?:\..*)?)$")
 _IN_FIRST = re.compile(rf"\w\.0(\.[\w.]+)?{AHEAD}")

@@ -43,7 +43,6 @@ def _play(
     got = [
         its[token].logprob for token, its in zip(_PROBE, answer.prompt_logprobs, strict=True) if its
     ]
-    print("PROBE", numpy.abs(got - right).max())
     return Seen(wrong=not numpy.allclose(got, right, rtol=0, atol=_NATS))
 
 
