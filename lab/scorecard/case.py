@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = "LAB_SCORECARD_FOLDER"
+DTYPE = "LAB_SCORECARD_DTYPE"  # set in some plays of a case that has a `module`
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Case:
     stand_in: str = ""  # the part of the defect's mechanism that is not the real one
     env: Mapping[str, str] = field(default_factory=dict)
     note: str = ""  # why it is not reproduced, missed or not contained
+    # Only for a wrong model:
+    module: str = ""  # the violation should name it, or a part of it
+    first_try: str = ""  # what came of its first run, before any change to infersan
+    control: str = ""  # cases with the same text here have the same control, which is played once
 
 
 def folder() -> Path:
