@@ -87,7 +87,7 @@ class Audits:
             Recorded: self._recorded,
             Replayed: self._replayed,
             Abandoned: self._abandoned,
-            Hurry: lambda _: bool(self._references and self._references.hurry()),
+            Hurry: self._hurry,
         }
 
     def otherwise(self, event: object) -> None:
@@ -102,6 +102,9 @@ class Audits:
             self._references.end()
         for audit in [*self._audits.values()]:
             self._abandoned(Abandoned(audit.watched.audit, "shutdown"))
+
+    def _hurry(self, _: Hurry) -> bool:
+        return bool(self._references and self._references.hurry(more_may_come=bool(self._audits)))
 
     def _hear(self, violation: Violation) -> None:
         if violation.severity == "corruption" and violation.invariant not in self.rules:

@@ -106,9 +106,11 @@ class References:
     def _tokens(self) -> int:
         return sum(len(sample.passage.tokens) for sample in self._samples)
 
-    def hurry(self) -> bool:
+    def hurry(self, *, more_may_come: bool) -> bool:
         """Returns whether a verdict is still to come."""
-        self._due = min(self._due, 0.0) if self._samples else self._due
+        # A pass turns away the requests that come after its start, and may have too few without.
+        if self._samples and not more_may_come:
+            self._due = 0.0
         self.tick()
         return bool(self._samples or self._mismatch)
 
