@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from infersan.reference.differences import head_setting
 from infersan.reference.network import decoder, failures_not_covered
 from infersan.reference.passes import Pass
 from infersan.reference.settings import NotCoveredError
@@ -43,6 +44,8 @@ class Head:
             logits = self._logits(self._hidden[:, rows])
             if logits.shape[1] != last - first:
                 raise NotCoveredError("the model's logits are not those of its head alone")
+            if first == start == 0:
+                self._check_setting(self._hidden[:, rows], logits)
             self._total[rows] = self._total[rows].logaddexp(logits.logsumexp(1).double())
             places = self._targets[rows] - first
             picked = logits.gather(1, places.clamp(0, last - first - 1)[:, None])[:, 0]
@@ -50,6 +53,12 @@ class Head:
 
     def logprobs(self) -> torch.Tensor:
         return (self._chosen - self._total).float().cpu()
+
+    def _check_setting(self, hidden: torch.Tensor, logits: torch.Tensor) -> None:
+        setting = head_setting(self._model.config)
+        if setting and hidden.dtype == torch.float32 and logits.equal(self._head(hidden)[0]):
+            name = type(self._model).__name__
+            raise NotCoveredError(f"transformers' {name} ignores the config's {setting}")
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         output = copy.copy(self._output)

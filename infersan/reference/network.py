@@ -32,6 +32,8 @@ def configure(folder: Path, choices: Choices) -> Any:
     """The checkpoint's config with the operator's overrides."""
     settings = read_json(folder / "config.json")
     kind = choices.overrides.get("model_type", settings.get("model_type"))
+    if kind == "mistral" and "layer_types" in settings | choices.overrides:
+        kind = "ministral"  # as AutoConfig has it: Mistral's code gives every layer the window
     if kind in transformers.CONFIG_MAPPING:
         config_class = transformers.CONFIG_MAPPING[kind]
     elif "AutoConfig" not in settings.get("auto_map", {}):
@@ -46,7 +48,6 @@ def configure(folder: Path, choices: Choices) -> Any:
     settings, _ = config_class.get_config_dict(folder, local_files_only=True)
     config = config_class.from_dict(_overridden(settings, choices.overrides))
     config.name_or_path = str(folder)
-    _check_rotary(config.get_text_config())
     return config
 
 
@@ -68,16 +69,6 @@ def _overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str
     if "rope_theta" in overrides and result.get("rope_parameters"):
         result["rope_parameters"] = result["rope_parameters"] | {"rope_theta": result["rope_theta"]}
     return result
-
-
-def _check_rotary(config: Any) -> None:
-    rotary = getattr(config, "rope_parameters", None) or {}
-    for one in (rotary, *rotary.values()):
-        if isinstance(one, dict) and one.get("rope_type") in ("dynamic", "longrope"):
-            raise NotCoveredError(
-                f"transformers scales the rotary type {one['rope_type']} by each sequence's "
-                "length and servers by their longest, so the two differ by design"
-            )
 
 
 @failures_not_covered("build the model")
@@ -114,6 +105,8 @@ def build(config: Any, dtype: torch.dtype, device: str) -> Any:
 def decoder(model: Any) -> Any:
     """The part between the tokens and the head."""
     found = model.get_decoder()
+    if found is model.get_output_embeddings():  # some models call their head the decoder
+        return model.base_model
     # For some models, such as Llama 4, transformers finds the wrapper that holds the head.
     return getattr(found, "model", found) if hasattr(found, "lm_head") else found
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from infersan.reference import attention, network
+from infersan.reference import attention, differences, network
 from infersan.reference.adapters import Adapter
 from infersan.reference.feed import Feed
 from infersan.reference.files import weight_files
@@ -39,13 +39,16 @@ def score(
     if not passages:
         return []
     config = network.configure(folder, choices)
+    longest = max(len(passage.tokens) for passage in passages)
+    differences.check(config, longest)
     weights = Weights(Tensors(weight_files(folder), device), config)
     rounding = Rounding(choices, config, weights)
     exact, rounded = (network.build(config, one, device) for one in (torch.float32, rounding.dtype))
     stages = len(network.layers(exact)) + 1
     report = progress or (lambda *_: None)
+    differences.check_class(exact)
     _check_tokens(exact, passages)
-    attention.check(exact, rounding, max(len(passage.tokens) for passage in passages))
+    attention.check(exact, rounding, longest)
     sources = Sources(exact, weights)
     folders = {passage.adapter for passage in passages if passage.adapter}
     adapters = {name: Adapter(Path(name), exact, sources, device) for name in folders}

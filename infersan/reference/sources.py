@@ -1,6 +1,7 @@
 """Which of a checkpoint's tensors make each parameter, by transformers' own conversion rules."""
 
 import copy
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,13 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
+from infersan.reference import network
 from infersan.reference.files import expert_number
 from infersan.reference.quantized import Weights
 from infersan.reference.settings import NotCoveredError
 from infersan.reference.tensors import ALL
+
+_IN_LAYER = re.compile(r"(.+?\.\d+)\..+\.(?:weight|bias)")
 
 
 @dataclass
@@ -27,6 +31,8 @@ class Sources:
         """Refuses a checkpoint that lacks a weight, or has it in another shape."""
         self._model, self._weights = model, weights
         self._state = model.state_dict()
+        layers = network.layers(model)
+        self._layers = {name for name, module in model.named_modules() if module in layers}
         rules = get_model_conversion_mapping(model)
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
@@ -84,6 +90,7 @@ class Sources:
         for key in sorted(self._weights.names, key=dot_natural_key):
             name, pattern = self.rename(key)
             if name not in self._state:
+                self._check_unused(key, name)
                 continue
             converter = converters.get(pattern)
             # Such an operation transposes unless the shape is right, which a slice's never is.
@@ -94,6 +101,15 @@ class Sources:
                 converter = None
             recipes.setdefault(name, _Recipe(name, converter)).parts.append((key, pattern))
         return list(recipes.values())
+
+    def _check_unused(self, key: str, name: str) -> None:
+        """A server may have a place for a layer's weight where transformers has none."""
+        layer = _IN_LAYER.fullmatch(name)
+        if not layer or layer[1] not in self._layers or self._weights.empty(key).ndim > 3:
+            return  # a drafter's layer, or a mask that old checkpoints hold
+        expected = self._model._keys_to_ignore_on_load_unexpected or ()
+        if not any(re.search(pattern, name) for pattern in expected):
+            raise NotCoveredError(f"transformers has no use for the checkpoint's {key}")
 
     def _convert(
         self, recipe: _Recipe, parts: list[Any], read: Callable[[str], torch.Tensor]

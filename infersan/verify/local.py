@@ -13,7 +13,7 @@ from typing import Any
 
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
-from infersan.reference import checkpoint
+from infersan.reference import checkpoint, differences
 from infersan.reference.settings import NotCoveredError
 from infersan.verify.model import NoVerdict, Options
 from infersan.verify.served import Listing
@@ -29,6 +29,7 @@ class Local:
     vocabulary: Vocabulary
     flops: float  # a second, on the device
     free_bytes: float
+    reach: differences.Reach | None
 
     @property
     def windows(self) -> dict[str, int]:
@@ -106,7 +107,17 @@ def load(folder: Path, options: Options) -> Local:
     # Where the files are missing, transformers may make a tokenizer with an empty vocabulary.
     if len(vocabulary.encode("one, two, three")) < 2:
         raise UsageError(f"no tokenizer in {source}; give one with --tokenizer")
-    return Local(folder, config, vocabulary, flops, _free_bytes(options.device))
+    free = _free_bytes(options.device)
+    return Local(folder, config, vocabulary, flops, free, _reach(folder, options))
+
+
+def _reach(folder: Path, options: Options) -> differences.Reach | None:
+    from infersan.reference.network import configure
+
+    try:
+        return differences.reach(configure(folder, options.choices))
+    except NotCoveredError:  # which the scoring will report
+        return None
 
 
 def _free_bytes(device: str) -> float:

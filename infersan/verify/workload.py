@@ -41,8 +41,11 @@ def plan(
     """The requests, and what they leave untested."""
     vocabulary = local.vocabulary
     context = context or local.config.get("max_position_embeddings") or 2048
-    room = context - options.max_tokens
     notes: list[str] = []
+    if local.reach and local.reach.tokens < context:
+        context = local.reach.tokens
+        notes.append(f"contexts over {context:,} tokens, where {local.reach.reason}")
+    room = context - options.max_tokens
     if chat_problem:
         chat_problem = f"the server refuses them ({chat_problem})"
     elif not vocabulary.has_template:

@@ -34,6 +34,7 @@ ARCHITECTURES = {
     "llama4_text": EXPERTS | {"head_dim": 32, "intermediate_size_mlp": 64},  # all experts at once
     "gpt2": {},
     "phi": {},  # a head with a bias
+    "modernbert-decoder": {"pad_token_id": 0},  # a head that is named the decoder
 }
 
 
@@ -199,12 +200,34 @@ def test_each_weight_is_read_once_and_an_idle_expert_never(tmp_path, monkeypatch
         ("llama", {}, {"hidden_act": "unheard"}, "could not build"),
         ("llama", {}, {"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ("llama", {}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "by design"),
+        ("llama", {}, {"prefix_lm": True}, "not causal"),
+        ("llama", {}, {"sliding_window": 8}, "beyond 8 tokens, transformers ignores"),
+        ("llama", {}, {"logit_scale": 0.25}, "ignores the config's logit_scale"),
+        ("llama", {}, {"final_logit_softcapping": 30.0}, "ignores the config's final_logit"),
+        ("llama", {}, {"architectures": ["GraniteForCausalLM"]}, "names GraniteForCausalLM"),
+        ("llama", {"model.layers.1.self_attn.q_proj.bias": torch.ones(128)}, {}, "has no use"),
     ],
 )
 def test_what_cannot_be_run_is_not_covered(kind, tensors, settings, reason, tmp_path):
     folder = checkpoints.rewrite(Path(models.tiny(kind)), tmp_path / "model", tensors, **settings)
     with pytest.raises(NotCoveredError, match=reason):
         score(folder, [SHORT], Choices())
+
+
+def test_what_no_implementation_reads_leaves_a_model_covered(llama, tmp_path):
+    tensors = {
+        "model.layers.2.eh_proj.weight": torch.ones(4, 4),  # a drafter's
+        "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16),
+        "model.layers.0.self_attn.k_scale": torch.ones(1),
+    }
+    settings = {"architectures": ["LLaMAForCausalLM"], "logit_scale": 1, "sliding_window": 150}
+    assert_scores_like(checkpoints.rewrite(llama, tmp_path / "model", tensors, **settings), llama)
+
+
+def test_a_mistral_whose_layers_differ_in_their_windows_is_run_as_such(tmp_path):
+    mixed = Path(models.tiny("mixed"))
+    settings = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    assert_scores_like(checkpoints.rewrite(mixed, tmp_path / "model", {}, **settings), mixed)
 
 
 @pytest.mark.parametrize("choice", ["dtype", "kv_cache_dtype", "quantization"])

@@ -190,6 +190,12 @@ def test_prompts_pass_the_window_and_the_chunk_and_a_wrong_window_differs():
     assert wider["exit_code"] == 1
 
 
+def test_prompts_stay_within_what_the_reference_covers(url):
+    found = verify(url, "--max-tokens=16", '--hf-overrides={"sliding_window": 100}')
+    assert found["exit_code"] == 0, found
+    assert "over 100 tokens, where transformers ignores" in found["not_tested"][0]
+
+
 @pytest.mark.parametrize("kind", ["llama", "moe"])
 def test_a_healthy_server_in_bfloat16_agrees(kind):
     with served("--dtype=bfloat16", kind=kind) as url:
