@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from lab.kernels.operators import supply
 
 
 def register() -> None:
-    supply(init_cpu_memory_env, silu_and_mul)
+    supply(init_cpu_memory_env, silu_and_mul, gelu_new, gelu_quick)
     _hide_instruction_sets()
     _keep_gpu_layout()
     _run_uncompiled()
@@ -29,6 +29,16 @@ def silu_and_mul(out: Tensor, x: Tensor) -> None:
     """0.30 looks this up even with custom operators off."""
     gate, up = x.chunk(2, -1)
     out.copy_(silu(gate) * up)
+
+
+def gelu_new(out: Tensor, x: Tensor) -> None:
+    """GPT-2 looks this up even with custom operators off."""
+    out.copy_(gelu(x, approximate="tanh"))
+
+
+def gelu_quick(out: Tensor, x: Tensor) -> None:
+    """And Qwen2-VL this."""
+    out.copy_(silu(1.702 * x) / 1.702)
 
 
 def _hide_instruction_sets() -> None:
