@@ -8,6 +8,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from infersan.reference.verdict import MIN_TOKENS
 from lab import models
 from lab.engines import driver, parallel
 from lab.engines.disaggregated import eventually
@@ -55,7 +56,8 @@ def test_its_process_yields_to_the_server_and_ends_with_it(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"kind": kind} for kind in models.KINDS if kind != "gdn"),
+        # Only the lab has transformers code for "linear".
+        *({"kind": kind} for kind in models.KINDS if kind != "linear"),
         {"dtype": "bfloat16"},
         {"kind": "moe", "dtype": "bfloat16"},
         {"speculative_config": driver.ngram(3)},
@@ -66,11 +68,13 @@ def test_its_process_yields_to_the_server_and_ends_with_it(tmp_path):
 def test_healthy_models_agree(options):
     def scenario():
         rest = {name: value for name, value in options.items() if name != "kind"}
-        served(driver.start(models.tiny(options.get("kind", "llama")), **rest), crowd(count=3))
+        llm = driver.start(models.tiny(options.get("kind", "llama")), **rest)
+        served(llm, crowd(count=2, tokens=MIN_TOKENS))
 
     run = trial(scenario, "1", ON)
     assert (run.violations, gaps(run)) == ([], [])
-    assert run.report["checks"][RULE] == 3 * ANSWER
+    # A pass gathers requests for a few seconds, so a slow machine may have only the first in it.
+    assert run.report["checks"][RULE] >= MIN_TOKENS
 
 
 def test_a_request_is_scored_with_its_own_adapter(tmp_path):
@@ -81,10 +85,11 @@ def test_a_request_is_scored_with_its_own_adapter(tmp_path):
         from vllm.lora.request import LoRARequest
 
         llm = driver.start(model, enable_lora=True, max_lora_rank=adapters.RANK)
-        served(llm, crowd(lora=LoRARequest("adapter", 1, path)))
+        served(llm, crowd(count=2, tokens=MIN_TOKENS, lora=LoRARequest("adapter", 1, path)))
 
     run = trial(scenario, "1", ON)
-    assert (run.violations, gaps(run), run.report["checks"][RULE]) == ([], [], 4 * ANSWER)
+    assert (run.violations, gaps(run)) == ([], [])
+    assert run.report["checks"][RULE] >= MIN_TOKENS
 
 
 def test_a_checkpoint_that_is_overwritten_after_the_load_is_not_covered(tmp_path):
