@@ -4,6 +4,7 @@ Most such objects exist only in a running server with a GPU or a peer. The list 
 the hooks' own source, so it cannot fall behind them.
 """
 
+import array
 import ast
 import re
 from collections.abc import Iterable, Iterator
@@ -46,7 +47,8 @@ def of(path: Path) -> Iterator[Read]:
 
 def own_names() -> set[str]:
     """What infersan itself defines or sets, and the methods of Python's own types."""
-    names = {name for kind in (int, str, bytes, list, dict, set) for name in dir(kind)}
+    kinds = (int, str, bytes, list, dict, set, array.array)
+    names = {name for kind in kinds for name in dir(kind)}
     for path in Path(infersan.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.FunctionDef | ast.ClassDef):

@@ -34,7 +34,10 @@ ARCHITECTURES = {
     "llama4_text": EXPERTS | {"head_dim": 32, "intermediate_size_mlp": 64},  # all experts at once
     "gpt2": {},
     "phi": {},  # a head with a bias
-    "modernbert-decoder": {"pad_token_id": 0, "bos_token_id": 0},  # a head that is named the decoder
+    "modernbert-decoder": {
+        "pad_token_id": 0,
+        "bos_token_id": 0,
+    },  # a head that is named the decoder
 }
 
 
