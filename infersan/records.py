@@ -11,6 +11,8 @@ import msgspec
 
 Severity = Literal["corruption", "hazard", "stall"]
 Action = Literal["reported", "repaired", "recomputed", "failed"]
+Role = Literal["hurt", "exposed", "stalled"]  # exposed: another request read its data
+AuditOutcome = Literal["clean", "inconclusive", "mismatched", "dropped"]
 Phase = Literal["prefill", "decode", "verify", "mixed", "empty"]
 RunKind = Literal["live", "warmup", "capture", "dummy", "replay"]
 TransferEvent = Literal["issued", "landed", "failed", "credited", "read"]
@@ -48,6 +50,10 @@ class Request(Record, tag="request"):
     generated: int = 0  # tokens sampled, which may include accepted drafts past a stop
     preemptions: int = 0
     finished: bool = True  # False if its end was not seen, as when the engine stopped first
+    arrived: int = 0
+    settings: dict[str, float | bool | str] = {}  # those that are not at their usual values
+    sources: list[tuple[str, int]] = []  # whose cache it hit, and up to where; "" for a load
+    ending: str = ""  # the engine's reason, if the engine ended it
 
 
 class Step(Record, tag="step"):
@@ -179,6 +185,7 @@ class Violation(Record, tag="violation"):
     fix: str = ""  # the fix for the known defect that this looks like
     counting: bool = False  # more tokens may have left, or may yet leave, than `tokens_escaped`
     victims: int = 0  # how many requests it harmed, if `requests` does not list them all
+    exposed: list[str] = []  # requests whose data was read by those that it harmed
 
     @property
     def escaped(self) -> int | None:
@@ -231,10 +238,45 @@ class FixState(Record, tag="fix"):
 
 
 class Victim(Record, tag="victim"):
-    """A request was left to run on what a violation spoiled, whose own list may lack it."""
+    """A violation has touched a request, which its own list may lack. Of the records with the same
+    `violation`, `request`, `serial` and `role`, the last stands."""
 
     engine: int
     step: int
     time: int
     violation: str  # its id
     request: str
+    serial: int = 0  # tells apart requests that share an id
+    invariant: str = ""
+    role: Role = "hurt"
+    position: int | None = None  # the first whose result is suspect
+    tokens_escaped: int = 0
+    counting: bool = True  # more tokens may have left than that
+    action: Action = "reported"
+
+
+class Audit(Record, tag="audit"):
+    """What came of comparing one request with its replay, or with the reference."""
+
+    engine: int
+    step: int
+    time: int
+    request: str
+    invariant: str
+    outcome: AuditOutcome
+    tokens: int = 0
+    errors: dict[str, float] = {}  # by path, the median error; the reference's has the path "all"
+    noise: float = 0.0  # these two in the unit of `errors`
+    limit: float = 0.0
+    modules: list[tuple[str, float]] = []  # of a mismatch: each layer's worst, with its error
+    detail: str = ""  # why it was dropped
+
+
+class Control(Record, tag="control"):
+    """What `infersan control` had a scheduler do, ahead of `step`."""
+
+    engine: int
+    step: int
+    time: int
+    command: str
+    outcome: str

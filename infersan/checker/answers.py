@@ -6,6 +6,7 @@ from infersan.catalog import RULES
 from infersan.checker.monitor import Monitor
 from infersan.checker.rules import Rules
 from infersan.events.output import Answer, Served
+from infersan.records import Victim
 
 
 class Answers:
@@ -22,4 +23,6 @@ class Answers:
             identifier = f"{os.urandom(4).hex()}-{finding.invariant}"
             violation = monitor.violation(identifier, 0, 0, finding, [answer.name])
             violation.tokens_escaped, violation.counting = finding.already_sent, False
+            who = 0, 0, monitor.now, identifier, answer.name, 0, finding.invariant
+            monitor.writer.write(Victim(*who, "hurt", None, finding.already_sent, False))
             monitor.announce(violation)

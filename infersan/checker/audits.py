@@ -25,10 +25,11 @@ from infersan.events.replay import (
     Way,
 )
 from infersan.invariants.model import causes, tolerance
+from infersan.invariants.model.departure import worst_by_layer
 from infersan.invariants.model.replay import Audited, Disagreement
 from infersan.invariants.model.tolerance import DRIFT, LIMIT, Suspicion, Tolerance, errors
 from infersan.invariants.shadow.sequence import SOUND, Sequence
-from infersan.records import Violation
+from infersan.records import Audit, AuditOutcome, Violation
 from infersan.trace import audits as counters
 
 _RECENT, _DRIFTING = 8, 6  # a path is suspect when so many of its last requests are off
@@ -43,6 +44,7 @@ class _Audit:
     served: Recorded = field(init=False)
     replays: dict[Way, Replayed] = field(default_factory=dict)
     apart: Any = None  # from the first replay
+    errors: dict[str, float] = field(default_factory=dict)  # by path
     suspicion: Suspicion | None = None
     confirmed: Disagreement | None = None
     is_named: bool = False  # by another rule
@@ -128,9 +130,18 @@ class Audits:
             self._confirmed.append(audit)
             self._announce()
         elif audit.suspicion:
-            self._monitor.add(counters.INCONCLUSIVE)
+            self._conclude(audit, "inconclusive")
         elif audit.apart is None:
-            self._monitor.add(counters.DROPPED + abandoned.reason)
+            self._conclude(audit, "dropped", abandoned.reason)
+
+    def _conclude(self, audit: _Audit, outcome: AuditOutcome, reason: str = "") -> None:
+        self._monitor.add(counters.DROPPED + reason if reason else f"audit/{outcome}")
+        replica, noise = self._scheduler.replica, float(self._tolerance.noise)
+        who = replica.engine, replica.ledger.step, self._monitor.now, audit.watched.name
+        tokens = 0 if audit.apart is None else len(audit.apart)
+        modules = worst_by_layer(causes.by_module(audit.replays))
+        figures = tokens, audit.errors, noise, LIMIT * noise, modules
+        self._monitor.writer.write(Audit(*who, self.rules[0], outcome, *figures, reason))
 
     def _replayed(self, replayed: Replayed) -> None:
         verdict = Verdict(replayed.audit)
@@ -161,14 +172,14 @@ class Audits:
             return []
         if self._is_explained(audit):
             if audit.apart is None or audit.suspicion:
-                self._monitor.add(counters.DROPPED + "named by another rule")
+                self._conclude(audit, "dropped", "named by another rule")
             return []
         start = audit.served.readings.start
         end = start + len(audit.served.paths)
         if way == "prefill":
             self._compare(audit)
             if not audit.suspicion:
-                self._monitor.add(counters.CLEAN)
+                self._conclude(audit, "clean")
                 self._fallbacks.passed()
             is_sample = sum(each.apart is not None for each in self._audits.values()) == 1
             if audit.suspicion or (is_sample and self._tolerance.wants_sample):
@@ -205,6 +216,7 @@ class Audits:
         for path, its in sorted(tokens.items(), key=lambda item: item[0] in audit.watched.traits):
             error, recent = min(float(np.median(apart[its])), 2.0), self._recent[path]
             recent.append(error)
+            audit.errors[path] = error
             self._monitor.add(counters.TOKENS + path, len(its))
             self._monitor.add(counters.ERROR + path, round(error * len(its) * counters.WHOLE))
             is_off = error > DRIFT * noise and sum(e > DRIFT * noise for e in recent) >= _DRIFTING
@@ -224,7 +236,7 @@ class Audits:
             return False
         if audit.error("rechunked") > suspicion.limit * self._tolerance.noise:
             return True
-        self._monitor.add(counters.INCONCLUSIVE)
+        self._conclude(audit, "inconclusive")
         return False
 
     def _confirm(self, audit: _Audit) -> Disagreement | None:
@@ -244,7 +256,7 @@ class Audits:
         if path and is_enough:
             del self._borne_out[path], self._recent[path]
         if not (is_enough and yardstick.exceeds(error, limit, own)):
-            self._monitor.add(counters.INCONCLUSIVE)
+            self._conclude(audit, "inconclusive")
             return None
         noise, served = max(yardstick.noise, min(own, yardstick.cap)), audit.served
         # It may have begun before the window in which it is worst.
@@ -282,7 +294,7 @@ class Audits:
         served = audit.served.readings
         cause = causes.of_mismatch(served, audit.replays, self._tolerance.noise)
         seen = audit.confirmed._replace(cause=cause.text if cause else "")
-        self._monitor.add(counters.MISMATCHED)
+        self._conclude(audit, "mismatched")
         # If its first recorded token is off, so may be all that it computed before.
         start = 0 if seen.position == served.start else seen.position
         is_in_graphs = bool(cause and cause.is_in_graphs)

@@ -54,10 +54,11 @@ class Fallbacks:
         violation = self._incident.violation
         listed, victims = violation.requests, violation.victims
         violation.requests, violation.victims = [seen.name], 0
-        response.handle_answer(finding, violation, sequences, start)
+        sent = {each: each.sampled_from(seen.position) for each in sequences}
+        response.handle_answer(finding, violation, sent, start)
         new = [name for name in violation.requests if name not in listed]
         violation.requests, violation.victims = [*listed, *new][:MOST_LISTED], victims + len(new)
-        violation.tokens_escaped += sum(each.sampled_from(seen.position) for each in sequences)
+        violation.tokens_escaped += sum(sent.values())
         # What was admitted before a fallback does not show that it has failed.
         self._failures += bool(sequences) and sequences[0].admitted > self._since
         is_due = response.contains and (is_in_graphs or self._failures >= _FAILURES_A_STEP)

@@ -49,6 +49,7 @@ class PeerSchedulers:
     ) -> None:
         self.heard: deque[Finding] = deque(maxlen=_REMEMBERED)  # corruption, for the scheduler
         self._monitor, self._place, self._mail = monitor, place, mail
+        self.leads = place.leads
         self._known: OrderedDict[str, Violation] = OrderedDict()
         self._inbox: deque[tuple[float, Letter]] = deque()
         self._passed: deque[str] = deque(maxlen=_REMEMBERED)

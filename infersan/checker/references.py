@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from infersan.checker.monitor import Monitor
 from infersan.checker.scheduler import Scheduler
 from infersan.events.replay import UPDATED, Recorded, Replay, Replayed, ServedCheckpoint, Verdict
-from infersan.invariants.model.departure import first_departure
+from infersan.invariants.model.departure import compare_modules
 from infersan.invariants.model.reference import Departure, Scored
+from infersan.records import Audit
 from infersan.reference import background, checkpoint, verdict
 from infersan.reference.settings import Choices, NotCoveredError, Passage, Scores
 from infersan.trace import audits as counters
@@ -145,12 +146,25 @@ class References:
             elif judgement.outcome == "agrees":
                 self._count(judgement)
                 self._rested = rested
+                for sample in samples:
+                    self._record(sample, judgement, [])
             else:
                 self._suspect(samples, judgement, outcome)
 
     def _count(self, judgement: verdict.Judgement) -> None:
         self._scheduler.replica.rules.check(Scored(judgement.tokens))
         self._monitor.set(counters.REFERENCE, round(judgement.ratio * counters.WHOLE))
+
+    def _record(
+        self, sample: _Sample, judgement: verdict.Judgement, modules: list[tuple[str, float]]
+    ) -> None:
+        """Its error is that of the whole pass, as a multiple of rounding."""
+        replica = self._scheduler.replica
+        who = replica.engine, replica.ledger.step, self._monitor.now, sample.name, RULES[0]
+        record = Audit(*who, "clean" if judgement.outcome == "agrees" else "mismatched")
+        record.tokens, record.errors = len(sample.logprobs), {"all": min(judgement.ratio, 1e9)}
+        record.noise, record.limit, record.modules = 1.0, judgement.limit, modules
+        self._monitor.writer.write(record)
 
     def _suspect(
         self, samples: list[_Sample], judgement: verdict.Judgement, outcome: background.Outcome
@@ -170,8 +184,10 @@ class References:
             return
         (sample, judgement, scores, widths), replica = mismatch, self._scheduler.replica
         self._mismatch, self._rested = None, math.inf
-        module = first_departure(replayed, scores.exact.modules, scores.rounded.modules, widths)
+        exact, rounded = scores.exact.modules, scores.rounded.modules
+        module, errors = compare_modules(replayed, exact, rounded, widths)
         self._count(judgement)
+        self._record(sample, judgement, errors)
         seen = Departure(sample.name, judgement.ratio, judgement.limit, judgement.tokens, module)
         for finding in replica.rules.check(seen):
             violation = replica.response.violation(finding, replica.ledger.step, [sample.name])

@@ -184,8 +184,9 @@ class Replica:
             return
         with response.at_once():
             self._release(number)
+            if ended := {request: reason for request, _, reason in outputs if reason is not None}:
+                self.recorder.ended(ended)
             if response.escaping:
-                ended = [request for request, _, reason in outputs if reason is not None]
                 response.count_escapes({request: len(sent) for request, sent, _ in outputs}, ended)
             if are_known:
                 self._compare(outputs, step)
@@ -324,5 +325,6 @@ def _merge(merged: dict[tuple[str, int], Finding], key: tuple[str, int], finding
     first.requests = list(dict.fromkeys(first.requests + finding.requests))
     first.spoiled = list({*first.spoiled, *finding.spoiled})
     first.ranks = sorted({*first.ranks, *finding.ranks})
+    first.exposed = first.exposed + finding.exposed
     first.taints |= finding.taints
     first.recorded |= finding.recorded

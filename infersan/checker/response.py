@@ -4,14 +4,14 @@ import contextlib
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from infersan import ids
 from infersan.checker import content
 from infersan.checker.channel import LateError
 from infersan.checker.containment import Containment, Outcome
-from infersan.checker.incidents import Incidents
+from infersan.checker.incidents import Harm, Incidents
 from infersan.checker.monitor import Monitor
 from infersan.checker.rules import rule_of
 from infersan.events import BlockId, Finding, Identity, RequestId
@@ -25,7 +25,7 @@ from infersan.invariants.shadow.incident import Incident
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import SOUND, Sequence
 from infersan.invariants.shadow.transit import Transit
-from infersan.records import Violation
+from infersan.records import Action, Violation
 from infersan.settings import Mode
 from infersan.trace import health
 
@@ -68,7 +68,7 @@ class Response:
         self._recent: deque[Violation] = deque(maxlen=_MOST_RECENT)
         # What could not be contained in time, because the engine had stopped waiting.
         self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
-        self.incidents = Incidents(monitor)
+        self.incidents = Incidents(monitor, ledger)
         self.escaping, self.count_escapes = self.incidents.escaping, self.incidents.count_escapes
 
     @property
@@ -99,6 +99,7 @@ class Response:
             if outcome is None:
                 return
             self.overdue.popleft()
+            self._note_actions(left)
             if violation:
                 violation.action, violation.action_detail = outcome
                 if outcome.action != "reported":
@@ -119,6 +120,7 @@ class Response:
         if not self.contains and (incident := lineage.known_cause(self._ledger, finding)):
             for victim in victims:
                 self._join(incident, victim, step)
+            self.incidents.expose(incident.violation, finding.exposed)
             return
         if self.contains and rule_of(finding).zeroes_blocks:
             finding.spoiled = taint.suspects(self._ledger, victims, step)
@@ -128,9 +130,9 @@ class Response:
                 lineage.blame(self._ledger, finding, affected, earlier)
             return
         violation = self.violation(finding, step.step, [])
-        self._account(violation, finding, victims, affected, outcome)
-        if not outcome:
-            violation.tokens_escaped = finding.already_sent
+        violation.tokens_escaped = 0 if outcome else finding.already_sent
+        sent = dict.fromkeys(victims[:1], violation.tokens_escaped)
+        self._account(violation, finding, victims, affected, outcome, sent)
         self._monitor.announce(copy.copy(violation))  # the original goes on counting
 
     def handle_late(self, finding: Finding, step: Dispatched) -> None:
@@ -150,7 +152,7 @@ class Response:
         if not (is_news or finding.recorded):
             return
         violation = self.violation(finding, step.step, [s.name for s in named])
-        self._account(violation, finding, named, affected, outcome)
+        self._account(violation, finding, named, affected, outcome, sent)
         for sequence in victims:
             sequence.joined = False
         if not outcome:
@@ -187,24 +189,25 @@ class Response:
             return
         finding.spoiled = blocks
         violation = self.violation(finding, seen.step, [each.name for each in harmed])
-        self._account(violation, finding, victims, affected, outcome)
-        for name, sequence, _, _ in harmed:
-            if sequence not in affected:
-                self.incidents.record(violation, name, ledger.step)
+        sent = {each.sequence: each.sent for each in harmed if each.sequence}
+        self._account(violation, finding, victims, affected, outcome, sent)
+        for each in (each for each in harmed if not each.sequence):
+            self.incidents.record(violation, each.name, 0, Harm(each.start, each.sent))
         if not outcome:
             lineage.blame(ledger, finding, victims, self.incidents.of(violation))
         violation.tokens_escaped = sum(each.sent for each in harmed)
         self._monitor.announce(copy.copy(violation))
 
     def handle_answer(
-        self, finding: Finding, violation: Violation, sequences: list[Sequence], start: int
+        self, finding: Finding, violation: Violation, sent: Mapping[Sequence, int], start: int
     ) -> None:
         """Adds to `violation` a request whose KV is suspect from `start` on. It may have ended."""
+        sequences = [*sent]
         ledger, before = self._ledger, Outcome(violation.action, violation.action_detail)
         finding.starts = {s.request: max(start, s.cached) for s in sequences}
         finding.evict = lineage.backdate(ledger, finding, sequences)
         affected, _, outcome = self._condemn(finding, [s for s in sequences if not s.sealed])
-        self._account(violation, finding, affected, affected, outcome)
+        self._account(violation, finding, affected, affected, outcome, sent)
         if not outcome:
             lineage.blame(ledger, finding, sequences, self.incidents.of(violation))
         elif outcome.action == "reported" != before.action or not outcome.detail:
@@ -224,7 +227,7 @@ class Response:
         violation = self.violation(finding, step.step, [transit.name])
         if finding.spoiled:
             affected, _, outcome = self._condemn(finding, [])
-            self._account(violation, finding, [], affected, outcome)
+            self._account(violation, finding, [], affected, outcome, {})
             violation.counting = finding.severity == "corruption"  # its own request may yet read it
         own = None
         if finding.severity != "hazard":
@@ -242,7 +245,7 @@ class Response:
         """A step reads a load that `violation` has named."""
         victims = self._victims(finding, step)
         affected, _, outcome = self._condemn(finding, victims)
-        self._account(violation, finding, victims, affected, outcome)
+        self._account(violation, finding, victims, affected, outcome, {})
         self.incidents.revise(self.incidents.of(violation))
 
     def _join(self, incident: Incident, victim: Sequence, step: Dispatched) -> None:
@@ -251,7 +254,7 @@ class Response:
                 sequence.incident, sequence.joined = incident, True
                 sequence.cause = incident.violation.invariant
                 if self._is_open(sequence):
-                    self.incidents.join(incident, sequence, step.step)
+                    self.incidents.join(incident, sequence, sequence.bad_from)
 
     def _victims(self, finding: Finding, step: Dispatched) -> list[Sequence]:
         live = [self._ledger.live.get(request) for request in finding.requests]
@@ -275,11 +278,18 @@ class Response:
             sequence.joined &= not finding.taints
             sequence.cause = finding.invariant
         outcome = self._try(self._containment.contain, finding, affected, blocks)
+        if outcome:
+            self._note_actions(affected)
         is_dealt_with = affected and all(sequence.action for sequence in affected)
         if self.contains and not (outcome or is_dealt_with):
             self._monitor.add(health.LATE)
             self.overdue.append(_Overdue(finding, affected, blocks))
         return affected, bool(news), outcome
+
+    def _note_actions(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences if self.escaping else ():
+            if sequence.action:
+                self.incidents.contained(sequence.request, sequence.action)
 
     def _current_lineage(self) -> lineage.Lineage:
         if not (self._lineage and self._lineage.is_current):
@@ -296,7 +306,9 @@ class Response:
         victims: list[Sequence],
         affected: list[Sequence],
         outcome: Outcome | None,
+        sent: Mapping[Sequence, int],
     ) -> None:
+        """`sent` has the suspect tokens that have left, also of requests that have ended."""
         names = [*violation.requests, *(sequence.name for sequence in affected)]
         unlisted = violation.request_count - len(violation.requests)
         violation.requests = list(dict.fromkeys(names))
@@ -311,12 +323,31 @@ class Response:
             if self.overdue and self.overdue[-1].affected is affected:
                 self.overdue[-1].violation = violation
             lineage.blame(self._ledger, finding, affected, incident)
-            for sequence in affected:
-                self.incidents.record(violation, sequence.name, self._ledger.step)
-                if self._is_open(sequence):
-                    self.incidents.watch(incident, sequence.request)
+        self._list_victims(incident, [*dict.fromkeys([*affected, *sent])], outcome, sent)
+        writers = victims if others and rule_of(finding).misdirects_writes else []
+        self.incidents.expose(violation, [*finding.exposed, *(s.name for s in writers)])
         violation.counting = incident.open_requests > 0
         incident.is_settled = not violation.counting
+
+    def _list_victims(
+        self,
+        incident: Incident,
+        sequences: list[Sequence],
+        outcome: Outcome | None,
+        sent: Mapping[Sequence, int],
+    ) -> None:
+        admissions: dict[tuple[RequestId, int], list[Sequence]] = {}
+        for sequence in sequences:
+            admissions.setdefault((sequence.request, sequence.origin.serial), []).append(sequence)
+        for (_, serial), own in admissions.items():
+            # A fault that leaves the KV sound shows in the next token.
+            position = min(s.bad_from if s.bad_from != SOUND else max(0, s.done) for s in own)
+            harm, last = Harm(position, sum(sent.get(s, 0) for s in own)), own[-1]
+            if not (outcome or last.sealed) and self._is_open(last):
+                self.incidents.watch(incident, last, harm)
+            else:
+                action = _action_on(last, outcome) if outcome else "reported"
+                self.incidents.record(incident.violation, last.name, serial, harm, action)
 
     def announce(self, finding: Finding, step: int, names: list[str]) -> None:
         """For what is never contained."""
@@ -333,6 +364,10 @@ class Response:
         violation.revision = 1  # 0 is a worker's own record
         self._recent.append(violation)
         return violation
+
+
+def _action_on(sequence: Sequence, outcome: Outcome) -> Action:
+    return sequence.action or ("repaired" if outcome.action == "repaired" else "reported")
 
 
 def _is_news(finding: Finding, sequence: Sequence) -> bool:

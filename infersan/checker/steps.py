@@ -1,9 +1,9 @@
 """Writes a scheduler's steps, and a summary of each request, to the trace."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from infersan.events import RequestId
-from infersan.invariants.shadow.facts import Dispatched, Notes, Rows
+from infersan.events import ENDINGS, RequestId
+from infersan.invariants.shadow.facts import Dispatched, Hit, Notes, Rows
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
 from infersan.records import Admitted, Decodes, Phase, Request, Step
@@ -13,6 +13,7 @@ from infersan.trace.writer import BaseWriter
 _EMPTY_STEPS_KEPT = 8  # an engine that spins must not push the steps before out of the ring
 _RENAME_EVERY = 1024  # steps; see `Admitted`
 _MOST_PREEMPTED = 4096  # an engine may drop a preempted request without telling its workers
+_MOST_SOURCES = 4
 _NOTHING = Notes()
 
 
@@ -57,6 +58,11 @@ class StepRecorder:
         if number - run.step == MOST_FOLDED - 1:
             self.flush()
 
+    def ended(self, reasons: Mapping[RequestId, int]) -> None:
+        for request, reason in reasons.items():
+            if summary := self._requests.get(request):
+                summary.ending = ENDINGS[reason] if reason < len(ENDINGS) else f"reason {reason}"
+
     def flush(self) -> None:
         if self._open is not None:
             self._write(self._open)
@@ -89,9 +95,13 @@ class StepRecorder:
         for s in notes.admitted:
             if (summary := requests.get(s.request)) is None:
                 span = step, time, step, time
-                requests[s.request] = Request(self._engine, s.name, *span, s.known, s.cached)
+                requests[s.request] = new = Request(self._engine, s.name, *span, s.known, s.cached)
+                new.arrived, new.settings = s.origin.arrived, s.origin.settings or {}
             elif s.origin.continues:
                 summary.prompt = max(summary.prompt, s.known - summary.generated)
+        for hit in (fact for fact in notes.facts if type(fact) is Hit):
+            if summary := requests.get(hit.reader.request):
+                summary.sources = _sources(summary.sources, hit)
         live = self._ledger.live
         while len(requests) > len(live) + _MOST_PREEMPTED:
             self._abandon(next(request for request in requests if request not in live))
@@ -141,6 +151,18 @@ class StepRecorder:
     def _name(self, sequences: Iterable[Sequence]) -> None:
         for s in sequences:
             self._write(Admitted(self._engine, s.admitted, s.serial, s.name, s.known, s.cached))
+
+
+def _sources(known: list[tuple[str, int]], hit: Hit) -> list[tuple[str, int]]:
+    """Of a long conversation's many turns, the first and the latest are kept."""
+    ends = dict(known)
+    for stretch in hit.stretches:
+        if stretch.content == "loaded":
+            ends[""] = stretch.end
+        elif stretch.writer and stretch.writer.origin.serial != hit.reader.origin.serial:
+            ends[stretch.writer.name] = stretch.end
+    ordered = sorted(ends.items(), key=lambda source: source[1])
+    return ordered[:1] + ordered[1:][1 - _MOST_SOURCES :]
 
 
 def phase_of(step: Dispatched, notes: Notes) -> Phase:

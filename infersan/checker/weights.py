@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from infersan.checker.channel import LateError
-from infersan.checker.incidents import MOST_LISTED
+from infersan.checker.incidents import MOST_LISTED, Harm
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import Response
 from infersan.checker.rules import Rules
@@ -86,7 +86,7 @@ class Weights:
             violation.action_detail = "fails the health route and each request until it is mended"
             self._monitor.set(health.DAMAGED, 1)
         for name in names:
-            response.incidents.record(violation, name, step)
+            response.incidents.record(violation, name, 0, Harm(None))
         incident = response.incidents.of(violation)
         self.open[incident] = {*names}
         for flight in self._ledger.in_flight:
@@ -109,13 +109,14 @@ class Weights:
             for request in step.rows.requests if self._response.contains else ():
                 if actions.is_open(request):
                     actions.fail(request)
+                    self._response.incidents.contained(request, "failed")
 
     def _join(self, incident: Incident, step: Dispatched) -> None:
         incidents = self._response.incidents
-        for sequence in step.rows.sequences:
+        for sequence, start in zip(step.rows.sequences, step.starts, strict=True):
             if self._ledger.live.get(sequence.request) is not sequence:
                 continue
             if sequence.name in self.open[incident]:
-                incidents.watch(incident, sequence.request)
+                incidents.watch(incident, sequence, Harm(None))
             else:
-                incidents.join(incident, sequence, step.step)
+                incidents.join(incident, sequence, start)

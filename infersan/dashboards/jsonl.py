@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, BinaryIO, Literal
 
 import msgspec
@@ -69,7 +70,7 @@ def _process(
     history = History(process, recent=extent == "recent")
     for record in history.records() if extent != "requests" else ():
         yield kind(record), _step(record, history) if isinstance(record, Step) else fields(record)
-    for record in process.requests() if extent != "recent" else ():
+    for record in chain(process.requests(), process.victims()) if extent != "recent" else ():
         yield kind(record), fields(record)
     # Last, since damage to the ring is found only by reading it.
     for problem in process.problems:

@@ -29,6 +29,7 @@ StateCopy: TypeAlias = tuple[int, int, int]
 Acceptance: TypeAlias = tuple[int, int, int]
 Touched: TypeAlias = Literal["", "weights", "memory"]  # `memory` is the weights and the cache
 Remedy: TypeAlias = Literal["recompute", "recompute-uncached", "fail"]
+ENDINGS = ("stop", "length", "abort", "error", "repetition")  # by the number of the reason
 
 
 class Event(Struct, tag=True, array_like=True, gc=False):
@@ -78,6 +79,8 @@ class Origin(Struct):
     history: tuple[int, Tokens] | None = None  # the step of its last preemption, and its tokens
     traceparent: str = ""  # the W3C header that it came with, unchecked
     serial: int = 0  # tells it from an earlier request with the same id
+    arrived: int = 0  # nanoseconds since the epoch
+    settings: dict[str, float | bool | str] | None = None  # see the record `Request`
 
 
 class Admission(Struct):
@@ -200,6 +203,7 @@ class StepHeader(Struct, array_like=True, gc=False):
     sampling: dict[RequestId, Sampling | None] | None = None  # of those that it admits
     cache: CacheNews | None = None
     watch: dict[RequestId, int] | None = None  # requests to record from now on, with their audits
+    mode: str = ""  # the scheduler's, once an operator has changed it
 
 
 class NewRequest(Struct):
@@ -325,6 +329,7 @@ class Finding(Struct):
     repeats: bool = False  # it goes on from the last look
     starts: dict[RequestId, int] | None = None  # if it comes late: where its requests were then
     fails: list[RequestId] = []  # whatever the remedy, since they have been sent a suspect token
+    exposed: list[str] = []  # the clients' ids of those whose data its requests read
 
 
 Kernel = Literal["prefill", "decode", "verify"]

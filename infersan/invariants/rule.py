@@ -35,10 +35,13 @@ class Rule:
     # The ledger makes this rule's routine comparison itself, once for each of these, and hands
     # over a fact only when it fails. A plain decode step thus calls no rule.
     routine: ClassVar[Routine | None] = None
+    # Who is affected beyond the requests that its findings name.
+    reach: ClassVar[Literal["named", "a sample", "all"]] = "named"
 
     # What containment needs to know.
     sees_effects: ClassVar[bool] = False  # another rule may name the same fault by its cause
     mends_pool: ClassVar[bool] = False  # the block pool's reference counts may be wrong
+    misdirects_writes: ClassVar[bool] = False  # its requests' data is in the blocks that it spoils
     zeroes_blocks: ClassVar[bool] = False  # what its requests touched harms a block's next user
     graphs_off: ClassVar[Literal["", "for the retry", "until restart"]] = ""
 

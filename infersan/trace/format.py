@@ -17,8 +17,11 @@ KEPT = "kept"  # a counter that tells a reader when to read the findings again
 CLOSED = "closed"  # a counter, since the header says so only once the file has been replaced
 RETIRED = "retired"  # a counter: the engine ran on, and another checker is to follow
 MOST_FOLDED = 32  # steps in one `decodes` record
-STEPS, REQUESTS = "steps", "requests"  # the archives of the `ring` and `requests` regions
-FIRST_REQUEST = 1 << 60  # a position that tells the two rings' frames apart if the header is lost
+# The archives of the region `ring`, and of those with their names.
+STEPS, REQUESTS, VICTIMS = "steps", "requests", "victims"
+# Positions that tell the rings' frames apart if the header is lost.
+FIRST_REQUEST, FIRST_VICTIM = 1 << 60, 1 << 61
+CONTROL = ".sock"  # follows the name of a trace, in that of its checker's socket
 MAGIC = b"INFERSAN"
 # Neither MessagePack nor UTF-8 uses 0xC1, so no request id can pass for the start of a frame.
 MARKER = b"\xc1ISF"

@@ -3,18 +3,20 @@
 import contextlib
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, Union
 
 import msgspec
 
-from infersan.records import Decodes, Record, Request, Step, Victim
+from infersan.records import Audit, Decodes, Record, Request, Step, Victim
 from infersan.trace import archive, journal
 from infersan.trace.format import (
     FIRST_REQUEST,
+    FIRST_VICTIM,
     FRAME,
     KINDS,
     MOST_FOLDED,
@@ -23,6 +25,7 @@ from infersan.trace.format import (
     STEPS,
     UNDECODABLE,
     UNTRACED,
+    VICTIMS,
     Header,
     NewerFormatError,
     TraceError,
@@ -38,11 +41,15 @@ _RECORD = msgspec.msgpack.Decoder(_ANY_RECORD)
 _NAME = msgspec.msgpack.Decoder(tuple[int, str])
 _FIELDS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _KIND = msgspec.msgpack.Decoder(str)
+_FOLDED_NANOSECONDS = 60 * 10**9
 MOST_BYTES = 64 << 20  # read of one region, or of a file with no header; a whole file has 20 MiB
+CORE = "engine core"  # the role of a process that has a replica's scheduler
+SWITCHED = "control/mode"  # set: 1 or 2, once it has been switched to `report` or to `contain`
 LOST_TRACES = "lost/traces"
 CAUGHT_UP = "checker/caught-up"  # it has checked all that its engine had sent by this time
 _RING_IS_DAMAGED = "some records in the ring are damaged"
 _ARCHIVE_IS_DAMAGED = "some archived {} are missing or damaged"
+_Payloads = list[msgspec.Raw]
 
 
 @dataclass
@@ -58,24 +65,48 @@ class Process:
     problems: list[str] = field(default_factory=list)
     complete: bool = True  # False if damage may hide findings
 
-    def records(self, *, recent: bool = False) -> Iterator[Record]:
+    def records(
+        self, *, recent: bool = False, around: tuple[int, int] | None = None
+    ) -> Iterator[Record]:
         """The history, oldest first, and then collectives, as the files have them now.
 
         `recent` leaves out the archive, which can be large: what is left is the ring, and the
         copies of it around violations. A report needs none of it, so damage is found only here.
+        `around` leaves out the parts of the archive that have no step between these two times.
         """
         header, (preserved, ring, calls) = self._read("preserved", "ring", journal.REGION)
         placed = dict(_placed(preserved)) | dict(_placed(ring))
         placed = {at: record for at, record in placed.items() if at < FIRST_REQUEST}
-        yield from self._decoded(self._merged(placed, None if recent else STEPS), header)
+        is_wanted = partial(_overlaps, *around) if around else bool
+        yield from self._decoded(self._merged(placed, None if recent else STEPS, is_wanted), header)
         yield from journal.records(lambda offset, length: calls[offset : offset + length])
 
-    def requests(self) -> Iterator[Request | Victim]:
-        """What outlives the steps: each request's summary as it left the batch, and victims."""
-        header, (ring,) = self._read(REQUESTS)
-        placed = {at: record for at, record in _placed(ring) if at >= FIRST_REQUEST}
-        records = self._decoded(self._merged(placed, REQUESTS), header)
-        return (record for record in records if isinstance(record, Request | Victim))
+    def requests(self, mentioning: str = "") -> Iterator[Request | Audit]:
+        """What outlives the steps: each request's summary as it left the batch, and its audits.
+
+        With `mentioning`, only the records that hold this text are decoded."""
+        records = self._lasting(REQUESTS, FIRST_REQUEST, mentioning)
+        return (record for record in records if isinstance(record, Request | Audit))
+
+    def victims(self) -> Iterator[Victim]:
+        """With each one's revisions. A trace without their own ring has them among the requests."""
+        header, _ = self._read()
+        ring = (VICTIMS, FIRST_VICTIM)
+        if header and VICTIMS not in header.regions:
+            ring = (REQUESTS, FIRST_REQUEST)
+        return (record for record in self._lasting(*ring, "victim") if isinstance(record, Victim))
+
+    def _lasting(self, kind: str, first: int, mentioning: str) -> Iterator[Record]:
+        header, (ring,) = self._read(kind)
+        placed = {at: record for at, record in _placed(ring) if first <= at < 2 * first}
+        text = mentioning.encode(errors="replace")
+        payloads = (each for each in self._merged(placed, kind) if text in bytes(each))
+        return self._decoded(payloads, header)
+
+    @property
+    def mode(self) -> str:
+        switched = {1: "report", 2: "contain"}.get(self.counters.get(SWITCHED, 0))
+        return switched or str(self.info.get("mode", ""))
 
     @property
     def has_older_steps(self) -> bool:
@@ -98,14 +129,18 @@ class Process:
         except OSError as error:
             self._note(error.strerror or "cannot be read")
             return None, regions
-        rings = (
-            data for name, data in zip(names, regions, strict=True) if name in ("ring", REQUESTS)
-        )
+        named = zip(names, regions, strict=True)
+        rings = (data for name, data in named if name in ("ring", REQUESTS, VICTIMS))
         if not self.live and any(map(_has_holes, rings)):
             self._note(_RING_IS_DAMAGED)
         return header, regions
 
-    def _merged(self, placed: dict[int, msgspec.Raw], kind: str | None) -> Iterator[msgspec.Raw]:
+    def _merged(
+        self,
+        placed: dict[int, msgspec.Raw],
+        kind: str | None,
+        is_wanted: Callable[[_Payloads], bool] = bool,
+    ) -> Iterator[msgspec.Raw]:
         """The ring was read first, so what has left it since then is in the archive by now."""
         positions, end = sorted(placed, reverse=True), None
         try:
@@ -117,7 +152,7 @@ class Process:
                 while positions and positions[-1] < end:
                     if (position := positions.pop()) < chunk.start:
                         yield placed[position]
-                yield from records or ()
+                yield from records if records and is_wanted(records) else ()
         except OSError as error:
             self._note(f"its archive cannot be read: {error.strerror}")
         yield from (placed[position] for position in reversed(positions))
@@ -234,6 +269,17 @@ def _placed(data: bytes) -> Iterator[tuple[int, msgspec.Raw]]:
             yield PLACED.decode(payload)
         except UNDECODABLE:
             continue
+
+
+def _overlaps(since: int, until: int, chunk: _Payloads) -> bool:
+    def times(payloads: _Payloads) -> Iterator[int]:
+        for record in (decode(_RECORD, memoryview(payload)) for payload in payloads):
+            yield from record.times[:1] if isinstance(record, Decodes) else ()
+            yield from filter(None, [getattr(record, "time", 0)])
+
+    # The folded steps of a record come after its time.
+    last = next(times(chunk[::-1]), since) + _FOLDED_NANOSECONDS
+    return next(times(chunk), until) <= until and last >= since
 
 
 def _is_consistent(record: Record) -> bool:

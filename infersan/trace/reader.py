@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from infersan.records import (
+    Audit,
+    Control,
     Decodes,
     Duty,
     FixState,
@@ -22,7 +24,7 @@ from infersan.records import (
 )
 from infersan.trace.duties import neglected
 from infersan.trace.format import CLOSED, DELETED, RETIRED, SUFFIX, TraceError
-from infersan.trace.process import CAUGHT_UP, Process, read_process
+from infersan.trace.process import CAUGHT_UP, CORE, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
 
@@ -111,6 +113,20 @@ class Run:
         return [state for state in states if not (state.is_deferred and state.name in probed)]
 
     @property
+    def controls(self) -> list[Control]:
+        return sorted(self._kept(Control), key=lambda control: control.time)
+
+    def info(self, key: str) -> str:
+        """Of the first process that has it."""
+        return next((str(each.info[key]) for each in self.processes if key in each.info), "")
+
+    @property
+    def mode(self) -> str:
+        """As it is now. Engines that differ are joined by commas."""
+        cores = (its[-1] for its in self.files_by_process if its[-1].info.get("role") == CORE)
+        return ",".join(sorted({each.mode for each in cores})) or self.info("mode")
+
+    @property
     def problems(self) -> list[str]:
         return [f"{each.path}: {problem}" for each in self.processes for problem in each.problems]
 
@@ -124,9 +140,14 @@ class Run:
         """The summaries of each scheduler's requests in turn. They outlive the steps."""
         return (r for each in self.processes for r in each.requests() if isinstance(r, Request))
 
+    def audits(self) -> Iterator[Audit]:
+        records = (record for each in self.processes for record in each.requests("audit"))
+        return (record for record in records if isinstance(record, Audit))
+
     def victims(self) -> Iterator[Victim]:
-        """All that were left to run on spoiled data, also those that no violation lists."""
-        return (r for each in self.processes for r in each.requests() if isinstance(r, Victim))
+        """Each at its last revision, also those that no violation lists."""
+        revisions = (victim for each in self.processes for victim in each.victims())
+        return iter({(v.violation, v.request, v.serial, v.role): v for v in revisions}.values())
 
     def _kept(self, kind: type[_R]) -> list[_R]:
         """The records of one kind; once each, though every rank may have written the same."""

@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from infersan.trace import files
-from infersan.trace.format import REQUESTS, STEPS, SUFFIX, is_live
+from infersan.trace.format import CONTROL, REQUESTS, STEPS, SUFFIX, VICTIMS, is_live
 from infersan.trace.process import read_process
 from infersan.trace.reader import Run
 
 _FULL_SIZE = 20 << 20
 _LEAST_SIZE = 64 << 10
 _EMPTY_SIZE = 4 << 10  # what an empty file counts for, or a crash loop could leave any number
-_SHARES = {STEPS: 0.3, REQUESTS: 0.7}  # of the segments' room; each may use what the other leaves
+_SHARES = {STEPS: 3, REQUESTS: 7, VICTIMS: 10}  # of the segments' room, of which none is left idle
 _OWN_FILES_SHARE = 3 / 8  # of the budget; past it, ended runs with no finding give way to segments
 _WORTH = ("clean", "not fully checked", "hazard", "unreadable", "stall", "contained", "corruption")
 _OUR_NAME = re.compile(
@@ -160,6 +160,7 @@ def _prune(runs: _Runs, run_folder: Path, most: int, dearest: str) -> int:
         with contextlib.suppress(OSError):
             for file in runs.pop(folder):
                 Path(file.path).unlink(missing_ok=True)
+                Path(file.path + CONTROL).unlink(missing_ok=True)  # of a checker that was killed
                 used -= 0 if file.archive else file.size
             folder.rmdir()  # fails, as it should, if someone left a file of their own there
     return used

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from infersan.records import Gap, Record, Request, Victim, Violation
+from infersan.records import Audit, Gap, Record, Request, Victim, Violation
 from infersan.trace import files, journal, retention
 from infersan.trace.archive import Archive
 from infersan.trace.findings import Findings
@@ -18,11 +18,13 @@ from infersan.trace.format import (
     CLOSED,
     DELETED,
     FIRST_REQUEST,
+    FIRST_VICTIM,
     KEPT,
     REQUESTS,
     STEPS,
     UNTRACED,
     VERSION,
+    VICTIMS,
     Header,
     lay_out,
     pack_header,
@@ -144,20 +146,25 @@ class Writer(BaseWriter):
         logs = {name: Log(region[name]) for name in ("names", "notes", "violations", "preserved")}
         super().__init__(Counts(image, _SLOTS), logs["names"], image.lock)
         create = partial(retention.create_segment, directory, max_bytes)
-        steps, requests = (Archive(self.path, k, create, self._lose) for k in (STEPS, REQUESTS))
-        preserved = logs["preserved"]
-        self._ring = Ring(region["ring"], steps, preserved, self._lose)
-        self._requests = Ring(region[REQUESTS], requests, preserved, self._lose, FIRST_REQUEST)
+
+        def ring(name: str, kind: str, first: int) -> Ring:
+            archive = Archive(self.path, kind, create, self._lose)
+            return Ring(region[name], archive, logs["preserved"], self._lose, first)
+
+        self._ring = ring("ring", STEPS, 0)
+        requests = ring(REQUESTS, REQUESTS, FIRST_REQUEST)
+        victims = ring(VICTIMS, VICTIMS, FIRST_VICTIM)
+        self._rings: dict[type, Ring] = {Request: requests, Audit: requests, Victim: victims}
         self._findings = Findings(logs["violations"], logs["notes"], self._ring.mark, self._lose)
         self._parts: dict[str, Log | Ring] = {**logs}
-        self._parts |= {REQUESTS: self._requests, "ring": self._ring}
+        self._parts |= {REQUESTS: requests, VICTIMS: victims, "ring": self._ring}
         self.copy_journal(b"")
         self.counter(KEPT)  # ahead of any check, which may keep a gap in the middle of naming one
         image.check = lambda: self._mend() if self._is_copied else self.restore()
 
     def write(self, record: Record) -> None:
         if not self._file.closed:
-            (self._requests if isinstance(record, Request | Victim) else self._ring).write(record)
+            self._rings.get(type(record), self._ring).write(record)
 
     def keep(self, record: Record) -> None:
         with self._lock:
@@ -234,6 +241,7 @@ def _regions(size: int) -> dict[str, tuple[int, int]]:
         "names": max(size // 512, 4 << 10),
         "violations": max(size // 16, 16 << 10),
         "notes": max(size // 128, 8 << 10),
+        VICTIMS: size // 64,
         "preserved": size // 8,
         REQUESTS: size // 32,
     }

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from safetensors.torch import load_file
 
 from infersan.instrument.vllm.replay.modules import ModuleLook
-from infersan.invariants.model.departure import first_departure
+from infersan.invariants.model.departure import compare_modules
 from infersan.reference import runner
 from infersan.reference.projections import project
 from infersan.reference.settings import Choices, Passage
@@ -39,7 +39,7 @@ def _blames(folder: str, impl: str, dtype: str) -> dict[str, str]:
         with look.hooked(reads=True, jitters=False):
             driver.run(llm, [driver.Job("one", _TOKENS[:-1], 1)])
         seen = SimpleNamespace(modules=look.projections(), widths=look.widths)
-        return first_departure(seen, scores.exact.modules, scores.rounded.modules, widths)
+        return compare_modules(seen, scores.exact.modules, scores.rounded.modules, widths).blamed
 
     # No hidden state shows a wrong head, so it is to blame while all of them agree.
     found, weights = {"lm_head.weight": blamed()}, load_file(Path(folder, "model.safetensors"))

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from infersan.events import Finding
@@ -12,6 +12,7 @@ class _Fault(NamedTuple):
     what: str
     expected: str
     actual: str
+    owners: Sequence[str] = ()  # of what it read
 
 
 class DeviceInputs(Rule):
@@ -48,6 +49,7 @@ class DeviceInputs(Rule):
                 f'request "{fault.row.name}": expected {fault.expected}, got {fault.actual}'
                 for fault in others[:MOST_DETAILS]
             ],
+            exposed=[name for fault in faults for name in fault.owners if name != fault.row.name],
         )
         return if_news(finding, seen.look)
 
@@ -64,11 +66,13 @@ def _faults(seen: Foreign) -> Iterator[_Fault]:
         yield _Fault(row, "length", expected, f"{length} tokens")
     for index, token in seen.sources.items():
         last = look.rows[-1]
-        whose = "padding"
+        whose, owners = "padding", []
         if 0 <= token < last.offset + last.count:
             owner = row_of(look, token)
             whose = f'token {token - owner.offset} of the row of request "{owner.name}"'
-        yield _Fault(look.rows[index], "logits", "those of its last token", f"those of {whose}")
+            owners = [owner.name]
+        expected = "those of its last token"
+        yield _Fault(look.rows[index], "logits", expected, f"those of {whose}", owners)
 
 
 def _misread(look: Look, seen: Entry) -> _Fault | None:
@@ -78,7 +82,7 @@ def _misread(look: Look, seen: Entry) -> _Fault | None:
     if entry >= len(table) or seen.found == table[entry] * seen.split + piece:
         return None
     actual = f"block {(block := seen.found // seen.split)}"
-    if block and (holders := [r.name for r in look.rows if block in r.tables[seen.group]]):
+    if holders := [r.name for r in look.rows if block and block in r.tables[seen.group]]:
         actual += f", which request {quoted(holders)} holds"
     expected = f"block {table[entry]} at entry {entry} of group {seen.group}"
-    return _Fault(row, "block table", expected, actual)
+    return _Fault(row, "block table", expected, actual, holders)

@@ -23,7 +23,7 @@ class DeviceSlots(Rule):
         "Real tokens write their owner's slots, padding writes nowhere, and lengths are in range"
     )
     order = 220
-    sees_effects = True
+    sees_effects = misdirects_writes = True
     runbook = Runbook(
         means="On the device, a token had the wrong position or cache slot, or padding had a "
         "live one. A write into another block spoils the requests that hold it. Padding "

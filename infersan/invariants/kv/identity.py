@@ -75,6 +75,7 @@ class KvIdentity(Rule):
             symptom=symptom,
             evict=[block for stretch, _, _ in foreign for block in stretch.blocks],
             remedy="recompute-uncached",  # the hashes that collided would collide again
+            exposed=[writer.name for _, writer, _ in foreign if writer.name != hit.reader.name],
         )
 
     def _older_weights(self, hit: Hit) -> Finding | None:

@@ -54,4 +54,5 @@ class KvOwnership(Rule):
             expected="a block that is written has one holder",
             actual="it has several",
             spoiled=conflict.blocks,
+            exposed=[conflict.claimant.name] if conflict.claimant and conflict.holders else [],
         )

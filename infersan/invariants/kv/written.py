@@ -18,6 +18,7 @@ class _Flaw(NamedTuple):
     what: str
     history: list[str]
     symptom: str = ""
+    owner: str = ""  # of the data that is really there
 
 
 class KvWritten(Rule):
@@ -63,6 +64,7 @@ class KvWritten(Rule):
             details=list(dict.fromkeys(line for flaw in flaws for line in flaw.history))[:6],
             symptom=next(filter(None, hints), ""),
             evict=[block for flaw in flaws for block in flaw.blocks],
+            exposed=[flaw.owner for flaw in flaws if flaw.owner not in ("", hit.reader.name)],
         )
 
     def on_jump(self, jump: Jump) -> list[Finding]:
@@ -132,7 +134,9 @@ def _flaw(stretch: Stretch) -> _Flaw | None:
         return None
     if stretch.content == "moved":
         history = [f'"{writer.name}" wrote {blocks(ids)} for other positions or layers']
-        return _Flaw(start, end, ids, "which were written for another place", history)
+        return _Flaw(
+            start, end, ids, "which were written for another place", history, "", writer.name
+        )
     if writer.bad_from < min(end, stretch.written):
         start = max(start, writer.bad_from)
         ids = stretch.blocks_from(start)
@@ -167,4 +171,5 @@ def _blank(stretch: Stretch) -> _Flaw:
         )
     else:
         history.append(f"no request has ever written {where}")
-    return _Flaw(stretch.start, stretch.end, stretch.blocks, _UNWRITTEN, history, symptom)
+    owner = writer.name if writer else ""
+    return _Flaw(stretch.start, stretch.end, stretch.blocks, _UNWRITTEN, history, symptom, owner)

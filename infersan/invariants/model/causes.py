@@ -46,20 +46,34 @@ def _first_jump(
     prefill: Replayed, decode: Replayed, jittered: Replayed | None, noise: float
 ) -> str:
     """The first module to depart is to blame, though later ones depart further."""
-    assert prefill.readings and decode.readings
-    first = decode.readings.start - prefill.readings.start
-    span = slice(first, first + len(decode.readings.projections))
-
-    def apart(name: str, other: Replayed | None, its: slice) -> float:
-        ours, theirs = prefill.modules.get(name), other.modules.get(name) if other else None
-        if ours is None or theirs is None or ours[span].shape != theirs[its].shape:
-            return 0.0
-        return float(np.median(distance(theirs[its], ours[span]).max(axis=1)))
-
-    for name in decode.modules:
-        if apart(name, decode, slice(None)) > max(noise, LIMIT * apart(name, jittered, span)):
+    span = _span(prefill, decode)
+    own = _apart(prefill, span, jittered, span) if jittered else {}
+    for name, error in _apart(prefill, span, decode, slice(None)).items():
+        if error > max(noise, LIMIT * own.get(name, 0)):
             return name
     return "no single module"
+
+
+def by_module(replays: Replays) -> dict[str, float]:
+    """How far an eager decode is from an eager prefill, if both were run."""
+    prefill, decode = replays.get("eager"), replays.get("decode")
+    if not (prefill and decode and prefill.readings and decode.readings):
+        return {}
+    return _apart(prefill, _span(prefill, decode), decode, slice(None))
+
+
+def _span(prefill: Replayed, decode: Replayed) -> slice:
+    assert prefill.readings and decode.readings
+    first = decode.readings.start - prefill.readings.start
+    return slice(first, first + len(decode.readings.projections))
+
+
+def _apart(one: Replayed, rows: slice, other: Replayed, its: slice) -> dict[str, float]:
+    return {
+        name: float(np.median(distance(theirs[its], ours[rows]).max(axis=1)))
+        for name, theirs in other.modules.items()
+        if (ours := one.modules.get(name)) is not None and ours[rows].shape == theirs[its].shape
+    }
 
 
 def of_nan(replays: Replays) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import takewhile
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from infersan.invariants.model.tolerance import LIMIT, distance
 
 _IN_LAYER = re.compile(r"(\w+\.\d+)((?:\..*)?)$")
 _IN_FIRST = re.compile(rf"\w\.0(\.[\w.]+)?{AHEAD}")
-_FLOOR = 1e-3
+_FLOOR, _MOST = 1e-3, 2.0
+_ERROR = itemgetter(1)
 _OTHER_MEANING = 0.3  # an error that the next layer could not hide
 
 
@@ -24,12 +26,17 @@ class _Module(NamedTuple):
     departs: bool
 
 
-def first_departure(
+class Comparison(NamedTuple):
+    blamed: str
+    errors: list[tuple[str, float]]  # of each layer's worst module
+
+
+def compare_modules(
     engine: Replayed,
     exact: Mapping[str, Any],
     rounded: Mapping[str, Any],
     widths: Mapping[str, int],
-) -> str:
+) -> Comparison:
     """The last three are by transformers' module. Modules that only one side has, or that a rank
     has a shard of, are left out."""
     theirs, modules = {_split(name)[0]: name for name in exact}, []
@@ -49,9 +56,25 @@ def first_departure(
         ahead = [*takewhile(lambda each: not each.layer, modules)]
         if scale != 1:
             name = ahead[0].name if ahead else "the embedding"
-            return f"{name}; the first layer gets it at {scale:.3g} times transformers' scale"
+            blamed = f"{name}; the first layer gets it at {scale:.3g} times transformers' scale"
+            return Comparison(blamed, worst_by_layer({m.name: m.error for m in modules}))
         others |= {(False, each.role) for each in ahead if each.departs}
     modules = [each for each in modules if (bool(each.layer), each.role) not in others]
+    return Comparison(_first(modules), worst_by_layer({m.name: m.error for m in modules}))
+
+
+def worst_by_layer(errors: Mapping[str, float]) -> list[tuple[str, float]]:
+    worst: dict[str, tuple[str, float]] = {}
+    for name, error in errors.items():
+        short, layer, _ = _split(name.partition(AHEAD)[0])
+        error = min(error, _MOST) if error == error else _MOST
+        worst[layer or short] = max(
+            worst.get(layer or short, ("", -1.0)), (short, error), key=_ERROR
+        )
+    return [*worst.values()]
+
+
+def _first(modules: list[_Module]) -> str:
     for before, module in zip([None, *modules], modules, strict=False):
         if module.departs:
             return module.name + (f"; the last that agrees is {before.name}" if before else "")

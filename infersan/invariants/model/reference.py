@@ -22,6 +22,7 @@ class ModelReference(Rule):
     name = "model.reference"
     holds_when = "Served logprobs agree with the checkpoint as transformers runs it"
     order = 265
+    reach = "all"
     runbook = Runbook(
         means="The server does not compute the model in its checkpoint: its logprobs are further "
         "from transformers' than rounding explains. Every answer of this replica is suspect.",

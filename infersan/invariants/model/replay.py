@@ -29,6 +29,7 @@ class ModelReplay(Rule):
     name = "model.replay"
     holds_when = "Served logprobs and hidden states agree with a fresh prefill of the same tokens"
     order = 260
+    reach = "a sample"
     runbook = Runbook(
         means="A request was run again as a cold prefill, and the model gave other values than "
         "when it was served, by more than rounding explains. One of the two is wrong. Only a "

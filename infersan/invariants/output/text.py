@@ -13,6 +13,7 @@ class OutputText(Rule):
     name = "output.text"
     holds_when = "The text that leaves is that of the tokens sampled"
     order = 900
+    reach = "a sample"
     runbook = Runbook(
         means="A client got other text or token ids than the engine core sampled for it. The "
         "model and its cache are not at fault. Only a sample of requests is checked, so others "

@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -63,7 +63,7 @@ class Sequence:
 
     bad_from: int = SOUND  # the first position whose KV is suspect
     cause: str = ""  # the last violation that named it
-    action: str = ""
+    action: Literal["", "recomputed", "failed"] = ""
     incident: Incident | None = None  # the first that made its KV suspect
     joined: bool = False  # it is only a later victim of that one
 
@@ -143,7 +143,7 @@ class Sequence:
         self.sealed = True
         self.request = shorten(self.request)  # the engine's id holds the client's
         if not self.origin.continues:  # a preempted request's own origin holds all its tokens
-            self.origin = replace(self.origin, history=None, traceparent="")
+            self.origin = replace(self.origin, history=None, traceparent="", settings=None)
         self.tables = self.sources = self.held_from = self.backed = _NOTHING
         self.tokens, self._prefix = _NO_TOKENS, (0, 0)
 

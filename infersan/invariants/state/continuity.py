@@ -79,6 +79,9 @@ class StateContinuity(Rule):
             remedy="recompute-uncached",  # whatever published it wrongly may have done so again
         )
         finding.symptom = _symptom(hit, state)
+        # Any other state is of the reader's own prefix, however far that had got.
+        owners = (s.writer for s, _ in wrong if s.content in ("blank", "moved"))
+        finding.exposed = [each.name for each in owners if each and each.name != reader.name]
         return [finding]
 
     def _replayed(self, step: StateStep, stale: dict[int, list[RequestId]]) -> Finding:

@@ -30,6 +30,7 @@ class StepInputs(Rule):
     name = "step.inputs"
     holds_when = "The worker's rows, lengths, block tables and sampling state match the schedule"
     order = 40
+    misdirects_writes = True
     runbook = Runbook(
         means="A worker ran other rows, positions, blocks, adapters or sampling settings than "
         "were scheduled, or a client was sent a token that was sampled for another.",

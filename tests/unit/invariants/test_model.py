@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infersan.events.replay import NewAuditor, Readings, Replayed
-from infersan.invariants.model.departure import first_departure
+from infersan.invariants.model.departure import compare_modules
 from infersan.invariants.model.tolerance import LIMIT, SPIKE, Tolerance, errors
 
 STATES = np.random.default_rng(0).normal(size=(32, 32))
@@ -69,7 +69,9 @@ def test_the_first_module_to_depart_is_blamed(scales, since, blamed):
     replayed = Replayed(1, "as loaded", None, engine, dict.fromkeys(engine, 8), None, False, True)
     exact = {f"model.{name}": STATES for name in MODULES}
     rounded = dict.fromkeys(exact, STATES * 1.004)
-    assert first_departure(replayed, exact, rounded, dict.fromkeys(exact, 8)).startswith(blamed)
+    assert compare_modules(replayed, exact, rounded, dict.fromkeys(exact, 8)).blamed.startswith(
+        blamed
+    )
 
 
 def blame(engine, exact):
@@ -80,7 +82,7 @@ def blame(engine, exact):
     )
     modules = {name: its[:, None] for name, its in ours.items()}
     replayed = Replayed(1, "as loaded", None, modules, dict.fromkeys(ours, 8), None, False, True)
-    return first_departure(replayed, theirs, theirs, dict.fromkeys(theirs, 8))
+    return compare_modules(replayed, theirs, theirs, dict.fromkeys(theirs, 8)).blamed
 
 
 @pytest.mark.parametrize(

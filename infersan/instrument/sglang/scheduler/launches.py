@@ -9,6 +9,7 @@ from typing import Any
 from infersan.events import Adapter, Origin, RequestId
 from infersan.events.slots import SlotStep
 from infersan.ids import shorten
+from infersan.instrument.sampling import summary
 from infersan.instrument.sglang import coverage
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.worker import checkpoints
@@ -168,4 +169,5 @@ def _origin(request: Any) -> Origin:
         request._infersan = origin = Origin(
             shorten(request.rid), salt, adapter, serial=next(_serials)
         )
+        origin.settings = summary(request.sampling_params, request.lora_id, any(keys))
     return origin

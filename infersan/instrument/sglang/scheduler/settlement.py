@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from infersan.events import NewRequest, StepHeader, WorkerSchedule
+from infersan.events import ENDINGS, NewRequest, StepHeader, WorkerSchedule
 from infersan.events.slots import SlotStep
 from infersan.ids import shorten
 from infersan.instrument.links import SchedulerLink, WorkerLink
@@ -49,8 +49,15 @@ def _completed(launch: Launch) -> SlotStep:
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
     before = zip((each.request for each in running), launch.sent_before or (), strict=False)
-    step.sent = [(r.rid, [*r.output_ids[n:]], 1 if r.finished_reason else None) for r, n in before]
+    step.sent = [(r.rid, [*r.output_ids[n:]], _ending(r)) for r, n in before]
     return step
+
+
+def _ending(request: Any) -> int | None:
+    if not request.finished_reason:
+        return None
+    kind = request.finished_reason.to_json().get("type")
+    return ENDINGS.index(kind if kind in ENDINGS else "error")
 
 
 def _values(copy: HostCopy | None) -> list[Any] | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from infersan.events import Adapter, Origin, Sampling, Tokens
 from infersan.events.transfers import Inputs
 from infersan.ids import shorten
+from infersan.instrument.sampling import summary
 
 _ATTRIBUTE = "_infersan"
 _serials = itertools.count(1)
@@ -40,6 +41,8 @@ class Arrival:
             mixes_embeddings=request.prompt_is_token_ids is not None,
             continues=bool(request.resumable),
             serial=next(_serials),
+            arrived=int(request.arrival_time * 1e9),
+            settings=summary(request.sampling_params, lora and lora.lora_name, request.cache_salt),
         )
         if headers := getattr(request, "trace_headers", None):
             self.origin.traceparent = str(headers.get("traceparent", ""))[:_LONGEST_TRACEPARENT]
