@@ -15,6 +15,7 @@ _attached: dict[str, Any] = {}  # the recorder, by who asked for it
 # vLLM's --otlp-traces-endpoint overwrites the user's variable for the processes that it starts.
 _USERS_ENDPOINT = "_INFERSAN_TRACES_ENDPOINT"
 _CHECK_SECONDS = 10.0
+RUN_TAG = "_INFERSAN_RUN_TAG"  # ends the id of a new run, for the pytest plugin to know its own
 
 
 def register() -> None:
@@ -77,6 +78,12 @@ def check(llm: Any) -> list[dict[str, Any]]:
     return [as_json(violation) for run in runs for violation in run.violations]
 
 
+def sync() -> None:
+    """Waits for this process's checker, if it has one."""
+    for recorder in set(_attached.values()):
+        recorder.sync()
+
+
 def _once(log: logging.Logger, engine: str) -> None:
     if _attached.keys() & {"vllm", "sglang", engine}:  # an engine's hooks include a program's
         return
@@ -106,7 +113,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
 
     if is_first:
         started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        os.environ["INFERSAN_RUN"] = f"{started}-{os.urandom(3).hex()}"
+        os.environ["INFERSAN_RUN"] = f"{started}-{os.urandom(3).hex()}{os.getenv(RUN_TAG, '')}"
         os.environ["INFERSAN_DIR"] = str(settings.directory)  # a child may start elsewhere
     hooks = {"vllm": vllm, "sglang": sglang, "torch": torch}[engine]
     version = releases.installed(engine)

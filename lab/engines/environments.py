@@ -21,6 +21,7 @@ SGLANG = "sglang-1.0"
 
 _NIXL = ("nixl==1.5.2", "nixl-cu12==1.5.2")
 _RAY = ("ray==2.61.0", "msgpack==1.1.2")
+_XDIST = ("pytest-xdist==3.9.0", "execnet==2.1.2")
 _PYTHON = f"{sys.base_prefix} {sys.version}"
 _REQUIRED = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 _SHARED = {
@@ -87,6 +88,17 @@ def ray() -> Path:
         _uv(dependencies, "--no-deps", "--target", folder, *_RAY)
 
     return cached("ray", [_PYTHON, *_RAY], build)
+
+
+def xdist() -> Path:
+    """Returns a folder for `PYTHONPATH`, with pytest-xdist."""
+    dependencies = _dependencies()
+
+    def build(folder: Path) -> None:
+        progress("installing pytest-xdist (once)")
+        _uv(dependencies, "--no-deps", "--target", folder, *_XDIST)
+
+    return cached("xdist", [_PYTHON, *_XDIST], build)
 
 
 def browser() -> None:
