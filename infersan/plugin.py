@@ -105,7 +105,7 @@ def _once(log: logging.Logger, engine: str) -> None:
 
 
 def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str) -> None:
-    from infersan.fixes import installation
+    from infersan.fixes import installation, interventions
     from infersan.instrument import afd, releases, sglang, torch, vllm
     from infersan.instrument.hooks import Guard
     from infersan.instrument.recorder import Recorder
@@ -127,6 +127,7 @@ def _start(settings: Settings, log: logging.Logger, is_first: bool, engine: str)
     Guard(recorder, "the OpenTelemetry export", [])(_export, recorder)
     if settings.stall_seconds >= settings_module.NEVER:
         recorder.not_covered(["step.progress", "collective.stall"], "INFERSAN_STALL_SECONDS is off")
+    interventions.record_with(recorder)
     installation.install(settings.fixes, recorder.fix_state, engine)
     releases.vet(recorder, engine, version)
     hooks.install(recorder)

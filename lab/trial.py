@@ -1,12 +1,13 @@
 """Runs a scenario under infersan in its own process, and reads what was recorded."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from infersan.dashboards.report import summarize
+from infersan.dashboards.report import family, summarize
 from infersan.trace.reader import read
 from lab.isolate import isolated
 
@@ -18,6 +19,7 @@ class Trial(Generic[T]):
     value: T
     report: dict[str, Any]  # as `infersan report --json` prints it
     records: list[Any]
+    interventions: dict[str, int]  # by fix
 
     @property
     def violations(self) -> list[dict[str, Any]]:
@@ -37,4 +39,6 @@ def trial(
         runs = read(Path(folder), patience=60)
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
-        return Trial(value, report, [record for run in runs for record in run.records()])
+        counters = sum((run.counters for run in runs), Counter[str]())
+        records = [record for run in runs for record in run.records()]
+        return Trial(value, report, records, family(counters, "fixes/"))

@@ -12,6 +12,7 @@ from importlib import resources
 
 from infersan import errors
 from infersan.catalog import FIXES, Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Patches
 from infersan.patches import when_imported
 from infersan.records import DEFERRED, FixState
@@ -80,6 +81,7 @@ def _schedule(fix: Fix, on_state: Callable[[FixState], None]) -> None:
         when_imported(on_import, module)
 
 
+@interventions.uncounted()
 def _install(fix: Fix, on_state: Callable[[FixState], None]) -> FixState:
     name = fix.name
     _states.pop(name, None)  # it may have been deferred

@@ -53,3 +53,4 @@ def test_a_drafter_with_its_own_table_is_silent_and_left_unhooked(tmp_path, kind
     run = drafted(tmp_path, "contain", kind, fixes=fixes)
     result, right, is_hooked = run.value
     assert (result.tokens, run.violations, is_hooked) == (right, [], False)
+    assert run.interventions == ({fixes: 1} if fixes else {})

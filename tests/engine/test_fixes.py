@@ -19,11 +19,12 @@ from infersan.catalog import FIXES
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm import embedding_mask, preemption_cache
 from infersan.fixes.vllm.support import probing
+from infersan.trace.reader import read
 from lab import models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.engines.versions import VLLM
-from lab.fixes import import_awaited, install
+from lab.fixes import counted, import_awaited, install
 from lab.isolate import isolated
 from lab.models import adapters
 from lab.scenarios import defects
@@ -59,11 +60,12 @@ def fixed(tmp_path):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_answer_is_wrong_without_the_fix_and_right_with_it(name, runner, fixed):
+def test_answer_is_wrong_without_the_fix_and_right_with_it(name, runner, fixed, tmp_path):
     stock = isolated(SCENARIOS[name], env=runner.env)
     assert stock.tokens != stock.oracle
     outcome = isolated(SCENARIOS[name], env={**runner.env, **fixed(name)})
     assert outcome.tokens == outcome.oracle
+    assert read(tmp_path / "runs")[0].counters[f"fixes/{name}"] == 1
     if name == "preemption-cache":
         assert stock.later.tokens != stock.oracle
         assert outcome.later.tokens == outcome.oracle
@@ -73,9 +75,10 @@ def test_answer_is_wrong_without_the_fix_and_right_with_it(name, runner, fixed):
 
 
 @pytest.mark.parametrize("name", ["lora-reload", "embedding-mask"])
-def test_same_weights_or_mask_still_hit(name, fixed):
+def test_same_weights_or_mask_still_hit(name, fixed, tmp_path):
     outcome = isolated(SCENARIOS[name], True, env=fixed(name))
     assert (outcome.tokens, outcome.cached_tokens) == (outcome.oracle, 96)
+    assert read(tmp_path / "runs")[0].counters["fixes/lora-reload"] == 0
 
 
 # preemption-cache
@@ -303,6 +306,7 @@ def test_hashes_from_a_front_end_are_replaced(fields):
 
 def loads(layers, lengths):
     """Which of these prompts are loaded, with the fix."""
+    counts = counted()
     assert install("remote-window")[0].applied
     loaded = []
     for length in lengths:
@@ -310,6 +314,7 @@ def loads(layers, lengths):
             scheduler.connector = probing.Connector()
             scheduler.add_request(probing.request("loaded", [1] * length))
             loaded.append(not scheduler.schedule().num_scheduled_tokens)
+    assert counts["remote-window"] == loaded.count(False)
     return loaded
 
 
@@ -394,7 +399,8 @@ def install_twice():
     logger = logging.getLogger("vllm")
     logger.setLevel(logging.DEBUG)
     logger.addHandler(SimpleNamespace(level=0, handle=logged.append))
-    first = install(*OF_VLLM)
+    counts, first = counted(), install(*OF_VLLM)
+    assert not counts  # probes are no interventions
     once = patched_names()
     return first, install(*OF_VLLM), patched_names() == once, [line.msg for line in logged]
 

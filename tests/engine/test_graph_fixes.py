@@ -21,7 +21,7 @@ from infersan.instrument.vllm import examination, startup
 from lab import models
 from lab.engines import driver
 from lab.engines.versions import VLLM
-from lab.fixes import install
+from lab.fixes import counted, install
 from lab.isolate import isolated
 from lab.models import sparse
 
@@ -31,12 +31,13 @@ ON = {"VLLM_BATCH_INVARIANT": "1"}
 needs_v1 = pytest.mark.skipif(not HAS_V1, reason="the V1 runner is gone")
 
 
-def before_and_after(observe, *names, env=None):
+def before_and_after(observe, *names, env=None, interventions=None):
     def both():
         before = observe()
-        states = install(*names)
+        counts, states = counted(), install(*names)
         after = observe()
         assert [state.applied for state in states] == [True] * len(names), states
+        assert interventions in (None, counts.total()), counts
         return before, after
 
     return isolated(both, env=env)
@@ -227,9 +228,11 @@ def test_v2_drafter_loses_its_graphs_only_if_some_are_piecewise():
         for cls in type(drafter).__mro__:
             if hasattr(module := sys.modules[cls.__module__], "SpeculatorCudaGraphManager"):
                 module.SpeculatorCudaGraphManager = lambda *a, **_: Blank(cudagraph_mode=a[2])
+        counts = counted()
         if fixed:
             batch_invariance._ground_v2(None, Blank(speculator=drafter))
         drafter.init_cudagraph_manager(CUDAGraphMode[mode])
+        assert counts[INVARIANCE] == (fixed and mode == both)
         managers = drafter.prefill_cudagraph_manager, drafter.decode_cudagraph_manager
         return [manager.cudagraph_mode.name for manager in managers]
 
@@ -246,9 +249,11 @@ def test_v1_drafter_loses_its_graphs():
 
         drafter = object.__new__(EagleProposer)
         drafter.speculative_config, drafter.cudagraph_dispatcher = Blank(), mock.Mock()
+        counts = counted()
         if fixed:
             batch_invariance._ground_v1(None, Blank(drafter=drafter))
         drafter.initialize_cudagraph_keys(CUDAGraphMode.FULL_AND_PIECEWISE)
+        assert counts[INVARIANCE] == fixed
         return drafter.cudagraph_dispatcher.initialize_cudagraph_keys.call_args.args[0].name
 
     assert isolated(lambda: [mode(False), mode(True)], env=ON) == ["PIECEWISE", "NONE"]
@@ -328,7 +333,7 @@ def test_v1_replays_a_decode_graph_for_decodes_only(names):
         found = {name: (case(), v1_dispatch.is_dummy()) for name, case in cases.items()}
         return {n: mode for n, (mode, _) in found.items()}, [n for n in found if found[n][1]]
 
-    (before, _), (after, dummies) = before_and_after(graphs, *names)
+    (before, _), (after, dummies) = before_and_after(graphs, *names, interventions=4)
     assert set(before.values()) == {"FULL"}
     assert after == before | dict.fromkeys(["prompt", "chunk", "resumed", "one token"], "NONE")
     assert dummies == ["dummy"]
@@ -449,15 +454,16 @@ def test_compiled_code_is_masked_without_being_compiled_again():
         def forward(arguments):
             torch.ops.vllm.sparse_attn_indexer(**arguments)
 
+        counts = counted()
         compiled, seen = torch.compile(forward, backend=backend, fullgraph=True), []
         for _ in range(2):
             with step.context():
                 compiled(step.arguments)
             seen.append((step.buffer[:2] >= 0).sum(1).tolist())
             install(SPARSE)
-        return seen, len(compilations)
+        return seen, len(compilations), counts
 
-    assert isolated(run) == ([[6, 6], [3, 4]], 1)
+    assert isolated(run) == ([[6, 6], [3, 4]], 1, {SPARSE: 1})
 
 
 def test_padding_rows_lengths_are_clamped_with_upstreams_clamp_undone():

@@ -95,6 +95,7 @@ def test_the_fix_waits_once_for_each_layer_in_order(kind, name, waits, runner):
     run = trial(partial(load_prefix, kind, loader(name)), "1", runner.env | FIXED)
     assert_right_and_silent(run)
     assert run.value.waits == [waits]
+    assert run.interventions == {"layer-gate": 1}
     assert [fix["applied"] for fix in run.report["fixes"]] == [True]
 
 

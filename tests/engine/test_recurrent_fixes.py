@@ -15,7 +15,7 @@ from infersan.fixes.vllm import fresh_request_prefill
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, Blank
 from lab.engines.versions import VLLM
-from lab.fixes import install
+from lab.fixes import counted, install
 from lab.isolate import isolated
 from lab.scenarios import gated_layers, recurrent_state
 from lab.trial import trial
@@ -31,6 +31,7 @@ def assert_cured(scenario, fix, runner, fault=None):
     fixed = trial(scenario, "1", {**env, "INFERSAN_FIXES": fix})
     assert {state["applied"] for state in fixed.report["fixes"]} == {True}
     assert (fixed.value.tokens, fixed.violations) == (stock.oracle, [])
+    assert fixed.interventions.keys() == {*fix.split(",")}
 
 
 def skip_without_ngram(runner):
@@ -69,12 +70,13 @@ def test_short_prompt_beside_drafts_with_upstreams_fix_undone(runner):
     )
 
 
-def before_and_after(name, observe, *args):
+def before_and_after(name, observe, *args, interventions=None):
     def both():
         before = observe(*args)
-        states = install(name)
+        counts, states = counted(), install(name)
         after = observe(*args)
         assert [state.applied for state in states] == [True], states
+        assert interventions in (None, counts[name]), counts
         return before, after
 
     return isolated(both)
@@ -98,11 +100,11 @@ def admissions(recurrent):
 
 
 def test_only_a_request_without_state_loses_its_padding():
-    assert before_and_after(PADDING, admissions, True) == ([4, 4], [1, 4])
+    assert before_and_after(PADDING, admissions, True, interventions=1) == ([4, 4], [1, 4])
 
 
 def test_attention_models_keep_all_padding():
-    assert before_and_after(PADDING, admissions, False) == ([4, 4], [4, 4])
+    assert before_and_after(PADDING, admissions, False, interventions=0) == ([4, 4], [4, 4])
 
 
 def test_padding_fix_stays_out_of_an_engine_that_never_pads():
@@ -199,7 +201,7 @@ def v2_batch(rows, recurrent=True):
 
 def test_v2_orders_decode_extend_prefill():
     rows = [FRESH_ROW, EXTEND, DECODE, TAIL]
-    before, after = before_and_after(FRESH, v2_batch, rows)
+    before, after = before_and_after(FRESH, v2_batch, rows, interventions=1)
     assert before == ([FRESH_ROW, DECODE, TAIL, EXTEND], None)
     assert after == ([DECODE, TAIL, EXTEND, FRESH_ROW], None)
 
@@ -208,7 +210,7 @@ def test_v2_leaves_attention_models_and_decodes_alone():
     def batches():
         return v2_batch([FRESH_ROW, DECODE], recurrent=False), v2_batch([DECODE, DECODE])
 
-    before, after = before_and_after(FRESH, batches)
+    before, after = before_and_after(FRESH, batches, interventions=0)
     assert before == after == (([FRESH_ROW, DECODE], None), ([DECODE, DECODE], 1))
 
 
@@ -254,7 +256,7 @@ def test_v1_keeps_only_a_live_fresh_row_out_of_the_decode_graph():
             "dummy decodes": decodes(LINEAR, True),
         }
 
-    before, after = before_and_after(FRESH, graphs)
+    before, after = before_and_after(FRESH, graphs, interventions=1)
     full = dict.fromkeys(["fresh", "decodes", "attention", "dummy"], "FULL")
     assert before == {**full, "dummy decodes": 2}
     assert after == {**before, "fresh": "NONE"}

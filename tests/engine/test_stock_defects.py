@@ -108,6 +108,7 @@ def test_a_defect_is_named_without_its_fix_and_gone_with_it(name):
     first = broken.violations[0]
     assert (first["invariant"], first["fix"]) == (defect.rule, defect.fix)
     assert (first["requests"], mended.value, mended.violations) == (["victim"], (right, right), [])
+    assert mended.interventions == {defect.fix: 1}
 
 
 @pytest.mark.skipif(VLLM > (0, 30), reason="later releases clear the row")

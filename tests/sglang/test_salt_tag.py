@@ -3,6 +3,7 @@
 import pytest
 from sglang.srt.lora.lora_registry import LoRARef
 
+from infersan.trace.reader import read
 from lab import models
 from lab.models import adapters, prompt
 from lab.sglang.server import serve
@@ -23,3 +24,4 @@ def test_a_key_that_ends_with_an_adapters_id_hits_its_cache_unless_fixed(tmp_pat
     assert (base.tokens == server.right(tokens, 6), base.cached) == (bool(fix), 0 if fix else 99)
     assert found == ([] if fix else [("kv.identity", ["base"], "salt-tag")])
     assert report["errors"] == []
+    assert sum(run.counters["fixes/salt-tag"] for run in read(tmp_path)) == bool(fix)

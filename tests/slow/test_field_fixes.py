@@ -123,12 +123,14 @@ def test_all_who_share_a_load_that_always_fails_are_answered_rightly(runner, run
     scenario = partial(shared_load, "recompute", async_scheduling=runs_ahead)
     run = trial(scenario, "1", {**runner.env, "INFERSAN_FIXES": "auto"})
     assert (run.value, run.violations) == ({}, [])
+    assert run.interventions.get("rejected-load") or VLLM >= (0, 36)
 
 
 def test_a_failed_load_is_still_an_error_under_the_default_policy():
     scenario = partial(shared_load, "fail", async_scheduling=False)
     run = trial(scenario, "1", {"INFERSAN_FIXES": "rejected-load"})
     assert run.value == {"victim": "error", "sharer-0": "error"}
+    assert run.interventions == {}
 
 
 @ONLY_0_30
@@ -148,3 +150,4 @@ def test_loads_and_undecided_lookups_that_crowd_a_small_pool_all_end_rightly(pol
     tokens, right = run.value
     assert (tokens, run.violations) == (right, [])
     assert run.report["checks"]["transfer.outcome"]
+    assert run.interventions["parked-loads"]

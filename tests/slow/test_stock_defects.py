@@ -29,6 +29,7 @@ def test_the_answer_is_right_and_silent_with_the_fix(defect, alone):
     assert (tokens, run.violations) == (right, [])
     # `lora-reload`, which comes first, mends that defect too.
     mending = "lora-reload" if defect.fix == "salt-tag" and not alone else defect.fix
+    assert run.interventions.get(mending) or not alone
     assert mending not in [f["name"] for f in run.report["fixes"] if not f["applied"]]
     assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_idle(fix)] == []
 

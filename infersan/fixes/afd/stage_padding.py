@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.afd import stage_probe, stride
 from infersan.fixes.patching import Hook
 
@@ -54,10 +55,13 @@ def _publish_strides(plane: Any, payload: Any) -> None:
     connector = plane.connector
     if connector.afd_config.role != "attention" or connector.attn_size <= connector.ffn_size:
         return
-    counts = {
-        stage: stride.equalise(metadata.num_tokens_across_dp_cpu.flatten().tolist())
+    true = {
+        stage: metadata.num_tokens_across_dp_cpu.flatten().tolist()
         for stage, metadata in payload.dp_metadata_list.items()
     }
+    counts = {stage: stride.equalise(rows) for stage, rows in true.items()}
+    if counts != true:
+        interventions.count(FIX)
     # New objects: the runner's own metadata goes on describing the true lengths.
     stages = payload.dp_metadata_list
     payload.dp_metadata_list = {stage: type(stages[stage])(rows) for stage, rows in counts.items()}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.gating import sglang_load
 from infersan.fixes.gating.sglang_pools import LayerBuffers
 from infersan.fixes.patching import Hook, with_stand_in
@@ -108,3 +109,4 @@ class _Gate(sglang_load.Load):
         for layer in range(max(last, 0) if self.in_order else 0, last + 1):
             if (stream, layer) not in self._done:
                 self.counter.wait_until(layer)
+                interventions.count(FIX, per=self)

@@ -8,6 +8,7 @@ from sglang.srt.managers.req import Req
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 
 FIX = Fix(
@@ -35,4 +36,7 @@ def _key(**fields: str) -> str:
 
 
 def _tag(*_: Any, extra_key: Any = None, lora_id: Any = None, **__: Any) -> dict[str, Any] | None:
-    return {"extra_key": extra_key + _TAG} if extra_key and lora_id is None else None
+    if not extra_key or lora_id is not None:
+        return None
+    interventions.count_once(FIX)
+    return {"extra_key": extra_key + _TAG}

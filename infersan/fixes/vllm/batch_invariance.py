@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import CUDAGraphMode, VllmConfig
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook, Refusal, with_stand_in
 from infersan.fixes.vllm import invariance_policy
 from infersan.fixes.vllm.compat import v1_dispatch
@@ -93,8 +94,13 @@ def _refuse(_result: None, config: Any, *_: Any, **__: Any) -> None:
 def _ground_v1(_result: None, runner: Any, *_: Any, **__: Any) -> None:
     # A V1 drafter has piecewise graphs or none. Those that lack the method have no dispatcher.
     drafter, name = getattr(runner, "drafter", None), "initialize_cudagraph_keys"
+
+    def initialise(call: Call, cudagraph_mode: Any) -> None:
+        call(CUDAGraphMode.NONE)
+        interventions.count(FIX, when=lambda: cudagraph_mode.mixed_mode() != CUDAGraphMode.NONE)
+
     if invariance_policy.is_on() and hasattr(drafter, name):
-        Patch(drafter, name, around(lambda call, cudagraph_mode: call(CUDAGraphMode.NONE)))
+        Patch(drafter, name, around(initialise))
 
 
 def _ground_v2(_result: None, runner: Any, *_: Any, **__: Any) -> None:
@@ -112,6 +118,7 @@ def _ground_v2(_result: None, runner: Any, *_: Any, **__: Any) -> None:
         call(cudagraph_mode)
         if _has_piecewise(reference()):
             call(CUDAGraphMode.NONE)
+            interventions.count(FIX)
         if _has_piecewise(reference()):
             _warn(reference())
 

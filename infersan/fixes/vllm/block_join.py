@@ -11,6 +11,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import Blank
@@ -73,4 +74,6 @@ def _join(worker: Any, ratio: int, loads: _Loads, *_: Any, **__: Any) -> None:
             joined[whole : whole + 1, :, rest * tokens // ratio :] = 0
             joined[whole + 1 :] = 0
             cache[rows] = joined
+    for _load in loads:
+        interventions.count(FIX)
     loads.clear()

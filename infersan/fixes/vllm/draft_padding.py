@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 
@@ -54,6 +55,12 @@ def _suspend_padding(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
         if not getattr(scheduler, _SAVED, 0):
             setattr(scheduler, _SAVED, scheduler.num_sampled_tokens_per_step)
         scheduler.num_sampled_tokens_per_step = 0
+        interventions.count(FIX, when=lambda: _only_decodes(scheduler.running), per=request)
+
+
+def _only_decodes(running: list[Any]) -> bool:
+    """vLLM pads a new request only beside those."""
+    return bool(running) and all(r.num_computed_tokens >= r.num_prompt_tokens for r in running)
 
 
 def _resume_padding(scheduler: Any, *_: Any, **__: Any) -> None:

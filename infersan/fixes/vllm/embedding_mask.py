@@ -12,6 +12,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -46,6 +47,7 @@ def _add_mask(keys: list[Any], request: Any, start: int, end: int, *_: Any, **__
     # A block with no token in it means the same as one from a prompt without a mask.
     if mask is None or not any(picks := mask[start:end]):
         return keys
+    interventions.count_once(FIX)
     return [*keys, ("prompt_is_token_ids", hashlib.sha256(bytes(picks)).digest())]
 
 

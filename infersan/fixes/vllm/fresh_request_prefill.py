@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import linear_attn, mamba_attn, utils
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat import fresh_rows, v1_dispatch
 from infersan.fixes.vllm.support import probing
@@ -109,7 +110,7 @@ def hooks() -> list[Hook]:
             for module, builder in _FAMILIES.items()
         ),
         Hook(_V2, "gather_batch_req_state", after=_order_and_dispatch_v2),
-        *fresh_rows.hooks(),
+        *fresh_rows.hooks(FIX),
     ]
 
 
@@ -138,11 +139,11 @@ def _split(counts: Any, common_attn_metadata: Any, *_: Any, **__: Any) -> Any:
 
 def _cut_at_fresh_row(batch: Any, rows: int, prefilling: Any) -> tuple[int, ...] | None:
     lengths = batch.seq_lens_cpu_upper_bound
-    return cut(batch, rows, prefilling, lambda row, tokens: 0 < int(lengths[row]) <= tokens)
+    return cut(FIX, batch, rows, prefilling, lambda row, tokens: 0 < int(lengths[row]) <= tokens)
 
 
 def cut(
-    batch: Any, rows: int, prefilling: Any, is_prefill: Callable[[int, int], bool]
+    fix: Fix, batch: Any, rows: int, prefilling: Any, is_prefill: Callable[[int, int], bool]
 ) -> tuple[int, ...] | None:
     """The rows and tokens of decodes and prefills, if a prefill was among the first `rows`."""
     # Capture and dummy rows have no context either, but are not prefilling.
@@ -151,6 +152,7 @@ def cut(
     for row in prefilling.numpy()[:rows].nonzero()[0].tolist():
         start, end = batch.query_start_loc_cpu[row : row + 2].tolist()
         if is_prefill(row, end - start):
+            interventions.count(fix)
             return row, batch.num_reqs - row, start, batch.num_actual_tokens - start
     return None
 
@@ -175,4 +177,8 @@ def _order_and_dispatch_v2(result: Any, runner: Any, output: Any, *_: Any, **__:
             if isinstance(values, np.ndarray)
         }
         batch = batch._replace(req_ids=[batch.req_ids[row] for row in order], **rows)
-    return batch, None if fresh.any() else uniform_length
+        interventions.count(FIX)
+    if uniform_length is None or not fresh.any():
+        return batch, uniform_length
+    interventions.count(FIX, when=lambda: v1_dispatch.has_decode_graphs(runner))
+    return batch, None

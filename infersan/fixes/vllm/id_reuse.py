@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 
@@ -47,3 +48,4 @@ def _disown_steps_in_flight(core: Any, request: Any, *_: Any, **__: Any) -> None
         # What vLLM sets to drop the output of a request that a cache reset has preempted.
         request.num_in_flight_tokens = request.num_stale_output_tokens = stale
         request.drop_stale_output = True
+        interventions.count(FIX)

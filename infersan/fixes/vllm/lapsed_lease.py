@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import pull_scheduler
 from vllm.v1.request import RequestStatus
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 
@@ -59,6 +60,9 @@ def _note_arrival(_consumer: Any, request: Any) -> None:
         setattr(request, _IS_LATE, True)
 
 
-def _decline(_offer: Any, _consumer: Any, request: Any, *_: Any, **__: Any) -> Any:
+def _decline(offer: Any, _consumer: Any, request: Any, *_: Any, **__: Any) -> Any:
     """As after a local hit of the whole prompt, the producer is still told to free its blocks."""
-    return (0, False) if getattr(request, _IS_LATE, False) else None
+    if not getattr(request, _IS_LATE, False):
+        return None
+    interventions.count(FIX, when=lambda: offer[0], per=request)
+    return 0, False

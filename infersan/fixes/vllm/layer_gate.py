@@ -17,6 +17,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.worker.worker_base import WorkerBase, WorkerWrapperBase
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.gating import access_hooks, vllm_layers, vllm_loaders
 from infersan.fixes.gating.gate import LayerGate
 from infersan.fixes.patching import Hook
@@ -158,6 +159,7 @@ class _GatedConnector:
                 is_hooked = True
         except Exception as error:
             self.error = error
+        interventions.count(FIX)
         self._reached(-1 if is_hooked else len(self._layers))
 
     def _take_over(self, loader: vllm_loaders.Loader) -> None:

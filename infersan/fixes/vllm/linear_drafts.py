@@ -12,6 +12,7 @@ from vllm.v1.attention.backends.linear_attn import BailingLinearAttentionMetadat
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm import fresh_request_prefill
 from infersan.fixes.vllm.compat import v1_dispatch
@@ -42,13 +43,14 @@ def hooks() -> list[Hook]:
         Hook(MambaHybridAttnMetadata, "get_extra_attn_kwargs", after=_give_counts),
         Hook(Builder, "build", before=_note_drafts, after=_forget_drafts),
         Hook(linear_attn, "split_decodes_and_prefills", after=_cut_at_chunk),
-        v1_dispatch.no_decode_graph(_has_chunk),
+        v1_dispatch.no_decode_graph(FIX, _has_chunk),
     ]
 
 
 def _give_counts(given: dict[str, Any], extras: Any, builder: Any, rows: int) -> Any:
     if not isinstance(builder, Builder) or _COUNTS in given or getattr(extras, _COUNTS) is None:
         return None
+    interventions.count_once(FIX)
     return given | {name: getattr(extras, name)[:rows] for name in (_COUNTS, _DRAFTS)}
 
 
@@ -66,7 +68,7 @@ def _cut_at_chunk(counts: Any, batch: Any, *_: Any, **__: Any) -> tuple[int, ...
     if _drafts is None:
         return None
     return fresh_request_prefill.cut(
-        batch, counts[0], batch.is_prefilling, lambda row, n: n > 1 + max(0, int(_drafts[row]))
+        FIX, batch, counts[0], batch.is_prefilling, lambda row, n: n > 1 + max(0, int(_drafts[row]))
     )
 
 

@@ -12,6 +12,7 @@ from vllm import distributed
 from vllm.model_executor.models import deepseek_v2
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook, with_stand_in
 from infersan.fixes.vllm.support.probing import Blank
 
@@ -23,6 +24,7 @@ FIX = Fix(
     after_import=("vllm.model_executor.models.deepseek_v2",),
     cures=(("collective.agreement", "DeepSeek in a step of one token"),),
 )
+_IS_FIRST = "_infersan_shards_first"
 
 
 class _ShardingLayer(torch.nn.Module):  # type: ignore[misc]
@@ -67,15 +69,19 @@ def _with_first_rank(shard: torch.Tensor, _dimension: int) -> torch.Tensor:
 def _attach(_result: None, model: Any, *_: Any, **__: Any) -> None:
     if model.vllm_config.compilation_config.mode:  # torch.compile would trace the hook
         return
-    for layer in model.layers:
-        if getattr(layer, "use_sequence_parallel_moe", False):  # another stage's has no such field
-            # Not a `Hook`: one rank's error would switch that off, and leave the others waiting.
-            layer.register_forward_hook(_gather)
+    # Another stage's layer has no such field.
+    sharding = [each for each in model.layers if getattr(each, "use_sequence_parallel_moe", False)]
+    for layer in sharding:
+        # Not a `Hook`: one rank's error would switch that off, and leave the others waiting.
+        layer.register_forward_hook(_gather)
+        setattr(layer, _IS_FIRST, layer is sharding[0])
 
 
-def _gather(_layer: Any, inputs: tuple[Any, ...], outputs: tuple[Any, Any]) -> Any:
+def _gather(layer: Any, inputs: tuple[Any, ...], outputs: tuple[Any, Any]) -> Any:
     """Where the model does gather, as between pipeline stages, it gets the same row again."""
     if not inputs or inputs[0].shape[0] != 1:  # the positions
         return None
+    if getattr(layer, _IS_FIRST):
+        interventions.count(FIX)
     whole = distributed.tensor_model_parallel_all_gather(torch.cat(outputs, dim=-1), 0)[:1]
     return tuple(whole.chunk(2, dim=-1))

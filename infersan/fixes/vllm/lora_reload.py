@@ -1,6 +1,7 @@
 """Adds the version of an adapter's weights to the block hash."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 from unittest import mock
@@ -11,6 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import adapter_keys, probing
 from infersan.fixes.vllm.support.adapter_keys import AdapterKeys
@@ -79,5 +81,6 @@ def _removed(_result: bool, core: Any, lora_id: int, *_: Any, **__: Any) -> None
 
 def _keys(scheduler: Any) -> AdapterKeys:
     if not hasattr(scheduler, _KEYS):
-        setattr(scheduler, _KEYS, AdapterKeys(scheduler.requests))
+        count = partial(interventions.count, FIX)
+        setattr(scheduler, _KEYS, AdapterKeys(scheduler.requests, count))
     return cast(AdapterKeys, getattr(scheduler, _KEYS))

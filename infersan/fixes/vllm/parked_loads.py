@@ -11,6 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import RequestStatus
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -88,9 +89,13 @@ def _find_arrived(scheduler: Any, *_: Any, **__: Any) -> None:
     setattr(scheduler, _ARRIVED, _Arrived(queue, requests))
 
 
-def _arrived_first(_queue: Any, scheduler: Any) -> _Arrived | None:
+def _arrived_first(queue: Any, scheduler: Any) -> _Arrived | None:
     arrived: _Arrived | None = getattr(scheduler, _ARRIVED, None)
-    return arrived if arrived and arrived.requests else None
+    if not (arrived and arrived.requests):
+        return None
+    first = arrived.requests[0]
+    interventions.count(FIX, when=lambda: queue.peek_request() is not first, per=first)
+    return arrived
 
 
 def _with_room_for_drafts(reserved: int, scheduler: Any) -> int | None:
@@ -99,4 +104,5 @@ def _with_room_for_drafts(reserved: int, scheduler: Any) -> int | None:
         return None
     tokens = 1 + scheduler.num_spec_tokens + scheduler.num_lookahead_tokens
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    interventions.count_once(FIX)
     return reserved + sum(int(cdiv(tokens, manager.block_size)) for manager in managers)

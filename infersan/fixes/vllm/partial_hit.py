@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -55,6 +56,7 @@ def _wait_for_source(hit: tuple[Any, ...], scheduler: Any, *_: Any, **__: Any) -
         for manager, found in groups
     ):
         return None
+    interventions.count(FIX)
     for manager, found in groups:
         # vLLM admits no request in a step that has published the recurrent state it resumes from.
         if hasattr(manager, "cached_blocks_this_step") and found[-1].block_hash is not None:

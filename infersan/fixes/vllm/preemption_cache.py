@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -46,6 +47,7 @@ def _evict_unwritten(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
     # The count advances only once a step is final. Steps in flight are included, rightly: they run
     # whatever becomes of the request, and ahead of any step that could hit their blocks.
     written = request.num_computed_tokens
+    has_evicted = False
     for manager in scheduler.kv_cache_manager.coordinator.single_type_managers:
         # A hash's own length also places partial blocks and recurrent checkpoints.
         unwritten = {
@@ -54,3 +56,6 @@ def _evict_unwritten(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
             if (block.block_hash_num_tokens or 0) > written
         }
         manager.block_pool.evict_blocks(unwritten)
+        has_evicted |= bool(unwritten)
+    if has_evicted:
+        interventions.count(FIX)

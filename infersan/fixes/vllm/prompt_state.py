@@ -12,6 +12,7 @@ from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.request import RequestStatus
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -53,5 +54,6 @@ def _skip_running_state(pool: Any, *_: Any, **entry: Any) -> dict[str, Any] | No
     is_late = request.status == RequestStatus.RUNNING and request.num_computed_tokens >= length
     is_checkpoint = entry.get("replace_existing_hashes")  # a block apart, which no decode changes
     if is_late and not is_checkpoint and entry["block"].block_hash_num_tokens != length:
+        interventions.count(FIX, per=request)
         return {"block": pool.null_block}  # which vLLM never caches
     return None

@@ -12,6 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import KVConnectorOutput
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -66,6 +67,7 @@ def _start_over(rewound: set[str], scheduler: Any, invalid: set[int], *_: Any, *
         # The V1 runner is sent a request's tokens again only if it missed the last step.
         getattr(scheduler, "prev_step_scheduled_req_ids", set()).discard(request.request_id)
         setattr(request, _REJECTED, True)
+        interventions.count(FIX)
 
 
 def _decline(offer: tuple[int | None, bool], _connector: Any, request: Any, *_: Any) -> Any:

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, WINDOW
@@ -62,5 +63,6 @@ def _measure(scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
 
 def _decline(offer: tuple[int | None, bool], _connector: Any, request: Any, local: int) -> Any:
     if offer[0] and getattr(request, _SHORT, False) and local + offer[0] >= request.num_tokens:
+        interventions.count(FIX, per=request)
         return 0, False
     return None

@@ -6,6 +6,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core import kv_cache_utils
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -43,4 +44,5 @@ def _tag(result: tuple[Any, int], request: Any, start: int, *_: Any, **__: Any) 
     keys, next_media = result
     if start or not request.cache_salt:
         return None
+    interventions.count_once(FIX)
     return (*keys, ("cache_salt", request.cache_salt)), next_media

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK, STOP
@@ -89,15 +90,24 @@ def _keeps_state() -> bool:
 
 
 def _drop_hashes(scheduler: Any, session: Any, *_: Any, **__: Any) -> None:
-    del session.block_hashes[session.num_computed_tokens // scheduler.hash_block_size :]
+    kept = session.num_computed_tokens // scheduler.hash_block_size
+    if len(session.block_hashes) > kept:
+        del session.block_hashes[kept:]
+        interventions.count(FIX)
 
 
 def _roll_back(_scheduler: Any, request: Any, *_: Any, **__: Any) -> None:
     if request.resumable:
+        interventions.count(FIX, when=lambda: _is_ahead(request))
         request.num_computed_tokens = min(request.num_computed_tokens, request.num_tokens - 1)
         request.spec_token_ids, request.num_output_placeholders = [], 0
         request.num_stale_output_tokens = request.num_in_flight_tokens
         request.drop_stale_output = True
+
+
+def _is_ahead(request: Any) -> bool:
+    is_past_end = request.num_computed_tokens >= request.num_tokens
+    return bool(is_past_end or request.spec_token_ids or request.num_in_flight_tokens)
 
 
 def _drop_output_in_flight(
@@ -105,6 +115,9 @@ def _drop_output_in_flight(
 ) -> None:
     # A turn that ended while preempted would keep only its computed tokens, which are none.
     if request.resumable:
+        interventions.count(
+            FIX, when=lambda: request.num_in_flight_tokens and not request.drop_stale_output
+        )
         request.drop_stale_output = True
 
 
@@ -124,3 +137,4 @@ def _recompute(_result: Any, scheduler: Any, session: Any, *_: Any, **__: Any) -
         scheduler.encoder_cache_manager.free(session)
         scheduler.reset_preempted_req_ids.add(session.request_id)
         session.num_computed_tokens = 0
+        interventions.count(FIX)

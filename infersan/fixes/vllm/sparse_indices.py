@@ -19,6 +19,7 @@ from vllm.utils.torch_utils import _resolve_layer_name
 from vllm.v1.attention.backends.mla import sparse_utils
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook, with_stand_in
 from infersan.fixes.vllm.support.probing import Blank
 
@@ -106,6 +107,7 @@ def _mask(_result: Any, *args: Any, **kwargs: Any) -> None:
     # A profile run has no metadata, and prefill context parallelism deals the rows out.
     if not isinstance(layers, dict) or call["use_pcp"]:
         return
+    interventions.count_once(FIX)  # only the device knows whether an index was masked
     metadata = layers[_resolve_layer_name(call["k_cache_prefix"])]
     indices = call["topk_indices_buffer"][:, : call["topk_tokens"]]
     if metadata.decode is not None and metadata.num_decode_tokens:

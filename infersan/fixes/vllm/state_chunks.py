@@ -12,6 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.support import probing
 from infersan.fixes.vllm.support.probing import BLOCK
@@ -61,6 +62,7 @@ def _align_to_states(_result: None, scheduler: Any, *_: Any, **__: Any) -> None:
     reference = weakref.ref(scheduler)  # an engine that is dropped frees its memory at once
 
     def split(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        interventions.count_once(FIX)
         live: Any = reference()
         shared, live.cache_config = live.cache_config, of_states
         try:

@@ -12,6 +12,7 @@ import torch
 from vllm.v1.worker import gpu_model_runner
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat import v1_step
 from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
@@ -69,5 +70,10 @@ def _await(runner: Any, *_: Any, **__: Any) -> None:
 def _put_back(runner: Any, *_: Any, **__: Any) -> None:
     batch, counts = runner.input_batch, getattr(runner, _LANDED, None)
     # Without old places, the runner takes the counts where they are.
-    if counts is not None and batch.prev_req_id_to_index:
-        batch.num_accepted_tokens_cpu[:] = counts
+    if counts is None or not (places := batch.prev_req_id_to_index):
+        return
+    moved = batch.num_accepted_tokens_cpu
+    if moved.tobytes() != counts.tobytes():
+        read = (places[request] for request in batch.req_ids if request in places)
+        interventions.count(FIX, when=lambda: any(moved[row] != counts[row] for row in read))
+        moved[:] = counts

@@ -12,12 +12,13 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.worker.gpu_input_batch import InputBatch
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 
 FIX = Fix(
     name="allowed-mask",
     defect="On the V1 runner, a mask of allowed tokens stays in its row when its request moves",
-    cost="Once a request has used such a mask, one row of it is cleared at each admission; while "
+    cost="Once a request has used such a mask, one row of it is checked at each admission; while "
     "one does, a row is copied at each swap",
     after_import=("vllm.v1.worker.gpu_model_runner",),
     cures=(("step.inputs", "the wrong allowed tokens"),),
@@ -38,8 +39,9 @@ def hooks() -> list[Hook]:
 
 def _clear_row(row: int, batch: Any, request: Any, *_: Any, **__: Any) -> None:
     masks = batch.allowed_token_ids_mask_cpu_tensor
-    if masks is not None and request.req_id not in batch.has_allowed_token_ids:
+    if masks is not None and request.req_id not in batch.has_allowed_token_ids and masks[row].any():
         masks[row] = False
+        interventions.count(FIX)
 
 
 def _save_first(batch: Any, first: int, _second: int) -> None:
@@ -49,8 +51,10 @@ def _save_first(batch: Any, first: int, _second: int) -> None:
 
 
 def _restore_first(_result: None, batch: Any, _first: int, second: int) -> None:
-    if _displaced is not None:
-        batch.allowed_token_ids_mask_cpu_tensor[second] = _displaced
+    masks = batch.allowed_token_ids_mask_cpu_tensor
+    if _displaced is not None and not torch.equal(masks[second], _displaced):
+        masks[second] = _displaced
+        interventions.count(FIX)
 
 
 def _batch() -> Any:

@@ -11,6 +11,7 @@ from unittest import mock
 from vllm.v1.spec_decode.draft_model import DraftModelProposer
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat import v1_step
 from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
@@ -45,4 +46,5 @@ def _own_group(built: tuple[Any, Any], runner: Any, *_: Any, **step: Any) -> Any
     own, table = copy.copy(first), runner.input_batch.block_table[group]
     own.block_table_tensor = table.get_device_tensor(len(first.block_table_tensor))
     own.slot_mapping = step["slot_mappings"][group][: len(first.slot_mapping)]
+    interventions.count_once(FIX)
     return by_layer, own

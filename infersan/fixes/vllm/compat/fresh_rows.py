@@ -3,27 +3,33 @@
 A row is fresh when its request has no computed tokens.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat import v1_dispatch
 
 
-def hooks() -> list[Hook]:
+def hooks(fix: Fix) -> list[Hook]:
     return [
-        Hook(v1_dispatch.RUNNER, "_may_reorder_batch", after=_order),
-        v1_dispatch.no_decode_graph(_has_fresh_state),
+        Hook(v1_dispatch.RUNNER, "_may_reorder_batch", after=partial(_order, fix)),
+        v1_dispatch.no_decode_graph(fix, _has_fresh_state),
     ]
 
 
-def _order(_result: None, runner: Any, *_: Any, **__: Any) -> None:
+def _order(fix: Fix, _result: None, runner: Any, *_: Any, **__: Any) -> None:
     batch = runner.input_batch
     computed = batch.num_computed_tokens_cpu[: batch.num_reqs]
     if computed.all() or not runner.kv_cache_config.has_mamba_layers:
         return
-    for place, row in enumerate(np.flatnonzero(computed).tolist()):
+    begun = np.flatnonzero(computed).tolist()
+    if begun and begun[-1] >= len(begun):
+        interventions.count(fix)
+    for place, row in enumerate(begun):
         if place != row:
             batch.swap_states(place, row)
 

@@ -31,7 +31,7 @@ def present() -> bool:
 
 
 def hooks() -> list[Hook]:
-    return [v1_dispatch.no_decode_graph(_has_prefill)]
+    return [v1_dispatch.no_decode_graph(FIX, _has_prefill)]
 
 
 def _has_prefill(runner: Any, scheduled: Any) -> bool:

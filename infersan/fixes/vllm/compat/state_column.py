@@ -10,6 +10,7 @@ from unittest import mock
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
 
 from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 from infersan.fixes.vllm.compat import v1_step
 from infersan.fixes.vllm.compat.v1_dispatch import RUNNER
@@ -61,4 +62,5 @@ def _verify_moved_states(runner: Any, *_: Any, **step: Any) -> dict[str, Any] | 
     # The builders take lengths from the batch, and from this only which rows to verify. GDN's
     # verifies none unless the sum is positive.
     drafts.np[rows] = 1
+    interventions.count(FIX)
     return {"use_spec_decode": True}

@@ -4,8 +4,11 @@ The choice is made before data-parallel ranks agree on the lowest graph mode, so
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from infersan.catalog import Fix
+from infersan.fixes import interventions
 from infersan.fixes.patching import Hook
 
 RUNNER = "vllm.v1.worker.gpu_model_runner:GPUModelRunner"
@@ -25,7 +28,12 @@ def forget() -> None:
     _dummy = _refused = False
 
 
-def no_decode_graph(when: Callable[[Any, Any], bool]) -> Hook:
+def has_decode_graphs(runner: Any) -> bool:
+    """On either runner."""
+    return bool(runner.compilation_config.cudagraph_mode.separate_routine())
+
+
+def no_decode_graph(fix: Fix, when: Callable[[Any, Any], bool]) -> Hook:
     """`when` gets the runner, and the tokens scheduled for each row."""
 
     def before(runner: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
@@ -36,10 +44,17 @@ def no_decode_graph(when: Callable[[Any, Any], bool]) -> Hook:
         _dummy = kwargs.get("force_uniform_decode") is not None
         scheduled = args[2] if len(args) > 2 else kwargs["num_scheduled_tokens_np"]
         _refused = not _dummy and when(runner, scheduled)
-        return {"force_uniform_decode": False} if _refused else None
+        if not _refused:
+            return None
+        interventions.count(fix, when=partial(_would_replay, runner, scheduled))
+        return {"force_uniform_decode": False}
 
     def after(*_: Any, **__: Any) -> None:
         global _refused
         _refused = False
 
     return Hook(RUNNER, DECIDE, before, after)
+
+
+def _would_replay(runner: Any, scheduled: Any) -> bool:
+    return has_decode_graphs(runner) and bool((scheduled == runner.uniform_decode_query_len).all())

@@ -8,7 +8,7 @@ times its requests get keys of their own, and share nothing.
 
 import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +31,12 @@ def key(request: Any) -> str | None:
 
 
 class AdapterKeys:
-    """The adapters of one engine core. `requests` is its scheduler's live table."""
+    """The adapters of one engine core. `requests` is its scheduler's live table. `on_change` is
+    called when the requests of an adapter's name can no longer hit what that name has cached."""
 
-    def __init__(self, requests: Mapping[str, Any]) -> None:
-        self._requests = requests
+    def __init__(self, requests: Mapping[str, Any], on_change: Callable[[], object]) -> None:
+        self._requests, self._on_change = requests, on_change
+        self._versions: dict[str, str | None] = {}  # by name; None while its weights are unknown
         self._files = AdapterFiles()
         self._loaded: dict[int, _Loaded] = {}
 
@@ -116,7 +118,13 @@ class AdapterKeys:
             old = key(request) or ""
             new = old if old.startswith(prefix) else prefix + uuid.uuid4().hex
         if new != key(request):
+            self._note(request.lora_request.lora_name, loaded.version if loaded.known else None)
             setattr(request, _KEY, new)
             # This also drops hashes that a front end computed. Published blocks keep theirs.
             request.block_hashes.clear()
             request.update_block_hashes()
+
+    def _note(self, name: str, version: str | None) -> None:
+        before, self._versions[name] = self._versions.get(name), version
+        if before not in (None, version):
+            self._on_change()
