@@ -142,7 +142,8 @@ def main() -> int:
             if side == "floor":
                 with floor:
                     return serve(llm, concurrency, gaps[side])
-            link.waits = link.contains = side == "contain"  # all that differs in the engine
+            # All that differs in the engine.
+            link.waits = link.contains = link.gates = side == "contain"
             before = sum(checker.cpu_times()[:2])
             audits.guard.on = side in ("report", "contain")
             taken = serve(llm, concurrency, gaps[side])

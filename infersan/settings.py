@@ -65,7 +65,7 @@ class Settings:
 
 _NO = ("", "0", "off", "false", "no", "n", "none", "disable", "disabled")
 _YES = ("1", "on", "true", "yes", "y", "enable", "enabled")
-_MODES = {
+MODES = {
     **dict.fromkeys(_NO, Mode.OFF),
     **dict.fromkeys(_YES, Mode.REPORT),
     **{mode.value: mode for mode in Mode},
@@ -133,9 +133,9 @@ _DISK = _Scale(
 def read(environ: Mapping[str, str] = os.environ) -> Settings:
     """Raises SettingsError for a wrong value. When infersan is off, only INFERSAN is looked at."""
     word = _value(environ, "INFERSAN")
-    mode = _MODES.get(word.lower())
+    mode = MODES.get(word.lower())
     if mode is None:
-        raise _wrong("INFERSAN", word, "0 or off, 1 or report, contain, or strict", _MODES)
+        raise _wrong("INFERSAN", word, "0 or off, 1 or report, contain, or strict", MODES)
     if mode is Mode.OFF:
         idle = "INFERSAN_FIXES is set but INFERSAN is off, so no fix is applied; set INFERSAN=1"
         asked = _words(environ, "INFERSAN_FIXES")

@@ -139,9 +139,9 @@ class Audits:
         replica, noise = self._scheduler.replica, float(self._tolerance.noise)
         who = replica.engine, replica.ledger.step, self._monitor.now, audit.watched.name
         tokens = 0 if audit.apart is None else len(audit.apart)
-        modules = worst_by_layer(causes.by_module(audit.replays))
-        figures = tokens, audit.errors, noise, LIMIT * noise, modules
-        self._monitor.writer.write(Audit(*who, self.rules[0], outcome, *figures, reason))
+        record = Audit(*who, self.rules[0], outcome, tokens, audit.errors, noise, LIMIT * noise)
+        record.modules, record.detail = worst_by_layer(causes.by_module(audit.replays)), reason
+        self._monitor.writer.write(record)
 
     def _replayed(self, replayed: Replayed) -> None:
         verdict = Verdict(replayed.audit)

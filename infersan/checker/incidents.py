@@ -88,9 +88,8 @@ class Incidents:
     def _victim(
         self, violation: Violation, name: str, serial: int, harm: Harm, role: Role = "hurt"
     ) -> Victim:
-        when = violation.engine, self._ledger.step, self._monitor.now
-        what = violation.invariant, role, harm.position, harm.sent
-        return Victim(*when, violation.id, name, serial, *what)
+        who = violation.engine, self._ledger.step, self._monitor.now, violation.id, name, serial
+        return Victim(*who, violation.invariant, role, harm.position, harm.sent)
 
     def _write(self, victim: Victim) -> None:
         if not (peers := self._monitor.peers) or peers.leads:

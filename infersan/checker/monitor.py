@@ -15,7 +15,8 @@ from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
 from infersan.records import FixState, Gap, InternalError, Record, Violation
 from infersan.settings import Mode, Settings
-from infersan.trace import health, journal
+from infersan.trace import health, journal, reader
+from infersan.trace.incidents import is_between_ranks
 from infersan.trace.process import CAUGHT_UP
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
 
@@ -233,9 +234,18 @@ class Monitor:
         if violation.severity == "stall":
             self.set(health.STALL, violation.time)
         self._keep(violation)
+        if self.settings.alert_url and violation.severity == "stall":
+            self._tell([self._overhear], violation)
         self._tell([self._announcer.announce, *self.listeners], violation)
         if violation.severity != "hazard":
             self._stop_if_strict()
+
+    def _overhear(self, own: Violation) -> None:
+        """A rank that hangs is reported by its peers' checkers, and by its scheduler's."""
+        with contextlib.suppress(reader.TraceError):
+            for run in reader.read(self.settings.directory / self.run, patience=0):
+                others = (v for v in run.violations if v.id != own.id and v.time < own.time)
+                self._announcer.overhear(v for v in others if is_between_ranks(v))
 
     def _tell(self, listeners: list[Callable[[Violation], None]], violation: Violation) -> None:
         for tell in listeners:

@@ -1,5 +1,6 @@
 """The checker of one engine process: hands each event to the part that follows its source."""
 
+import dataclasses
 import gc
 import logging
 import os
@@ -16,6 +17,7 @@ from infersan.checker.answers import Answers
 from infersan.checker.audits import Audits
 from infersan.checker.channel import Channel
 from infersan.checker.collectives import Collectives
+from infersan.checker.control import ControlPort
 from infersan.checker.heartbeat import Heartbeat
 from infersan.checker.monitor import Monitor
 from infersan.checker.peer_schedulers import PeerSchedulers
@@ -33,6 +35,7 @@ from infersan.records import FixState
 from infersan.settings import Mode
 from infersan.trace import health
 from infersan.trace.format import RETIRED
+from infersan.trace.process import SWITCHED
 
 # How often the ring is read. A verdict that a step's output needs must not lag by a step. Otherwise
 # long bursts are cheapest, since the first events after a sleep meet cold caches.
@@ -65,6 +68,7 @@ class Checker:
         self._hearts: dict[tuple[str, int | None], Heartbeat] = {}
         self._own: dict[type, Callable[[Any], object]] = {events.Start: self._start}
         self._waits = self._is_prompt = self._is_over = False
+        self._port: ControlPort | None = None
         self._ticked = self._busy_until = 0
 
     def run(self) -> None:
@@ -108,7 +112,10 @@ class Checker:
 
     def _publish(self) -> None:
         if self._waits:
-            urgencies = [part.urgency for part in self._parts.values()]
+            parts: Iterable[Part] = self._parts.values()
+            if self._monitor.settings.mode is Mode.REPORT:  # only an operator's orders hold it up
+                parts = self._schedulers()
+            urgencies = [part.urgency for part in parts]
             self._channel.words[shared.URGENCY] = max(urgencies, default=shared.CALM)
 
     def _switch_off(self, source: int, error: Exception) -> None:
@@ -130,6 +137,7 @@ class Checker:
         self._monitor = monitor = Monitor(settings, start.run, info, log, start.restarts)
         monitor.stop = self._stop
         self._waits = self._is_prompt = settings.mode is not Mode.REPORT
+        self._doubt = start.doubt
         if start.restarts:
             monitor.restarted(start.why)
         self._own = {
@@ -140,6 +148,7 @@ class Checker:
             events.Broke: lambda e: monitor.switched_off(e.where, e.error, e.rules),
             FixState: monitor.fix_state,
             events.Sync: self._sync,
+            events.Switch: self._switch,
             events.Beat: self._beat,
             events.WorkersEnding: lambda e: workers.post_mortem(
                 monitor, e, self._channel.has_ended
@@ -177,6 +186,23 @@ class Checker:
         worker = cast(Rank | None, self._parts.get(new.worker))
         actions = RemoteActions(self._channel)
         self._add(Scheduler(self._monitor, new, actions, worker))
+        if new.leads and not self._port:
+            mail = partial(self._channel.mail, events.PROCESS)
+            self._port = ControlPort(self._monitor, self._doubt, self._schedulers, mail)
+
+    def _schedulers(self) -> list[Scheduler]:
+        return [part for part in self._parts.values() if isinstance(part, Scheduler)]
+
+    def _switch(self, switch: events.Switch) -> None:
+        monitor, mode = self._monitor, Mode(switch.mode)
+        monitor.settings = dataclasses.replace(monitor.settings, mode=mode)
+        monitor.set(SWITCHED, 2 if mode is Mode.CONTAIN else 1)
+        self._waits, self._is_prompt = True, self._is_prompt or mode is Mode.CONTAIN
+        for scheduler in self._schedulers():
+            scheduler.replica.switch(contains=mode is Mode.CONTAIN)
+        self._publish()  # before the operator hears that it is done
+        if self._port:
+            self._port.switched()
 
     def _new_worker(self, new: events.NewWorker) -> None:
         source = self._source
@@ -185,7 +211,7 @@ class Checker:
             self._channel.mail(source, findings)
 
         def scheduler_of(replica: str) -> Scheduler | None:
-            ours = (part for part in self._parts.values() if isinstance(part, Scheduler))
+            ours = self._schedulers()
             found = next((part for part in ours if part.identity.replica == replica), None)
             self._is_prompt |= found is None  # or a cause would be told after its effects
             return found
@@ -234,9 +260,8 @@ class Checker:
         if sync.then == "close":
             self._close()
             return
-        for part in self._parts.values():
-            if isinstance(part, Scheduler):
-                part.replica.recorder.flush()
+        for scheduler in self._schedulers():
+            scheduler.replica.recorder.flush()
         self._tick(time.time_ns(), is_thorough=True)
         if sync.then == "flush":
             self._monitor.flush()
@@ -249,6 +274,8 @@ class Checker:
                 part.tick()
             except Exception as error:
                 self._switch_off(source, error)
+        if self._port:
+            self._port.tick()
         self._publish()
         for slot, (name, before) in self._counted.items():
             if (now := self._channel.counts[slot]) != before:
@@ -273,6 +300,8 @@ class Checker:
             except Exception as error:
                 self._switch_off(source, error)
         self._parts = {}
+        if self._port:
+            self._port.close()
         if words[shared.RETIRED]:
             self._monitor.set(RETIRED, 1)
         else:  # so readers know that no other checker will come

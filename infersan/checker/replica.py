@@ -9,6 +9,7 @@ from infersan.checker.response import Response, worker_violation_id
 from infersan.checker.rules import Rules, rule_of
 from infersan.checker.sightings import Sightings
 from infersan.checker.steps import StepRecorder
+from infersan.checker.sweep import Sweep
 from infersan.checker.weights import Weights
 from infersan.events import CacheLayout, Finding, Identity, RequestId, Schedule
 from infersan.events.actions import Actions
@@ -17,6 +18,7 @@ from infersan.events.collectives import Fingerprints
 from infersan.events.reports import RankReport
 from infersan.invariants.shadow.facts import Altered, Dispatched
 from infersan.invariants.shadow.ledger import Ledger
+from infersan.trace import health
 from infersan.trace.writer import NullWriter
 
 Output = tuple[RequestId, list[int], int | None]
@@ -51,6 +53,7 @@ class Replica:
         self.rules = Rules(monitor, writer, without)
         self.response = Response(monitor, self.ledger, actions, identity)
         self.recorder = StepRecorder(writer if leads else NullWriter(), self.engine, self.ledger)
+        self.sweep = Sweep(monitor, self.engine, self.ledger, self.response)
         self.on_reports: Callable[[list[RankReport], Dispatched], None] | None = None
         self.on_gate: Callable[[], None] | None = None
         self.last: Dispatched | None = None
@@ -81,6 +84,19 @@ class Replica:
     @property
     def has_damaged_weights(self) -> bool:
         return bool(self._weights.open)
+
+    def switch(self, *, contains: bool) -> None:
+        """What was found until now is dealt with too, or is left alone from now on."""
+        if contains == self.response.contains:
+            return
+        self.response.contains = contains
+        self._monitor.set(health.DAMAGED, contains and self.has_damaged_weights)
+        if contains:
+            self.sweep.order("mode contain")
+        else:
+            self.response.overdue.clear()
+            self._monitor.set(health.DISAGREES, 0)
+            self._monitor.set(health.DEPARTS, 0)
 
     def weights_changed(self) -> None:
         self.ledger.weights_epoch = self.ledger.step + 1

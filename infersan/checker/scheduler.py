@@ -15,12 +15,13 @@ from infersan.checker.slot_steps import SlotEvidence
 from infersan.checker.step_spans import StepSpans
 from infersan.events import Delivered, Gate, Origin, Poll, RequestId, Schedule, WeightsChanged
 from infersan.events.actions import Actions
-from infersan.events.channel import HAS_FINDINGS
+from infersan.events.channel import CALM, HAS_FINDINGS
 from infersan.events.device import Ungrammatical
 from infersan.events.process import NewScheduler
 from infersan.events.reports import RankReport, Reported, Sampled
 from infersan.events.slots import SlotStep, Unfollowed
 from infersan.events.transfers import Rewinding
+from infersan.settings import Mode
 
 _MOST_WAITING = 4096  # preempted requests, of an engine that does not say when such a one ends
 
@@ -62,8 +63,11 @@ class Scheduler:
 
     @property
     def urgency(self) -> int:
-        is_due = self.actions.deferred or (self._peers and self._peers.heard)
-        return HAS_FINDINGS if is_due else self.replica.urgency
+        if self.actions.deferred or self.replica.sweep.has_work:
+            return HAS_FINDINGS
+        if self._monitor.settings.mode is Mode.REPORT:
+            return CALM
+        return HAS_FINDINGS if self._peers and self._peers.heard else self.replica.urgency
 
     def origin(self, request: RequestId, sent: Origin) -> Origin:
         """The one object for a request, which gathers its history."""
@@ -92,7 +96,8 @@ class Scheduler:
 
     def _gate(self, _: Gate | None) -> None:
         with self.at_gate():
-            pass
+            if self.replica.sweep.has_work and self.actions.are_possible:
+                self.replica.sweep.act()
 
     def _begin(self, step: int) -> None:
         if not self.has_begun:
@@ -171,7 +176,7 @@ class Scheduler:
             finding.starts = {r: starts[r] for r in finding.requests or starts if r in starts}
             if finding.starts:
                 self.replica.hear(finding)
-            elif actions.are_possible:  # a load, of a request that has not run yet
+            elif self.replica.response.contains:  # a load, of a request that has not run yet
                 names = [name for name in finding.requests if actions.is_open(name)]
                 for name in names:
                     actions.soon("fail", name)

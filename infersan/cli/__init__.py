@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from infersan import __version__
 from infersan.cli import (
+    affected,
     alert,
     assets,
+    control,
     doctor,
     export,
     listing,
@@ -28,6 +30,8 @@ from infersan.trace.reader import TraceError
 
 _COMMANDS = {
     "report": report,
+    "affected": affected,
+    "control": control,
     "view": view,
     "export": export,
     "watch": watch,

@@ -57,7 +57,7 @@ def _row(run: dict[str, Any]) -> list[str]:
         run["id"],
         run["started"] or "?",
         f"{info('engine')} {info('engine_version')}".strip() or "?",
-        info("mode") or "?",
+        run["mode"] or "?",
         f"{run['steps']:,}",
         f"{run['violations']:,}",
         "live" if run["live"] else "ended",

@@ -3,24 +3,26 @@
 import argparse
 import json
 import os
+import re
 
 from infersan import catalog, settings
-from infersan.cli.times import moment
-from infersan.dashboards import verdict
+from infersan.cli import selection
+from infersan.dashboards import story, verdict
 from infersan.dashboards.report import render, summarize
 from infersan.dashboards.text import printable
 from infersan.errors import UsageError
 from infersan.trace.reader import Run, read
 from infersan.trace.span import within
+from infersan.trace.story import stories
+
+_NOT_KEPT = (
+    "A request is recorded from its first step on, "
+    "and the oldest give way when INFERSAN_MAX_DISK is reached."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path",
-        nargs="?",
-        metavar="PATH",
-        help="a trace folder, a parent of one, a run or a file (default: INFERSAN_DIR)",
-    )
+    selection.add_path(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--require",
@@ -30,11 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"paths that must have run live: {', '.join(catalog.PATHS)}",
     )
-    parser.add_argument(
-        "--since", metavar="TIME", help="leave out what is older: 10m, an ISO date or epoch seconds"
-    )
-    parser.add_argument("--until", metavar="TIME", help="leave out what is newer")
-    parser.add_argument("--run", metavar="ID", help="only this run: its id, or `latest`")
+    selection.add_span(parser)
+    selection.add_run(parser)
+    parser.add_argument("--request", metavar="ID", help="tell this request's story instead")
     parser.epilog = (
         "Exit codes: 0 clean; 1 violations; 2 bad usage or unreadable; "
         "3 nothing or not all was checked, or a required path never ran live."
@@ -49,13 +49,17 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     path = os.path.expanduser(path or settings.directory())
     required = dict.fromkeys(" ".join(names).lower().replace(",", " ").split())
 
-    found = read(path)
-    runs = _chosen(found, args)
+    found, span = read(path), selection.span(args)
+    runs = selection.by_id(within(found, *span) if span else found, args.run)
+    asked = [f"--{name}" for name in ("since", "until", "run") if getattr(args, name) is not None]
+    where = f"{path} matches {' and '.join(asked)}" if asked else path
+    if args.request is not None:
+        # A span chooses among the requests that share an id. It must not hide their violations.
+        whole = [run for run in found if run.id in {each.id for each in runs}]
+        return _tell(whole, args.request, span, str(path), as_json=args.json)
     summary = summarize(runs)
     summary["missing_paths"] = [name for name in required if not summary["paths"].get(name)]
     summary["newest_run"] = verdict.newest(runs or found)
-    asked = [f"--{name}" for name in ("since", "until", "run") if getattr(args, name) is not None]
-    where = f"{path} matches {' and '.join(asked)}" if asked else path
     sentence, code = verdict.judge(summary, where)
     sentence = " ".join([sentence, *verdict.caveats(summary)])
     if args.json:
@@ -63,16 +67,30 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     return (f"{render(runs, summary)}\n\n" if runs else "") + printable(sentence, 2000), code
 
 
-def _chosen(runs: list[Run], args: argparse.Namespace) -> list[Run]:
-    if args.since is not None or args.until is not None:
-        since = 0 if args.since is None else moment("--since", args.since)
-        until = 1 << 64 if args.until is None else moment("--until", args.until, is_end=True)
-        if until < since:
-            raise UsageError("--until is before --since")
-        runs = within(runs, since, until)
-    if args.run is None:
-        return runs
-    if not (name := args.run.strip()):
-        raise UsageError("--run: the id is empty")
-    named = [run for run in runs if run.id == name]
-    return named or (runs[-1:] if name.lower() in ("latest", "last", "newest") else [])
+def _tell(
+    runs: list[Run], given: str, span: tuple[int, int] | None, where: str, *, as_json: bool
+) -> tuple[str, int]:
+    """One request's story."""
+    if not given.strip():
+        raise UsageError("--request: the id is empty")
+    # As it is, and then as it may have been copied from a log or a spreadsheet.
+    pasted = re.sub(r"^\w*id\W*[=:]\s*", "", given.strip(" \t\r\n\"'")).strip("\"'.,;")
+    for wanted in filter(None, dict.fromkeys([given, pasted])):
+        if found := [each for run in runs for each in stories(run, wanted)]:
+            break
+    if span:
+        found = [s for s in found if min(s.times) <= span[1] and span[0] <= max(s.times)]
+    is_touched = any(each.victims or story.violations(each) for each in found)
+    if not found:
+        where += " in that span" * bool(span)
+        sentence, code = f'No request "{given}" is in {where}. {_NOT_KEPT}', 3
+    elif is_touched:
+        sentence, code = "A violation has touched this request.", 1
+    elif all(each.run.is_fully_checked for each in found):
+        sentence, code = "No violation in what was checked for this request.", 0
+    else:
+        sentence, code = "No violation names this request, but its run was not fully checked.", 3
+    if as_json:
+        told = {"requests": [*map(story.summarize, found)], "verdict": sentence}
+        return json.dumps(told, indent=2), code
+    return "\n\n".join([*map(story.render, found), printable(sentence, 2000)]), code

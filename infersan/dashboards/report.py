@@ -2,18 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timezone
 from typing import Any
 
 import msgspec
 
 from infersan import catalog
-from infersan.dashboards.text import as_json, counted, describe, printable
+from infersan.dashboards.text import as_json, counted, describe, printable, timestamp
 from infersan.records import Record, Violation
-from infersan.trace import audits, health
+from infersan.trace import affected, audits, health, incidents
 from infersan.trace.format import VERSION
+from infersan.trace.incidents import Incident
 from infersan.trace.reader import Run
 
+FIXED = "fixes/"  # counts each fix's interventions
 _SHOWN_PER_RULE = 5
 _SHOWN_PER_SECTION = 30
 _LOSSES = {
@@ -25,6 +26,7 @@ _LOSSES = {
     "histories": "copies of the steps around a violation",
     "counters": "counters past the room kept for them",
     "writes": "writes that the disk refused, or that were truncated away",
+    "affected": "affected requests, at least, that `infersan affected` cannot list",
     "traces": "whole traces, of processes that could not write one",
 }
 
@@ -40,12 +42,17 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
     files = [process for run in runs for process in run.processes]
     # A scheduler's first record of a violation is a revision, and its loss is counted as one.
     counters["lost/violations"] = seen - len(violations)
+    counters["lost/affected"] = sum(map(affected.lost, runs))
     return {
         "format": VERSION,
         "steps": counters["steps"],
         "internal_errors": sum(summary["internal_errors"] for summary in summaries),
         "violations": violations,
         "violations_seen": seen,
+        "incidents": [_incident(each) for run in runs for each in incidents.group(run.violations)],
+        "controls": [
+            {"run": run.id} | msgspec.structs.asdict(each) for run in runs for each in run.controls
+        ],
         "checks": family(counters, "checks/"),
         "paths": family(counters, "paths/"),
         "not_live": family(counters, "runs/"),
@@ -55,10 +62,10 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
             for gap in _distinct(gap for run in runs for gap in run.gaps)
         ],
         "errors": _distinct(error for run in runs for error in run.errors),
-        "fixes": _distinct(fix for run in runs for fix in run.fixes),
+        "fixes": fixes(runs),
         "lost": {what: number for what, number in family(counters, "lost/").items() if number},
         "problems": [problem for run in runs for problem in run.problems],
-        "complete": all(process.complete for run in runs for process in run.processes),
+        "complete": all(each.complete for each in files) and not counters["lost/affected"],
         "runs": summaries,
     }
 
@@ -70,6 +77,7 @@ def summarize_run(run: Run) -> dict[str, Any]:
         "id": run.id,
         "started": timestamp(run.started),
         "live": run.live,
+        "mode": run.mode,
         "steps": counters["steps"],
         "violations": max(counters["violations"], kept + counters["lost/violations"]),
         "internal_errors": max(counters["internal_errors"], len(run.errors)),
@@ -97,6 +105,10 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
     ]
     checks = dict.fromkeys(catalog.RULES, 0) | summary["checks"] if runs else {}
     sections = {
+        "Commands of `infersan control`": [
+            f"{timestamp(each['time'])}  step {each['step']}: {each['command']}: {each['outcome']}"
+            for each in summary["controls"]
+        ],
         "Checks": _tally(checks),
         "Paths run live": _tally(summary["paths"]),
         "Forward passes that were not live": _tally(summary["not_live"]),
@@ -104,6 +116,7 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
         "Fixes": [
             f"{fix['name']}: {'applied' if fix['applied'] else 'not applied'}"
             + (f" ({fix['reason']})" if fix["reason"] else "")
+            + (f"; {counted(fix['interventions'], 'intervention')}" if fix["applied"] else "")
             for fix in summary["fixes"]
         ],
         "Should have run, and did not": _gaps(summary, missed=True),
@@ -114,7 +127,7 @@ def render(runs: Sequence[Run], summary: dict[str, Any]) -> str:
         "Lost": [f"{_LOSSES.get(what, what)}: {n:,}" for what, n in summary["lost"].items()],
         "Damaged or unreadable": summary["problems"],
     }
-    blocks = [", ".join(totals), *_violations(runs)]
+    blocks = [", ".join(totals), *_incidents(runs)]
     blocks += [_section(title, lines) for title, lines in sections.items() if lines]
     return "\n\n".join(blocks)
 
@@ -141,24 +154,48 @@ def _gaps(summary: dict[str, Any], *, missed: bool) -> list[str]:
     return [f"{gap['invariant']}: {gap['reason']}" for gap in gaps]
 
 
-def _violations(runs: Sequence[Run]) -> Iterator[str]:
-    """The first few of each rule, from the newest run back: the first is usually the cause."""
+def _incidents(runs: Sequence[Run]) -> Iterator[str]:
+    """The first few violations of each rule, from the newest run back."""
     shown: Counter[tuple[str, str]] = Counter()
     hidden: Counter[str] = Counter()
     for run in reversed(runs):
-        chosen: list[Violation] = []
-        for violation in run.violations:
-            if shown[violation.invariant, violation.severity] < _SHOWN_PER_RULE:
-                shown[violation.invariant, violation.severity] += 1
-                chosen.append(violation)
-            else:
-                hidden[violation.invariant] += 1
-        if chosen:
+        blocks: list[str] = []
+        for incident in incidents.group(run.violations):
+            chosen: list[Violation] = []
+            for violation in incident.violations:
+                if shown[violation.invariant, violation.severity] < _SHOWN_PER_RULE:
+                    shown[violation.invariant, violation.severity] += 1
+                    chosen.append(violation)
+                else:
+                    hidden[violation.invariant] += 1
+            for violation in chosen:
+                when = timestamp(violation.time) or "an unknown time"
+                title = f"Then, at {when}, as {violation.id}:"
+                if violation is chosen[0]:
+                    title = f"Incident {incident.id}, at {timestamp(incident.time) or when}"
+                    if (number := len(incident.violations)) > 1:
+                        title += f": {number:,} violations of {', '.join(incident.rules)}"
+                blocks.append(f"{printable(title)}\n{describe(violation)}")
+        if blocks:
             started = timestamp(run.started)
             yield f"Run {printable(run.id)}" + (f", started {started}" if started else "")
-            yield from map(describe, chosen)
+            yield from blocks
     if hidden:
         yield _section("More violations (--json lists them)", _tally(hidden))
+
+
+def _incident(incident: Incident) -> dict[str, Any]:
+    cause = incident.cause
+    facts = {"id": incident.id, "run": cause.run, "time": incident.time, "cause": cause.id}
+    return facts | {"rules": incident.rules, "violations": [v.id for v in incident.violations]}
+
+
+def fixes(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    counters = sum((run.counters for run in runs), Counter())
+    return [
+        fix | {"interventions": counters[FIXED + fix["name"]] if fix["applied"] else 0}
+        for fix in _distinct(fix for run in runs for fix in run.fixes)
+    ]
 
 
 def _section(title: str, lines: list[str]) -> str:
@@ -180,9 +217,3 @@ def family(counters: Counter[str], prefix: str) -> dict[str, int]:
 
 def _distinct(records: Iterable[Record]) -> list[dict[str, Any]]:
     return list({repr(record): msgspec.structs.asdict(record) for record in records}.values())
-
-
-def timestamp(nanoseconds: int) -> str | None:
-    if not 0 < nanoseconds < 1 << 63:
-        return None
-    return f"{datetime.fromtimestamp(nanoseconds // 10**9, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"

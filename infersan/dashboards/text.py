@@ -1,11 +1,13 @@
 """A violation, for people and for programs."""
 
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import msgspec
 
 from infersan.records import Violation
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _MAX_LINE = 500
 _MAX_DETAILS = 12
 _MAX_NAMES = 8
@@ -14,11 +16,21 @@ _MAX_NAME = 100
 
 def printable(text: str, limit: int = _MAX_LINE) -> str:
     """One bounded line with no control characters. Request ids are whatever a client sent."""
+    if len(text) <= limit and text.isprintable():
+        return text
     shown = "".join(
         char if char.isprintable() else char.encode("unicode_escape").decode()
         for char in text[: limit + 1]
     )
     return shown if len(shown) <= limit else shown[:limit] + "..."
+
+
+def timestamp(nanoseconds: int, precision: str = "seconds") -> str | None:
+    """RFC 3339, in UTC."""
+    if not 0 < nanoseconds < 1 << 63:
+        return None
+    moment = _EPOCH + timedelta(microseconds=nanoseconds // 1000)
+    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
 
 
 def counted(number: int, noun: str) -> str:
@@ -52,6 +64,8 @@ def evidence(violation: Violation) -> tuple[list[str], list[str]]:
     names = [f'"{printable(name, _MAX_NAME)}"' for name in violation.requests]
     if violation.request_count > len(names) or any(name not in shown for name in names):
         lines.append(f"requests: {_some(names, violation.request_count)}")
+    if exposed := [f'"{printable(name, _MAX_NAME)}"' for name in violation.exposed]:
+        lines.append(f"exposed:  the data of {_some(exposed, len(exposed))}")
     if violation.expected:
         lines.append(f"expected: {violation.expected}")
     if violation.actual:

@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from infersan.dashboards.report import timestamp
-from infersan.dashboards.text import counted
+from infersan.dashboards.text import counted, timestamp
 from infersan.trace.reader import Run
 
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
@@ -36,6 +35,8 @@ def caveats(summary: dict[str, Any]) -> list[str]:
     if number := len({(gap["invariant"], gap["reason"]) for gap in gaps}):
         said.append(f"Coverage has {counted(number, 'gap')}.")
     said += [f"Note that {gap['reason']}." for gap in gaps if gap["invariant"] == "engine"][-1:]
+    if number := summary["lost"].get("affected"):
+        said.append(f"The report is not complete: at least {number:,} affected requests are lost.")
     if run := summary["newest_run"]:
         age = run["age_seconds"]
         when = "at an unknown time" if age is None else f"{_spoken(age)} ago"

@@ -19,6 +19,14 @@ class Start(Event):
     journal: str  # the path by which the host's other ranks reach this one's collectives
     restarts: int
     why: str  # the last checker was replaced
+    doubt: str  # why the engine must not be made to act, if there is a reason
+
+
+class Switch(Event):
+    """An operator's command. The checker mails it, and the process sends it back once it has
+    followed it. From then on its schedulers come to a gate whenever the checker asks."""
+
+    mode: str  # empty to keep the mode
 
 
 class Gaps(Event):

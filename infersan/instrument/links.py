@@ -20,8 +20,15 @@ class _Link:
         self.source, self.channel = recorder.declare(event), recorder.channel
         self.send = partial(self.channel.send, self.source)
         self.rules = [name for name in RULES if name not in settings.skip and name not in without]
-        self.waits = settings.mode is not Mode.REPORT  # for the checker, before an output leaves
-        self.contains = settings.mode is Mode.CONTAIN
+        self.follow(settings.mode)
+        self.ordered = ""  # the mode, once an operator has given a command
+        self.gates = self.contains  # whether a scheduler must pass a gate ahead of each step
+        recorder.links.add(self)
+
+    def follow(self, mode: Mode) -> None:
+        self.waits = mode is not Mode.REPORT  # for the checker, before an output leaves
+        self.contains = mode is Mode.CONTAIN
+        self.ordered, self.gates = mode.value, True
 
 
 class SchedulerLink(_Link):
@@ -53,8 +60,8 @@ class SchedulerLink(_Link):
         self.due = self.urgent = self.channel.written
 
     def pass_gate(self) -> None:
-        """Asks only if the checker is behind, or has something to say."""
-        if self.channel.urgency(self.due) >= HAS_FINDINGS:
+        """Asks only if the checker has something to say, or under `contain` is behind."""
+        if self.channel.urgency(self.due if self.contains else 0) >= HAS_FINDINGS:
             self.gate()
 
     def gate(self, event: object = None, source: int = 0) -> Any:

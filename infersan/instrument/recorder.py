@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import itertools
 import logging
 import multiprocessing.util
@@ -10,13 +11,25 @@ import pickle
 import socket
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import infersan
 from infersan import errors
 from infersan.dashboards.otel.config import Config
 from infersan.events.channel import COUNTERS
-from infersan.events.process import PROCESS, Broke, Bypassed, Counter, Expected, Gaps, Start, Sync
+from infersan.events.process import (
+    PROCESS,
+    Broke,
+    Bypassed,
+    Counter,
+    Expected,
+    Gaps,
+    Start,
+    Switch,
+    Sync,
+)
 from infersan.instrument.channel import LATE, Channel, stop
 from infersan.records import FixState, Gap
 from infersan.settings import Mode, Settings
@@ -26,6 +39,10 @@ from infersan.trace.journal import Journal
 _PATIENCE_SECONDS = 8.0  # at start-up and at shutdown, when alerts may be on their way
 # Whether a hook is being bypassed. None while it is too early to tell.
 Witness = Callable[[], bool | None]
+
+
+class Follower(Protocol):
+    def follow(self, mode: Mode) -> None: ...
 
 
 class Recorder:
@@ -38,6 +55,7 @@ class Recorder:
         self.run = run
         self.log = log
         self.otel: Config | None = None
+        self.doubt = ""  # why the engine must not be made to act, if there is a reason
         self.requests_in_flight: Callable[[], list[str]] = list  # a scheduler's hook sets it
         self._engine = engine
         self._fixes: list[FixState] = []
@@ -54,6 +72,7 @@ class Recorder:
         self._channel = None
         self._is_closed = self._has_outlived = False
         self.schedulers: set[str] = set()  # the replicas that this process schedules
+        self.links: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._sources = itertools.count(PROCESS + 1)
         self._slots: dict[str, int] = {}
         self._gaps: set[tuple[str, str, bool]] = set()
@@ -68,7 +87,7 @@ class Recorder:
             if self._channel is None:
                 self._role = role
                 limit = self.settings.wait_seconds
-                channel = Channel(self._start, limit, self.log, self._ask_witnesses)
+                channel = Channel(self._start, limit, self.log, self._tick)
                 channel.open()
                 self._channel = self.channel = channel
                 self.counts, self.journal = channel.counts, Journal(channel.journal)
@@ -90,7 +109,7 @@ class Recorder:
             "infersan": infersan.__version__,
         }
         settings = pickle.dumps((self.settings, self.otel))
-        return Start(self.run, info, settings, journal, restarts, why)
+        return Start(self.run, info, settings, journal, restarts, why, self.doubt)
 
     @property
     def is_open(self) -> bool:
@@ -237,6 +256,19 @@ class Recorder:
             self._channel.declare(PROCESS, Gaps(new, reason, missed))
             if missed:
                 self._stop_if_strict()
+
+    def switch(self, mode: Mode) -> None:
+        """On any thread: each hook reads the mode anew for each step."""
+        with self._lock:
+            self.settings = dataclasses.replace(self.settings, mode=mode)
+            for link in [*self.links]:
+                link.follow(mode)
+            self.channel.send(PROCESS, Switch(mode.value))
+
+    def _tick(self) -> None:
+        self._ask_witnesses()
+        for order in self._channel.take(PROCESS) if self._channel else ():
+            self.switch(Mode(order.mode) if order.mode else self.settings.mode)
 
     def _ask_witnesses(self) -> None:
         for entry in self._witnesses.copy():

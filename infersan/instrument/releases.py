@@ -37,17 +37,29 @@ def vet(recorder: Recorder, engine: str, version: str) -> None:
     if not is_tested(engine, version):
         reason = f"{engine} {version} is outside the tested releases, {span(engine)}"
         recorder.not_covered(["engine"], reason)
-    if recorder.settings.mode is Mode.CONTAIN and (doubt := _doubt(engine, version)):
+    if recorder.settings.mode is not Mode.CONTAIN:
+        if not _is_known(engine, version):
+            recorder.doubt = (
+                f"{engine} {version} is not a tested release. Only a start with INFERSAN=contain "
+                "finds out whether it can be made to act"
+            )
+    elif doubt := _doubt(engine, version):
+        recorder.doubt = f"on {engine} {version}, faults are only reported: {doubt}"
         recorder.settings = dataclasses.replace(recorder.settings, mode=Mode.REPORT)
-        recorder.missed(["contain"], f"on {engine} {version}, faults are only reported: {doubt}")
+        recorder.missed(["contain"], recorder.doubt)
+
+
+def _is_known(engine: str, version: str) -> bool:
+    """The tests run on the first release of each of vLLM's series."""
+    is_first = re.fullmatch(r"\d+\.\d+\.0(\+.*)?", version)
+    return is_tested(engine, version) and bool(is_first or engine != "vllm")
 
 
 def _doubt(engine: str, version: str) -> str:
-    if engine != "vllm":
-        return "" if is_tested(engine, version) else "there is no self-test for this engine"
-    # The tests run on the first release of each series.
-    if is_tested(engine, version) and re.fullmatch(r"\d+\.\d+\.0(\+.*)?", version):
+    if _is_known(engine, version):
         return ""
+    if engine != "vllm":
+        return "there is no self-test for this engine"
     try:
         from infersan.instrument.vllm import selftest
     except Exception as error:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from infersan import catalog
@@ -32,7 +32,8 @@ class Response:
     incident: str
     run: str
     engine: int
-    requests: list[str] = field(default_factory=list)  # the engine's ids for it
+    requests: list[str]  # the engine's ids for it
+    last: int  # the time of the latest finding, if its client has used the id again
 
 
 class Listing(NamedTuple):
@@ -48,7 +49,8 @@ def response_id(request: str, engine: str) -> str:
 
 def affected(runs: Iterable[Run], only: str = "") -> Listing:
     """`only` is the id of a violation, or of an incident."""
-    responses, missing, sampled = [], 0, {}
+    responses: list[Response] = []
+    missing, sampled = 0, dict[str, None]()
     for run in runs:
         violations = run.violations
         if not (violations or run.counters["violations"]):
@@ -151,4 +153,5 @@ def _merged(run: Run, victims: list[Victim], incidents: dict[str, str]) -> Itera
             run.id,
             first.engine,
             list(dict.fromkeys(each.request for each in own)),
+            own[-1].time,
         )

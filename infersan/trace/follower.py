@@ -27,6 +27,8 @@ class Totals:
     violations: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and severity
     actions: Counter[str] = field(default_factory=Counter)
     tokens_escaped: int = 0
+    affected: int = 0
+    last_violation: int = 0  # its time
 
     def add(self, run: Run) -> None:
         """A violation may be counted and not kept, or kept and not counted: a worker's, whose
@@ -45,6 +47,8 @@ class Totals:
         self.violations += counted | Counter((each.invariant, each.severity) for each in kept)
         self.actions += actions | Counter(action for _, action in taken)
         self.tokens_escaped += sum(each.tokens_escaped for each in kept)
+        self.affected += sum(each.request_count for each in kept if each.severity != "hazard")
+        self.last_violation = max([self.last_violation, *(each.time for each in kept)])
 
 
 class Follower:

@@ -21,7 +21,7 @@ MOST_FOLDED = 32  # steps in one `decodes` record
 STEPS, REQUESTS, VICTIMS = "steps", "requests", "victims"
 # Positions that tell the rings' frames apart if the header is lost.
 FIRST_REQUEST, FIRST_VICTIM = 1 << 60, 1 << 61
-CONTROL = ".sock"  # follows the name of a trace, in that of its checker's socket
+CONTROL = ".sock"  # ends the name of a checker's socket
 MAGIC = b"INFERSAN"
 # Neither MessagePack nor UTF-8 uses 0xC1, so no request id can pass for the start of a frame.
 MARKER = b"\xc1ISF"

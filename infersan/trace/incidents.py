@@ -43,6 +43,10 @@ class Grouping:
     def __init__(self) -> None:
         self._links: OrderedDict[Hashable, tuple[Incident, int]] = OrderedDict()
 
+    def find(self, violation: Violation) -> Incident | None:
+        """Of one that has been placed, and is still remembered."""
+        return self._links.get(next(_links(violation)), (None, 0))[0]
+
     def place(self, violation: Violation) -> Incident:
         """Its incident, to which the caller adds it unless that has just been made of it."""
         links, earliest = [*_links(violation)], violation.time - QUIET_SECONDS * 10**9

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from infersan.trace import files
-from infersan.trace.format import CONTROL, REQUESTS, STEPS, SUFFIX, VICTIMS, is_live
+from infersan.trace import files, sockets
+from infersan.trace.format import REQUESTS, STEPS, SUFFIX, VICTIMS, is_live
 from infersan.trace.process import read_process
 from infersan.trace.reader import Run
 
@@ -160,7 +160,7 @@ def _prune(runs: _Runs, run_folder: Path, most: int, dearest: str) -> int:
         with contextlib.suppress(OSError):
             for file in runs.pop(folder):
                 Path(file.path).unlink(missing_ok=True)
-                Path(file.path + CONTROL).unlink(missing_ok=True)  # of a checker that was killed
+                sockets.remove(Path(file.path))  # of a checker that was killed
                 used -= 0 if file.archive else file.size
             folder.rmdir()  # fails, as it should, if someone left a file of their own there
     return used

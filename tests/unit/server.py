@@ -74,7 +74,7 @@ class Server:
 
     def step(self, schedule, tokens, reports=None):
         link = self.link
-        if link.contains:
+        if link.gates:
             link.pass_gate()
         schedule.step = self.steps = self.steps + 1
         self.open -= {*(schedule.batch_update.finished if schedule.batch_update else ())}

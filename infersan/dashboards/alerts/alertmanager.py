@@ -22,7 +22,7 @@ def body(notice: Notice) -> list[dict[str, Any]]:
     violation = notice.violation
     labels = {
         "alertname": "InfersanTest" if notice.is_test else "InfersanViolation",
-        "severity": _urgency(notice),
+        "severity": notice.urgency,
         "rule": violation.invariant,
         "kind": violation.severity,
         "action": violation.action,
@@ -30,11 +30,13 @@ def body(notice: Notice) -> list[dict[str, Any]]:
         "run": violation.run,
         "engine": str(violation.engine),
     }
-    lines = describe(violation), notice.others, notice.where, f"Next: {notice.view_command}"
+    lines = [notice.relatives, *map(describe, notice.told), notice.others, notice.where]
+    lines.append(f"Next: {notice.view_command}")
     annotations = {
         "summary": notice.title,
         "description": _MARKUP.sub(r"\\x3c", "\n".join(filter(None, lines))),
         "violation": printable(violation.id),
+        "incident": printable(notice.incident_id),
         "step": str(violation.step),
         "ranks": ",".join(map(str, violation.ranks)),
         "held_back": str(notice.held_back),
@@ -59,12 +61,3 @@ def is_firing(notice: Notice) -> bool:
     """Whether its first alert still fires, and with these labels. Then posting pages nobody."""
     age = (time.time_ns() - notice.violation.time) / 1e9
     return notice.violation.action == "reported" and age < FIRING_SECONDS - 60
-
-
-def _urgency(notice: Notice) -> str:
-    """As in the Prometheus rules, so that one route serves both."""
-    violation = notice.violation
-    is_contained = violation.action != "reported" and not violation.tokens_escaped
-    if notice.is_test or (violation.severity == "corruption" and is_contained):
-        return "warning"
-    return "info" if violation.severity == "hazard" else "critical"

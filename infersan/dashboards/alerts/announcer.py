@@ -6,16 +6,18 @@ import queue
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from infersan import settings
 from infersan.dashboards.alerts import receivers
-from infersan.dashboards.alerts.notice import Notice, Origin
+from infersan.dashboards.alerts.notice import URGENCIES, Notice, Origin
 from infersan.dashboards.alerts.poster import Poster, kind_of, remember
 from infersan.dashboards.text import conclusion, counted, describe, printable
 from infersan.records import Violation
+from infersan.trace.incidents import Grouping, Incident
 
 # The allowance is per rule, so that a flood from one cannot hide the first of another.
 BURST = 50
@@ -44,6 +46,8 @@ class Announcer:
         self._failure: str | None = None
         self._allowance = _Allowance()
         self._concluded: OrderedDict[Hashable, float] = OrderedDict()
+        self._form, self._placing, self._grouping = form, threading.RLock(), Grouping()
+        self._alerts: WeakKeyDictionary[Incident, Violation] = WeakKeyDictionary()  # the gravest
         self._log = _Log(logger)
         self._poster = Poster(self._url, form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
@@ -65,14 +69,42 @@ class Announcer:
         """
         if violation.escaped is not None:
             remember(self._concluded, (violation.run, violation.id), 0)
+        origin = replace(self._origin, host=host) if host else self._origin
+        notice, earlier = self._place(violation, origin)
         level = logging.WARNING if violation.severity == "hazard" else logging.ERROR
         if self._log.has_room and self._allowance.take(kind_of(violation)):
-            self._log.put((level, describe(violation)))
+            self._log.put(
+                (level, "\n  ".join(filter(None, [describe(violation), notice.relatives])))
+            )
         else:
             self._log.hold(violation.invariant)
-        if self._url:
-            origin = replace(self._origin, host=host) if host else self._origin
-            self._poster.offer(Notice(violation, origin))
+        if self._url and earlier:
+            self._poster.update(earlier)
+        elif self._url:
+            self._poster.offer(notice)
+
+    def overhear(self, violations: Iterable[Violation]) -> None:
+        """For those that other processes have announced, oldest first."""
+        for violation in violations:
+            self._place(violation, self._origin)
+
+    def _place(self, violation: Violation, origin: Origin) -> tuple[Notice, Notice | None]:
+        """Its notice, and the one that stands for it if a person need not be told again."""
+        with self._placing:
+            incident = self._grouping.place(violation)
+            if violation.invariant not in incident.rules:  # one of each, so that it stays small
+                incident.add(violation)
+            notice = Notice(violation, origin, incident=incident)
+            earlier = replace(notice, violation=self._alerts.setdefault(incident, violation))
+            if URGENCIES.index(notice.urgency) > URGENCIES.index(earlier.urgency):
+                self._alerts[incident] = violation
+                return notice, None
+        is_other_rule = earlier.violation.invariant != violation.invariant
+        is_news = incident.cause.invariant == violation.invariant
+        # A program may act on the requests of each violation.
+        if self._form.each_request or not is_other_rule:
+            return notice, None
+        return notice, None if is_news and not self._form.takes_update(earlier) else earlier
 
     def conclude(self, violation: Violation) -> None:
         """Gives the final count of suspect tokens, unless the alert itself had it."""
@@ -82,7 +114,9 @@ class Announcer:
             if self._log.has_room and self._allowance.take(f"{violation.invariant} count"):
                 self._log.put((logging.WARNING, conclusion(violation)))
             if self._url:
-                self._poster.update(Notice(violation, self._origin))
+                with self._placing:
+                    incident = self._grouping.find(violation)
+                self._poster.update(Notice(violation, self._origin, incident=incident))
 
     def flush(self, timeout: float) -> None:
         """Waits up to `timeout` seconds for what was announced to be logged and posted."""

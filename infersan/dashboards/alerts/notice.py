@@ -3,16 +3,16 @@
 import shlex
 import socket
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from infersan.dashboards import runbook
+from infersan.dashboards import runbook, text
 from infersan.dashboards.text import as_json, counted, place, printable
 from infersan.records import Violation
+from infersan.trace.incidents import Incident
 
 TEST_RULE = "test"
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+URGENCIES = ("info", "warning", "critical")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,34 @@ class Notice:
     origin: Origin
     held_back: int = 0
     is_update: bool = False  # of an earlier alert, with the final count of tokens
+    incident: Incident | None = None  # which may grow while the notice waits
+
+    @property
+    def incident_id(self) -> str:
+        return self.incident.id if self.incident else self.violation.id
+
+    @property
+    def told(self) -> list[Violation]:
+        """The incident's cause, and then the first violation of each other rule."""
+        own, known = self.violation, self.incident.violations[:] if self.incident else []
+        firsts = {each.invariant: each for each in known} | {own.invariant: own}
+        return [*firsts.values()]
+
+    @property
+    def relatives(self) -> str:
+        cause, *effects = (each.invariant for each in self.told)
+        if not effects:
+            return ""
+        return printable(f"Incident {self.incident_id}: {cause} caused {', '.join(effects)}.")
+
+    @property
+    def urgency(self) -> str:
+        """As in the Prometheus rules, so that one route serves both."""
+        violation = self.violation
+        is_contained = violation.action != "reported" and not violation.tokens_escaped
+        if self.is_test or (violation.severity == "corruption" and is_contained):
+            return "warning"
+        return "info" if violation.severity == "hazard" else "critical"
 
     @property
     def is_test(self) -> bool:
@@ -102,6 +130,8 @@ def plain(notice: Notice) -> dict[str, Any]:
     """The violation's own fields, and then ours."""
     return as_json(notice.violation) | {
         "host": notice.origin.host,
+        "incident": notice.incident_id,
+        "cause": notice.told[0].invariant,
         "held_back": notice.held_back,
         **({"update": True} if notice.is_update else {}),
         "test": notice.is_test,
@@ -114,5 +144,4 @@ def plain(notice: Notice) -> dict[str, Any]:
 
 def timestamp(nanoseconds: int) -> str:
     """RFC 3339."""
-    moment = _EPOCH + timedelta(microseconds=nanoseconds // 1000)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return text.timestamp(max(nanoseconds, 1), "milliseconds") or ""

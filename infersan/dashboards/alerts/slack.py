@@ -21,7 +21,7 @@ def body(notice: Notice) -> dict[str, Any]:
     # A section each, so that long request ids cannot push out the action or the next step.
     sections = [
         [headline(violation), *findings],
-        [*outcome, notice.others, notice.where],
+        [*outcome, notice.relatives, notice.others, notice.where],
         [notice.runbook],
     ]
     texts = ("\n".join(filter(None, lines)) for lines in sections)

@@ -16,7 +16,6 @@ from infersan.instrument.vllm.scheduler import steps as scheduler
 from infersan.instrument.vllm.worker import paths, relay, runner_v2
 from infersan.instrument.vllm.worker import steps as worker
 from infersan.patches import Call, Wrapper, around, when_imported
-from infersan.settings import Mode
 
 
 def pass_to_ray(*variables: str) -> None:
@@ -71,8 +70,13 @@ def install(recorder: Recorder) -> None:
         (table.MICRO_BATCH, parallel.on_stage),
     ):
         row.on_import(recorder, wrapper)
-    if recorder.settings.mode is Mode.CONTAIN:
-        table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
+
+    def explain_errors(engine: Any) -> None:
+        """In any mode, since an operator may switch to `contain`."""
+        if not compat.outputs_have_errors(engine):
+            table.OUTPUTS.on_import(recorder, compat.raise_our_errors)
+
+    when_imported(explain_errors, "vllm.v1.engine")
     parallel.look_at_dead_workers(recorder)
     startup.install(recorder)
     patrols.install(recorder)

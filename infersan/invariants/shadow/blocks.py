@@ -117,6 +117,11 @@ class Blocks:
         column, g = divmod(place, self._stride)
         return writer.bad_from < (column + 1) * self._sizes[g]
 
+    def suspects(self) -> list[BlockId]:
+        """All that a finding has named or given up, and that have not been handed out since."""
+        blocks = (block for block in range(len(self._place)) if block != self._null)
+        return [block for block in blocks if block in self.incidents or self.is_condemned(block)]
+
     def snapshot(self, block: BlockId, step: Dispatched) -> Snapshot:
         """What a block holds before `step` runs."""
         writer, place = self._writer[block], self._place[block]

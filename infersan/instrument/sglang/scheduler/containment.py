@@ -15,6 +15,8 @@ import wrapt
 
 from infersan.events import BlockId, RequestId
 from infersan.events.actions import Retry
+from infersan.instrument.recorder import Recorder
+from infersan.settings import Mode
 
 MESSAGE = "infersan stopped this request: its answer would have been computed from corrupt data"
 # Begins the message of the abort that carries an order. A client cannot choose such a message.
@@ -32,7 +34,8 @@ class _Exactly(wrapt.ObjectProxy):  # type: ignore[type-arg]
 class SchedulerActions:
     """Implements `events.actions.Actions`. `scheduler` is a weak proxy."""
 
-    def __init__(self, scheduler: Any, *, leads: bool, has_loads: bool) -> None:
+    def __init__(self, scheduler: Any, recorder: Recorder, *, leads: bool, has_loads: bool) -> None:
+        self._recorder, self._mode = recorder, ""
         self.condemned: dict[RequestId, Any] = {}  # until their clients have the error
         self.order: dict[str, Any] | None = None  # until the broadcast has brought it back
         self.namespace = ""
@@ -85,6 +88,11 @@ class SchedulerActions:
 
     def unpin(self, blocks: Collection[BlockId]) -> None: ...
 
+    def spread(self, mode: str) -> None:
+        """The mode that an operator has given the first rank."""
+        if self._leads and mode != self._mode:
+            self._mode = self._pending()["mode"] = mode
+
     def _pending(self) -> dict[str, Any]:
         self.order = self.order or {"fail": [], "retire": False}
         return self.order
@@ -125,6 +133,8 @@ class SchedulerActions:
         for name in order["fail"]:
             abort = AbortReq(rid=name, abort_message=MESSAGE, finished_reason=_error().to_json())
             self._scheduler.abort_request(_Exactly(abort))
+        if order.get("mode") and not self._leads:
+            self._recorder.switch(Mode(order["mode"]))
         if order["retire"]:
             self._epoch += 1
             self.namespace = f"|infersan-{self._epoch}"

@@ -22,7 +22,6 @@ from infersan.instrument.sglang.transfer import disaggregation, layers
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
-from infersan.settings import Mode
 
 _DEVICE_RULES = ["device.slots", "device.finite"]
 
@@ -45,7 +44,7 @@ class SchedulerWatch:
 
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
-        self.actions = SchedulerActions(proxy, leads=self.leads, has_loads=has_loads)
+        self.actions = SchedulerActions(proxy, recorder, leads=self.leads, has_loads=has_loads)
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
             guard = Guard(recorder, "the mail between ranks", ["containment"])
@@ -91,12 +90,11 @@ class SchedulerWatch:
         table.RECEIVER.patch(type(scheduler.request_receiver), self._on_receive)
         table.STREAMER.patch(type(scheduler.output_streamer), self._on_stream)
         scheduler.request_retirer.stream_output = scheduler.output_streamer.stream_output
-        if self._recorder.settings.mode is Mode.CONTAIN:
-            table.INPUTS.patch(
-                scheduler,
-                _add_request_to_queue=guard.before(lambda req, *_, **__: self.actions.rehouse(req)),
-                process_input_requests=around(self._on_inputs),
-            )
+        table.INPUTS.patch(  # in any mode, since an operator may give an order
+            scheduler,
+            _add_request_to_queue=guard.before(lambda req, *_, **__: self.actions.rehouse(req)),
+            process_input_requests=around(self._on_inputs),
+        )
 
     def _on_run(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.is_reached = True
@@ -127,8 +125,9 @@ class SchedulerWatch:
         def receive(receiver: Any, *args: Any, **kwargs: Any) -> Any:
             self._queues.turns += 1
             # Between steps too, so that an idle server's cache is dealt with before a new request.
-            if link.contains:
+            if link.gates:
                 self._guard(link.pass_gate)
+                actions.spread(link.ordered)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
             received = call(receiver, *args, **kwargs)

@@ -88,6 +88,11 @@ def explain_error(output: Any, message: str, is_invalid: bool = False) -> None:
         output.stop_reason = f"{_OURS}: {message}" if is_invalid else _OURS
 
 
+def outputs_have_errors(engine: Any) -> bool:
+    """From 0.35. `engine` is the module `vllm.v1.engine`."""
+    return hasattr(getattr(engine, "EngineCoreOutput", None), "error")
+
+
 def raise_our_errors(call: Call) -> Call:
     """Wraps the front end's queue for a request. In 0.30 a stream that fails before its first
     token is taken for an empty chunk, and ends as if it had succeeded."""

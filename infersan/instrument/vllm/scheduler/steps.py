@@ -138,7 +138,7 @@ class SchedulerWatch:
         channel, send, source = link.channel, link.channel.send, link.source
 
         def on_schedule(*args: Any, **kwargs: Any) -> Any:
-            if link.contains:
+            if link.gates:
                 guard(link.pass_gate)
             if len(args) == 1 and not kwargs:
                 step = cls.schedule(alive(), args[0])
@@ -149,6 +149,7 @@ class SchedulerWatch:
                     cached, rows = step.scheduled_cached_reqs, step.num_scheduled_tokens
                     queues.dispatched = number = queues.dispatched + 1
                     header = StepHeader(link.identity, number)
+                    header.mode = link.ordered
                     schedule = Schedule(
                         cached.req_ids,
                         cached.num_computed_tokens,

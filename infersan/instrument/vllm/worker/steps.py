@@ -175,15 +175,22 @@ class WorkerWatch:
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
-        if recorder.settings.mode is Mode.CONTAIN:
-            seeds = Guard(recorder, "the hook on seeded generators", [])
-            seeds(Seeds, runner, seeds)
+        self._mode, self._keeps_seeds = "", False
+        self._follow(recorder.settings.mode)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
         table.STEPS.patch(stepped, execute_model=self._on_execute, sample_tokens=self._on_sample)
         table.IDLE_STEP.patch(worker, around(self._labelled, "dummy"))
         for row in table.CAPTURE, table.TRIAL_CAPTURE:
             row.patch(runner, around(self._labelled, "capture"))
+
+    def _follow(self, mode: Mode) -> None:
+        recorder = self._recorder
+        if mode is not recorder.settings.mode:
+            recorder.switch(mode)
+        if mode is Mode.CONTAIN and not self._keeps_seeds:
+            self._keeps_seeds, seeds = True, Guard(recorder, "the hook on seeded generators", [])
+            seeds(Seeds, self.reader.runner, seeds)
 
     def _on_execute(self, call: Call) -> Call:
         rank, guard, (cls, alive) = self._rank, self._guard, unbound(call, "execute_model")
@@ -251,6 +258,11 @@ class WorkerWatch:
         if reader.checking:
             self._recorder.missed(RULES, "a step ran without reaching the runner's hook")
         reader.before_step()
+        if header.mode != self._mode:
+            self._mode = header.mode
+            # Beside its scheduler, the process may already be further than this step.
+            is_beside = header.sender.replica in self._recorder.schedulers
+            self._follow(self._recorder.settings.mode if is_beside else Mode(header.mode))
         self._unheard &= header.sender.relayed
         if self._header is None:
             sender = header.sender

@@ -195,7 +195,7 @@ class CachePatrol:
         self._rate = SHARE / 2 * _BYTES_A_SECOND.get(runner.device.type, _PLAIN_TORCH)
         self._block_bytes = max((each.block_bytes for each in self._groups.values()), default=1)
         stages = config.parallel_config.pipeline_parallel_size
-        self._may_wait = self._rank.waits and stages == 1
+        self._may_wait = stages == 1
         self._keeps_blocks = config.cache_config.enable_prefix_caching
         depth = max(stages + 1, getattr(config, "max_concurrent_batches", None) or 0)
         groups = {g: layout.groups[g] for g in self._groups}
@@ -229,7 +229,7 @@ class CachePatrol:
             if not (tables := self._catch_up()):
                 return None
             is_idle = not (schedule.counts or tables.rows)
-            is_awaited = is_idle or (self._may_wait and bool(tables.hits))
+            is_awaited = is_idle or (self._may_wait and self._rank.waits and bool(tables.hits))
             if not (is_turn or is_awaited or may_launch or news.saved or news.loaded):
                 return None
             is_ahead = not all(block in tables.summed for block in news.saved.values())
