@@ -10,7 +10,6 @@ from infersan.dashboards import viewer
 from infersan.dashboards.viewer.alignment import DIFFERS, MISSING, SAME, UNKNOWN, align
 from infersan.dashboards.viewer.axis import Axis
 from infersan.dashboards.viewer.gather import Member
-from infersan.dashboards.viewer.overview import cause
 from tests.unit.traces import record_run, violation
 
 KINDS = [
@@ -54,14 +53,6 @@ def test_too_much_is_refused_and_the_old_page_stays(tmp_path, capsys):
     assert "limit is 1,024 MiB" in capsys.readouterr().err
     assert page.read_text() == "old"
     assert {path.name for path in tmp_path.iterdir()} == {"traces", "page.html"}
-
-
-def test_violations_that_differ_in_names_and_numbers_share_a_cause():
-    def said(request, rest):
-        return cause(violation(requests=[request], message=f'request "{request}" reads {rest}'))
-
-    assert said("a", "block 3, which is free") == said('b" or "c', "blocks 5-6, 9, which is free")
-    assert said("a", "block 3, which is free") != said("a", "block 3, which is another's")
 
 
 def states(*ranks, name="dp:0", settled=True):

@@ -1,100 +1,25 @@
 """The viewer in headless Chromium, mostly on the traces of real runs in tests/fixtures."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
+import msgspec
 import pytest
 
-from infersan.cli import main
+from infersan import catalog
 from infersan.events import calls
 from infersan.events.collectives import Group
 from infersan.ids import shorten
 from infersan.records import Admitted, Forward, Gap, InternalError, Step
 from infersan.trace import journal
 from infersan.trace.reader import read
+from tests.unit import browser
+from tests.unit.browser import LANES, facts, panel, rows, search, spot, visit
 from tests.unit.traces import SMALL, record_run, start, step, violation
 
-playwright = pytest.importorskip("playwright.sync_api")
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "traces"
+recorded, tab, view = browser.recorded, browser.tab, browser.view
 HOSTILE = r"early_completion</script><img src=x onerror=alert(1)>\x1b[31m\u202e<!channel>"
-LANES = "view.lanes.map((lane) => `${lane.name} ${lane.note ?? ''}`.trim())"
-
-
-@pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    root = tmp_path_factory.mktemp("recorded")
-    for archive in FIXTURES.glob("*.tar.xz"):
-        folder = root / archive.name.partition(".")[0]
-        folder.mkdir()
-        subprocess.run(["tar", "xf", archive, "-C", folder], check=True)
-    yield root
-    shutil.rmtree(root)  # killed processes' files are 20 MiB each
-
-
-@pytest.fixture(scope="module")
-def tab():
-    """One for all tests, since a new one is slow. Gives the page and what went wrong in it."""
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM)
-        page, trouble = browser.new_page(viewport={"width": 1366, "height": 768}), []
-        page.on("pageerror", trouble.append)
-        page.on("console", trouble.append)  # also what the Content-Security-Policy refuses
-        page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
-        page.on("request", lambda sent: sent.is_navigation_request() or trouble.append(sent))
-        yield page, trouble
-        browser.close()
-
-
-@pytest.fixture
-def view(tab, tmp_path):
-    page, trouble = tab
-
-    def open_(*paths):
-        file = tmp_path / "page.html"
-        assert main(["view", *map(str, paths), "-o", str(file)]) == 0
-        page.goto(file.as_uri())
-        page.wait_for_selector("body[data-state]")
-        assert page.get_attribute("body", "data-state") == "ready", panel(page)
-        return page
-
-    trouble.clear()
-    yield open_
-    assert not trouble
-
-
-def panel(page):
-    return page.inner_text("#panel")
-
-
-def search(page, text):
-    page.fill("#query", text)
-    page.keyboard.press("Enter")
-    return panel(page)
-
-
-def spot(page, lane, item):
-    """Where an item is drawn, and the colour at its lower left."""
-    return page.evaluate(
-        f"""([name, at]) => {{
-          repaint();
-          const lane = view.lanes[{LANES}.indexOf(name)], i = at < 0 ? lane.x.length + at : at;
-          const x = pixelOf(view, lane.x[i]) + 2, y = lane.top + lane.height - 3 - view.scroll;
-          const copy = new OffscreenCanvas(1, 1).getContext("2d");
-          copy.drawImage($("canvas"), -Math.round(x), -y);
-          const rgb = [...copy.getImageData(0, 0, 1, 1).data.slice(0, 3)];
-          const colour = "#" + rgb.map((n) => n.toString(16).padStart(2, "0")).join("");
-          return [x, y + $("canvas").getBoundingClientRect().top, colour];
-        }}""",
-        [lane, item],
-    )
 
 
 def test_it_opens_on_the_violation_and_leads_to_the_cause(view, recorded):
-    page = view(recorded / "preemption")
+    page = view(recorded("preemption"))
     assert "160 cached positions" in page.inner_text("dd.expected")
     assert "sound up to position 128" in page.inner_text("dd.actual")
     for text in "evicted 3 blocks", "INFERSAN_FIXES=preemption-cache", "Runbook":
@@ -110,11 +35,11 @@ def test_it_opens_on_the_violation_and_leads_to_the_cause(view, recorded):
 
 
 def test_whatever_an_alert_holds_can_be_searched_for(view, recorded):
-    page = view(recorded / "preemption")
-    [run] = read(recorded / "preemption")
+    page = view(recorded("preemption"))
+    [run] = read(recorded("preemption"))
     for typed in run.violations[0].id, "kv.written":
         assert "sound up to position 128" in search(page, typed)
-    assert "left the batch" in search(page, ' "VICT" ')
+    assert "preempted" in search(page, ' "VICT" ')
     assert "Step 8: mixed, 2 rows, 65 tokens" in search(page, "step 8")
     assert "joined the table of warm" in search(page, "Block 3")
     assert "Step 3" in search(page, "3") and "joined the table" in panel(page)
@@ -124,19 +49,100 @@ def test_whatever_an_alert_holds_can_be_searched_for(view, recorded):
 
 
 def test_a_skipped_collective_stands_out_and_opens_on_a_click(view, recorded):
-    page = view(recorded / "skipped")
-    assert page.locator("#causes a").count() == 3
+    page = view(recorded("skipped"))
     parting = page.locator("tr.culprit").first.inner_text()
     assert "47" in parting and "all_reduce" in parting and "all_gather" in parting
     x, y, colour = spot(page, "tp:0 rank 1", -1)
     assert colour == "#c81e2b" != spot(page, "tp:0 rank 1", -2)[2]
-    assert x == spot(page, "tp:0 rank 0", -1)[0]
+    assert spot(page, "tp:0 rank 0", -1)[::2] == [x, "#a5b4c8"]
     page.mouse.click(x + 5, y)
     assert "Call 47 of tp:0" in panel(page)
+    [blamed] = rows(page, ".halves > :first-child tr.culprit")
+    assert (blamed[0], blamed[-1]) == ("1", "collective.sequence, collective.stall")
+    page.click("tr.culprit >> text=collective.sequence")
+    page.wait_for_selector("h1 >> text=rank 1 left the sequence")
+
+
+def test_the_timeline_reaches_a_hang_and_has_a_bar_for_it(view, recorded):
+    page = view(recorded("skipped"))
+    page.click("#fit")
+    x, y, colour = spot(page, "Time to next step", -1)
+    assert "2026-12-25 14:33:49.146 \u2013 14:33:55.672 UTC" in page.inner_text("#range")
+    assert colour == "#c81e2b" != spot(page, "Time to next step", -2)[2]
+    page.mouse.click(x + 5, y)
+    assert page.inner_text("#hint").endswith("it hung for 5.4 s or more")
+    assert "It had not ended by 2026-12-25 14:33:55.672 UTC" in panel(page)
+
+
+def test_a_hung_step_that_only_a_rank_recorded_has_its_bar(view, tmp_path):
+    writer, now = start(tmp_path), 10**18
+    writer.write(Step(0, 1, now, "decode", [1], [5], [1]))
+    writer.write(Forward(0, 2, now + 10**9, 0, "live", "eager", 1, 1, 1, 1))
+    said = "step 2 was dispatched and has not ended"
+    stall = violation(invariant="step.progress", severity="stall", step=2, message=said)
+    writer.keep(msgspec.structs.replace(stall, time=now + 31 * 10**9))
+    writer.close()
+    page = view(tmp_path)
+    page.mouse.move(*spot(page, "Time to next step", -1)[:2])
+    assert page.inner_text("#hint").endswith("it hung for 30.0 s or more")
+
+
+def test_a_step_has_the_calls_that_its_own_rank_made_in_it(view, recorded):
+    page = view(recorded("experts"))
+    [run] = read(recorded("experts"))
+    second = visit(page, "step", run.id, 1, 2)
+    assert "dp:0: calls 19\u201336" in second and "ep:0: calls 7\u201312" in second
+    assert "dp:0: calls 109\u2013126" in visit(page, "step", run.id, 1, 7)
+    for engine, number in (1, 8), (0, 6):
+        assert "Collectives" not in visit(page, "step", run.id, engine, number)
+
+
+def test_a_transfer_that_went_wrong_says_how(view, recorded):
+    page = view(recorded("nixl"))
+    prefill, decode = read(recorded("nixl"))
+    visit(page, "transfer", decode.id, 0, 3)
+    dropped = "dropped, and its tokens computed here"
+    marked = [row[1] for row in rows(page, ".table:first-of-type tr.culprit")]
+    assert marked == ["transfer.order", "taken as complete too early", dropped]
+    assert page.inner_text("h1").endswith(dropped) and dropped in search(page, "early_completion")
+    visit(page, "transfer", prefill.id, 0, 6)
+    assert page.inner_text("h1").endswith(": never ended")
+    for run in prefill, decode:
+        visit(page, "transfer", run.id, 0, 4)
+        assert page.locator("#panel .bad, #panel .culprit").count() == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "warning"),
+    [
+        (("10923", "10924"), "the trace of the engine core is missing"),
+        (("10868",), None),
+        (("10923",), "the trace of rank"),
+    ],
+)
+def test_files_that_were_left_out_are_missed(view, recorded, given, warning):
+    page = view(*(next(recorded("nixl").rglob(f"*-{pid}-*")) for pid in given))
+    assert page.get_attribute("#verdict", "class") == ("warn" if warning else "good")
+    assert not warning or (warning in page.inner_text("#strip") and warning in panel(page))
+
+
+def test_an_engine_core_without_its_workers_says_so(view, recorded):
+    page = view(*recorded("nixl").rglob("*-10894-*"))
+    assert "no worker's trace is here" in page.inner_text("#strip")
+
+
+def test_each_run_has_its_own_coverage(view, recorded):
+    page = view(*(recorded(name) for name in ("experts", "skipped", "stages")))
+    [run] = read(recorded("experts"))
+    text = visit(page, "run", run.id)
+    assert f"558 checks by 10 of {len(catalog.RULES)} rules" in text
+    checks = {row[0]: row[1] for row in rows(page)}
+    assert (checks["stage.sizes"], checks["transfer.order"]) == ("65", "none")
+    assert "2,764 checks" in page.inner_text("#strip")
 
 
 def test_the_timeline_zooms_pans_and_works_by_keyboard(view, recorded):
-    page = view(recorded / "preemption")
+    page = view(recorded("preemption"))
     x, y, _ = spot(page, "Rank 0 node-a", 10)
     whole = page.evaluate("view.to - view.from")
     page.mouse.move(x, y)
@@ -161,7 +167,7 @@ def test_the_timeline_zooms_pans_and_works_by_keyboard(view, recorded):
 
 
 def test_a_request_is_followed_from_prefill_to_decode(view, recorded):
-    page = view(recorded / "nixl" / "prefill", recorded / "nixl" / "decode")
+    page = view(recorded("nixl") / "prefill", recorded("nixl") / "decode")
     history = search(page, "chat-2")
     order = "(prefill)", "send", "(decode)", "landed on rank 0", "taken as complete", "first read"
     assert all(text in history for text in order) and "landed on rank 1" in history
@@ -169,7 +175,7 @@ def test_a_request_is_followed_from_prefill_to_decode(view, recorded):
 
 
 def test_a_hostile_request_id_stays_visible_text(view, recorded):
-    page = view(recorded / "nixl")
+    page = view(recorded("nixl"))
     assert HOSTILE in page.inner_text("h1")
     assert "(prefill)" in search(page, HOSTILE) and HOSTILE in page.inner_text("h1")
     assert not {"\x1b", "\u202e"} & set(page.inner_text("body"))
@@ -177,31 +183,45 @@ def test_a_hostile_request_id_stays_visible_text(view, recorded):
 
 
 def test_each_rank_and_stage_has_a_lane(view, recorded):
-    page = view(recorded / "stages")
+    page = view(recorded("stages"))
     lanes = {f"wire 1 to 0 rank {rank} stage {stage}" for rank in (0, 1) for stage in (0, 1)}
     assert lanes <= set(page.evaluate(LANES))
     row = page.locator("tr.culprit").first.inner_text()
     assert "sliced 617 rows" in row and "sent 802 rows" in row
+    assert facts(page)["Extent"] == "56 of 136 transfers in the trace differ"
+    assert facts(page)["Declared rows"].startswith("No sender was seen to declare other rows")
+    ends = "1 to 0", "0 to 1", "2 to 0", "0 to 2", "ranks 0-2"
+    names = {"Violations", "wire 1 to 0", "wire 2 to 0", *(f"the default group, {e}" for e in ends)}
+    assert set(page.evaluate("view.lanes.map((lane) => lane.name)")) == names
+
+
+def test_rows_that_were_declared_wrongly_are_given(view, tmp_path):
+    sizes = {"invariant": "stage.sizes", "requests": []}
+    told = violation("v2", ranks=[1], actual="802 sent, 617 declared", time=2, **sizes)
+    record_run(tmp_path, violation(**sizes), told)
+    assert facts(view(tmp_path))["Declared rows"] == "rank 1: 802 sent, 617 declared"
 
 
 def test_healthy_data_parallel_ranks_are_not_marked(view, recorded):
-    page = view(recorded / "experts")
+    page = view(recorded("experts"))
     assert {"E0 Scheduler", "E1 Rank 0 node-a", "ep:0 rank 1"} <= set(page.evaluate(LANES))
     assert page.evaluate("view.run.groups.flatMap(troublesOf)") == []
     assert "not live" in page.inner_text("#legend")
 
 
 def test_every_item_of_every_real_run_opens(view, recorded):
-    page = view(recorded)
+    names = (path.name.partition(".")[0] for path in browser.FIXTURES.glob("*.tar.xz"))
+    page = view(*map(recorded, names))
     titles = page.evaluate(
         """trace.runs.flatMap((run) => lanesOf(run).flatMap((lane) =>
           unique([0, lane.x.length >> 1, lane.x.length - 1]).map((i) => {
-            const [name, ...parts] = lane.route(i).map(String);
-            return el("div", PANELS.get(name)(...parts).body).textContent + lane.hint(i);
+            return el("div", panelOf(lane.route(i).map(String)).body).textContent + lane.hint(i);
           })))"""
     )
     assert len(titles) > 100
-    assert not [title for title in titles if "undefined" in title or "NaN" in title]
+    wrong = "undefined", "NaN", "is not valid", "Not in these traces"
+    assert not [title for title in titles if any(word in title for word in wrong)]
+    assert page.evaluate("trace.runs.flatMap((run) => run.absent)") == []
 
 
 def test_hosts_of_one_run_merge_and_show_padding_and_a_missing_call(view, tmp_path):
@@ -263,11 +283,13 @@ def test_a_live_run_says_what_its_ring_has_overwritten(view, tmp_path):
     assert "(1 live)" in page.inner_text("#strip")
     assert "steps not on this page" in page.inner_text("#strip")
     assert "The trace does not hold step 2." in panel(page)
-    assert page.locator("#causes a").count() == 1 and "3 times" in page.inner_text("#causes")
+    assert page.locator("#incidents a").count() == 1 and "3 violations" in page.inner_text(
+        "#incidents"
+    )
 
 
 def test_damaged_files_are_named_and_the_rest_is_shown(view, recorded, tmp_path):
-    [source] = (recorded / "preemption").rglob("*.infersan")
+    [source] = recorded("preemption").rglob("*.infersan")
     (tmp_path / "headless.infersan").write_bytes(bytes(64) + source.read_bytes()[64:])
     (tmp_path / "noise.infersan").write_bytes(b"noise")
     page = view(tmp_path)

@@ -8,7 +8,9 @@ import zlib
 from collections.abc import Sequence
 from importlib import resources
 
+from infersan.dashboards.viewer.absences import absences
 from infersan.dashboards.viewer.columns import Store
+from infersan.dashboards.viewer.gather import Gathered
 from infersan.dashboards.viewer.overview import overview
 from infersan.dashboards.viewer.timeline import pack_run
 from infersan.errors import UsageError
@@ -17,8 +19,9 @@ from infersan.trace.reader import Run
 MAX_BYTES = 1 << 30  # of trace files
 # They share one scope, and only the last does anything on loading.
 _SCRIPTS = (
-    *("dom", "data", "queries", "tables", "violations", "details", "ids", "search", "coverage"),
-    *("lanes", "paint", "timeline", "app"),
+    *("dom", "times", "data", "queries", "blame", "tables", "violations", "details", "histories"),
+    *("ids", "moments", "search", "responses", "charts", "audits", "coverage", "lanes", "paint"),
+    *("timeline", "memory", "app"),
 )
 
 
@@ -26,9 +29,11 @@ def render(runs: Sequence[Run]) -> bytes:
     """Raises UsageError, before any ring is read, if the traces are too large."""
     _check_size(runs)
     store = Store()
-    packed = [pack_run(run, store) for run in runs]
+    gathered = [Gathered(run) for run in runs]
+    packed = [pack_run(run, data, store) for run, data in zip(runs, gathered, strict=True)]
     # After the rings: damage to one is found only by reading it.
-    index = json.dumps(overview(runs) | {"timelines": packed}, separators=(",", ":"))
+    summary = overview(runs, absences(runs, gathered))
+    index = json.dumps(summary | {"timelines": packed}, separators=(",", ":"))
     script = '"use strict";\n' + "".join(_asset(f"{name}.js") for name in _SCRIPTS)
     style = _asset("style.css")
     policy = (

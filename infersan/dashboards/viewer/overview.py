@@ -1,7 +1,5 @@
-"""What the page opens on: the violations by cause, and the coverage."""
+"""What the page opens on: the incidents, and the coverage."""
 
-import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,41 +7,43 @@ from infersan import __version__, catalog
 from infersan.dashboards import runbook, verdict
 from infersan.dashboards.report import summarize
 from infersan.dashboards.text import as_json
-from infersan.records import Violation
+from infersan.dashboards.viewer.audits import pack_audits
+from infersan.dashboards.viewer.responses import pack_responses
+from infersan.trace.incidents import group
 from infersan.trace.reader import Run
 
-_PARTICULARS = re.compile(r'"[^"]*"|\d+(?:(?:[-.]|, )\d+)*|s\b')  # names, numbers and plurals
 
-
-def overview(runs: Sequence[Run]) -> dict[str, Any]:
+def overview(runs: Sequence[Run], absent: Sequence[list[str]]) -> dict[str, Any]:
+    """`absent` says, for each run, whose files were not given."""
+    affected, audits = pack_responses(runs), [pack_audits(run) for run in runs]
     summary = summarize(runs)
-    del summary["violations"]
-    causes: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
-    # The newest run first, since an alert is about that; in it, the first is usually the cause.
-    for number, run in reversed(list(enumerate(runs))):
-        violations = run.violations
-        summary["runs"][number]["found"] = [
-            as_json(v) | {"time": v.time // 1000} for v in violations
-        ]
-        for index, violation in enumerate(violations):
-            causes[cause(violation)].append((number, index))
-    ordered = sorted(causes, key=lambda key: key[1] == "hazard")
     sentence, code = verdict.judge(summary, "these traces")
+    if code == 0 and (partial := [number for number, said in enumerate(absent) if said]):
+        what = ", and ".join(absent[partial[-1]])
+        sentence, code = f"Not the whole run: in {runs[partial[-1]].id}, {what}.", 3
+    rules = {violation["invariant"] for violation in summary.pop("violations")}
+    for number, run in enumerate(runs):
+        summary["runs"][number] |= _findings(run) | audits[number] | {"absent": absent[number]}
     return summary | {
         "verdict": sentence,
         "exit_code": code,
         "version": __version__,
-        "causes": [causes[key] for key in ordered],
+        "affected": affected,
         "rules": {name: rule.holds_when for name, rule in catalog.RULES.items()},
         "costs": {name: fix.cost for name, fix in catalog.FIXES.items()},
-        "runbook": {rule: runbook.entry(rule) for rule, *_ in causes},
+        "runbook": {rule: runbook.entry(rule) for rule in sorted(rules)},
     }
 
 
-def cause(violation: Violation) -> tuple[str, ...]:
-    """Equal for violations that differ only in whom they struck, where and when."""
-    message = violation.message
-    for request in sorted(violation.requests, key=len, reverse=True):
-        message = message.replace(f'"{request}"', '""')
-    # A known defect is one cause, however it shows.
-    return violation.invariant, violation.severity, violation.fix or _PARTICULARS.sub("", message)
+def _findings(run: Run) -> dict[str, Any]:
+    violations, coverage = run.violations, summarize([run])
+    del coverage["violations"], coverage["runs"]
+    index = {violation.id: number for number, violation in enumerate(violations)}
+    return {
+        "coverage": coverage,
+        "found": [as_json(v) | {"time": v.time // 1000} for v in violations],
+        "incidents": [
+            (incident.id, [index[each.id] for each in incident.violations])
+            for incident in group(violations)
+        ],
+    }

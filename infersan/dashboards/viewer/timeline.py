@@ -1,6 +1,6 @@
 """One run's history, placed on its axis and packed for the page."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,17 @@ import numpy as np
 from infersan.dashboards.viewer.alignment import Alignment, align
 from infersan.dashboards.viewer.axis import Axis
 from infersan.dashboards.viewer.columns import Column, Store, Table, take
-from infersan.dashboards.viewer.gather import PHASES, Gathered, Scheduler
+from infersan.dashboards.viewer.endings import Summaries, endings, read_summaries
+from infersan.dashboards.viewer.gather import PHASES, Gathered, Member, Scheduler
+from infersan.records import Violation
 from infersan.trace.reader import Run
 
 _SHAPE = "kind", "path", "rows", "tokens", "paddedRows", "paddedTokens", "key", "reason"
 _KIND = "op", "dtype", "shape", "phase", "calls"
 
 
-def pack_run(run: Run, store: Store) -> dict[str, Any]:
-    data, violations = Gathered(run), run.violations
+def pack_run(run: Run, data: Gathered, store: Store) -> dict[str, Any]:
+    violations, summaries = run.violations, read_summaries(run)
     # Healthy ranks are also a few calls apart, when they are shut down or read while they run.
     settled = any(violation.severity == "stall" or not run.live for violation in violations)
     groups = {
@@ -35,6 +37,7 @@ def pack_run(run: Run, store: Store) -> dict[str, Any]:
         "roles": list(data.roles),
         "engines": [
             _engine(engine, data.schedulers[engine], steps[engine], axis, store)
+            | {"stays": _stays(engine, data.schedulers[engine], summaries, violations)}
             for engine in engines
         ],
         "workers": [
@@ -47,7 +50,10 @@ def pack_run(run: Run, store: Store) -> dict[str, Any]:
             }
             for (engine, rank), table in forwards.items()
         ],
-        "groups": [_group(key[1], group, axis, store) for key, group in groups.items()],
+        "groups": [
+            {"name": key[1], "title": title} | _group(group, data.groups[key], axis, store)
+            for (key, group), title in zip(groups.items(), _titles(data), strict=True)
+        ],
         "marks": [_x(axis, v.engine, v.step, v.time // 1000) for v in violations],
     }
 
@@ -84,9 +90,15 @@ def _engine(number: int, scheduler: Scheduler, steps: Table, axis: Axis, store: 
         "rows": store.put(scheduler.rows.table()),
         "grants": store.put(scheduler.grants.table()),
         "releases": store.put(scheduler.releases.table()),
-        "stays": [[sequence, *rest] for sequence, rest in sorted(scheduler.admissions.items())],
         "transfers": list(scheduler.transfers.values()),
     }
+
+
+def _stays(
+    engine: int, scheduler: Scheduler, summaries: Summaries, violations: list[Violation]
+) -> list[list[Any]]:
+    ended, admissions = endings(engine, scheduler, summaries, violations), scheduler.admissions
+    return [[each, *admissions[each], ended.get(each, "")] for each in sorted(admissions)]
 
 
 def _placed(engine: int, forwards: Table, axis: Axis) -> Table:
@@ -95,7 +107,30 @@ def _placed(engine: int, forwards: Table, axis: Axis) -> Table:
     return take(forwards | {"x": x}, np.argsort(x, kind="stable"))
 
 
-def _group(name: str, group: Alignment, axis: Axis, store: Store) -> dict[str, Any]:
+def _titles(data: Gathered) -> list[str]:
+    """Groups that share a name are told apart by their ranks, and failing that by their world."""
+    kinds, names = list(data.kinds), Counter(name for _, name, _ in data.groups)
+    titles = []
+    for (_, name, ranks), members in data.groups.items():
+        used = np.unique(next(iter(members.values())).calls.table()["kind"]).tolist()
+        if names[name] == 1:
+            titles.append(name)
+        elif len(ranks) == 2 and {kinds[kind][0] for kind in used} <= {"send", "recv"}:
+            titles.append(f"{name}, {ranks[1]} to {ranks[0]}")  # the receiver is listed first
+        elif len(ranks) > 2 and ranks == tuple(range(ranks[0], ranks[0] + len(ranks))):
+            titles.append(f"{name}, ranks {ranks[0]}-{ranks[-1]}")
+        else:
+            titles.append(f"{name}, ranks {' '.join(map(str, ranks))}")
+    shared = Counter(titles)
+    return [
+        f"{title} of {world}" if shared[title] > 1 else title
+        for title, (world, *_) in zip(titles, data.groups, strict=True)
+    ]
+
+
+def _group(
+    group: Alignment, members: dict[int, Member], axis: Axis, store: Store
+) -> dict[str, Any]:
     calls = group.calls
     x = np.zeros_like(calls["sequence"])
     for engine in np.unique(calls["engine"]).tolist():
@@ -103,9 +138,12 @@ def _group(name: str, group: Alignment, axis: Axis, store: Store) -> dict[str, A
         x[own] = axis.place(engine, calls["step"][own], calls["time"][own])
     shared = {field: calls[field] for field in ("sequence", "stage")}
     return {
-        "name": name,
         "calls": store.put(shared | {"column": np.maximum.accumulate(x)}),
-        "members": [{"rank": rank, **store.put(cells)} for rank, cells in group.ranks.items()],
+        "members": [
+            {"rank": rank, "engine": members[rank].engine if rank in members else None}
+            | store.put(cells)
+            for rank, cells in group.ranks.items()
+        ],
     }
 
 

@@ -1,17 +1,22 @@
 // Starts the page. The address after `#` names the panel, so Back works and a link can be shared.
 
+// Each panel with the parts of its address: `t` is text, `n` a whole number, and `*` all the rest.
 const PANELS = new Map(
   Object.entries({
-    violation: violationPanel,
-    step: stepPanel,
-    forward: forwardPanel,
-    call: callPanel,
-    transfer: transferPanel,
-    request: requestPanel,
-    block: blockPanel,
-    search: searchPanel,
-    coverage: coveragePanel,
-    run: runPanel,
+    "": [homePanel, ""],
+    violation: [violationPanel, "t*"],
+    step: [stepPanel, "tnn"],
+    forward: [forwardPanel, "tnn"],
+    call: [callPanel, "tnn"],
+    transfer: [transferPanel, "tnn"],
+    request: [requestPanel, "*"],
+    block: [blockPanel, "n*"],
+    search: [searchPanel, "*"],
+    affected: [affectedPanel, "*"],
+    audits: [auditsPanel, "*"],
+    audit: [auditPanel, "tn"],
+    coverage: [coveragePanel, ""],
+    run: [runPanel, "*"],
   }),
 );
 let shown = null;
@@ -24,26 +29,50 @@ function decoded(part) {
   }
 }
 
-function show(stay) {
+function panelOf([name, ...parts]) {
+  const [make, form] = PANELS.get(name) ?? [];
+  const refusal = (title, text) => ({ body: [el("h1", title), el("p", text)] });
+  if (!make) return refusal("This address is not valid", `The page has nothing called "${name}".`);
+  const values = [...form].map((kind, i) => (kind === "*" ? parts.slice(i).join("/") : (parts[i] ?? "")));
+  const wrong = values.find((value, i) => form[i] === "n" && !/^\d{1,15}$/.test(value));
+  if (wrong !== undefined)
+    return refusal("This address is not valid", wrong ? `"${wrong}" is not a whole number.` : "It is cut short.");
+  return make(...values) ?? refusal("Not in these traces", [name, ...parts].join(" / "));
+}
+
+function show({ stay = false, isNew = false } = {}) {
+  leave();
   shown = location.hash;
-  const [name, ...parts] = shown.slice(1).split("/").map(decoded);
-  const absent = { body: [el("h1", "Not in these traces"), el("p", parts.join(" / "))] };
-  const panel = (PANELS.get(name) ?? homePanel)(...parts) ?? absent;
+  const route = shown.slice(1).split("/").map(decoded);
+  const before = arrive(route[0] === "search" ? route.slice(1).join("/") : undefined, isNew);
+  const panel = panelOf(route);
   const hadFocus = $("panel").contains(document.activeElement);
   fill($("panel"), panel.body).scrollTop = 0;
   if (hadFocus) $("panel").focus();
-  showCauses(panel.cause);
+  showIncidents(panel.violation?.incident);
   follow(panel, stay);
+  if (before) restore(before);
 }
 
 function go(route, stay = false) {
   location.hash = address(route);
-  show(stay);
+  show({ stay, isNew: true });
 }
 
 function setTheme(isDark) {
   document.documentElement.dataset.theme = isDark ? "dark" : "light";
   redraw();
+}
+
+function setZone(local) {
+  isLocal = local;
+  $("zone").value = local ? "local" : "utc";
+}
+
+function chooseZone(local) {
+  stored("localStorage", "local", local);
+  setZone(local);
+  show({ isNew: shown.startsWith("#search/") }); // a typed time now means another
 }
 
 function onPageKey(event) {
@@ -53,7 +82,7 @@ function onPageKey(event) {
     $("query").focus();
     $("query").select();
   } else if (event.key === "j" || event.key === "k") {
-    const cards = [...$("causes").querySelectorAll("a")];
+    const cards = [...$("incidents").querySelectorAll("a")];
     cards[
       cards.findIndex((card) => card.hasAttribute("aria-current")) + (event.key === "j" ? 1 : -1)
     ]?.click();
@@ -61,25 +90,34 @@ function onPageKey(event) {
     $("canvas").focus();
   } else if (event.key === "c") {
     go(["coverage"]);
+  } else if (event.key === "a") {
+    go(["affected"]);
   }
 }
 
 async function start() {
   const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-  setTheme(prefersDark.matches);
-  prefersDark.onchange = () => setTheme(prefersDark.matches);
-  $("theme").onclick = () => setTheme(document.documentElement.dataset.theme !== "dark");
+  prefersDark.onchange = () => setTheme(stored("localStorage", "dark") ?? prefersDark.matches);
+  prefersDark.onchange();
+  $("theme").onclick = () => {
+    const isDark = document.documentElement.dataset.theme !== "dark";
+    stored("localStorage", "dark", isDark);
+    setTheme(isDark);
+  };
+  setZone(stored("localStorage", "local") ?? false);
   await load();
-  placeStepless();
+  blame();
+  startMemory();
+  $("zone").onchange = () => chooseZone($("zone").value === "local");
   $("find").onsubmit = (event) => {
     event.preventDefault();
     go(["search", $("query").value]);
   };
   addEventListener("keydown", onPageKey);
-  addEventListener("hashchange", () => location.hash !== shown && show(false));
+  addEventListener("hashchange", () => location.hash !== shown && show());
   showCoverage();
   startTimeline();
-  show(false);
+  show();
 }
 
 start().then(

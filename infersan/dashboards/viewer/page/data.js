@@ -38,17 +38,21 @@ async function load() {
   index.runs.forEach((run, at) => {
     Object.assign(run, index.timelines[at], { at });
     run.found.forEach((violation, i) => Object.assign(violation, { owner: run, at: i, x: run.marks[i] }));
+    run.incidents = run.incidents.map(([id, members]) => ({ id, run, violations: members.map((i) => run.found[i]) }));
+    for (const incident of run.incidents) incident.violations.forEach((violation) => (violation.incident = incident));
+    run.audits.forEach((audit, i) => Object.assign(audit, { run, at: i }));
     run.groups.forEach((group, i) => Object.assign(group, { run, at: i }));
     for (const engine of run.engines) {
       engine.run = run;
       engine.workers = run.workers.filter((worker) => worker.engine === engine.number);
-      engine.stays = engine.stays.map(([sequence, step, request, known, cached]) => ({
+      engine.stays = engine.stays.map(([sequence, step, request, known, cached, ending]) => ({
         engine,
         sequence,
         step,
         request,
         known,
         cached,
+        ending,
       }));
       engine.bySequence = new Map(engine.stays.map((stay) => [stay.sequence, stay]));
       for (const transfer of engine.transfers) transfer.engine = engine;
@@ -58,9 +62,10 @@ async function load() {
     );
     run.role = directions.length === 1 ? { send: "prefill", load: "decode" }[directions[0]] : "";
   });
-  index.causes = index.causes.map((members) => members.map(([run, at]) => index.runs[run].found[at]));
-  index.causes.forEach((cause) => cause.forEach((violation) => (violation.cause = cause)));
-  index.violations = index.causes.flat();
+  // The newest run first, since an alert is about that, and hazards after all that did harm.
+  const isHazard = ({ violations }) => violations[0].severity === "hazard";
+  index.incidents = [...index.runs].reverse().flatMap((run) => run.incidents).sort((a, b) => isHazard(a) - isHazard(b));
+  index.violations = index.incidents.flatMap((incident) => incident.violations);
   index.engines = index.runs.flatMap((run) => run.engines);
   trace = index;
 }

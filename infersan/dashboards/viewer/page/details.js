@@ -1,7 +1,5 @@
 // The panels of what can be clicked on the timeline.
 
-const runOf = (id) => trace.runs.find((run) => run.id === id);
-
 function batchText(engine, step) {
   const i = stepIndex(engine, step);
   if (i === undefined) return "no record";
@@ -16,7 +14,7 @@ function forwardTable(forwards) {
     shape.path,
     padded(shape.rows, shape.paddedRows),
     padded(shape.tokens, shape.paddedTokens),
-    clock(time),
+    dated(time),
     joined([shape.key && `graph ${shape.key}`, shape.reason], "; "),
   ]);
 }
@@ -29,14 +27,14 @@ function rowTable(engine, step, rows) {
   ]);
 }
 
-/** A link to a group's calls in one column, if it made any. */
-function callsIn(group, x) {
-  const own = equalRange(group.calls.column, x);
+/** A link to a group's calls in one step, if it made any. */
+function callsIn(group, engine, step) {
+  const own = callsOfStep(group, engine.number, step);
   if (!own.length) return null;
   const trouble = own.find((j) => isTroubled(group, j));
   const numbers = span(group.calls.sequence[own[0]], group.calls.sequence[own.at(-1)]);
   return [
-    link(callRoute(group, trouble ?? own[0]), `${group.name}: calls ${numbers}`),
+    link(callRoute(group, trouble ?? own[0]), `${group.title}: calls ${numbers}`),
     trouble !== undefined && el("b.bad", " the ranks differ"),
   ];
 }
@@ -51,7 +49,7 @@ function stepPanel(runId, engineNumber, stepText) {
   const events = engine.transfers.flatMap((transfer) =>
     transfer.events
       .filter((each) => each.step === step)
-      .map((event) => [link(transferRoute(transfer), transferTitle(transfer)), `: ${eventText(event)}`]),
+      .map((event) => [link(transferRoute(transfer), transferTitle(transfer)), ": ", eventWords(transfer, event)]),
   );
   const asides = engine.workers.flatMap(({ rank, asides: all }) =>
     indicesOf(all.step, step).map(
@@ -59,7 +57,7 @@ function stepPanel(runId, engineNumber, stepText) {
         `rank ${rank}: ${run.roles[all.role[j]]}, ${all.replays[j] ? counted(all.replays[j], "graph replay") : "without a graph"}`,
     ),
   );
-  const calls = run.groups.map((group) => callsIn(group, x)).filter(Boolean);
+  const calls = step ? run.groups.map((group) => callsIn(group, engine, step)).filter(Boolean) : [];
   const about = joined(
     [
       engineName(engine),
@@ -72,10 +70,10 @@ function stepPanel(runId, engineNumber, stepText) {
   const sizes =
     i !== undefined &&
     `: ${batchText(engine, step)}, ${counted(steps.tokens[i], "token")}${steps.drafts[i] ? ` with ${counted(steps.drafts[i], "draft")}` : ""}`;
-  const released = releasedAt(engine, step).map((each) => sequenceLink(engine, each));
+  const released = releasedAt(engine, step).map((each) => [sequenceLink(engine, each), ": ", endingOf(engine, each)]);
   const scheduled = [
     listed("Rows", rowsOf(engine, step), (rows) => rowTable(engine, step, rows)),
-    listed("Finished or preempted before it", released, joined),
+    listed("Left the batch before it", released),
   ];
   const ran = [
     listed("Forward passes (logical → padded)", forwardsOf(engine, step), forwardTable),
@@ -92,6 +90,7 @@ function stepPanel(runId, engineNumber, stepText) {
           "p.note",
           "The scheduler's record of this step is not in the trace: it was overwritten, had no work, or was not yet written.",
         ),
+      engine.hangs.has(step) && el("p.bad", `It had not ended by ${moment(engine.hangs.get(step))}.`),
       listed("Violations", found, violationTable),
       halves(scheduled, ran),
     ],
@@ -122,20 +121,23 @@ function callPanel(runId, groupAt, sequence) {
   const parting =
     first !== undefined &&
     link(callRoute(group, first), `the ranks first part at call ${group.calls.sequence[first]}`);
-  const entries = table(["Rank", "Call", "Phase", "Entered, by its own clock"], group.members, (member) => ({
+  const found = group.run.found.filter(({ partings }) => partings.some((each) => each.group === group && each.at === at));
+  const entries = table(["Rank", "Call", "Phase", "Entered, by its own clock", "Blamed by"], group.members, (member) => ({
     culprit: member.state[at] === DIFFERS || member.state[at] === MISSING,
     cells: [
       member.rank,
       callText(group, member, at),
       group.run.kinds[member.kind[at]]?.phase,
-      member.kind[at] >= 0 && clock(member.time[at]),
+      member.kind[at] >= 0 && dated(member.time[at]),
+      joined(found.filter(({ ranks }) => ranks.includes(member.rank)).map(ruleLink)),
     ],
   }));
   return {
     body: [
       el("p.dim", joined([runName(group.run), parting], " · ")),
-      el("h1", `Call ${sequence} of ${group.name}`),
+      el("h1", `Call ${sequence} of ${group.title}`),
       halves(section("On each rank", entries), section("Around it", callTable({ group, at }, 4, 4))),
+      listed("Violations", found, violationTable),
     ],
     run: group.run,
     at: group.calls.column[at],
@@ -150,7 +152,7 @@ function transferPanel(runId, engineNumber, serial) {
   return {
     body: [
       el("p.dim", engineName(engine)),
-      el("h1", "KV ", transferTitle(transfer)),
+      el("h1", "KV ", transferTitle(transfer), fateOf(transfer) && [": ", el("span.bad", fateOf(transfer))]),
       el("p", "For ", requestLink(transfer.request)),
       transferTable(transfer),
       listed("Violations of this request", found, violationTable),

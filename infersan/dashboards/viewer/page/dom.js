@@ -53,8 +53,8 @@ function facts(rows) {
 function table(heads, items, cells, page = 50) {
   const body = el("tbody");
   const more = el("button");
-  const extend = () => {
-    for (const item of items.slice(body.rows.length, body.rows.length + page)) {
+  body.extendTo = (length) => {
+    for (const item of items.slice(body.rows.length, length ?? 0)) {
       const row = cells(item);
       body.append(
         el(
@@ -66,10 +66,9 @@ function table(heads, items, cells, page = 50) {
     const left = items.length - body.rows.length;
     more.hidden = !left;
     fill(more, `Show more (${number(left)} left)`);
-    page = 500;
   };
-  more.onclick = extend;
-  extend();
+  more.onclick = () => body.extendTo(body.rows.length + 500);
+  body.extendTo(page);
   return [
     el(
       "div.table",
@@ -98,14 +97,12 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const range = (first, end) => Array.from({ length: Math.max(0, end - first) }, (_, i) => first + i);
 const unique = (items) => [...new Set(items)];
 
-/** Times are microseconds since the epoch, and are shown in UTC. */
-const moment = (time) => new Date(time / 1000).toISOString().replace("T", " ").replace("Z", " UTC");
-const clock = (time) => moment(time).slice(-16, -4);
-
-function duration(microseconds) {
-  const size = Math.abs(microseconds);
-  if (size < 1000) return `${microseconds} µs`;
-  return size < 1e6
-    ? `${(microseconds / 1000).toFixed(size < 1e4 ? 1 : 0)} ms`
-    : `${(microseconds / 1e6).toFixed(1)} s`;
+function groupBy(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) {
+    const key = keyOf(item);
+    if (groups.has(key)) groups.get(key).push(item);
+    else groups.set(key, [item]);
+  }
+  return groups;
 }

@@ -7,6 +7,8 @@ const COLOURS = {
   differs: "bad",
   missing: "bad",
   violation: "bad",
+  hung: "bad",
+  faulty: "bad",
   hazard: "#e0a11b",
   eager: "#f0b04f",
   breakable: "#c79bf2",
@@ -62,41 +64,48 @@ function spread(columns) {
 /** With several engines, a step reaches over the others' columns up to its engine's next. */
 const reach = (x, engines) => (i) => clamp(x[i + 1] ?? 0, x[i] + 1, x[i] + engines);
 
-function schedulerLanes(engine, prefix) {
+function schedulerLane(engine, prefix) {
   const { run } = engine;
-  const { x, step, time, phase, tokens } = engine.steps;
+  const { x, step, phase, tokens } = engine.steps;
   const [end, route] = [reach(x, run.engines.length), (i) => stepRoute(engine, step[i])];
-  const wait = (i) => (step[i + 1] === step[i] + 1 ? Math.max(0, time[i + 1] - time[i]) : 0);
   const jump = (i) => (i ? step[i] - step[i - 1] - 1 : step[0] - 1);
-  return [
-    {
-      name: `${prefix}Scheduler`,
-      height: 24,
-      x,
-      end,
-      route,
-      engine,
-      jump,
-      paint: (i) => run.phases[phase[i]],
-      size: (i) => tokens[i],
-      label: (i) => (tokens[i] ? `${tokens[i]}` : ""),
-      hint: (i) =>
-        `Step ${step[i]}: ${batchText(engine, step[i])}, ${counted(tokens[i], "token")}${jump(i) > 0 ? `; the ${counted(jump(i), "step")} before it were idle or overwritten` : ""}`,
-    },
-    {
-      name: `${prefix}Time to next step`,
-      height: 17,
-      x,
-      end,
-      route,
-      isPlain: true,
-      paint: () => "wait",
-      size: wait,
-      label: (i) => (wait(i) ? duration(wait(i)) : ""),
-      hint: (i) =>
-        `Step ${step[i]} at ${clock(time[i])}${wait(i) ? `; the next came ${duration(wait(i))} later` : ""}`,
-    },
-  ];
+  return {
+    name: `${prefix}Scheduler`,
+    height: 24,
+    x,
+    end,
+    route,
+    engine,
+    jump,
+    paint: (i) => run.phases[phase[i]],
+    size: (i) => tokens[i],
+    label: (i) => (tokens[i] ? `${tokens[i]}` : ""),
+    hint: (i) =>
+      `Step ${step[i]}: ${batchText(engine, step[i])}, ${counted(tokens[i], "token")}${jump(i) > 0 ? `; the ${counted(jump(i), "step")} before it were idle or overwritten` : ""}`,
+  };
+}
+
+function waitLane(engine, prefix) {
+  const { run, hangs } = engine;
+  // A scheduler that is killed in a hang may not have written the step, which its ranks then have.
+  const isKnown = [...hangs.keys()].every((each) => !each || stepIndex(engine, each) !== undefined);
+  const { x, step, time = Float64Array.from(x, (each) => run.columns.time[each]) } = isKnown ? engine.steps : engine.axis;
+  const gap = (i) => (step[i + 1] === step[i] + 1 ? Math.max(0, time[i + 1] - time[i]) : 0);
+  const hung = (i) => hangs.size > 0 && hangs.has(step[i]);
+  const wait = (i) => (hung(i) ? Math.max(gap(i), hangs.get(step[i]) - time[i]) : gap(i));
+  return {
+    name: `${prefix}Time to next step`,
+    height: 17,
+    x,
+    end: reach(x, run.engines.length),
+    route: (i) => stepRoute(engine, step[i]),
+    isPlain: true,
+    paint: (i) => (hung(i) ? "hung" : "wait"),
+    size: wait,
+    label: (i) => (hung(i) ? [`hung for ${duration(wait(i))} or more`, duration(wait(i))] : wait(i) ? duration(wait(i)) : ""),
+    hint: (i) =>
+      `Step ${step[i]} at ${moment(time[i])}${hung(i) ? `; it hung for ${duration(wait(i))} or more` : wait(i) ? `; the next came ${duration(wait(i))} later` : ""}`,
+  };
 }
 
 function rankLane(engine, worker, prefix) {
@@ -146,7 +155,7 @@ function groupLanes(group) {
         );
         const text = (i) => callText(group, member, items[i]);
         return {
-          name: group.name,
+          name: group.title,
           note: `rank ${member.rank}${stages.length > 1 ? ` stage ${own}` : ""}`,
           height: 15,
           group,
@@ -154,7 +163,7 @@ function groupLanes(group) {
           end: (i) => ends[items[i]],
           paint: (i) => ["collective", "differs", "missing"][member.state[items[i]]],
           label: (i) => callLabels(group.run.kinds[member.kind[items[i]]], text(i)),
-          hint: (i) => `Call ${sequence[items[i]]} of ${group.name}, rank ${member.rank}: ${text(i)}`,
+          hint: (i) => `Call ${sequence[items[i]]} of ${group.title}, rank ${member.rank}${member.step[items[i]] ? `, step ${member.step[items[i]]}` : ""}: ${text(i)}`,
           route: (i) => callRoute(group, items[i]),
         };
       }),
@@ -169,7 +178,7 @@ function transferLanes(engine, prefix) {
       let latest = 0;
       const [starts, ends] = spread(transfer.events.map((event) => (latest = Math.max(latest, event.x))));
       const marks = transfer.events.map((event, i) => ({ ...event, x: (starts[i] + ends[i]) / 2 }));
-      const isOver = transfer.events.some(({ event }) => ["credited", "failed", "read"].includes(event));
+      const isOver = hasEnded(transfer);
       return {
         transfer,
         marks,
@@ -192,10 +201,10 @@ function transferLanes(engine, prefix) {
     x: row.map((item) => item.x),
     longest: row.reduce((most, item) => Math.max(most, item.end - item.x), 0),
     end: (i) => row[i].end,
-    paint: (i) => (row[i].isOver ? row[i].transfer.direction : "unfinished"),
+    paint: (i) => (row[i].transfer.found.length ? "faulty" : row[i].isOver ? row[i].transfer.direction : "unfinished"),
     marks: (i) => row[i].marks,
     hint: (i) =>
-      `${transferTitle(row[i].transfer)}: ${row[i].marks.map(eventText).join(", ")}; for ${row[i].transfer.request}`,
+      `${transferTitle(row[i].transfer)}: ${joined([...row[i].marks.map(eventText), fateOf(row[i].transfer)]).join("")}; for ${row[i].transfer.request}`,
     route: (i) => transferRoute(row[i].transfer),
   }));
 }
@@ -207,7 +216,8 @@ function lanesOf(run) {
     ...run.engines.flatMap((engine) => {
       const prefix = run.engines.length > 1 ? `E${engine.number} ` : "";
       return [
-        ...schedulerLanes(engine, prefix),
+        schedulerLane(engine, prefix),
+        waitLane(engine, prefix),
         ...transferLanes(engine, prefix),
         ...engine.workers.map((worker) => rankLane(engine, worker, prefix)),
       ];

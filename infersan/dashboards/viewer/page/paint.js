@@ -1,14 +1,14 @@
 // Draws the timeline. `view` is timeline.js's state: the run, its lanes, and columns `from` to `to`.
 
-const GUTTER = 190;
+let gutter = 190; // pixels for the lanes' names
 const RULER = 21;
 const RAREST = 2; // pixels
 const FONT = "11px system-ui, sans-serif";
 const MARKS = { issued: "▶", landed: "●", failed: "✕", credited: "◆", read: "■" };
 
-const pixelOf = (view, x) => GUTTER + ((x - view.from) / (view.to - view.from)) * (view.width - GUTTER);
+const pixelOf = (view, x) => gutter + ((x - view.from) / (view.to - view.from)) * (view.width - gutter);
 const columnAt = (view, pixel) =>
-  view.from + ((pixel - GUTTER) / (view.width - GUTTER)) * (view.to - view.from);
+  view.from + ((pixel - gutter) / (view.width - gutter)) * (view.to - view.from);
 
 function readTheme() {
   const style = getComputedStyle(document.documentElement);
@@ -66,7 +66,7 @@ function barsOf(view, lane) {
 
 /** Draws the first of `texts` that fits. */
 function drawLabel(pen, texts, left, right, middle) {
-  const [from, to] = [Math.max(left, GUTTER), Math.min(right, pen.canvas.width / devicePixelRatio)];
+  const [from, to] = [Math.max(left, gutter), Math.min(right, pen.canvas.width / devicePixelRatio)];
   const shown = [texts].flat().find((text) => text && pen.measureText(text).width + 3 <= to - from);
   if (shown) pen.fillText(visible(shown), (from + to) / 2, middle);
 }
@@ -97,7 +97,7 @@ function drawBar(pen, theme, lane, bar, top, largest) {
   } else {
     pen.globalAlpha = 0.35;
     pen.fillRect(bar.left, y, width, height);
-    pen.globalAlpha = lane.isPlain ? 0 : 1;
+    pen.globalAlpha = lane.isPlain && !isAlarm ? 0 : 1;
     const solid =
       width > 4
         ? [y, width * bar.filled, height]
@@ -132,7 +132,7 @@ function drawLane(pen, theme, view, lane, top) {
       view.paints.add("jump");
     }
     for (const mark of bar.right - bar.left > 20 ? (lane.marks?.(bar.i) ?? []) : []) {
-      pen.fillStyle = mark.event === "failed" ? theme.bad : theme["on-bar"];
+      pen.fillStyle = bar.paint === "faulty" ? theme["on-bad"] : mark.event === "failed" ? theme.bad : theme["on-bar"];
       pen.fillText(MARKS[mark.event], pixelOf(view, mark.x), top + lane.height / 2);
       view.paints.add(mark.event);
     }
@@ -162,22 +162,22 @@ function drawRuler(pen, theme, view) {
   const [engine] = view.run.engines;
   const stepped = engine?.axis.x.length > 0;
   pen.fillText(
-    !stepped ? "Time (UTC)" : view.run.engines.length > 1 ? `Step of engine ${engine.number}` : "Step",
+    !stepped ? `Time (${zoneAt(view.run.columns.time[0] ?? 0)})` : view.run.engines.length > 1 ? `Step of engine ${engine.number}` : "Step",
     14,
     10,
   );
   const { x, step } = stepped ? engine.axis : {};
   const { time } = view.run.columns;
   const room = stepped ? 14 + 7 * String(step.at(-1)).length : 100;
-  const wanted = ((view.to - view.from) * room) / (view.width - GUTTER) / (view.run.engines.length || 1);
+  const wanted = ((view.to - view.from) * room) / (view.width - gutter) / (view.run.engines.length || 1);
   const magnitude = 10 ** Math.max(0, Math.floor(Math.log10(wanted)));
   const stride = [1, 2, 5, 10].map((n) => n * magnitude).find((n) => n >= wanted);
   const [first, end] = stepped
     ? [bisect(x, Math.floor(view.from)), bisect(x, view.to)]
     : [Math.max(0, Math.floor(view.from)), Math.min(time.length, view.to)];
-  for (let i = first, free = GUTTER; i < end; i++) {
+  for (let i = first, free = gutter; i < end; i++) {
     if ((stepped ? step[i] : i) % stride) continue;
-    const left = Math.max(GUTTER, pixelOf(view, stepped ? x[i] : i));
+    const left = Math.max(gutter, pixelOf(view, stepped ? x[i] : i));
     if (left < free) continue;
     pen.fillRect(left, 4, 1, RULER - 6);
     pen.fillText(stepped ? step[i] : clock(time[i]), left + 4, 10);
@@ -185,16 +185,23 @@ function drawRuler(pen, theme, view) {
   }
 }
 
+/** Wide enough for the names that tell a run's groups apart. */
+function fitGutter(pen, lanes) {
+  pen.font = FONT;
+  const widths = lanes.map(({ name, note = "" }) => pen.measureText(visible(name) + visible(note).slice(0, 18)).width);
+  gutter = clamp(Math.ceil(Math.max(0, ...widths)) + 34, 190, Math.max(190, Math.floor(innerWidth / 4)));
+}
+
 function drawGutter(pen, theme, view, lanes) {
   pen.fillStyle = theme.page;
-  pen.fillRect(0, 0, GUTTER, view.height);
+  pen.fillRect(0, 0, gutter, view.height);
   for (const lane of lanes) {
     const middle = lane.top - view.scroll + lane.height / 2;
     const note = visible(lane.note ?? "").slice(0, 18);
     [pen.textAlign, pen.fillStyle] = ["right", theme.dim];
-    pen.fillText(note, GUTTER - 8, middle);
+    pen.fillText(note, gutter - 8, middle);
     [pen.textAlign, pen.fillStyle] = ["left", theme.ink];
-    pen.fillText(visible(lane.name), 14, middle, GUTTER - 28 - pen.measureText(note).width);
+    pen.fillText(visible(lane.name), 14, middle, gutter - 28 - pen.measureText(note).width);
   }
 }
 

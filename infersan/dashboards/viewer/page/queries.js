@@ -1,5 +1,6 @@
 // Questions about the trace. Nothing here makes an element.
 
+const runOf = (id) => trace.runs.find((run) => run.id === id);
 const engineOf = (run, n) => run?.engines.find((engine) => engine.number === Number(n));
 const runName = (run) => run.id + (run.role ? ` (${run.role})` : "");
 const engineName = (engine) =>
@@ -70,30 +71,6 @@ const isTroubled = (group, i) =>
 function troublesOf(group) {
   const own = ({ state }) => [...indicesOf(state, DIFFERS), ...indicesOf(state, MISSING)];
   return (group.troubles ??= unique(group.members.flatMap(own)).sort((a, b) => a - b));
-}
-
-/** For a violation between ranks: each group's call at which it most likely began. */
-function partingsOf(violation) {
-  if (!/^(collective|stage)\.|^step\.progress/.test(violation.invariant)) return [];
-  const named = Number(
-    /(?:collective|transfer) (\d+)/.exec([violation.message, ...violation.details].join(" "))?.[1],
-  );
-  return violation.owner.groups.flatMap((group) => {
-    const at = equalRange(group.calls.sequence, named)[0];
-    const troubles = troublesOf(group);
-    if (at !== undefined && (troubles.includes(at) || violation.message.includes(` of ${group.name}`)))
-      return [{ group, at }];
-    const near = troubles.find((i) => violation.step && group.calls.column[i] === violation.x);
-    return near === undefined ? [] : [{ group, at: near }];
-  });
-}
-
-/** A violation that names no step was found some time after its call, and is shown at the call. */
-function placeStepless() {
-  for (const violation of trace.violations.filter(({ step }) => !step)) {
-    const [parting] = partingsOf(violation);
-    if (parting) violation.x = parting.group.calls.column[parting.at];
-  }
 }
 
 function callText(group, member, i) {

@@ -53,11 +53,20 @@ function linked(violation, text) {
   return [parts, text.slice(done)];
 }
 
+function requestTable(requests) {
+  return table(["Request", ""], requests, (name) => [
+    requestLink(name),
+    trace.accused.has(name)
+      ? el("b.bad", "has a violation")
+      : trace.exposed.has(name) && el("b.warn", "its data was read by another"),
+  ]);
+}
+
 function violationTable(violations, page) {
   return table(
     ["Rule", "Time", "Step", "What"],
     violations,
-    (each) => [ruleLink(each), el("span.tight", clock(each.time)), each.step || "", each.message],
+    (each) => [ruleLink(each), dated(each.time), each.step || "", each.message],
     page,
   );
 }
@@ -97,20 +106,33 @@ function transferTitle(transfer) {
   return `${transfer.direction} ${transfer.transfer} of positions ${span(transfer.start, Math.max(transfer.start, transfer.end - 1))}${peer}`;
 }
 
+const eventWords = (transfer, event) =>
+  isEarly(transfer, event) ? el("b.bad", "taken as complete too early") : eventText(event);
+
+/** Its events, with its violations among them, and last its fate if that was a bad one. */
 function transferTable(transfer) {
-  const { engine, events } = transfer;
-  return table(["Step", "Event", "Time", "After", ""], events, (event) => ({
-    culprit: event.event === "failed",
-    cells: [
-      stepLink(engine, event.step),
-      eventText(event),
-      clock(event.time),
-      duration(event.time - events[0].time),
+  const { engine, events, found } = transfer;
+  const row = ({ step, time }, what, more, culprit) => ({
+    time,
+    culprit,
+    cells: [stepLink(engine, step), what, dated(time), el("span.tight", duration(time - events[0].time)), more],
+  });
+  const rows = events.map((event) =>
+    row(
+      event,
+      eventWords(transfer, event),
       event.event === "issued" && transfer.blocks.length
         ? ["blocks ", blockLinks(engine.run, transfer.blocks)]
         : event.bytes > 0 && counted(event.bytes, "byte"),
-    ],
-  }));
+      event.event === "failed" || isEarly(transfer, event),
+    ),
+  );
+  for (const violation of found) {
+    const next = rows.findIndex(({ time }) => time > violation.time);
+    rows.splice(next < 0 ? rows.length : next, 0, row(violation, ruleLink(violation), violation.actual, true));
+  }
+  if (fateOf(transfer)) rows.push({ culprit: true, cells: ["", el("b.bad", fateOf(transfer)), "", "", ""] });
+  return table(["Step", "Event", "Time", "After", ""], rows, (each) => each);
 }
 
 /** What the ranks ran in a step, with those that ran the same together. */

@@ -29,10 +29,12 @@ function repaint() {
   const [first, end] = [view.from, view.to - 0.001].map(
     (x) => time[clamp(Math.floor(x), 0, time.length - 1)],
   );
+  // A violation can be much later than its step's start, as that of a hang is.
+  const latest = view.run.found.reduce((most, { x, time: at }) => (x + 1 > view.from && x < view.to ? Math.max(most, at) : most), end);
   const hidden = view.lanes.filter((lane) => lane.top + lane.height > view.scroll + view.height).length;
   fill(
     $("range"),
-    time.length ? `${clock(first)} – ${clock(end)} UTC` : "This run's trace holds no steps",
+    time.length ? period(first, latest) : "This run's trace holds no steps",
     hidden > 0 && el("b", ` · ${counted(hidden, "lane")} below ↓`),
   );
 }
@@ -52,27 +54,32 @@ function zoom(factor, around) {
   frame(around - ((around - view.from) * next) / width, next);
 }
 
+function showRun(run) {
+  if (run === view.run) return;
+  Object.assign(view, { run, lanes: (run.lanes ??= lanesOf(run)), selected: null });
+  fitGutter($("canvas").getContext("2d"), view.lanes);
+  $("run").value = run.at;
+  $("scroller").scrollTop = 0;
+  frame(0, extent());
+}
+
 /** Follows a panel. What was opened from the timeline is in view already, and must not jump. */
 function follow(
-  { run = view.run ?? trace.runs.at(-1), at, width = FOCUS_COLUMNS, marked = [], cause },
+  { run = view.run ?? trace.runs.at(-1), at, width = FOCUS_COLUMNS, marked = [], violation, columns },
   stay,
 ) {
   if (!run) return;
   Object.assign(view, { at, marked });
-  if (run !== view.run) {
-    Object.assign(view, { run, lanes: (run.lanes ??= lanesOf(run)), selected: null });
-    $("run").value = run.at;
-    $("scroller").scrollTop = 0;
-    frame(0, extent());
-  }
+  showRun(run);
   if (!stay) view.selected = null;
   const isInView = at >= view.from && at + 1 <= view.to && view.to - view.from <= 8 * FOCUS_COLUMNS;
-  if (at !== undefined && !stay && (cause || !isInView)) frame(at + 0.5 - width * 0.62, width);
+  if (columns?.[1] - columns?.[0] > width / 3) frame(columns[0] - 1, columns[1] - columns[0] + 2);
+  else if (at !== undefined && !stay && (violation || !isInView)) frame(at + 0.5 - width * 0.62, width);
   repaint();
   const parted =
     !stay &&
-    cause &&
-    view.lanes.findLast((lane) => lane.group && partingsOf(cause[0])[0]?.group === lane.group);
+    violation &&
+    view.lanes.findLast((lane) => lane.group && violation.partings[0]?.group === lane.group);
   if (parted) reveal(parted);
 }
 
@@ -87,11 +94,11 @@ function reveal(lane) {
 function itemAt({ offsetX, offsetY }) {
   const y = offsetY + view.scroll;
   const lane =
-    offsetX > GUTTER &&
+    offsetX > gutter &&
     offsetY > RULER - 2 &&
     view.lanes.find(({ top, height }) => y >= top - 1 && y <= top + height + 1);
   if (!lane) return null;
-  const [x, slack] = [columnAt(view, offsetX), columnAt(view, GUTTER + 3) - view.from];
+  const [x, slack] = [columnAt(view, offsetX), columnAt(view, gutter + 3) - view.from];
   const next = bisect(lane.x, x);
   const i = [next - 1, next].find(
     (j) =>
@@ -144,7 +151,7 @@ function onKey(event) {
 }
 
 function onWheel(event) {
-  if (event.offsetX < GUTTER) return; // over the names, the wheel scrolls the lanes
+  if (event.offsetX < gutter) return; // over the names, the wheel scrolls the lanes
   event.preventDefault();
   const [width, unit] = [view.to - view.from, event.deltaMode ? 30 : 1];
   if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
@@ -181,7 +188,7 @@ function startTimeline() {
     if (!drag) return showHint(itemAt(event));
     const [across, down, width] = [event.clientX - drag.x, event.clientY - drag.y, view.to - view.from];
     if (Math.hypot(across, down) > 4) drag.item = null;
-    frame(drag.from - (across * width) / (view.width - GUTTER), width);
+    frame(drag.from - (across * width) / (view.width - gutter), width);
     $("scroller").scrollTop = drag.scroll - down;
   };
   canvas.onpointerup = () => {

@@ -1,31 +1,51 @@
-// The list of causes, and the panel of one violation.
-// A panel is `{body, cause, run, at, width, marked}`: the last four tell the timeline what to show.
+// The list of incidents, and the panel of one violation.
+// A panel is `{body, violation, run, at, width, columns, marked}`: the last five steer the timeline.
 
 const STEPS_BEFORE = 6;
 const REQUESTS_FOLLOWED = 4;
 const LONG_DETAIL = 200;
 
-function showCauses(current) {
-  const cards = trace.causes.map((cause) => {
-    const [first] = cause;
+function showIncidents(current) {
+  const cards = trace.incidents.map((incident) => {
+    const { violations } = incident;
+    const [cause] = violations;
+    const effects = unique(violations.map((each) => each.invariant)).slice(1);
     const card = link(
-      violationRoute(first),
+      violationRoute(cause),
       el(
         "span.head",
-        el(`b.${first.severity}`, first.invariant),
-        el("span.dim", cause.length > 1 ? `${number(cause.length)} times` : first.severity),
+        el(`b.${cause.severity}`, cause.invariant),
+        el("span.dim.tight", violations.length > 1 ? counted(violations.length, "violation") : cause.severity),
       ),
-      el("span.gist", first.message),
-      el("small.dim", moment(first.time).slice(5, 19), " UTC", first.step > 0 && ` · step ${first.step}`),
+      el("span.gist", cause.message),
+      effects.length > 0 && el("span.gist.dim", `led to ${effects.join(", ")}`),
+      el("small.dim", moment(cause.time).replace(/\.\d+/, ""), cause.step > 0 && ` · step ${cause.step}`),
     );
-    if (cause === current) card.setAttribute("aria-current", "true");
+    if (incident === current) card.setAttribute("aria-current", "true");
     return card;
   });
-  const hadFocus = $("causes").contains(document.activeElement);
-  fill($("causes"), el("p", cards.length ? counted(cards.length, "cause") : "No violation recorded"), cards);
-  const chosen = $("causes").querySelector("[aria-current]");
+  const hadFocus = $("incidents").contains(document.activeElement);
+  fill($("incidents"), el("p", cards.length ? counted(cards.length, "incident") : "No violation recorded"), cards);
+  const chosen = $("incidents").querySelector("[aria-current]");
   chosen?.scrollIntoView({ block: "nearest" });
   if (hadFocus) chosen?.focus();
+}
+
+/** Where a violation stands in its incident. */
+function kinship(violation) {
+  const [cause, ...rest] = violation.incident.violations;
+  if (violation !== cause) return el("p.note", "Part of an incident whose cause is ", ruleLink(cause), `: ${cause.message}`);
+  const byRule = [...groupBy(rest, (each) => each.invariant).values()];
+  const effects = byRule.map((own) => [ruleLink(own[0]), own.length > 1 && ` (${number(own.length)} times)`]);
+  return rest.length > 0 && el("p", "The same fault then broke ", joined(effects), ".");
+}
+
+function affectedText({ incident }) {
+  const own = responsesOf(incident);
+  const roles = [...groupBy(own, ({ kind }) => kind.role)].map(([role, { length }]) => `${number(length)} ${role}`);
+  const { cut, lost } = trace.affected;
+  const doubt = cut + lost > 0 && el("span.warn", " (the list is not complete)");
+  return own.length > 0 && [link(["affected", incident.id], `Responses: ${roles.join(", ")}`), doubt];
 }
 
 function actionText({ action, action_detail: detail, tokens_escaped: escaped, tokens_escaped_so_far: soFar }) {
@@ -73,7 +93,7 @@ function storyOf(engine, step, stays) {
     const blocks = grantsOf(engine, step, stay.sequence);
     const parts = joined(
       [
-        released.includes(stay.sequence) && el("b", "left the batch"),
+        released.includes(stay.sequence) && endingOf(engine, stay.sequence),
         stay.step === step &&
           el("b", stay.cached ? `admitted with ${number(stay.cached)} cached` : "admitted"),
         row &&
@@ -103,7 +123,7 @@ function leadUp(violation, engine) {
     .flatMap((transfer) =>
       transfer.events.map((event) => ({
         step: event.step,
-        text: `${transfer.direction} ${eventText(event)}`,
+        text: [`${transfer.direction} `, eventWords(transfer, event)],
       })),
     );
   const movesAt = (step) => moves.filter((move) => move.step === step).map((move) => el("div", move.text));
@@ -133,13 +153,30 @@ function leadUp(violation, engine) {
   );
 }
 
+/** A rule reports where ranks first part, and is silent about the calls after that. */
+function extentText({ invariant, owner, partings }) {
+  const isWire = ({ members }) => members.some(({ kind }) => ["sent", "sliced"].includes(owner.kinds[kind.find((each) => each >= 0)]?.op));
+  const ofWires = invariant === "stage.sizes" && partings.some(({ group }) => isWire(group));
+  const groups = ofWires ? owner.groups.filter(isWire) : partings.map(({ group }) => group);
+  const parted = sum(groups.map((group) => troublesOf(group).length));
+  const held = sum(groups.map(({ calls }) => calls.sequence.length));
+  const noun = ofWires ? "transfer" : "call";
+  return parted > 0 && `${number(parted)} of ${counted(held, noun)} in the trace ${parted > 1 ? "differ" : "differs"}`;
+}
+
+/** The trace has declared rows only where a sender broke its word, which is a violation itself. */
+function declaredText({ owner }) {
+  const broken = owner.found.filter((each) => each.invariant === "stage.sizes" && / declared$/.test(each.actual));
+  if (!broken.length) return "No sender was seen to declare other rows than it sent";
+  return broken.slice(0, 8).map((each) => el("div", link(violationRoute(each), `rank ${each.ranks.join(", ")}: ${each.actual}`)));
+}
+
 function violationPanel(runId, id) {
   const run = runOf(runId);
   const violation = run?.found.find((each) => each.id === id);
   if (!violation) return null;
-  const { requests, ranks, cause, step, fix } = violation;
+  const { requests, ranks, incident, step, fix, partings } = violation;
   const engine = engineOf(run, violation.engine);
-  const partings = partingsOf(violation);
   const transfers =
     engine?.transfers.filter((each) => requests.includes(each.request) && each.events[0].step <= step) ?? [];
   const place = joined(
@@ -154,6 +191,7 @@ function violationPanel(runId, id) {
     ],
     " · ",
   );
+  const audit = auditOf(violation);
   const evidence = [
     facts([
       ["Expected", violation.expected, "expected"],
@@ -167,28 +205,35 @@ function violationPanel(runId, id) {
         ],
       ],
       ["Requests", !violation.message.includes(`"${requests.join()}"`) && requestList(requests)],
+      ["Read data of", requestList(exposedBy(violation))],
+      ["Affected", affectedText(violation)],
+      ["Audit", audit && link(auditRoute(audit), `${errorsText(audit)}; limit ${errorText(audit.limit)}`)],
+      ["Extent", extentText(violation)],
+      ["Declared rows", violation.invariant === "stage.sizes" && declaredText(violation)],
     ]),
     listed("Details", violation.details.map((text) => detail(violation, text))),
     runbookEntry(violation.invariant),
   ];
   const history = [
-    partings.slice(0, 4).map((each) => section(`Calls in ${each.group.name}`, callTable(each))),
+    audit && moduleSection(audit),
+    partings.slice(0, 4).map((each) => section(`Calls in ${each.group.title}`, callTable(each))),
     transfers
       .slice(-2)
       .map((each) => section(link(transferRoute(each), transferTitle(each)), transferTable(each))),
     engine && step > 0 && leadUp(violation, engine),
-    cause.length > 1 &&
-      section(`${counted(cause.length, "violation")} with this cause`, violationTable(cause, 5)),
   ];
   const [parting] = partings;
   return {
     body: [
       el("p.dim", place),
       el("h1", linked(violation, violation.message)),
+      kinship(violation),
       halves(evidence, history),
+      incident.violations.length > 1 &&
+        section(`The ${number(incident.violations.length)} violations of this incident, its cause first`, violationTable(incident.violations, 8)),
     ],
     run,
-    cause,
+    violation,
     at: parting ? parting.group.calls.column[parting.at] : violation.x,
     width: parting && (run.engines.length ? 3 : 16),
     marked: markedSteps(
