@@ -36,6 +36,8 @@ def test_one_fault_is_one_incident_with_its_cause_first(view, recorded):
     [card] = page.locator("#incidents a").all_inner_texts()
     assert card.split("\n")[:2] == ["collective.sequence", "3 violations"]
     assert "led to step.progress, collective.stall" in card
+    assert page.inner_text("#verdict") == "Found 3 violations in 1 incident"
+    assert page.inner_text("#pages") == "1 affected response"  # which was hurt, and then stalled
     page.click("#panel p >> text=step.progress")
     page.wait_for_selector("text=Part of an incident whose cause is collective.sequence")
     assert page.locator("#incidents [aria-current]").count() == 1
@@ -57,7 +59,8 @@ def test_the_affected_responses_are_listed_by_the_ids_that_clients_got(view, tmp
     record(tmp_path, victims(2), found)
     page = view(tmp_path)
     assert page.inner_text("#pages") == "3 affected responses, and 3 or more lost"
-    page.click("text=Responses: 2 hurt, 1 exposed")
+    assert facts(page)["Affected"] == "3 responses (exposed, hurt); the list is not complete"
+    page.click("dd >> text=3 responses")
     page.wait_for_selector("text=the trace has lost at least 3 affected responses")
     assert sorted(rows(page)) == [
         [hostile, "2026-07-01 12:00:00.000", "kv.written", "exposed", "", "", "reported"],
@@ -79,11 +82,11 @@ def test_a_hundred_thousand_responses_can_be_searched(view, tmp_path):
         ("id=cmpl-09999", 10, "099990x"),
     ):
         page.fill(".filter", typed)
-        assert f"{count} of 100,000 match" in panel(page) and rows(page)[0][0] == f"cmpl-{first}"
+        assert f"{count} of 100,000 rows" in panel(page) and rows(page)[0][0] == f"cmpl-{first}"
     page.click("text=cmpl-099999x")
     page.wait_for_selector("h1 >> text=cmpl-099999x-0")
     page.go_back()
-    page.wait_for_selector("text=10 of 100,000 match")
+    page.wait_for_selector("text=10 of 100,000 rows")
 
 
 def test_a_list_that_was_cut_says_where_the_rest_is(view, tmp_path, monkeypatch):

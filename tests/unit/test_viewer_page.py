@@ -101,7 +101,7 @@ def test_a_transfer_that_went_wrong_says_how(view, recorded):
     page = view(recorded("nixl"))
     prefill, decode = read(recorded("nixl"))
     visit(page, "transfer", decode.id, 0, 3)
-    dropped = "dropped, and its tokens computed here"
+    dropped = "dropped and recomputed"
     marked = [row[1] for row in rows(page, ".table:first-of-type tr.culprit")]
     assert marked == ["transfer.order", "taken as complete too early", dropped]
     assert page.inner_text("h1").endswith(dropped) and dropped in search(page, "early_completion")
@@ -128,7 +128,7 @@ def test_files_that_were_left_out_are_missed(view, recorded, given, warning):
 
 def test_an_engine_core_without_its_workers_says_so(view, recorded):
     page = view(*recorded("nixl").rglob("*-10894-*"))
-    assert "no worker's trace is here" in page.inner_text("#strip")
+    assert "no worker's steps are in these files" in page.inner_text("#strip")
 
 
 def test_each_run_has_its_own_coverage(view, recorded):

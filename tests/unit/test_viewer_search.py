@@ -128,7 +128,8 @@ def test_an_id_is_found_however_it_was_pasted(view, tmp_path):
     for typed, name in expected.items():
         search(page, typed)
         assert page.inner_text("h1") == name, typed
-    assert requests(page, "cmpl-y") == ["cmpl-y-0", "cmpl-y-1"]
+    search(page, "cmpl-y")
+    assert [row[0] for row in rows(page)] == ["cmpl-y-0", "cmpl-y-1"]
 
 
 def test_an_address_typed_by_hand_is_followed_or_refused_clearly(view, tmp_path):

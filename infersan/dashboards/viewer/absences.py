@@ -12,7 +12,7 @@ _MOST_NAMED = 8
 
 def absences(runs: Sequence[Run], gathered: Sequence[Gathered]) -> list[list[str]]:
     """For each run, sentences without their full stops."""
-    present = defaultdict(set)  # a world can span the runs of several servers
+    present: dict[str, set[int]] = defaultdict(set)  # a world can span several servers' runs
     for data in gathered:
         for (world, *_), members in data.groups.items():
             present[world] |= members.keys()
@@ -21,7 +21,8 @@ def absences(runs: Sequence[Run], gathered: Sequence[Gathered]) -> list[list[str
         ranks = sorted(
             {rank for world, _, members in data.groups for rank in {*members} - present[world]}
         )
-        said.append(_of_engines(run, data) + ([_of_ranks(ranks)] if ranks else []))
+        is_sure = ranks and not data.lacks_a_journal
+        said.append(_of_engines(run, data) + ([_of_ranks(ranks)] if is_sure else []))
     return said
 
 
@@ -34,7 +35,7 @@ def _of_engines(run: Run, data: Gathered) -> list[str]:
     said = [f"the trace of the engine core{which[e]} is missing" for e in sorted(ran - cores)]
     if CORE in roles:
         unrun = scheduled - {engine for engine, _ in data.workers}
-        said += [f"no worker's trace{which[e]} is here" for e in sorted(unrun)]
+        said += [f"no worker's steps{which[e]} are in these files" for e in sorted(unrun)]
     return said
 
 

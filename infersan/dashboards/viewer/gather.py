@@ -85,11 +85,13 @@ class Gathered:
         self.shapes: Numbering[tuple[str, str, int, int, int, int, str, str]] = Numbering()
         self.kinds: Numbering[tuple[str, str, tuple[int, ...], str, int]] = Numbering()
         self.roles: Numbering[str] = Numbering()
+        self.lacks_a_journal = False  # a rank's file is here, and its collectives are not in it
         for process in run.processes:
             self._read(process)
 
     def _read(self, process: Process) -> None:
         engine, host = 0, str(process.info.get("host", ""))
+        worker = member = None
         for r in process.records(recent=True):
             if isinstance(r, records.Forward):
                 engine, worker = r.engine, self.workers[r.engine, r.rank]
@@ -117,3 +119,4 @@ class Gathered:
                 self.schedulers[r.engine].transfer(r)
             elif isinstance(r, records.Aside):
                 self.workers[r.engine, r.rank].asides.add((r.step, self.roles[r.role], r.replays))
+        self.lacks_a_journal |= worker is not None and member is None

@@ -30,7 +30,9 @@ def pack_responses(runs: Sequence[Run]) -> dict[str, Any]:
     return {
         "rows": rows,
         "kinds": [dict(zip(_SHARED, kind, strict=True)) for kind in kinds],
-        "cut": len(listing.responses) - len(rows),
+        # A response has a row for each incident and role.
+        "total": len({each.id for each in listing.responses}),
+        "cut": len({each.id for each in listing.responses[:-MOST_RESPONSES]}),
         "lost": listing.lost,
         "sampled": listing.sampled,
     }

@@ -87,7 +87,7 @@ const hasEnded = ({ events }) => events.some(({ event }) => ["credited", "failed
 function fateOf(transfer) {
   const { found, events, direction, engine } = transfer;
   const actions = found.map((each) => each.action);
-  if (direction === "load" && actions.includes("recomputed")) return "dropped, and its tokens computed here";
+  if (direction === "load" && actions.includes("recomputed")) return "dropped and recomputed";
   if (actions.includes("failed")) return "dropped, and its request failed";
   if (events.some(({ event }) => event === "failed")) return "failed";
   if (!hasEnded(transfer)) return engine.run.live ? "has not ended yet" : "never ended";

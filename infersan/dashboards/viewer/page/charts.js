@@ -65,7 +65,7 @@ function timeChart(title, dots, lines) {
     svg("text", { x: left, y: height - 5 }, moment(first)),
     last > first && svg("text", { x: width - right, y: height - 5, "text-anchor": "end" }, moment(last)),
   ];
-  return svg("svg.chart", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, paths, marks, ends);
+  return svg("svg.chart", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, marks, paths, ends);
 }
 
 /** A bar for each `[name, value]`, in their order, with the largest marked. */

@@ -15,15 +15,16 @@ const stepsGone = (run) => Math.max(0, run.steps - keptSteps(run));
 const verdictStyle = () => ["good", "bad"][trace.exit_code] ?? "warn";
 
 function showCoverage() {
-  const [text] = trace.verdict.split(/[.:]/);
+  const { incidents, violations, violations_seen: seen } = trace;
+  const isGrouped = incidents.length < violations.length && violations.length === seen;
+  const text = trace.verdict.split(/[.:]/)[0] + (isGrouped ? ` in ${counted(incidents.length, "incident")}` : "");
   fill($("verdict"), text).className = verdictStyle();
   document.title = `infersan: ${text}`;
-  const { rows, cut, lost } = trace.affected;
-  const responses = rows.length + cut;
+  const { total, lost } = trace.affected;
   fill(
     $("pages"),
-    responses + lost > 0 &&
-      link(["affected"], counted(responses, "affected response"), lost > 0 && el("b.bad", `, and ${number(lost)} or more lost`)),
+    total + lost > 0 &&
+      link(["affected"], counted(total, "affected response"), lost > 0 && el("b.bad", `, and ${number(lost)} or more lost`)),
     trace.runs.some(wasAudited) && link(["audits"], "Audits"),
   );
   const live = trace.runs.filter((run) => run.live).length;

@@ -80,16 +80,15 @@ function affectedPanel(filter) {
     placeholder: "Filter by id, time, rule, role, action or violation",
     oninput() {
       const found = filterResponses(input.value);
-      const count = input.value.trim() && el("p.dim", `${number(found.length)} of ${number(allResponses().length)} match`);
+      const count = input.value.trim() && el("p.dim", `${number(found.length)} of ${counted(allResponses().length, "row")}`);
       fill(results, count, found.length > 0 && responseTable(found));
     },
   });
   input.oninput();
-  const roles = [...groupBy(allResponses(), ({ kind }) => kind.role)].map(([role, own]) => `${number(own.length)} ${role}`);
   return {
     body: [
-      el("h1", counted(trace.affected.rows.length + trace.affected.cut, "affected response")),
-      el("p.dim", roles.length > 0 && `${roles.join(", ")}. `, "An exposed response is one whose data another request read."),
+      el("h1", counted(trace.affected.total, "affected response")),
+      el("p.dim", "Each has a row for each incident and role. An exposed one is one whose data another request read."),
       listCaveats(),
       allResponses().length > 0 && [input, results],
     ],

@@ -29,8 +29,9 @@ function repaint() {
   const [first, end] = [view.from, view.to - 0.001].map(
     (x) => time[clamp(Math.floor(x), 0, time.length - 1)],
   );
-  // A violation can be much later than its step's start, as that of a hang is.
-  const latest = view.run.found.reduce((most, { x, time: at }) => (x + 1 > view.from && x < view.to ? Math.max(most, at) : most), end);
+  // A column lasts for as long as it was seen to stall.
+  const stalls = view.run.found.filter(({ x, severity }) => severity === "stall" && x + 1 > view.from && x < view.to);
+  const latest = stalls.reduce((most, stall) => Math.max(most, stall.time), end);
   const hidden = view.lanes.filter((lane) => lane.top + lane.height > view.scroll + view.height).length;
   fill(
     $("range"),

@@ -37,15 +37,15 @@ function kinship(violation) {
   if (violation !== cause) return el("p.note", "Part of an incident whose cause is ", ruleLink(cause), `: ${cause.message}`);
   const byRule = [...groupBy(rest, (each) => each.invariant).values()];
   const effects = byRule.map((own) => [ruleLink(own[0]), own.length > 1 && ` (${number(own.length)} times)`]);
-  return rest.length > 0 && el("p", "The same fault then broke ", joined(effects), ".");
+  return rest.length > 0 && el("p", "The same fault also broke ", joined(effects), ".");
 }
 
 function affectedText({ incident }) {
   const own = responsesOf(incident);
-  const roles = [...groupBy(own, ({ kind }) => kind.role)].map(([role, { length }]) => `${number(length)} ${role}`);
+  const roles = unique(own.map(({ kind }) => kind.role)).sort().join(", ");
   const { cut, lost } = trace.affected;
-  const doubt = cut + lost > 0 && el("span.warn", " (the list is not complete)");
-  return own.length > 0 && [link(["affected", incident.id], `Responses: ${roles.join(", ")}`), doubt];
+  const doubt = cut + lost > 0 && el("span.warn", "; the list is not complete");
+  return own.length > 0 && [link(["affected", incident.id], counted(unique(own.map(({ id }) => id)).length, "response")), ` (${roles})`, doubt];
 }
 
 function actionText({ action, action_detail: detail, tokens_escaped: escaped, tokens_escaped_so_far: soFar }) {
