@@ -20,6 +20,10 @@ _OWN_RUNBOOK = (
 )
 _RULE = "{{ $labels.rule }}"
 _CORRUPTIONS = 'infersan:violations:new15m{severity="corruption"}'
+_UNHEALTHY = "infersan:unhealthy:last15m"
+# The rule whose violation fails the health route, by the gauge's reason.
+_REASONS = {"weights": "weights.content", "replay": "model.replay", "reference": "model.reference"}
+_RESTARTING = "increase(infersan_checker_restarts_total[15m]) > 2.5"
 _STALLED = "sum_over_time(infersan_stalled[5m]) > 1"
 
 
@@ -53,6 +57,21 @@ def _gain(counter: str) -> str:
     )
 
 
+def _as_corruption(reason: str) -> str:
+    """A failing health route, with the labels of the violation that caused it."""
+    query = (
+        f'max without (reason) (max_over_time(infersan_unhealthy{{reason="{reason}"}}[15m])) > 0'
+    )
+    for label, value in ("rule", _REASONS[reason]), ("severity", "corruption"):
+        query = f'label_replace({query},\n  "{label}", "{value}", "", "")'
+    return query
+
+
+def _audits(outcomes: str, span: str) -> str:
+    gains = f'increase(infersan_audits_total{{outcome=~"{outcomes}"}}[{span}])'
+    return f"sum without (outcome) ({gains})"
+
+
 _RECORDS = {
     # 1 for a target that answers, 0 for one that lately did. Links go to one that answers.
     "infersan:target:up": _with_server(
@@ -62,23 +81,29 @@ _RECORDS = {
         f"infersan:{name}:new15m": _gain(f"infersan_{name}_total")
         for name in ("violations", "containments", "tokens_escaped", "internal_errors")
     },
+    _UNHEALTHY: _with_server(*map(_as_corruption, _REASONS)),
     # Targets that contained every recent corruption before a suspect token left.
     "infersan:target:contained": "sum by (job, instance) (infersan:containments:new15m)\n"
     f"  >= sum by (job, instance) ({_CORRUPTIONS})\n"
     "unless on (job, instance) infersan:tokens_escaped:new15m",
 }
+_COMPARED = "clean|inconclusive|mismatched"
 ALERTS = {
+    # A failing health route prolongs its violation's alert, which so pages once and stays open.
     "InfersanCorruption": Alert(
         severity="critical",
-        query=f"{_CORRUPTIONS}\n  unless on (job, instance) infersan:target:contained",
+        query=f"{_CORRUPTIONS}\n  unless on (job, instance) infersan:target:contained\n"
+        f"or {_UNHEALTHY}",
         summary="{{ $labels.rule }}: clients of {{ $labels.server }} may have been sent wrong "
         "tokens",
-        description="In the last 15 minutes a step used wrong data, and either it was not "
-        "contained or suspect tokens had already left. `infersan report` names the requests.",
+        description="In the last 15 minutes a step used wrong data, and it was not "
+        "contained, or suspect tokens had already left, or the replica is still unfit to serve. "
+        "`infersan affected` lists the responses.",
     ),
     "InfersanCorruptionContained": Alert(
         severity="warning",
-        query=f"{_CORRUPTIONS}\n  and on (job, instance) infersan:target:contained",
+        query=f"{_CORRUPTIONS}\n  and on (job, instance) infersan:target:contained\n"
+        f"  unless ignoring (instance, container, endpoint) {_UNHEALTHY}",
         summary="{{ $labels.rule }}: corruption on {{ $labels.server }} was contained",
         description="In the last 15 minutes a step used wrong data. The requests were recomputed "
         "or failed, and no suspect token was sent. The cause is still there.",
@@ -118,10 +143,42 @@ ALERTS = {
     # Three restarts or more: increase() extrapolates, so two may come to a little over 2.
     "InfersanCheckerRestarting": Alert(
         severity="warning",
-        query=_with_server("increase(infersan_checker_restarts_total[15m]) > 2.5"),
+        query=_with_server(_RESTARTING),
         summary="A checker of infersan keeps restarting on {{ $labels.server }}",
         description="The server goes on, but the requests that run during each restart are not "
         "checked.",
+    ),
+    # One that falls too far behind is replaced, and then the alert above says it all.
+    "InfersanCheckerBehind": Alert(
+        severity="warning",
+        query=_with_server(f"infersan_checker_lag_seconds > 5 unless {_RESTARTING}"),
+        held_for="10m",
+        summary="A checker of infersan is far behind its engine on {{ $labels.server }}",
+        description="For 10 minutes, faults have been found over 5 s late, which is too late to "
+        "withhold an output.",
+    ),
+    # Only where audits are on, and the server has been up and has had work for long enough that
+    # their budget allows one. A gap has its own reason, such as an internal error.
+    "InfersanAuditsStopped": Alert(
+        severity="warning",
+        query=_with_server(
+            f"{_audits(_COMPARED, '2h')} == 0\n"
+            "  and sum without (outcome) (infersan_audits_total) > 0\n"
+            "  and increase(infersan_steps_total[2h]) > 10000 and infersan_steps_total offset 2h\n"
+            '  unless ignoring (rule) infersan_not_covered{rule="model.replay"} > 0'
+        ),
+        held_for="15m",
+        summary="{{ $labels.server }} serves requests and completes no audit",
+        description="For two hours no answer has been compared with a replay, so a wrong kernel "
+        "or graph would go unseen.",
+    ),
+    "InfersanAuditsInconclusive": Alert(
+        severity="info",
+        query=_with_server(f"{_audits('inconclusive', '6h')} > 10\n  > {_audits('clean', '6h')}"),
+        held_for="15m",
+        summary="Most audits on {{ $labels.server }} are inconclusive",
+        description="Over six hours, more than ten audits, and more than were clean, differed from "
+        "their replays by an amount that rounding could explain.",
     ),
     "InfersanRecordsDropped": Alert(
         severity="info",

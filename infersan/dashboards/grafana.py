@@ -20,16 +20,19 @@ class Stat(NamedTuple):
     words: tuple[str, ...] = ()  # shown in place of 0, 1 and so on
     width: int = 4
     height: int = 4
+    unit: str = "short"
+    empty: str = ""  # shown while there is no series
 
     def model(self) -> _Json:
         texts = {str(value): {"text": word} for value, word in enumerate(self.words)}
         steps = [{"color": self.colours[0], "value": None}, {"color": self.colours[1], "value": 1}]
         defaults = {
-            "unit": "short",
+            "unit": self.unit,
             "decimals": 0,
             "color": {"mode": "thresholds"},
             "mappings": [{"type": "value", "options": texts}] if texts else [],
             "thresholds": {"mode": "absolute", "steps": steps},
+            **({"noValue": self.empty} if self.empty else {}),
         }
         options = {
             "colorMode": "background",
@@ -68,6 +71,29 @@ class Graph(NamedTuple):
         return _model(self, queries, defaults, options)
 
 
+class Table(NamedTuple):
+    """A line for each series, and a column for each of `labels`."""
+
+    title: str
+    description: str
+    query: str
+    labels: tuple[str, ...]
+    width: int = 12
+    height: int = 4
+
+    def model(self) -> _Json:
+        columns = {"id": "filterFieldsByName", "options": {"include": {"names": self.labels}}}
+        legend = " ".join(f"{{{{{label}}}}}" for label in self.labels)
+        model = _model(self, {legend: self.query}, {}, {"cellHeight": "sm"})
+        model["targets"][0]["format"] = "table"
+        return model | {"transformations": [columns]}
+
+
+_Panel = Stat | Graph | Table
+_KINDS = {Stat: "stat", Graph: "timeseries", Table: "table"}
+_SAMPLING = "model.replay|model.reference|output.text|kv.content|weights.content"
+
+
 def _highest(title: str, meaning: str, counter: str, colour: str) -> Stat:
     return Stat(
         title,
@@ -82,7 +108,7 @@ def _rate_once_counted(counter: str) -> str:
 
 
 # By row. Every metric in a query is narrowed to the chosen jobs and instances.
-PANELS: dict[str, list[Stat | Graph]] = {
+PANELS: dict[str, list[_Panel]] = {
     "The worst target": [
         _highest(
             "Corruptions",
@@ -120,6 +146,33 @@ PANELS: dict[str, list[Stat | Graph]] = {
             "min(infersan_processes)",
             ("red", "green"),
         ),
+        _highest(
+            "Affected responses",
+            "`infersan affected` lists them.",
+            "infersan_affected_responses_total",
+            "red",
+        ),
+        Stat(
+            "Since the last violation",
+            "Of any rule and severity, on any target.",
+            "time() - max(infersan_last_violation_timestamp_seconds > 0)",
+            ("blue", "blue"),
+            unit="s",
+            empty="None",
+        ),
+        Stat(
+            "Fit to serve now",
+            "Unfit: under INFERSAN=contain, the weights are damaged, audits keep failing, or the "
+            "reference differs.",
+            "max(infersan_unhealthy)",
+            words=("Fit", "Unfit"),
+        ),
+        Table(
+            "Servers",
+            "The live runs. `infersan control status` says more.",
+            "infersan_info",
+            ("instance", "mode", "engine", "engine_version", "version", "fixes", "run"),
+        ),
     ],
     "Violations": [
         Graph(
@@ -138,6 +191,20 @@ PANELS: dict[str, list[Stat | Graph]] = {
                 "suspect tokens sent": "infersan_tokens_escaped_total",
             },
             width=10,
+        ),
+        Graph(
+            "Unfit to serve",
+            "1 while the health route fails for this reason.",
+            {"{{reason}}": "infersan_unhealthy"},
+            width=14,
+        ),
+        Graph(
+            "Interventions of fixes since start-up",
+            "Each time that a fix changed what the engine would have done. One that acts always "
+            "counts once in each process.",
+            {"{{fix}}": "infersan_fix_interventions_total > 0"},
+            width=10,
+            empty="No fix has acted",
         ),
     ],
     "Progress": [
@@ -168,14 +235,26 @@ PANELS: dict[str, list[Stat | Graph]] = {
             "Audits since start-up",
             "Requests that were run again as a cold prefill.",
             {"{{outcome}}": "infersan_audits_total"},
+            width=8,
+        ),
+        Graph(
+            "Audited tokens an hour",
+            "The audits say nothing about a path at 0. If all are, on a busy server, they have "
+            "stopped.",
+            {"{{path}}": "increase(infersan_audited_tokens_total[1h])"},
+            width=8,
+            line="linear",
+            empty="Nothing was audited",
         ),
         Graph(
             "Drift",
-            "The mean relative error between served tokens and their replays, over an hour.",
+            "The mean relative error between served tokens and their replays, over an hour. "
+            "Its level depends on the dtype: look for a step, or for one path above the others.",
             {
                 "{{path}}": "increase(infersan_audit_error_total[1h]) "
-                "/ increase(infersan_audited_tokens_total[1h])"
+                "/ (increase(infersan_audited_tokens_total[1h]) > 0)"
             },
+            width=8,
             line="linear",
             empty="Nothing was audited",
         ),
@@ -183,12 +262,22 @@ PANELS: dict[str, list[Stat | Graph]] = {
             "Wrong requests that the audits rule out",
             "With 95% confidence. It is 1 before any audit, and after a mismatch.",
             {"": "infersan_audit_rules_out"},
+            width=8,
             unit="percentunit",
+        ),
+        Graph(
+            "Distance from the reference",
+            "The last pass's error against transformers, in multiples of what rounding makes. "
+            "About 1 is healthy, and model.reference fires above 3.",
+            {"": "infersan_reference_ratio > 0"},
+            width=8,
+            empty="The reference has made no pass",
         ),
         Graph(
             "Time taken from customers",
             "INFERSAN_AUDIT bounds this.",
             {"": "rate(infersan_audit_busy_seconds_total[$__rate_interval])"},
+            width=8,
             line="linear",
             unit="percentunit",
         ),
@@ -215,14 +304,38 @@ PANELS: dict[str, list[Stat | Graph]] = {
             empty="No gaps",
         ),
         Graph(
-            "infersan's own trouble, since start-up",
-            "`infersan report` has the details.",
+            "Checks an hour, of the rules that sample or patrol",
+            "These make too few to be seen beside the others.",
+            {"{{rule}}": f'increase(infersan_checks_total{{rule=~"{_SAMPLING}"}}[1h])'},
+            line="linear",
+        ),
+    ],
+    "infersan's own health": [
+        Graph(
+            "Checker lag",
+            "How far the slowest checker is behind its engine.",
+            {"": "infersan_checker_lag_seconds"},
+            width=8,
+            line="linear",
+            unit="s",
+        ),
+        Graph(
+            "Trouble since start-up",
+            "Requests go unchecked during a restart. A late finding came after its output had "
+            "left. An internal error switches a part off. `infersan report` has the details.",
             {
-                "records dropped": "sum by (job, instance) (infersan_records_dropped_total)",
                 "internal errors": "infersan_internal_errors_total",
                 "checker restarts": "infersan_checker_restarts_total",
                 "late findings": "infersan_late_findings_total",
             },
+            width=8,
+        ),
+        Graph(
+            "Records lost since start-up",
+            "What found no room in the trace. The checks go on.",
+            {"{{kind}}": "infersan_records_dropped_total > 0"},
+            width=8,
+            empty="Nothing was lost",
         ),
     ],
 }
@@ -239,7 +352,7 @@ def render() -> str:
         "id": None,
         "uid": "infersan",
         "title": "infersan",
-        "description": "Violations, progress and coverage of LLM servers that run infersan",
+        "description": "Violations, audits and coverage of LLM servers that run infersan",
         "tags": ["infersan", "vllm"],
         "timezone": "browser",
         "editable": True,
@@ -290,19 +403,18 @@ def _laid_out() -> list[_Json]:
     for row, panels in PANELS.items():
         place("row", row, _COLUMNS, 1, {"collapsed": False, "panels": []})
         for panel in panels:
-            kind = "stat" if isinstance(panel, Stat) else "timeseries"
-            place(kind, panel.title, panel.width, panel.height, panel.model())
+            place(_KINDS[type(panel)], panel.title, panel.width, panel.height, panel.model())
     return placed
 
 
-def _model(panel: Stat | Graph, queries: dict[str, str], defaults: _Json, options: _Json) -> _Json:
+def _model(panel: _Panel, queries: dict[str, str], defaults: _Json, options: _Json) -> _Json:
     targets = [
         {
             "refId": letter,
             "datasource": _SOURCE,
             "expr": re.sub(r"(infersan_\w+)(?:\{(.*?)\})?", _narrowed, query),
             "legendFormat": legend,
-            "instant": isinstance(panel, Stat),
+            "instant": not isinstance(panel, Graph),
             "range": isinstance(panel, Graph),
         }
         for letter, (legend, query) in zip(ascii_uppercase, queries.items(), strict=False)

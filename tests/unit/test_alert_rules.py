@@ -36,6 +36,15 @@ def checks(values, rule="kv.written"):
     return series("infersan_checks_total", values, rule=rule)
 
 
+def unhealthy(values, reason, instance=VLLM):
+    return series("infersan_unhealthy", values, instance, reason=reason)
+
+
+def audits(clean, inconclusive="0x200", dropped="0x200"):
+    counts = {"clean": clean, "inconclusive": inconclusive, "dropped": dropped}
+    return [series("infersan_audits_total", its, outcome=name) for name, its in counts.items()]
+
+
 def alert(name, severity, server="a", **labels):
     return {"alertname": f"Infersan{name}", "severity": severity, "server": server, **labels}
 
@@ -44,6 +53,9 @@ STEPS = series("infersan_steps_total", "0+100x200")
 CORRUPTION = alert("Corruption", "critical", rule="kv.written")
 CONTAINED = alert("CorruptionContained", "warning", rule="kv.written")
 STALLED = alert("Stalled", "critical")
+WEIGHTS, REPLAY = (CORRUPTION | {"rule": rule} for rule in ("weights.content", "model.replay"))
+STOPPED = alert("AuditsStopped", "warning")
+BUSY = [STEPS, checks("0+100x200")]
 ONCE = "0x19 1x60"  # at minute 20
 
 # The input, and all that fires at some minutes.
@@ -56,6 +68,9 @@ CASES = {
             series("infersan_last_step_age_seconds", "0x20 0+60x100", engine="0"),
             series("infersan_processes", "2x120"),
             series("infersan_stalled", "0x120"),
+            series("infersan_checker_lag_seconds", "0.1x120"),
+            unhealthy("0x120", "weights"),
+            *audits("0+1x20 20x100"),
             series("infersan_internal_errors_total", "0x120"),
             series("infersan_records_dropped_total", "0x120", kind="records"),
             series("vllm:generation_tokens_total", "0+100x20 2000x100"),
@@ -113,6 +128,60 @@ CASES = {
     "an IPv6 host and the labels that route an alert are kept": (
         [violations(ONCE, instance="[::1]:8000", team="x")],
         {20: [{**CORRUPTION, "server": "[::1]", "team": "x"}]},
+    ),
+    "damaged weights page once though contained, until they are mended": (
+        [
+            violations("0x19 1x90", rule="weights.content"),
+            contained("0x19 1x90"),
+            unhealthy("0x19 1x40 0x50", "weights"),
+            unhealthy("0x20 1x39 0x50", "weights", SIDECAR),
+        ],
+        {19: [], 20: [WEIGHTS], 21: [WEIGHTS], 60: [WEIGHTS], 80: []},
+    ),
+    "audits that go on failing prolong their alert and raise no other": (
+        [violations(ONCE, rule="model.replay"), unhealthy("0x24 1x55", "replay")],
+        {20: [REPLAY], 26: [REPLAY], 70: [REPLAY]},
+    ),
+    "a replica that differs from the reference pages long after its violation": (
+        [unhealthy("1x30", "reference")],
+        {30: [CORRUPTION | {"rule": "model.reference"}]},
+    ),
+    "a late finding pages only as its corruption": (
+        [violations(ONCE), series("infersan_late_findings_total", ONCE)],
+        {22: [CORRUPTION]},
+    ),
+    "a checker that stays behind warns, and a burst is quiet": (
+        [series("infersan_checker_lag_seconds", "0x5 30x5 0x7 8x20 0x9")],
+        {11: [], 25: [], 32: [alert("CheckerBehind", "warning")], 45: []},
+    ),
+    "a checker that is behind and keeps restarting warns once": (
+        [
+            series("infersan_checker_lag_seconds", "9x40"),
+            series("infersan_checker_restarts_total", "0+1x40"),
+        ],
+        {30: [alert("CheckerRestarting", "warning")]},
+    ),
+    "audits that stop on a busy server warn until the next": (
+        [*BUSY, *audits("0+1x20 20x159 21x20")],
+        {130: [], 170: [STOPPED], 185: []},
+    ),
+    "audits that are all dropped warn": (
+        [*BUSY, *audits("0x200", dropped="0+1x200")],
+        {115: [], 140: [STOPPED]},
+    ),
+    "audits that are off are quiet": ([*BUSY, *audits("0x200")], {200: []}),
+    "audits that are a declared gap are quiet": (
+        [*BUSY, *audits("5x200"), series("infersan_not_covered", "1x200", rule="model.replay")],
+        {200: []},
+    ),
+    "a server with little work needs no audit": (
+        [series("infersan_steps_total", "0+10x200"), checks("0+10x200"), *audits("5x200")],
+        {200: []},
+    ),
+    "some inconclusive audits are quiet": (audits("0+3x200", "0+1x200"), {200: []}),
+    "mostly inconclusive audits inform, once there are enough": (
+        audits("0x200", "0+1x5 5x59 5+1x60"),
+        {60: [], 110: [alert("AuditsInconclusive", "info")]},
     ),
     "a hazard informs": (
         [violations(ONCE, "hazard")],

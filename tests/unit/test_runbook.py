@@ -1,5 +1,6 @@
 """The runbook, the dashboard, and the commands that hand them out."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -38,6 +39,18 @@ def test_the_runbook_names_every_fix_and_no_other():
     text = " ".join(map(runbook.entry, runbook.names()))
     named = ",".join(re.findall(r"INFERSAN_FIXES=([\w,-]+)", text)).split(",")
     assert set(named) == {*catalog.FIXES, "auto"}
+
+
+def test_every_command_in_the_runbook_exists(capsys):
+    commands = set(re.findall(r"<code>infersan ([^<]+)</code>", runbook.page()))
+    assert "control evict" in commands
+    for command in commands:
+        words = command.split()
+        with contextlib.suppress(SystemExit):
+            main([*(word for word in words if word.isalpha() and word.islower()), "--help"])
+        usage = capsys.readouterr().out
+        assert usage.startswith(f"usage: infersan {words[0]}"), command
+        assert all(word in usage for word in words if word.startswith("--")), command
 
 
 def test_the_page_loads_nothing_and_shows_no_markdown():

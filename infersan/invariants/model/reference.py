@@ -26,7 +26,8 @@ class ModelReference(Rule):
     runbook = Runbook(
         means="The server does not compute the model in its checkpoint: its logprobs are further "
         "from transformers' than rounding explains. Every answer of this replica is suspect.",
-        now="Stop the rollout. Under `contain`, `infersan watch` fails its health route until the "
+        now="Stop the rollout, and take the replica out of service: neither containment nor "
+        "eviction helps. Under `contain`, `infersan watch` fails its health route until the "
         "server restarts.",
         cause="The violation names the first module that departs. Suspect that module's weights "
         "and their loading, its kernel, and the engine's reading of `config.json`. The fault may "

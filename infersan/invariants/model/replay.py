@@ -34,8 +34,10 @@ class ModelReplay(Rule):
         means="A request was run again as a cold prefill, and the model gave other values than "
         "when it was served, by more than rounding explains. One of the two is wrong. Only a "
         "sample is audited, so other answers on the same path are suspect too.",
-        now="Take the replica out of service if the count of victims grows. Under `contain`, "
-        "`infersan watch` fails its health route once no fallback has helped.",
+        now="Run `infersan control mode contain`: further mismatches then switch graphs off or "
+        "empty the prefix cache, and `infersan watch` fails its health route if neither helps. "
+        "Take the replica out of service if the mismatched audits go on growing. "
+        "`infersan affected` lists only the sample.",
         cause="The violation gives the path, and where it can, the first module that differs. "
         "Suspect that kernel or graph. If it does not recur from an empty cache, suspect the "
         "prefix cache or a KV transfer.",

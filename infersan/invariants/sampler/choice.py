@@ -28,8 +28,9 @@ class SamplerChoice(Rule):
     runbook = Runbook(
         means="The sampler gave a request a token that its own logits and settings rule out, or "
         "that its grammar rejects. It may be another request's token.",
-        now="Run with `INFERSAN=contain`. If the same requests then fail, the fault is a lasting "
-        "one: roll back the last change of vLLM, of its sampling kernels or of its plugins.",
+        now="Run `infersan control mode contain`. If the same requests then fail, the fault is a "
+        "lasting one: roll back the last change of vLLM, of its sampling kernels or of its "
+        "plugins.",
         cause="Expected and actual give the setting that was broken. A token far down the ranks "
         "points at a mix-up of rows, and one just past the boundary at a kernel. If only "
         "speculating requests are hit, suspect the rejection sampler or the masks of drafts.",

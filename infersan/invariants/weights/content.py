@@ -19,7 +19,8 @@ class WeightsContent(Rule):
         means="A weight's bytes changed while nobody was updating the model, or no load ever wrote "
         "them. Every answer since the weight was last seen sound is suspect.",
         now="Take the replica out of service, and restart it or reload its weights and reset its "
-        "prefix cache. `contain` fails each request and the health route meanwhile.",
+        "prefix cache. `contain` fails each request and the health route meanwhile. "
+        "`infersan affected --violation ID` lists the suspect responses.",
         cause="The violation names the tensor and the rank. One flipped bit points to the device's "
         "memory: look at its ECC counts and the kernel's log. A wider change points to a stray "
         "write by a kernel or a transfer. A tensor that was never loaded is missing from the "
