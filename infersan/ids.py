@@ -15,6 +15,11 @@ def shorten(text: str) -> str:
     return f"{text[:_HEAD]}...{digest[:_DIGITS]}"
 
 
+def encodable(name: str) -> str:
+    """A client's id may hold a lone surrogate, which a record cannot."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
 def shorten_in(text: str, names: Iterable[str]) -> str:
     for name in names if len(text) > LONGEST else ():
         if len(name) > LONGEST and name in text:

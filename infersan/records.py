@@ -253,6 +253,7 @@ class Victim(Record, tag="victim"):
     tokens_escaped: int = 0
     counting: bool = True  # more tokens may have left than that
     action: Action = "reported"
+    number: int = 0  # counts a file's victims from 1, so that a reader can tell how many are gone
 
 
 class Audit(Record, tag="audit"):

@@ -24,5 +24,5 @@ class Answers:
             violation = monitor.violation(identifier, 0, 0, finding, [answer.name])
             violation.tokens_escaped, violation.counting = finding.already_sent, False
             who = 0, 0, monitor.now, identifier, answer.name, 0, finding.invariant
-            monitor.writer.write(Victim(*who, "hurt", None, finding.already_sent, False))
+            monitor.list_victim(Victim(*who, "hurt", None, finding.already_sent, False))
             monitor.announce(violation)

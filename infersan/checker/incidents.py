@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from infersan import ids
 from infersan.checker.monitor import Monitor
 from infersan.events import RequestId
 from infersan.invariants.shadow.incident import Incident
@@ -88,12 +89,13 @@ class Incidents:
     def _victim(
         self, violation: Violation, name: str, serial: int, harm: Harm, role: Role = "hurt"
     ) -> Victim:
+        name = ids.encodable(name)
         who = violation.engine, self._ledger.step, self._monitor.now, violation.id, name, serial
         return Victim(*who, violation.invariant, role, harm.position, harm.sent)
 
     def _write(self, victim: Victim) -> None:
         if not (peers := self._monitor.peers) or peers.leads:
-            self._monitor.writer.write(victim)
+            self._monitor.list_victim(victim)
 
     def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
         """The count is written at the first token and, as the limit allows, at requests' ends."""

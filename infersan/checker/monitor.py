@@ -13,9 +13,10 @@ from infersan.catalog import CURES
 from infersan.checker.duties import Duties
 from infersan.dashboards.alerts.announcer import Announcer
 from infersan.events import Finding
-from infersan.records import FixState, Gap, InternalError, Record, Violation
+from infersan.records import FixState, Gap, InternalError, Record, Victim, Violation
 from infersan.settings import Mode, Settings
 from infersan.trace import health, journal, reader
+from infersan.trace.format import VICTIMS
 from infersan.trace.incidents import is_between_ranks
 from infersan.trace.process import CAUGHT_UP
 from infersan.trace.writer import BaseWriter, NullWriter, Writer
@@ -189,6 +190,13 @@ class Monitor:
         if self.peers:
             self.peers.identify(violation, finding)
         return violation
+
+    def list_victim(self, victim: Victim) -> None:
+        """Call again with the same object when it has changed."""
+        if not victim.number:
+            self.add(VICTIMS)
+            victim.number = self.writer.counts[self.writer.counter(VICTIMS)]
+        self.writer.write(victim)
 
     def keep(self, record: Record) -> None:
         """A violation's revision may bring the count of tokens that its alert could not give."""

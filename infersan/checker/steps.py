@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
+from infersan import ids
 from infersan.events import ENDINGS, RequestId
 from infersan.invariants.shadow.facts import Dispatched, Hit, Notes, Rows
 from infersan.invariants.shadow.ledger import Ledger
@@ -159,8 +160,8 @@ def _sources(known: list[tuple[str, int]], hit: Hit) -> list[tuple[str, int]]:
     for stretch in hit.stretches:
         if stretch.content == "loaded":
             ends[""] = stretch.end
-        elif stretch.writer and stretch.writer.origin.serial != hit.reader.origin.serial:
-            ends[stretch.writer.name] = stretch.end
+        elif stretch.writer and stretch.writer.request != hit.reader.request:
+            ends[ids.encodable(stretch.writer.name)] = stretch.end
     ordered = sorted(ends.items(), key=lambda source: source[1])
     return ordered[:1] + ordered[1:][1 - _MOST_SOURCES :]
 

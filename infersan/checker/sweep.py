@@ -66,7 +66,7 @@ class Sweep:
         # An engine that retires its whole cache has also parted it from what they go on to write.
         self._is_following = bool(victims) and not (failed or isinstance(evicted, str))
         command, self._command, self.outcome = self._command, "", " and ".join(said)
-        if blocks or victims or command == "evict":
+        if evicted or victims or command == "evict":
             when = ledger.step + 1, time.time_ns()
             self._monitor.keep(Control(self._engine, *when, command, self.outcome))
             self._monitor.log.warning("infersan: on `control %s`, %s", command, self.outcome)

@@ -16,7 +16,7 @@ from infersan.trace.reader import Run
 
 FIXED = "fixes/"  # counts each fix's interventions
 _SHOWN_PER_RULE = 5
-_SHOWN_PER_SECTION = 30
+_SHOWN_PER_SECTION = 40
 _LOSSES = {
     "records": "records that the ring could not hold",
     "violations": "violations past the room kept for them",

@@ -83,11 +83,11 @@ def not_checked(story: Story) -> Iterator[str]:
     compared = {each.invariant for each in story.audits if each.outcome in ("clean", "mismatched")}
     counters = run.counters
     for name, rule in catalog.RULES.items():
-        if rule.reach == "named" or name in compared or not counters[f"checks/{name}"]:
+        if rule.reach == "named" or name in compared:
             continue
         if name.startswith("model."):
-            yield f"{name}: it was not in the sample that came to a verdict"
-        else:
+            yield f"{name}: it was not among the requests that were compared"
+        elif counters[f"checks/{name}"]:
             yield f"{name}: it checks a sample, and the trace does not say which"
     gaps = {f"{gap.invariant}: {gap.reason}": gap.invariant for gap in run.gaps}
     yield from gaps

@@ -79,7 +79,7 @@ class News:
     def _violations(self, run: Run, was_behind: bool) -> list[Item]:
         items: list[Item] = []
         violations, harmed = run.violations, Counter[str]()
-        for victim in run.victims() if violations else ():
+        for victim in run.victims()[0] if violations else ():
             key = run.id, victim.violation, victim.request, victim.time
             harmed[victim.violation] += key not in self._victims
             self._victims.add(key)

@@ -56,14 +56,12 @@ def affected(runs: Iterable[Run], only: str = "") -> Listing:
         if not (violations or run.counters["violations"]):
             continue
         incidents = {v.id: each.id for each in group(violations) for v in each.violations}
-        victims = [*run.victims()]
+        victims, gone = run.victims()
+        missing += _lost(run, victims, gone)
         if only:
             violations = [v for v in violations if only in (v.id, incidents[v.id])]
             victims = [v for v in victims if only in (v.violation, incidents.get(v.violation))]
-        else:
-            missing += _unkept(run, victims)
         victims += _unrecorded(violations, victims)
-        missing += _shortfall(violations, victims)
         for violation in violations:
             if _reach(violation) == "all":
                 victims += _everyone(run, violation)
@@ -75,11 +73,14 @@ def affected(runs: Iterable[Run], only: str = "") -> Listing:
 
 def lost(run: Run) -> int:
     """At least so many affected requests are no longer in the trace."""
-    if not ((violations := run.violations) or run.counters["violations"]):
-        return 0
-    victims = [*run.victims()]
-    named = [*victims, *_unrecorded(violations, victims)]
-    return _unkept(run, victims) + _shortfall(violations, named)
+    return _lost(run, *run.victims()) if run.violations or run.counters["violations"] else 0
+
+
+def _lost(run: Run, victims: list[Victim], gone: int) -> int:
+    violations = run.violations
+    named = _unrecorded(violations, victims)
+    unlisted = _unkept(run, victims) + _shortfall(violations, [*victims, *named])
+    return max(unlisted, gone - len(named))
 
 
 def _reach(violation: Violation) -> str:

@@ -23,7 +23,7 @@ from infersan.records import (
     Violation,
 )
 from infersan.trace.duties import neglected
-from infersan.trace.format import CLOSED, DELETED, RETIRED, SUFFIX, TraceError
+from infersan.trace.format import CLOSED, DELETED, RETIRED, SUFFIX, VICTIMS, TraceError
 from infersan.trace.process import CAUGHT_UP, CORE, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
@@ -144,10 +144,17 @@ class Run:
         records = (record for each in self.processes for record in each.requests("audit"))
         return (record for record in records if isinstance(record, Audit))
 
-    def victims(self) -> Iterator[Victim]:
-        """Each at its last revision, also those that no violation lists."""
-        revisions = (victim for each in self.processes for victim in each.victims())
-        return iter({(v.violation, v.request, v.serial, v.role): v for v in revisions}.values())
+    def victims(self) -> tuple[list[Victim], int]:
+        """Each at its last revision, and how many more were written and are gone."""
+        latest, gone = {}, 0
+        for process in self.processes:
+            written, numbers = process.counters.get(VICTIMS, 0), set()
+            for v in process.victims():
+                latest[v.violation, v.request, v.serial, v.role] = v
+                numbers.add(v.number)
+            # The last may have been counted a moment before it was written.
+            gone += max(0, written - process.live - sum(0 < n <= written for n in numbers))
+        return [*latest.values()], gone
 
     def _kept(self, kind: type[_R]) -> list[_R]:
         """The records of one kind; once each, though every rank may have written the same."""

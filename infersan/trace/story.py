@@ -144,7 +144,7 @@ class _Search:
 
     def _add_violations(self) -> None:
         violations = {each.id: each for each in self._run.violations}
-        for victim in self._run.victims() if self._run.counters["violations"] or violations else ():
+        for victim in self._run.victims()[0] if violations else ():
             if self._is_wanted(victim.request):
                 engine = victim.engine if victim.step else None
                 story = self._at(victim.request, engine, victim.step)

@@ -498,3 +498,4 @@ def test_a_private_accessor_on_a_real_server_gives_wrong_tokens_and_is_caught(tm
 def test_auto_repairs_that_server(tmp_path):
     right, report = load_back(tmp_path, ["private_keys"], "auto")
     assert (right, report["violations"]) == (True, [])
+    assert sum(run.counters["fixes/layer-gate"] for run in read(tmp_path)) == 1

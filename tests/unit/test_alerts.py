@@ -24,7 +24,10 @@ from tests.unit import receivers as local
 from tests.unit.receivers import PATIENCE, Log, announce, distinct
 from tests.unit.traces import violation
 
-ADDED = "host", "held_back", "test", "view_command", "runbook", "runbook_url", "runbook_command"
+ADDED = (
+    *("host", "incident", "cause", "held_back", "test"),
+    *("view_command", "runbook", "runbook_url", "runbook_command"),
+)
 receiver, only_events_pass_time = local.receiver, local.only_events_pass_time
 
 
@@ -177,7 +180,7 @@ def test_a_stuck_receiver_holds_up_neither_the_caller_nor_the_log(receiver, monk
 
 
 def test_a_flood_is_held_back_and_counted_and_hides_no_other_rule(receiver):
-    other = violation("other", invariant="step.inputs")
+    other = violation("other", invariant="step.inputs", step=9999)
     *logged, summary = announce(receiver.url, *distinct(alerts.BURST + 900), other)
     assert len(logged) == len(receiver.requests) - 1 == alerts.BURST + 1
     assert logged[-1] == describe(other)
@@ -222,6 +225,8 @@ def test_the_environment_adds_the_place_and_the_runbook(receiver, monkeypatch, t
     assert runbook.entry("kv.written")
     assert receiver.bodies.get(timeout=PATIENCE) == as_json(violation()) | {
         "host": "gpu-7",
+        "incident": "v1",
+        "cause": "kv.written",
         "held_back": 0,
         "test": False,
         "view_command": f"infersan view '{folder}/run' -o infersan.html",

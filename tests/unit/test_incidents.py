@@ -65,7 +65,7 @@ def test_a_flood_is_one_violation_with_exact_counts_and_few_revisions(tmp_path):
     assert len(engine.alerts) == run.counters["violations"] == 1
     assert sum(isinstance(record, Violation) for record in run.processes[0].kept) < 64
     assert not any(count for name, count in run.counters.items() if name.startswith("lost/"))
-    victims = [(r.violation, r.request) for r in run.victims()]
+    victims = [(r.violation, r.request) for r in run.victims()[0]]
     assert victims == [(violation.id, name) for name in ["a", *names]]
 
 
@@ -222,6 +222,7 @@ def new_fault_of_one_request(engine, n):
 def test_memory_is_bounded_under_a_flood_of_distinct_violations(tmp_path, monkeypatch, fault, mode):
     # What is bounded by a count or by the trace's size is made to fill up soon.
     monkeypatch.setattr(poster, "REMEMBERED", 16)
+    monkeypatch.setattr("infersan.trace.incidents._REMEMBERED", 16)
     monkeypatch.setattr(retries, "FAULTS_PER_MINUTE", 16)
     monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=itertools.count(0, 60).__next__))
     monkeypatch.setattr(retention, "_FULL_SIZE", 128 << 10)

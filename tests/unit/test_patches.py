@@ -143,7 +143,10 @@ def test_the_table_has_just_what_the_hooks_name(engine):
             if is_row and getattr(node, "attr", "") in rows:
                 call = calls.get(node)
                 named = {each.arg for each in call.keywords} if call else set()
-                if not (call and call.func.attr == "require"):
+                if call and call.func.attr == "require":  # also for methods that it only calls
+                    used = {getattr(each, "attr", "") for each in called}
+                    hooked[node.attr].update(used & {*rows[node.attr].methods.split()})
+                else:
                     whole = rows[node.attr].methods.split() if None in named or not named else ()
                     hooked[node.attr].update(named - {None}, whole)
     assert hooked == {name: {*row.methods.split()} for name, row in rows.items()}

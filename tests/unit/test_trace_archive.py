@@ -55,7 +55,7 @@ def test_victims_outlive_the_steps_and_are_exported(tmp_path):
         serve(writer, 10, 10 * n)
     writer.close()
     assert held(tmp_path)[0][0] > 0 and archive.segments(writer.path, "requests")
-    assert [victim.request for victim in read(tmp_path)[0].victims()] == names
+    assert [victim.request for victim in read(tmp_path)[0].victims()[0]] == names
     for extent in ("requests", "all"):
         out = tmp_path / f"{extent}.jsonl"
         assert command("export", tmp_path, "--records", extent, "-o", out)[0] == 0

@@ -175,7 +175,7 @@ class WorkerWatch:
         self._header: StepHeader | None = None
         if sampling.scales_drafts(config):
             recorder.not_covered(RULES, "the scaled temperature at which drafts are sampled")
-        self._mode, self._keeps_seeds = "", False
+        self._mode, self._keeps_seeds, self._runner = "", False, weakref.ref(runner)
         self._follow(recorder.settings.mode)
 
         stepped: Any = ray_graph.Stage(runner) if ray_graph.is_used(config) else worker
@@ -190,7 +190,7 @@ class WorkerWatch:
             recorder.switch(mode)
         if mode is Mode.CONTAIN and not self._keeps_seeds:
             self._keeps_seeds, seeds = True, Guard(recorder, "the hook on seeded generators", [])
-            seeds(Seeds, self.reader.runner, seeds)
+            seeds(Seeds, self._runner(), seeds)
 
     def _on_execute(self, call: Call) -> Call:
         rank, guard, (cls, alive) = self._rank, self._guard, unbound(call, "execute_model")

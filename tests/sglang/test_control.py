@@ -1,0 +1,38 @@
+"""`infersan control`, `affected` and `report --request` on SGLang, with two ranks."""
+
+import json
+
+from infersan.cli import main
+from infersan.trace.reader import read
+from lab.sglang.server import TP, serve
+from lab.waiting import eventually
+from tests.sglang.test_scheduler import FAULTS, strike, violations
+
+
+def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path, capsys):
+    def command(*words):
+        capsys.readouterr()
+        return main([*words, str(server.trace), "--json"]), json.loads(capsys.readouterr().out)
+
+    with serve(tmp_path, TP, env={"INFERSAN": "1", **FAULTS}) as server:
+        own, _, victim = strike(server, "foreign_hit")
+        assert victim.tokens != server.right(own, 12)
+        assert eventually(lambda: violations(server)[0]["tokens_escaped"] == 12)
+        code, [answer] = command("control", "evict")
+        assert (code, answer["said"]) == (0, ["engine 0: retired the prefix cache"])
+        later = server.generate("later", own, 4)
+        assert (later.cached, later.tokens) == (0, server.right(own, 4))
+
+        assert command("control", "mode", "contain")[0] == 0
+        assert strike(server, "stale_position")[2].status == 500
+        [run] = read(server.trace)
+        assert [p.mode for p in run.processes] == ["contain", "contain"]
+        fields = "id", "role", "tokens_escaped", "action"
+        assert [[*map(each.get, fields)] for each in command("affected")[1]["responses"]] == [
+            ["victim-foreign_hit", "hurt", 12, "reported"],
+            ["neighbour-foreign_hit", "exposed", None, "reported"],
+            ["victim-stale_position", "hurt", 0, "failed"],
+        ]
+        code, told = command("report", "--request", "later")
+        [story] = told["requests"]
+        assert (code, story["ending"], story["settings"]["max_new_tokens"]) == (0, "length", 4)

@@ -1,0 +1,143 @@
+"""`infersan control`, against a real recorder and checker."""
+
+import json
+import os
+import signal
+import socket
+import stat
+
+import pytest
+
+from infersan.cli import main
+from infersan.dashboards.metrics.series import sample
+from infersan.settings import Mode
+from infersan.trace import sockets
+from infersan.trace.follower import Follower
+from infersan.trace.reader import read
+from tests.unit.server import Server, checker_of, start, until
+from tests.unit.test_incidents import Flood
+from tests.unit.test_ledger import TEXT
+from tests.unit.traces import record_run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Longer than a socket's path may be."""
+    return tmp_path / ("long" * 30)
+
+
+@pytest.fixture
+def serve(folder, request):
+    def serve(mode="report"):
+        server = Server(start(folder, mode, wait=5))
+        request.addfinalizer(server.recorder.close)
+        server.serve(20)
+        assert server.recorder.sync()
+        return server
+
+    return serve
+
+
+@pytest.fixture
+def control(folder, capsys):
+    def control(*words, code=0):
+        capsys.readouterr()
+        assert main(["control", *words, str(folder)]) == code
+        return "".join(capsys.readouterr())
+
+    return control
+
+
+def test_a_switch_takes_effect_is_recorded_and_outlives_the_checker(serve, control, folder):
+    server = serve()
+    server.free_a_block_in_use()
+    assert server.recorder.sync() and not server.done
+    assert f"contain mode from step {server.steps + 1} on" in control("mode", "Contain")
+    server.serve(40)
+    server.free_a_block_in_use()
+    server.link.gate()
+    assert "mend_pool" in server.done
+    [run] = read(folder)
+    assert run.controls[0].command == "mode contain" and not run.errors
+    [(labels, _)] = sample(Follower(folder))["infersan_info"]
+    assert labels["mode"] == "contain"
+
+    os.kill(old := checker_of(server.recorder), signal.SIGKILL)
+    until(lambda: server.recorder.channel.restarts and server.recorder.channel.is_up)
+    assert checker_of(server.recorder) != old
+    assert json.loads(control("status", "--json"))[0]["mode"] == "contain"
+    control("mode", "1")
+    assert server.recorder.settings.mode is Mode.REPORT and not server.link.waits
+
+
+def test_only_its_user_can_open_the_socket_and_it_goes_with_the_server(serve, folder):
+    server = serve()
+    [path] = folder.glob("*/*.sock")
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    server.recorder.close()
+    until(lambda: not path.exists())
+
+
+def test_callers_that_say_nothing_or_nonsense_do_no_harm(serve, control, folder):
+    server = serve()
+    [trace] = folder.glob("*/*.infersan")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:
+        with sockets._address(trace) as address:
+            silent.connect(address)
+        assert not sockets.ask(trace, "strict", 10).is_done
+        assert "evicts before its next step" in control("evict")
+    server.serve(2)
+    assert server.recorder.sync() and "evict: evicted" in control("status")
+
+
+def test_refusals_say_why(serve, control, folder):
+    record_run(folder, run="ended")
+    assert "No live server" in control("evict", code=3)
+    assert "takes a restart" in control("mode", "off", code=2)
+    assert "not a mode" in control("mode", "contian", code=2)
+    server = serve("strict")
+    assert "INFERSAN=strict" in control("mode", "report", code=1)
+    assert server.recorder.settings.mode is Mode.STRICT
+
+
+def test_an_engine_that_may_not_act_is_not_made_to(serve, control):
+    server = serve()
+    server.recorder.doubt = "vllm 9.9 is not a tested release"
+    os.kill(checker_of(server.recorder), signal.SIGKILL)  # the next is told of it
+    until(lambda: server.recorder.channel.restarts and server.recorder.sync())
+    assert "not a tested release" in control("mode", "contain", code=1)
+    assert "not a tested release" in control("evict", code=1)
+    assert not server.link.gates
+
+
+def victim_runs(folder):
+    engine = Flood(folder)
+    engine.overwrite()
+    engine.send(("b", TEXT, 8, [1, 2, 4]), granted=[4])
+    engine.back(b=[10])
+    return engine, engine.replica.sweep
+
+
+def test_an_eviction_spares_sound_blocks_and_follows_a_running_victim(tmp_path):
+    engine, sweep = victim_runs(tmp_path)
+    sweep.order("evict")
+    sweep.act()
+    assert (engine.actions.evicted, engine.actions.failed) == ({2, 3, 4}, [])
+    for position in 9, 10, 11, 12:
+        is_new = position == 12
+        engine.send(run=[("b", position, 1, [5] * is_new)], granted=[5] * is_new)
+        engine.back(b=[10])
+        sweep.act()
+    assert 5 in engine.actions.evicted and sweep.has_work
+    engine.end("b")
+    sweep.act()
+    assert not sweep.has_work
+
+
+def test_a_switch_to_contain_fails_the_victims_that_still_run(tmp_path):
+    engine, sweep = victim_runs(tmp_path)
+    engine.replica.switch(contains=True)
+    sweep.act()
+    engine.end("b")
+    assert (engine.actions.evicted, engine.actions.failed) == ({2, 3, 4}, ["b"])
+    assert [(v.request, v.action) for v in engine.run.victims()[0]][-1] == ("b", "failed")
