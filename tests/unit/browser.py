@@ -71,9 +71,9 @@ def panel(page):
 
 
 def search(page, text):
-    page.fill("#query", text)
-    page.keyboard.press("Enter")
-    return panel(page)
+    """In one exchange with the browser, since typing takes several."""
+    submit = '$("query").value = text; $("find").requestSubmit(); return $("panel").innerText'
+    return page.evaluate(f"(text) => {{ {submit} }}", text)
 
 
 def spot(page, lane, item):
@@ -94,8 +94,7 @@ def spot(page, lane, item):
 
 
 def visit(page, *route):
-    page.evaluate("(route) => go(route)", route)
-    return panel(page)
+    return page.evaluate('(route) => { go(route); return $("panel").innerText }', route)
 
 
 def rows(page, selector="#panel tbody tr"):

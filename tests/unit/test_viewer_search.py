@@ -158,7 +158,8 @@ def test_back_and_a_reload_leave_everything_as_it_was(view, recorded, tmp_path):
       $("run").value, view.from, view.to, document.documentElement.dataset.theme, isLocal]"""
     page.click("#theme")
     page.select_option("#zone", "local")
-    search(page, "many")
+    page.fill("#query", "many")
+    page.keyboard.press("Enter")
     page.click("text=Show more")
     page.select_option("#run", index=1)
     page.click("#zoom-in")

@@ -58,7 +58,8 @@ function driftOf(rule, audits) {
     return [[box, path], number(own.length), ...figures.map((each) => errorText(Number.isFinite(each) ? each : null))];
   });
   const chart = timeChart(`The error of ${rule} over time`, dots, { noise: level("noise"), limit: level("limit") });
-  const key = el("p.dim", "A dot is one request's median error on one path. Mismatches have a red ring.");
+  const unit = rule === "model.reference" ? "the error of one pass, as a multiple of rounding" : "one request's median error on one path";
+  const key = el("p.dim", `A dot is ${unit}. Mismatches have a red ring.`);
   return section(`${rule}: drift over time`, halves(chart, [rows, key]));
 }
 
