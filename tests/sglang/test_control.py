@@ -36,3 +36,4 @@ def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path,
         code, told = command("report", "--request", "later")
         [story] = told["requests"]
         assert (code, story["ending"], story["settings"]["max_new_tokens"]) == (0, "length", 4)
+        assert 0 < story["arrived"] < story["first_time"]

@@ -169,5 +169,6 @@ def _origin(request: Any) -> Origin:
         request._infersan = origin = Origin(
             shorten(request.rid), salt, adapter, serial=next(_serials)
         )
+        origin.arrived = getattr(request, "_infersan_arrived", 0)
         origin.settings = summary(request.sampling_params, request.lora_id, any(keys))
     return origin

@@ -1,5 +1,6 @@
 """Hooks on SGLang's scheduler. Each rank has one, with a shadow state of its own."""
 
+import time
 import weakref
 from typing import Any
 
@@ -92,9 +93,13 @@ class SchedulerWatch:
         scheduler.request_retirer.stream_output = scheduler.output_streamer.stream_output
         table.INPUTS.patch(  # in any mode, since an operator may give an order
             scheduler,
-            _add_request_to_queue=guard.before(lambda req, *_, **__: self.actions.rehouse(req)),
+            _add_request_to_queue=guard.before(self._queued),
             process_input_requests=around(self._on_inputs),
         )
+
+    def _queued(self, req: Any, *_: Any, **__: Any) -> None:
+        req._infersan_arrived = getattr(req, "_infersan_arrived", 0) or time.time_ns()
+        self.actions.rehouse(req)
 
     def _on_run(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.is_reached = True
