@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(version("vllm").startswith("0.30"), reason="one 
 
 ENV = {
     "INFERSAN": "1",
+    "INFERSAN_FIXES": "id-reuse",  # Prometheus drops an empty label
     "INFERSAN_STALL_SECONDS": "10",
     "INFERSAN_SKIP": "spec.rollback",  # so that the panel of gaps has something to show
     "LAB_FAULT": "lab.faults.worker:stale_position",

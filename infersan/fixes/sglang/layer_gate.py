@@ -85,6 +85,8 @@ class _Gate(sglang_load.Load):
     def __init__(self, runner: Any, batch: Any) -> None:
         self.errors: list[Exception] = []
         super().__init__(runner, batch, self.errors.append)
+        # A batch keeps the index of its load through its decodes, when that is long over.
+        self._is_prefill = lambda: batch.forward_mode.is_extend()
         self._done: set[tuple[Any, int]] = set()  # a wait holds up one stream only
         # Until the worker says which load is this step's, a wait is for the last step's or none.
         # The worker of an embedding model never says.
@@ -109,4 +111,4 @@ class _Gate(sglang_load.Load):
         for layer in range(max(last, 0) if self.in_order else 0, last + 1):
             if (stream, layer) not in self._done:
                 self.counter.wait_until(layer)
-                interventions.count(FIX, per=self)
+                interventions.count(FIX, when=self._is_prefill, per=self)
