@@ -81,7 +81,7 @@ class News:
         violations, harmed = run.violations, Counter[str]()
         for victim in run.victims()[0] if violations else ():
             key = run.id, victim.violation, victim.request, victim.time
-            harmed[victim.violation] += key not in self._victims
+            harmed[victim.violation] += victim.role != "exposed" and key not in self._victims
             self._victims.add(key)
         for each in violations:
             text, is_hazard = f"{describe(each)}\n  run: {run.id}", each.severity == "hazard"

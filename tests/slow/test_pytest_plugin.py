@@ -1,4 +1,4 @@
-"""The pytest plugin under pytest-xdist, and with checkers that it must give up waiting for."""
+"""The pytest plugin under pytest-xdist, with checkers that fail, and with a fault that lasts."""
 
 from lab.engines import environments
 from tests.unit.pytest_project import run
@@ -83,3 +83,33 @@ def test_a_checker_that_was_replaced_fails_the_test(tmp_path):
     done = run(tmp_path, tests, "--infersan")
     assert done.verdicts == {"test_killed": ["failure"], "test_next": []}, done.output
     assert "Not fully checked: checker: it was replaced" in done.text("test_killed")
+
+
+def test_a_later_test_fails_only_if_it_reads_what_an_earlier_fault_left_in_the_cache(tmp_path):
+    tests = """
+        from lab import models
+        from lab.engines import driver
+        from lab.faults import worker
+        from lab.scenarios.defects import prompt
+
+        @pytest.fixture(scope="module")
+        def llm():
+            return driver.start(models.tiny("llama"), long_prefill_token_threshold=32)
+
+        def ask(llm, name, seed):
+            return driver.run(llm, [driver.Job(name, prompt(seed, 100), 4)])[name].cached_tokens
+
+        @pytest.mark.infersan_expect
+        def test_fault(llm):
+            worker.foreign_prompt()
+            driver.run(llm, [driver.Job("neighbour", prompt(11, 90), 4),
+                             driver.Job("victim", prompt(12, 100), 4)])
+
+        def test_elsewhere(llm): assert ask(llm, "stranger", 3) == 0
+        def test_heir(llm): assert ask(llm, "heir", 12) == 96
+        def test_last(llm): assert ask(llm, "last", 3) == 96
+    """
+    done = run(tmp_path, tests, "--infersan", INFERSAN_REFERENCE="off")
+    verdicts = {"test_fault": [], "test_elsewhere": [], "test_heir": ["failure"], "test_last": []}
+    assert done.verdicts == verdicts, done.output
+    assert done.text("test_heir").startswith("An earlier violation harmed 1 more request.")
