@@ -50,7 +50,9 @@ def schedules(rng: random.Random, digits: int):
             table = [free.popleft() for _ in range(-(-length // BLOCK))]
             rows[name] = [length, length + rng.randrange(100, 900), [*table]]
             tokens = array("i", bytes(4 * length))
-            admissions.append(Admission(name, Origin(name, None, None), tokens, 0, (table,)))
+            settings = {"temperature": rng.choice([0.0, 0.7, 1.0]), "max_tokens": 4096.0 - length}
+            origin = Origin(name, None, None, arrived=time.time_ns(), settings=settings)
+            admissions.append(Admission(name, origin, tokens, 0, (table,)))
         update = BatchUpdate(finished, (), admissions, {}) if admissions else None
         yield Schedule(running, starts, appended, counts, {}, None, update)
 
@@ -63,6 +65,7 @@ def serve(core: Writer, worker: Writer, seconds: int, digits: int) -> list[float
     for _, schedule in zip(range(seconds * RATE), schedules(rng, digits), strict=False):
         step, update = ledger.dispatch(schedule), schedule.batch_update
         now += rng.randrange(4_000_000, 6_000_000)
+        recorder.ended(dict.fromkeys(update.finished if update else (), 0))
         began = time.thread_time()
         recorder.record(step, now, update.finished if update else ())
         costs.append(time.thread_time() - began)

@@ -16,9 +16,10 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from infersan.events import calls
+from infersan.events.channel import JOURNAL_BYTES
 from infersan.events.collectives import Group
 from infersan.records import Admitted, Decodes, Forward, Step, Violation
-from infersan.trace import Writer
+from infersan.trace import Writer, journal
 
 BATCH, PERIOD, PROMPT, CALLS = 60, 16, 300, 65  # a request is replaced every PERIOD steps
 PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
@@ -57,15 +58,18 @@ def record(folder: Path, steps: int, ranks: int) -> None:
     group = Group("tp:0", tuple(range(ranks)))
     for rank in range(ranks):
         worker = writer("worker")
-        lane = worker.journal.lane("world", rank, group, lockstep=True)
+        memory = memoryview(bytearray(JOURNAL_BYTES))
+        own = journal.Journal(memory)
+        lane = own.lane("world", rank, group, lockstep=True)
         for step in range(1, steps + 1):
             (rows, tokens), at = sizes[step], times[step] + rng.randrange(900_000)
             path, padded = "full" if rows == tokens else "piecewise", -(-tokens // 16) * 16
             worker.write(Forward(0, step, at, rank, "live", path, rows, tokens, rows, padded))
             if step > steps - 100:  # enough to fill the journal, which keeps only the last calls
-                worker.journal.context.set(step, tokens, 0, "decode")
+                own.context.set(step, tokens, 0, "decode")
                 for _ in range(CALLS):
                     lane.record(calls.signature("all_reduce", (padded, 4096), "bfloat16"))
+        worker.copy_journal(journal.contents(memory))
         worker.close()
 
 

@@ -223,6 +223,7 @@ class InternalError(Record, tag="error"):
 
 
 DEFERRED = "deferred until the engine imports"
+INTERVENTIONS = "fixes/"  # begins the name of each fix's counter
 
 
 class FixState(Record, tag="fix"):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from infersan.catalog import FIXES
 from infersan.fixes import installation, interventions
-from infersan.records import FixState
+from infersan.records import INTERVENTIONS, FixState
 
 
 def import_awaited(*names: str) -> None:
@@ -22,7 +22,7 @@ def counted() -> Counter[str]:
     counts: Counter[str] = Counter()
 
     def add(name: str) -> None:
-        counts[name.removeprefix(interventions.PREFIX)] += 1
+        counts[name.removeprefix(INTERVENTIONS)] += 1
 
     interventions.record_with(SimpleNamespace(is_open=True, add=add))
     return counts

@@ -52,7 +52,8 @@ class Sweep:
         blocks = {*ledger.blocks.suspects(), *self._written_by(victims)}
         if unsafe := [block for block in blocks if self._harms_next_user(block)]:
             actions.scrub(unsafe)
-        failed = [s for s in victims if self._response.contains and actions.is_open(s.request)]
+        running = [sequence for sequence in victims if actions.is_open(sequence.request)]
+        failed = running if self._response.contains else []
         for sequence in failed:  # each may have been sent a suspect token
             actions.fail(sequence.request)
             sequence.action = "failed"
@@ -61,12 +62,12 @@ class Sweep:
         said = [evicted if isinstance(evicted, str) else f"evicted {counted(evicted, 'block')}"]
         if failed:
             said.append(f"failed {counted(len(failed), 'request')}")
-        elif victims:
-            said.append(f"left {counted(len(victims), 'victim')} running")
+        elif running:
+            said.append(f"left {counted(len(running), 'victim')} running")
         # An engine that retires its whole cache has also parted it from what they go on to write.
         self._is_following = bool(victims) and not (failed or isinstance(evicted, str))
         command, self._command, self.outcome = self._command, "", " and ".join(said)
-        if evicted or victims or command == "evict":
+        if evicted or running or command == "evict":
             when = ledger.step + 1, time.time_ns()
             self._monitor.keep(Control(self._engine, *when, command, self.outcome))
             self._monitor.log.warning("infersan: on `control %s`, %s", command, self.outcome)

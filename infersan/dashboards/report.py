@@ -8,13 +8,12 @@ import msgspec
 
 from infersan import catalog
 from infersan.dashboards.text import as_json, counted, describe, printable, timestamp
-from infersan.records import Record, Violation
+from infersan.records import INTERVENTIONS, Record, Violation
 from infersan.trace import affected, audits, health, incidents
 from infersan.trace.format import VERSION
 from infersan.trace.incidents import Incident
 from infersan.trace.reader import Run
 
-FIXED = "fixes/"  # counts each fix's interventions
 _SHOWN_PER_RULE = 5
 _SHOWN_PER_SECTION = 40
 _LOSSES = {
@@ -193,7 +192,7 @@ def _incident(incident: Incident) -> dict[str, Any]:
 def fixes(runs: Sequence[Run]) -> list[dict[str, Any]]:
     counters = sum((run.counters for run in runs), Counter())
     return [
-        fix | {"interventions": counters[FIXED + fix["name"]] if fix["applied"] else 0}
+        fix | {"interventions": counters[INTERVENTIONS + fix["name"]] if fix["applied"] else 0}
         for fix in _distinct(fix for run in runs for fix in run.fixes)
     ]
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from infersan.catalog import Fix
-
-PREFIX = "fixes/"  # of the trace's counters
+from infersan.records import INTERVENTIONS
 
 
 class Recorder(Protocol):
@@ -39,7 +38,7 @@ def count(fix: Fix, *, when: Callable[[], object] | None = None, per: object = N
             return False
         if per is not None:
             setattr(per, mark, True)
-        _recorder.add(PREFIX + fix.name)
+        _recorder.add(INTERVENTIONS + fix.name)
         return True
     return False
 

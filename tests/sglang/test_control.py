@@ -1,5 +1,7 @@
 """`infersan control`, `affected` and `report --request` on SGLang, with two ranks."""
 
+import contextlib
+import io
 import json
 
 from infersan.cli import main
@@ -9,10 +11,11 @@ from lab.waiting import eventually
 from tests.sglang.test_scheduler import FAULTS, strike, violations
 
 
-def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path, capsys):
+def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path):
     def command(*words):
-        capsys.readouterr()
-        return main([*words, str(server.trace), "--json"]), json.loads(capsys.readouterr().out)
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            code = main([*words, str(server.trace), "--json"])
+        return code, json.loads(said.getvalue())
 
     with serve(tmp_path, TP, env={"INFERSAN": "1", **FAULTS}) as server:
         own, _, victim = strike(server, "foreign_hit")

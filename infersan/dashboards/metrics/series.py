@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from infersan import catalog
-from infersan.dashboards.report import FIXED, family
-from infersan.records import Severity
+from infersan.dashboards.report import family
+from infersan.records import INTERVENTIONS, Severity
 from infersan.trace import audits, health
 from infersan.trace.follower import Follower
 from infersan.trace.process import CAUGHT_UP, LOST_TRACES
@@ -88,7 +88,7 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         "infersan_tokens_escaped": [({}, totals.tokens_escaped)],
         "infersan_affected_responses": [({}, totals.affected)],
         "infersan_last_violation_timestamp_seconds": [({}, totals.last_violation / 1e9)],
-        "infersan_fix_interventions": _by("fix", catalog.FIXES, family(counters, FIXED)),
+        "infersan_fix_interventions": _by("fix", catalog.FIXES, family(counters, INTERVENTIONS)),
         "infersan_steps": [({}, counters["steps"])],
         "infersan_checks": _by("rule", catalog.RULES, family(counters, "checks/")),
         "infersan_paths": _by("path", catalog.PATHS, family(counters, "paths/")),

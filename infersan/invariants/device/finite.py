@@ -20,8 +20,8 @@ class DeviceFinite(Rule):
         means="A request's logits held NaN or +inf, so its tokens are garbage. A NaN in the "
         "cache can pass to the block's next user. Logits that are all equal mean a dead model, "
         "as after a flipped bit in a weight.",
-        now="Unless it was contained, restart with `INFERSAN=contain`. No other mode zeroes the "
-        "blocks.",
+        now="Unless it was contained, run `infersan control mode contain`. No other mode zeroes "
+        "the blocks. If NaN keeps coming, restart with `INFERSAN=contain`.",
         cause="If the same request fails after two recomputations, suspect its input, its "
         "adapter, or an overflow in float16 or a quantized type. If unrelated requests are "
         "hit on one rank, check that GPU.",

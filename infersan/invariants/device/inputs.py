@@ -27,8 +27,8 @@ class DeviceInputs(Rule):
         means="On the device, a request was fed a token that is not its own, attention read it "
         "through the wrong block table or length, or its logits came from another token. It "
         "may have read another customer's data.",
-        now="Unless it was contained, restart with `INFERSAN=contain`: what the request computed "
-        "from then on may be in the prefix cache.",
+        now="Unless it was contained, run `infersan control mode contain`: what the request "
+        "computed from then on may be in the prefix cache.",
         cause="The violation names the rank and what was wrong. If `step.inputs` is silent, the "
         "host's values were right: suspect the kernels that prepare inputs, the attention "
         "backend's metadata, or a copy that raced with them.",

@@ -30,8 +30,8 @@ class DeviceSlots(Rule):
         "that writes the null block, or has a length out of range, is only a `hazard`. On "
         "SGLang it may also be a recurrent state that was not saved where the prefix cache "
         "will look for it.",
-        now="After a corruption that was not contained, restart with `INFERSAN=contain`: the "
-        "overwritten block may be in the prefix cache.",
+        now="After a corruption that was not contained, run `infersan control mode contain`: "
+        "the overwritten block may be in the prefix cache.",
         cause="The violation names the rank and what was wrong. If `step.inputs` is silent, the "
         "host's values were right: suspect the kernels that prepare inputs, a padded "
         "batch, or the dummy batch of an idle data-parallel rank.",

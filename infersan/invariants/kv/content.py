@@ -27,8 +27,8 @@ class KvContent(Rule):
         means="A cache block does not hold what was computed for it: it was never written, or "
         "something has changed it. Requests that read it got wrong answers, perhaps from "
         "another customer's data. The finding may be late, so see how many tokens escaped.",
-        now="Unless it was contained, restart, which empties the prefix cache and the offloaded "
-        "blocks, with `INFERSAN=contain`. Treat the named requests' answers as wrong.",
+        now="Unless it was contained, run `infersan control mode contain`. Only a restart empties "
+        "the offloaded blocks. Treat the named requests' answers as wrong.",
         cause="The violation names the layers and the rank. Blocks that are never written point "
         "at the attention backend or a plugin. If blocks change, one layer on one rank points at "
         "that GPU's memory; all layers, at a kernel or a connector that writes the wrong block.",

@@ -27,7 +27,7 @@ class KvIdentity(Rule):
         means="A cache hit was computed from other tokens, embeddings, media, salt or weights. "
         "The answer may be wrong. With another salt it is right, but tenants share a cache "
         "that should be separate.",
-        now="Unless it was contained, restart with `INFERSAN=contain`. One `hazard` after a "
+        now="Unless it was contained, run `infersan control mode contain`. One `hazard` after a "
         "weight update says that vLLM kept the old weights' cache: reset the prefix cache if "
         "you did not mean it to.",
         cause="The violation names the input that differs. For an adapter, look for a reload "

@@ -33,9 +33,9 @@ class KvWritten(Rule):
         means="A request read cache positions that no step wrote for it. Its answer may be "
         "garbage, or come from another customer's data. Later requests with that prefix "
         "read the same blocks.",
-        now="Unless it was contained, restart, which empties the prefix cache, with "
-        "`INFERSAN=contain`. If suspect tokens were sent, treat it as a possible leak "
-        "between the named requests.",
+        now="Unless it was contained, run `infersan control mode contain`, which also evicts the "
+        "bad blocks. If suspect tokens were sent, treat it as a possible leak: "
+        "`infersan affected` says whose data was read.",
         cause="The violation says when the block entered the cache and who last wrote it. Search "
         "for that block in `infersan view`, and look for a preemption in the step that "
         "allocated it (`--scheduling-policy priority`), or a hit that ends inside a block "
