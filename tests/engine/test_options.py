@@ -111,7 +111,7 @@ def test_a_rule_is_off_or_partly_blind_only_where_the_option_affects_it():
     assert overlapped == (
         {"device.indices", "graph.shadow", "collective.agreement", "state.continuity"}
         | {"model.replay", "model.reference"},
-        {"device.indices", "graph.batch"},
+        {"device.indices", "graph.batch", "model.replay", "model.reference"},
     )
 
 
