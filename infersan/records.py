@@ -54,6 +54,7 @@ class Request(Record, tag="request"):
     settings: dict[str, float | bool | str] = {}  # those that are not at their usual values
     sources: list[tuple[str, int]] = []  # whose cache it hit, and up to where; "" for a load
     ending: str = ""  # the engine's reason, if the engine ended it
+    serial: int = 0  # tells apart requests that share an id
 
 
 class Step(Record, tag="step"):
@@ -247,7 +248,7 @@ class Victim(Record, tag="victim"):
     time: int
     violation: str  # its id
     request: str
-    serial: int = 0  # tells apart requests that share an id
+    serial: int = 0  # that of its `Request`
     invariant: str = ""
     role: Role = "hurt"
     position: int | None = None  # the first whose result is suspect

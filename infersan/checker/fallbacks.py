@@ -35,7 +35,7 @@ class Fallbacks:
         if self._incident and self._clean >= _CLEAN_TO_CLOSE:
             self._incident, self._failures = None, 0
             self._has_emptied = self._has_given_up = False
-            self._monitor.set(health.DISAGREES, 0)
+            self._scheduler.replica.judge_health(health.DISAGREES, is_unfit=False)
 
     def failed(
         self,
@@ -85,7 +85,7 @@ class Fallbacks:
             taken = "the prefix cache was emptied"
         else:
             self._has_given_up = True
-            self._monitor.set(health.DISAGREES, 1)
+            replica.judge_health(health.DISAGREES, is_unfit=True)
             return "none has helped, so the health route fails"
         self._has_emptied = True
         actions.soon("evict", range(replica.ledger.layout.num_blocks))

@@ -194,7 +194,7 @@ class References:
             violation.tokens_escaped = len(sample.logprobs)  # and all the others, uncounted
             if replica.response.contains:
                 violation.action_detail = "fails the health route"
-                self._monitor.set(health.DEPARTS, 1)
+            replica.judge_health(health.DEPARTS, is_unfit=True)
             self._monitor.announce(violation)
 
     def abandoned(self, audit: int, reason: str) -> None:

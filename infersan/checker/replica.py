@@ -53,7 +53,9 @@ class Replica:
         self.rules = Rules(monitor, writer, without)
         self.response = Response(monitor, self.ledger, actions, identity)
         self.recorder = StepRecorder(writer if leads else NullWriter(), self.engine, self.ledger)
-        self.sweep = Sweep(monitor, self.engine, self.ledger, self.response)
+        self._weights = Weights(monitor, self.ledger, self.rules, self.response)
+        self._unfit: dict[str, bool] = {}  # by the counter that fails the health route
+        self.sweep = Sweep(monitor, self.engine, self.ledger, self.response, self._weights)
         self.on_reports: Callable[[list[RankReport], Dispatched], None] | None = None
         self.on_gate: Callable[[], None] | None = None
         self.last: Dispatched | None = None
@@ -62,7 +64,6 @@ class Replica:
         self._steps = writer.counter("steps" if leads else "steps/followed")
         self._shows_steps = self.rules.wants(Schedule, Dispatched)
         self._sightings = Sightings(self.rules)
-        self._weights = Weights(monitor, self.ledger, self.rules, self.response)
         self._held: list[tuple[Finding, Dispatched]] = []
         self._heard: list[Finding] = []  # of workers
         self._after_delivery: list[Finding] = []
@@ -91,12 +92,17 @@ class Replica:
             return
         self.response.contains = contains
         self._monitor.set(health.DAMAGED, contains and self.has_damaged_weights)
+        for counter, is_unfit in self._unfit.items():
+            self.judge_health(counter, is_unfit=is_unfit)
         if contains:
             self.sweep.order("mode contain")
         else:
             self.response.overdue.clear()
-            self._monitor.set(health.DISAGREES, 0)
-            self._monitor.set(health.DEPARTS, 0)
+
+    def judge_health(self, counter: str, *, is_unfit: bool) -> None:
+        """Only `contain` fails the health route."""
+        self._unfit[counter] = is_unfit
+        self._monitor.set(counter, is_unfit and self.response.contains)
 
     def weights_changed(self) -> None:
         self.ledger.weights_epoch = self.ledger.step + 1

@@ -8,7 +8,7 @@ from infersan.invariants.shadow.facts import Dispatched, Hit, Notes, Rows
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
 from infersan.records import Admitted, Decodes, Phase, Request, Step
-from infersan.trace.format import MOST_FOLDED
+from infersan.trace.format import MOST_FOLDED, REQUESTS
 from infersan.trace.writer import BaseWriter
 
 _EMPTY_STEPS_KEPT = 8  # an engine that spins must not push the steps before out of the ring
@@ -92,12 +92,13 @@ class StepRecorder:
                 requests[s.request].preemptions += 1
         for request in finished:
             if summary := requests.pop(request, None):
-                self._write(summary)
+                self._conclude(summary)
         for s in notes.admitted:
             if (summary := requests.get(s.request)) is None:
                 span = step, time, step, time
                 requests[s.request] = new = Request(self._engine, s.name, *span, s.known, s.cached)
                 new.arrived, new.settings = s.origin.arrived, s.origin.settings or {}
+                new.serial = s.origin.serial
             elif s.origin.continues:
                 summary.prompt = max(summary.prompt, s.known - summary.generated)
         for hit in (fact for fact in notes.facts if type(fact) is Hit):
@@ -116,6 +117,10 @@ class StepRecorder:
     def _abandon(self, request: RequestId) -> None:
         summary = self._requests.pop(request)
         summary.finished = False
+        self._conclude(summary)
+
+    def _conclude(self, summary: Request) -> None:
+        self._count(REQUESTS, 1)
         self._write(summary)
 
     def _record_whole(self, step: Dispatched, time: int, notes: Notes) -> None:

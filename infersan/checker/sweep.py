@@ -7,9 +7,11 @@ from infersan.catalog import RULES
 from infersan.checker.channel import LateError
 from infersan.checker.monitor import Monitor
 from infersan.checker.response import Response
+from infersan.checker.weights import Weights
 from infersan.dashboards.text import counted
 from infersan.events import BlockId
 from infersan.invariants.rule import Rule
+from infersan.invariants.shadow import lineage
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import SOUND, Sequence
 from infersan.records import Control
@@ -19,7 +21,10 @@ class Sweep:
     """Victims that are left to run go on filling the cache, so their blocks are evicted ahead of
     each step until they have ended."""
 
-    def __init__(self, monitor: Monitor, engine: int, ledger: Ledger, response: Response) -> None:
+    def __init__(
+        self, monitor: Monitor, engine: int, ledger: Ledger, response: Response, weights: Weights
+    ) -> None:
+        self._weights = weights
         self._monitor, self._engine, self._ledger = monitor, engine, ledger
         self._response, self._actions = response, response.actions
         self._command = ""  # that has yet to be carried out
@@ -48,16 +53,20 @@ class Sweep:
                 self._is_following = False
 
     def _sweep(self) -> None:
+        self._weights.blame_cache()
         ledger, actions, victims = self._ledger, self._actions, self._victims()
         blocks = {*ledger.blocks.suspects(), *self._written_by(victims)}
         if unsafe := [block for block in blocks if self._harms_next_user(block)]:
             actions.scrub(unsafe)
-        running = [sequence for sequence in victims if actions.is_open(sequence.request)]
+        # Some victims are preempted, or have been sent a wrong token from sound KV.
+        watched = dict.fromkeys([*(s.request for s in victims), *self._response.escaping])
+        running = [request for request in watched if actions.is_open(request)]
         failed = running if self._response.contains else []
-        for sequence in failed:  # each may have been sent a suspect token
-            actions.fail(sequence.request)
-            sequence.action = "failed"
-            self._response.incidents.contained(sequence.request, "failed")
+        for request in failed:
+            actions.fail(request)
+            self._response.incidents.contained(request, "failed")
+            if sequence := ledger.live.get(request):
+                sequence.action = "failed"
         evicted = actions.evict(blocks) or 0
         said = [evicted if isinstance(evicted, str) else f"evicted {counted(evicted, 'block')}"]
         if failed:
@@ -77,8 +86,7 @@ class Sweep:
         return [s for s in self._ledger.live.values() if s.bad_from != SOUND and not s.action]
 
     def _written_by(self, victims: list[Sequence]) -> set[BlockId]:
-        blocks = self._ledger.blocks
-        return {block for each in victims for block in blocks.written_by(each, each.bad_from)}
+        return {b for each in victims for b in lineage.descendant_blocks(self._ledger, each)}
 
     def _harms_next_user(self, block: BlockId) -> bool:
         incident = self._ledger.blocks.damaged_by(block)

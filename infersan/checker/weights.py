@@ -94,7 +94,21 @@ class Weights:
         incident.is_settled = not violation.counting
         self._monitor.announce(copy.copy(violation))
 
+    def blame_cache(self) -> None:
+        """What was computed on damaged weights stays wrong, and later hits on it are victims."""
+        ledger = self._ledger
+        for writer in (
+            ledger.blocks.writers_of(range(ledger.layout.num_blocks)) if self.open else ()
+        ):
+            for incident, names in self.open.items():
+                if writer.name in names or writer.admitted >= incident.violation.step:
+                    writer.bad_from = min(writer.bad_from, writer.cached)
+                    writer.incident = writer.incident or incident
+                    writer.cause = writer.cause or incident.violation.invariant
+
     def _mended(self) -> None:
+        if not self._response.contains:
+            self.blame_cache()
         self.open.clear()
         if self._response.contains:  # whatever is cached may have come of the damage
             self._monitor.set(health.DAMAGED, 0)

@@ -46,6 +46,6 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     said = formats.conclusion(listing, runs) if runs else f"Nothing was checked: no run in {path}."
     code = 1 if listing.responses or listing.lost else 2 if not is_readable else 0 if runs else 3
     if args.json:
-        return formats.as_json(listing, is_readable, said), code
+        return formats.as_json(listing, said), code
     print(said, file=sys.stderr)
     return (formats.as_csv if args.csv else formats.as_text)(listing.responses), code

@@ -40,9 +40,9 @@ def _cells(r: Response) -> tuple[str, ...]:
     return timestamp(r.time) or "-", *what, printable(r.violation), printable(r.id, 2000)
 
 
-def as_json(listing: Listing, is_readable: bool, verdict: str) -> str:
+def as_json(listing: Listing, verdict: str) -> str:
     """With a response on each line."""
-    head = {"complete": is_readable and not listing.lost, "lost": listing.lost}
+    head = {"complete": listing.is_complete, "lost": listing.lost}
     rows = (
         json.dumps({name: getattr(each, name) for name in (*_COLUMNS, "requests")})
         for each in listing.responses
@@ -88,8 +88,8 @@ def conclusion(listing: Listing, runs: Sequence[Run]) -> str:
             f"This list is NOT complete: at least {listing.lost:,} more found no room in the "
             "trace, or have left it. See INFERSAN_MAX_DISK."
         )
-    if not all(process.complete for run in runs for process in run.processes):
-        said.append("This list is NOT complete: some traces cannot be read; see `infersan report`.")
+    if listing.doubts:
+        said.append(f"This list may NOT be complete: {'; '.join(listing.doubts[-3:])}.")
     if not all(run.is_fully_checked for run in runs):
         said.append("Not all was checked; see `infersan report`.")
     said += [f"{rule} sees only a sample, so others may be hurt too." for rule in listing.sampled]

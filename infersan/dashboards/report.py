@@ -9,7 +9,7 @@ import msgspec
 from infersan import catalog
 from infersan.dashboards.text import as_json, counted, describe, printable, timestamp
 from infersan.records import INTERVENTIONS, Record, Violation
-from infersan.trace import affected, audits, health, incidents
+from infersan.trace import affected, audits, health
 from infersan.trace.format import VERSION
 from infersan.trace.incidents import Incident
 from infersan.trace.reader import Run
@@ -48,7 +48,7 @@ def summarize(runs: Sequence[Run]) -> dict[str, Any]:
         "internal_errors": sum(summary["internal_errors"] for summary in summaries),
         "violations": violations,
         "violations_seen": seen,
-        "incidents": [_incident(each) for run in runs for each in incidents.group(run.violations)],
+        "incidents": [_incident(each) for run in runs for each in run.incidents],
         "controls": [
             {"run": run.id} | msgspec.structs.asdict(each) for run in runs for each in run.controls
         ],
@@ -159,7 +159,7 @@ def _incidents(runs: Sequence[Run]) -> Iterator[str]:
     hidden: Counter[str] = Counter()
     for run in reversed(runs):
         blocks: list[str] = []
-        for incident in incidents.group(run.violations):
+        for incident in run.incidents:
             chosen: list[Violation] = []
             for violation in incident.violations:
                 if shown[violation.invariant, violation.severity] < _SHOWN_PER_RULE:

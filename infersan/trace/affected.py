@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from infersan import catalog
 from infersan.records import Action, Role, Victim, Violation
-from infersan.trace.incidents import group
+from infersan.trace.format import REQUESTS
 from infersan.trace.reader import Run
 
 # These routes of vLLM number each prompt of a response, even if it has only one.
-_NUMBERED = re.compile(r"((?:cmpl|embd|pool|pooling|score|rerank|classify)-.+)-\d+", re.DOTALL)
-# A client may choose a chat's id, but it is not taken apart unless vLLM made it up.
-_BATCHED = re.compile(r"((?:chatcmpl-|resp_)(?:[0-9a-f]{16}){1,2})_\d+")
+_ROUTES = "cmpl|embd|pool|pooling|score|rerank|classify|generative-scoring|decision"
+_NUMBERED = re.compile(rf"((?:{_ROUTES})-.+)-\d+", re.DOTALL)
+_PART = re.compile(r"(\w+-.+?)(?:-[0-9a-f]{16,32}-beam|-prompt-\d+-chunk)-\d+", re.DOTALL)
+# These number only several, so an id is not taken apart unless vLLM made it up.
+_BATCHED = re.compile(r"((?:chatcmpl-|resp_|transcribe-|translate-)(?:[0-9a-f]{16}){1,2})[_-]\d+")
 _ACTIONS: list[Action] = ["reported", "repaired", "recomputed", "failed"]
 
 
@@ -40,22 +42,32 @@ class Listing(NamedTuple):
     responses: list[Response]  # oldest first, and once for each incident and role
     lost: int  # at least so many are missing
     sampled: list[str]  # rules that fired, and look at only some responses
+    doubts: list[str]  # why an unknown number may be missing
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.lost or self.doubts)
 
 
 def response_id(request: str, engine: str) -> str:
-    found = engine == "vllm" and (_NUMBERED.fullmatch(request) or _BATCHED.fullmatch(request))
-    return found[1] if found else request
+    forms = (_PART, _NUMBERED, _BATCHED) if engine == "vllm" else ()
+    return next((found[1] for form in forms if (found := form.fullmatch(request))), request)
 
 
 def affected(runs: Iterable[Run], only: str = "") -> Listing:
     """`only` is the id of a violation, or of an incident."""
     responses: list[Response] = []
     missing, sampled = 0, dict[str, None]()
+    doubts: list[str] = []
     for run in runs:
         violations = run.violations
+        if not all(process.complete for process in run.processes):
+            doubts.append(f"some traces of run {run.id} cannot be read")
+        if any(gap.invariant == "checker" for gap in run.gaps):
+            doubts.append(f"run {run.id} was without a checker for a while")
         if not (violations or run.counters["violations"]):
             continue
-        incidents = {v.id: each.id for each in group(violations) for v in each.violations}
+        incidents = {v.id: each.id for each in run.incidents for v in each.violations}
         victims, gone = run.victims()
         missing += _lost(run, victims, gone)
         if only:
@@ -65,10 +77,12 @@ def affected(runs: Iterable[Run], only: str = "") -> Listing:
         for violation in violations:
             if _reach(violation) == "all":
                 victims += _everyone(run, violation)
+                missing += max(0, run.counters[REQUESTS] - sum(1 for _ in run.requests()))
+                doubts += [f"run {run.id} still serves a wrong model"] * run.live
             elif _reach(violation) == "a sample":
                 sampled[violation.invariant] = None
         responses += _merged(run, victims, incidents)
-    return Listing(sorted(responses, key=lambda each: each.time), missing, [*sampled])
+    return Listing(sorted(responses, key=lambda each: each.time), missing, [*sampled], doubts)
 
 
 def lost(run: Run) -> int:

@@ -24,6 +24,7 @@ from infersan.records import (
 )
 from infersan.trace.duties import neglected
 from infersan.trace.format import CLOSED, DELETED, RETIRED, SUFFIX, VICTIMS, TraceError
+from infersan.trace.incidents import Incident, group
 from infersan.trace.process import CAUGHT_UP, CORE, Process, read_process
 
 __all__ = ["Process", "Run", "TraceError", "read"]
@@ -44,6 +45,7 @@ class Run:
 
     id: str
     processes: list[Process] = field(default_factory=list)
+    left_out: list[Violation] = field(default_factory=list)  # by a span of time
 
     @property
     def started(self) -> int:
@@ -67,6 +69,14 @@ class Run:
         revisions = sorted(self._kept(Violation), key=lambda violation: violation.revision)
         latest = {violation.id: violation for violation in revisions}
         return sorted(latest.values(), key=lambda violation: (violation.time, violation.step))
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Their ids are the same whatever is left out."""
+        found, left_out = group([*self.violations, *self.left_out]), {v.id for v in self.left_out}
+        for incident in found:
+            incident.violations = [v for v in incident.violations if v.id not in left_out]
+        return [incident for incident in found if incident.violations]
 
     @property
     def counters(self) -> Counter[str]:

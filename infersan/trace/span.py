@@ -44,4 +44,4 @@ def _without(run: Run, dropped: set[str]) -> Run:
             replace(process, kept=kept, counters={**process.counters, "violations": 0})
         )
     processes[0].counters["violations"] = max(0, run.counters["violations"] - len(dropped))
-    return Run(run.id, processes)
+    return Run(run.id, processes, [v for v in run.violations if v.id in dropped])

@@ -98,6 +98,11 @@ class _Search:
             return story
         return begun[-1] if begun else own[0]
 
+    def _of(self, victim: Victim) -> Story | None:
+        wanted = victim.request, victim.engine, victim.serial
+        by_serial = {(s.name, s.engine, s.summary.serial): s for s in self._found if s.summary}
+        return by_serial.get(wanted) if victim.serial else None
+
     def _follow(self, process: Process, around: tuple[int, int] | None) -> None:
         stays: dict[tuple[int, int], Stay] = {}
         for record in process.records(recent=around is None, around=around):
@@ -122,10 +127,9 @@ class _Search:
         for story in self._found:
             if (story.name, story.engine) != (record.request, record.engine):
                 continue
-            if summary := story.summary:
-                if summary.first_step <= record.step <= summary.last_step:
-                    return story
-            elif all(stay.left for stay in story.stays):
+            summary = story.summary
+            is_then = not summary or summary.first_step <= record.step <= summary.last_step
+            if is_then and all(stay.left for stay in story.stays):  # others may share its id
                 return story
         self._found.append(story := Story(self._run, record.request, record.engine))
         return story
@@ -147,7 +151,7 @@ class _Search:
         for victim in self._run.victims()[0] if violations else ():
             if self._is_wanted(victim.request):
                 engine = victim.engine if victim.step else None
-                story = self._at(victim.request, engine, victim.step)
+                story = self._of(victim) or self._at(victim.request, engine, victim.step)
                 story.victims.append(victim)
                 if (its := violations.get(victim.violation)) and its not in story.violations:
                     story.violations.append(its)

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import logging
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ from infersan.checker.monitor import Monitor
 from infersan.cli import main
 from infersan.events import Finding
 from infersan.events.reports import RankReport
-from infersan.records import Request, Victim
+from infersan.records import Gap, Request, Victim
 from infersan.settings import Mode, Settings
 from infersan.trace.affected import response_id
 from tests.unit import test_ledger
@@ -123,6 +124,8 @@ def test_the_count_of_a_running_victim_is_not_called_final(tmp_path, listed):
         ("chatcmpl-x-0", "vllm", "chatcmpl-x-0"),
         (f"chatcmpl-{HEX}_1", "vllm", f"chatcmpl-{HEX}"),
         ("chatcmpl-job_1", "vllm", "chatcmpl-job_1"),
+        (f"cmpl-x-{HEX}-beam-2", "vllm", "cmpl-x"),
+        ("embd-x-prompt-0-chunk-1", "vllm", "embd-x"),
         ("cmpl-x-0", "sglang", "cmpl-x-0"),
     ],
 )
@@ -174,6 +177,21 @@ def test_filters(tmp_path, listed, capsys):
     assert rows(listed("--since", "1m", code=0)) == []
     assert main(["affected", str(tmp_path), "--violation", "typo"]) == 2
     assert "no violation 'typo'" in capsys.readouterr().err
+
+
+def test_an_incident_keeps_its_id_in_a_report_on_its_last_minutes(tmp_path, listed, capsys):
+    now, apart = time.time_ns(), 480 * 10**9
+    found = (violation(f"v{n}", requests=[f"r{n}"], time=now - (4 - n) * apart) for n in range(5))
+    record_run(tmp_path, *found)
+    main(["report", str(tmp_path), "--since", "20m", "--json"])
+    [incident] = json.loads(capsys.readouterr().out)["incidents"]
+    assert len(incident["violations"]) == 3
+    assert len(listed("--violation", incident["id"])["responses"]) == 5
+
+
+def test_a_time_without_a_checker_leaves_the_list_in_doubt(tmp_path, listed):
+    record_run(tmp_path, violation(), Gap("checker", "it was replaced", True))
+    assert not listed()["complete"]
 
 
 def test_ids_stay_text_in_a_spreadsheet_and_a_terminal(tmp_path, capsys):

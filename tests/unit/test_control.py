@@ -5,15 +5,20 @@ import os
 import signal
 import socket
 import stat
+from array import array
 
 import pytest
 
 from infersan.cli import main
 from infersan.dashboards.metrics.series import sample
+from infersan.events.reports import RankReport
+from infersan.events.weights import Sum, Summed
 from infersan.settings import Mode
 from infersan.trace import sockets
 from infersan.trace.follower import Follower
+from infersan.trace.health import DEPARTS
 from infersan.trace.reader import read
+from tests.unit.invariants.test_weights_content import OTHER, SOUND
 from tests.unit.server import Server, checker_of, start, until
 from tests.unit.test_incidents import Flood
 from tests.unit.test_ledger import TEXT
@@ -141,3 +146,41 @@ def test_a_switch_to_contain_fails_the_victims_that_still_run(tmp_path):
     engine.end("b")
     assert (engine.actions.evicted, engine.actions.failed) == ({2, 3, 4}, ["b"])
     assert [(v.request, v.action) for v in engine.run.victims()[0]][-1] == ("b", "failed")
+
+
+def test_a_switch_also_fails_a_victim_that_is_preempted(tmp_path):
+    engine, sweep = victim_runs(tmp_path)
+    engine.send(preempted=["b"])
+    engine.back()
+    engine.replica.switch(contains=True)
+    sweep.act()
+    assert engine.actions.failed == ["b"]
+
+
+def test_a_wrong_model_fails_the_health_route_whenever_the_mode_is_contain(tmp_path):
+    engine, seen = Flood(tmp_path), []
+    engine.replica.judge_health(DEPARTS, is_unfit=True)
+    for contains in False, True, False, True:
+        engine.replica.switch(contains=contains)
+        seen.append(engine.run.counters[DEPARTS])
+    assert seen == [0, 1, 0, 1]
+
+
+def test_what_was_cached_on_damaged_weights_is_suspect_after_they_are_mended(tmp_path):
+    engine, other = Flood(tmp_path), [*range(50, 59)]
+
+    def patrol(sums):
+        weight = Sum("w", 0, 64, hash(sums), array("Q", sums).tobytes(), 0, False, 0)
+        turn = Summed(engine.replica.ledger.step, [weight], 1, 0, 0, False, {})
+        engine.replica.reported([RankReport(0, weights=[turn])])
+
+    patrol(SOUND)
+    patrol(OTHER)
+    engine.prefill("b", other, (7, 8, 9))
+    engine.end("b")
+    patrol(SOUND)
+    engine.visit("c", other, (7, 8, 10))
+    assert engine.found == [("weights.content", ["b", "c"])]
+    engine.replica.sweep.order("evict")
+    engine.replica.sweep.act()
+    assert {7, 8} <= engine.actions.evicted

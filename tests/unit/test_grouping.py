@@ -79,6 +79,14 @@ def test_slack_hears_again_only_what_changes_the_picture(receiver, changes, mess
     assert len(receiver.requests) == messages
 
 
+def test_another_rule_that_goes_on_firing_gets_an_alert_after_all(receiver):
+    announcer = Announcer(receiver.url, Log(), format="slack")
+    for name, seconds, changes in ("a", 0, {}), ("b", 1, NAN), ("c", 240, NAN | ELSE):
+        announcer.announce(violation(name, **changes, time=1 + seconds * 10**9))
+    announcer.flush(PATIENCE)
+    assert ["device.finite" in body["text"] for _, _, body in receiver.requests] == [False, True]
+
+
 def test_a_program_gets_each_violation_with_its_incident(receiver):
     announce(receiver.url, violation("a"), violation("b", **NAN))
     said = [(b["id"], b["incident"], b["cause"]) for _, _, b in receiver.requests]

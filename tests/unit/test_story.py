@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from infersan.cli import main, times
+from infersan.events import Origin
 from infersan.trace.reader import read
+from tests.unit import test_ledger
 from tests.unit.test_incidents import Flood
 from tests.unit.test_ledger import TEXT
 
@@ -66,6 +68,26 @@ def test_requests_that_share_an_id_are_told_apart(tmp_path, told):
     engine.visit("same")
     stories = told("same", "--json", code=1)
     assert [(len(s["admissions"]), len(s["harm"])) for s in stories] == [(1, 0), (1, 1)]
+
+
+def test_requests_that_share_an_id_at_the_same_time_are_told_apart(tmp_path, told, monkeypatch):
+    serials = {"a": 1, "p": 2, "q": 3}
+
+    def origin(name, *rest):
+        return Origin("a" if name == "a" else "same", *rest, serial=serials[name])
+
+    monkeypatch.setattr(test_ledger, "Origin", origin)
+    engine = Flood(tmp_path)
+    engine.send(("p", TEXT, 8, [1, 2, 4]), granted=[4])
+    engine.back(p=[10])
+    engine.send(("q", TEXT, 8, [1, 2, 5]), granted=[5])
+    engine.back(q=[10])
+    engine.send(run=[("p", 10, 1, None), ("q", 9, 1, None)])
+    engine.back(p=[11], q=[11])
+    engine.end("p")
+    engine.end("q")
+    stories = told("same", "--json", code=1)
+    assert [(len(s["admissions"]), len(s["harm"])) for s in stories] == [(1, 1), (1, 0)]
 
 
 @pytest.mark.parametrize("typed", [" b ", '"b"', "request_id=b", '"id": "b",', "b.", "'b"])

@@ -24,6 +24,7 @@ BURST = 50
 REFILL_SECONDS = 10.0
 QUEUE_LENGTH = 256
 SUMMARY_SECONDS = 30.0
+FOLD_SECONDS = 180  # for which an alert stands for other rules, since they may be another fault
 
 
 class Announcer:
@@ -47,7 +48,7 @@ class Announcer:
         self._allowance = _Allowance()
         self._concluded: OrderedDict[Hashable, float] = OrderedDict()
         self._form, self._placing, self._grouping = form, threading.RLock(), Grouping()
-        self._alerts: WeakKeyDictionary[Incident, Violation] = WeakKeyDictionary()  # the gravest
+        self._alerts: WeakKeyDictionary[Incident, Violation] = WeakKeyDictionary()  # its latest
         self._log = _Log(logger)
         self._poster = Poster(self._url, form, _Allowance().take, self._posted, QUEUE_LENGTH)
 
@@ -96,7 +97,8 @@ class Announcer:
                 incident.add(violation)
             notice = Notice(violation, origin, incident=incident)
             earlier = replace(notice, violation=self._alerts.setdefault(incident, violation))
-            if URGENCIES.index(notice.urgency) > URGENCIES.index(earlier.urgency):
+            is_graver = URGENCIES.index(notice.urgency) > URGENCIES.index(earlier.urgency)
+            if is_graver or violation.time > earlier.violation.time + FOLD_SECONDS * 10**9:
                 self._alerts[incident] = violation
                 return notice, None
         is_other_rule = earlier.violation.invariant != violation.invariant

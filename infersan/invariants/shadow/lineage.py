@@ -57,7 +57,7 @@ class Lineage:
                 sequence.bad_from = min(sequence.bad_from, self._first_unsettled(sequence))
             _add_descendants(was_sound, self._readers)
             for sequence in was_sound:
-                blocks.update(_descendant_blocks(self._ledger, sequence))
+                blocks.update(descendant_blocks(self._ledger, sequence))
         return Damage([*was_sound], [s for s, sound in was_sound.items() if sound], blocks)
 
     def inherit(self, victim: Sequence, step: int) -> dict[Sequence, bool]:
@@ -186,7 +186,7 @@ def _add_descendants(was_sound: dict[Sequence, bool], readers: _Readers) -> None
                 sources.append(reader)
 
 
-def _descendant_blocks(ledger: Ledger, sequence: Sequence) -> list[BlockId]:
+def descendant_blocks(ledger: Ledger, sequence: Sequence) -> list[BlockId]:
     blocks = ledger.blocks.written_by(sequence, sequence.bad_from)
     for table, group in zip(sequence.tables, ledger.layout.groups, strict=True):
         if group.kind == "unknown":  # untracked: evicting a sound block costs only a recompute
