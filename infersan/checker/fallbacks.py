@@ -54,6 +54,7 @@ class Fallbacks:
         violation = self._incident.violation
         listed, victims = violation.requests, violation.victims
         violation.requests, violation.victims = [seen.name], 0
+        replica.ledger.catch_up()
         sent = {each: each.sampled_from(seen.position) for each in sequences}
         response.handle_answer(finding, violation, sent, start)
         new = [name for name in violation.requests if name not in listed]

@@ -11,6 +11,7 @@ import tracemalloc
 
 import pytest
 
+import infersan
 from infersan.cli import main
 from infersan.ids import shorten
 from infersan.trace.reader import read
@@ -46,18 +47,21 @@ def report(tmp_path):
 def serve(tmp_path):
     """Runs `jobs` on an offline engine, and returns the results and infersan's log."""
 
-    def scenario(before, after, jobs, options):
+    def scenario(before, after, last, jobs, options):
         log = mishaps.capture_log()
         before()
         llm = driver.start(models.tiny("llama"), **options)
         after(llm.llm_engine.engine_core.engine_core)
         results = driver.run(llm, jobs)
+        last(llm)
         llm.llm_engine.engine_core.shutdown()
         return results, log.getvalue()
 
-    def serve(mode, before=lambda: None, after=lambda core: None, jobs=JOBS, env=(), **options):
+    def serve(
+        mode, before=lambda: None, after=lambda core: None, last=id, jobs=JOBS, env=(), **options
+    ):
         env = {"INFERSAN": mode, "INFERSAN_DIR": str(tmp_path), **dict(env)}
-        return isolated(scenario, before, after, jobs, options, env=env)
+        return isolated(scenario, before, after, last, jobs, options, env=env)
 
     return serve
 
@@ -147,7 +151,7 @@ def test_the_start_up_line_names_exactly_the_rules_that_make_checks(serve, repor
     jobs = [Job("first", tokens, 8), Job("again", tokens, 4, wait=3)]
     options = {"speculative_config": driver.ngram(2), "async_scheduling": False} if drafts else {}
     env = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if drafts and VLLM < (0, 31) else {}
-    _, log = serve("strict", jobs=jobs, env=env, **options)
+    _, log = serve("strict", last=infersan.check, jobs=jobs, env=env, **options)
     named = re.search("checking (.*); trace", log)[1].split(", ")
     code, found = report()
     assert sorted(named) == [rule for rule, checks in found["checks"].items() if checks]
@@ -172,6 +176,7 @@ def test_long_ids_are_not_kept_and_leave_room_for_the_diagnosis():
         tracemalloc.start()
         driver.run(llm, [Job(name, prompt(10 + i, 40), 1) for i, name in enumerate(names)])
         driver.run(llm, [Job("short", prompt(9, 5), 3)])
+        infersan.check(llm)  # an open audit holds its request
         gc.collect()
         sizes = [each.size for each in tracemalloc.take_snapshot().traces if each.size > 200_000]
         tracemalloc.stop()
