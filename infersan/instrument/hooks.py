@@ -101,7 +101,8 @@ class Guard:
     def trip(self, error: Exception) -> None:
         self.on = False
         for stop in self.on_trip:
-            stop()
+            with contextlib.suppress(Exception):  # it may be what has just failed
+                stop()
         if isinstance(error, MissingError):
             with contextlib.suppress(Exception):
                 self._recorder.missed(error.rules, str(error))

@@ -53,7 +53,7 @@ for module in pkgutil.walk_packages(infersan.__path__, "infersan."):
     try:
         importlib.import_module(module.name.removesuffix(".__main__"))
     except ModuleNotFoundError as error:
-        assert error.name in ("torch", "triton", "vllm", "sglang", "opentelemetry"), error
+        assert error.name in ("torch", "triton", "vllm", "sglang", "opentelemetry", "pytest"), error
 given = settings.read({"INFERSAN": "1", "INFERSAN_DIR": "own"})
 recorder = Recorder(given, "run", {}, logging.getLogger())
 assert recorder.open("worker").sync()

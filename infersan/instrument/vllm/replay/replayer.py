@@ -65,8 +65,12 @@ class Replayer:
         self.guard(self.recordings.record, batch, picked, logits, result, self._reader.path)
 
     def collect(self, audit: int, tokens: list[int]) -> Recording | None:
-        with torch.inference_mode():
-            return self.guard(self.recordings.collect, audit, tokens)  # type: ignore[no-any-return]
+        try:
+            with torch.inference_mode():
+                return self.recordings.collect(audit, tokens) if self.guard.on else None
+        except Exception as error:
+            self.guard.trip(error)
+            return None
 
     def scrub(self, blocks: list[BlockId]) -> None:
         with contextlib.suppress(Exception):  # the same call has worked before the replay

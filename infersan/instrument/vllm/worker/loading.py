@@ -58,7 +58,10 @@ class LoadWatch:
         try:
             return call(*args, **kwargs)
         finally:
-            undo(patches)
+            try:
+                undo(patches)  # even if the guard is off by now
+            except Exception as error:
+                self._guard.trip(error)
 
     def _hook_loader(self) -> Any:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -67,9 +70,9 @@ class LoadWatch:
 
     def _on_load(self, call: Call, loader: Any, /, *args: Any, **kwargs: Any) -> Any:
         before = self._guard(_marks, args[0] if args else kwargs.get("model"))
-        if before is None:
+        if before is None or (writes := self._guard(_Writes)) is None:
             return call(loader, *args, **kwargs)
-        with _Writes() as writes:
+        with writes:
             result = call(loader, *args, **kwargs)
         self._guard(self._compare, before, writes.addresses)
         return result

@@ -408,16 +408,19 @@ class WorkerWatch:
     ) -> RankReport:
         """The engine core calls between two steps; see `patrols`."""
         report, weights = RankReport(self._rank.number), self._weights
-        weights.guard(weights.between_steps, step, was_touched, has_served)
-        if completes:
-            weights.complete()
-            if self.content:
-                if is_void:  # which the next step would have told
-                    self.content.forget()
-                report.mismatches = self.content.complete()
-            self._recorder.sync()
-            report.findings = self._rank.findings(self._rank.channel.written)
-        report.weights = weights.read()
+        try:
+            weights.guard(weights.between_steps, step, was_touched, has_served)
+            if completes:
+                weights.complete()
+                if self.content:
+                    if is_void:  # which the next step would have told
+                        self.content.forget()
+                    report.mismatches = self.content.complete()
+                self._recorder.sync()
+                report.findings = self._rank.findings(self._rank.channel.written)
+            report.weights = weights.read()
+        except Exception as error:  # the engine core would take it for a worker that has died
+            weights.guard.trip(error)
         return report
 
     def _follow_states(self, header: StepHeader) -> None:
