@@ -34,9 +34,10 @@ def __getattr__(name: str) -> object:
     return rules if name == "RULES" else unloaded
 
 
+STEP_PATHS = "eager", "compiled", "piecewise", "breakable", "full"
 # What `paths/` counts, and so what `--require` can name.
 PATHS = (
-    *("eager", "compiled", "piecewise", "breakable", "full"),
+    *STEP_PATHS,
     *("drafter-eager", "drafter-graph", "encoder-eager", "encoder-graph"),
     *("two-stage", "transfer", "preemption", "speculation"),
 )

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from infersan.dashboards.report import family, summarize
+from infersan.dashboards.report import summarize
+from infersan.records import INTERVENTIONS
+from infersan.trace.counters import family
 from infersan.trace.reader import read
 from lab.isolate import isolated
 
@@ -41,4 +43,4 @@ def trial(
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
         counters = sum((run.counters for run in runs), Counter[str]())
         records = [record for run in runs for record in run.records()]
-        return Trial(value, report, records, family(counters, "fixes/"))
+        return Trial(value, report, records, family(counters, INTERVENTIONS))

@@ -135,7 +135,7 @@ class Audits:
             self._conclude(audit, "dropped", abandoned.reason)
 
     def _conclude(self, audit: _Audit, outcome: AuditOutcome, reason: str = "") -> None:
-        self._monitor.add(counters.DROPPED + reason if reason else f"audit/{outcome}")
+        self._monitor.add(counters.DROPPED + reason if reason else counters.COMPARED + outcome)
         replica, noise = self._scheduler.replica, float(self._tolerance.noise)
         who = replica.engine, replica.ledger.step, self._monitor.now, audit.watched.name
         tokens = 0 if audit.apart is None else len(audit.apart)

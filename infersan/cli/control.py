@@ -14,7 +14,7 @@ from infersan.errors import UsageError
 from infersan.settings import Mode
 from infersan.trace import sockets
 from infersan.trace.health import is_serving
-from infersan.trace.process import CORE, Process
+from infersan.trace.process import Process
 from infersan.trace.reader import read
 from infersan.trace.sockets import EVICT, Reply
 
@@ -47,8 +47,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     path = os.path.expanduser(args.path or settings.directory())
     found = read(path)
     runs = by_id([each for each in found if is_serving(each)], args.run)
-    cores = [its[-1] for each in runs for its in each.files_by_process]
-    cores = [each for each in cores if each.info.get("role") == CORE]
+    cores = [core for each in runs for core in each.cores]
     if not (runs if command == "status" else cores):
         if problems := [problem for each in found for problem in each.problems if not each.started]:
             raise UsageError(f"cannot read {problems[0]}; run this as the server's user")

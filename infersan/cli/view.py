@@ -26,7 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[str, int]:
     from infersan.dashboards import viewer
-    from infersan.trace.incidents import group
 
     runs = output.read_all(args.paths)
     with output.writing(args.output) as file:
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         return "", 0
     found = sum(len(run.violations) for run in runs)
     holds = f"{counted(len(runs), 'run')}, {counted(found, 'violation')}"
-    if (incidents := sum(len(group(run.violations)) for run in runs)) < found:
+    if (incidents := sum(len(run.incidents) for run in runs)) < found:
         holds += f" in {counted(incidents, 'incident')}"
     if not runs:
         holds = "no run. Was the server started with INFERSAN=1?"

@@ -10,6 +10,7 @@ from infersan import catalog
 from infersan.dashboards.text import as_json, counted, describe, printable, timestamp
 from infersan.records import INTERVENTIONS, Record, Violation
 from infersan.trace import affected, audits, health
+from infersan.trace.counters import family
 from infersan.trace.format import VERSION
 from infersan.trace.incidents import Incident
 from infersan.trace.reader import Run
@@ -207,11 +208,6 @@ def _section(title: str, lines: list[str]) -> str:
 def _tally(numbers: dict[str, int]) -> list[str]:
     width = max(map(len, numbers), default=0)
     return [f"{name:<{width}}  {number:>11,}" for name, number in numbers.items()]
-
-
-def family(counters: Counter[str], prefix: str) -> dict[str, int]:
-    names = sorted(name for name in counters if name.startswith(prefix))
-    return {name.removeprefix(prefix): counters[name] for name in names}
 
 
 def _distinct(records: Iterable[Record]) -> list[dict[str, Any]]:

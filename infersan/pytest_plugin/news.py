@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from infersan import plugin
 from infersan.dashboards.text import counted, describe, printable
+from infersan.pytest_plugin.tally import by_reason
 from infersan.records import Step, Violation
 from infersan.trace.follower import Totals
 from infersan.trace.format import SUFFIX
@@ -114,12 +115,8 @@ def _lags(run: Run, moment: int) -> bool:
 
 def _lapses(run: Run) -> list[str]:
     """Why `strict` would not take the run for fully checked, and what may hide a violation."""
-    rules: dict[str, list[str]] = {}
-    for gap in run.gaps:
-        if gap.missed:
-            rules.setdefault(gap.reason, []).append(gap.invariant)
     lapses = [f"{each.where} was switched off by an internal {each.error}" for each in run.errors]
-    lapses += [f"{', '.join(names)}: {reason}" for reason, names in rules.items()]
+    lapses += by_reason(gap for gap in run.gaps if gap.missed)
     if not (lapses or run.is_fully_checked):
         lapses.append("a rule should have run and did not")
     damaged = (each for each in run.processes if not each.complete)

@@ -4,9 +4,18 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from infersan.dashboards.report import family
 from infersan.dashboards.text import counted, printable
+from infersan.records import Gap
+from infersan.trace.counters import family
 from infersan.trace.reader import Run
+
+
+def by_reason(gaps: Iterable[Gap]) -> list[str]:
+    """A line for each reason, with its rules."""
+    rules: dict[str, list[str]] = {}
+    for gap in gaps:
+        rules.setdefault(gap.reason, []).append(gap.invariant)
+    return [f"{', '.join(names)}: {reason}" for reason, names in rules.items()]
 
 
 @dataclass
@@ -31,11 +40,7 @@ class Tally:
         total = Tally()
         total.add(self)
         for run in runs:
-            rules: dict[str, list[str]] = {}
-            for gap in run.gaps:
-                rules.setdefault(gap.reason, []).append(gap.invariant)
-            gaps = [f"{', '.join(names)}: {reason}" for reason, names in rules.items()]
-            total.add(Tally({**run.counters, "runs": 1}, gaps))
+            total.add(Tally({**run.counters, "runs": 1}, by_reason(run.gaps)))
         return total
 
     def ran(self, prefix: str) -> dict[str, int]:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Each audit that was compared ends in one of these three.
-CLEAN, INCONCLUSIVE, MISMATCHED = "audit/clean", "audit/inconclusive", "audit/mismatched"
+from infersan.trace.counters import family
+
+COMPARED = "audit/"  # by the outcome: clean, inconclusive or mismatched
 DROPPED = "audit/dropped/"  # by the reason
 TOKENS = "audit/tokens/"  # by path
 ERROR = "audit/error/"  # by path: each request's median error times its tokens, in parts of WHOLE
@@ -22,8 +23,9 @@ def summary(counters: Counter[str], own: Sequence[Mapping[str, int]] = ()) -> di
     def highest(name: str) -> float:
         return max((each.get(name, 0) for each in own), default=0) / WHOLE
 
-    clean, doubtful, bad = (counters[name] for name in (CLEAN, INCONCLUSIVE, MISMATCHED))
-    tokens, compared = _family(counters, TOKENS), clean + doubtful + bad
+    outcomes = "clean", "inconclusive", "mismatched"
+    clean, doubtful, bad = (counters[COMPARED + outcome] for outcome in outcomes)
+    tokens, compared = family(counters, TOKENS), clean + doubtful + bad
     return {
         "clean": clean,
         "inconclusive": doubtful,
@@ -35,11 +37,6 @@ def summary(counters: Counter[str], own: Sequence[Mapping[str, int]] = ()) -> di
         "drift": {path: counters[ERROR + path] / WHOLE / n for path, n in tokens.items() if n},
         "worst_score": highest(WORST),
         "reference_ratio": highest(REFERENCE) or None,
-        "dropped": _family(counters, DROPPED),
+        "dropped": family(counters, DROPPED),
         "busy_seconds": counters[BUSY] / 1e6,
     }
-
-
-def _family(counters: Counter[str], prefix: str) -> dict[str, int]:
-    names = sorted(name for name in counters if name.startswith(prefix))
-    return {name.removeprefix(prefix): counters[name] for name in names}

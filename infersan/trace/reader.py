@@ -64,6 +64,11 @@ class Run:
         return [*files.values()]
 
     @property
+    def cores(self) -> list[Process]:
+        """The latest file of each engine core."""
+        return [its[-1] for its in self.files_by_process if its[-1].info.get("role") == CORE]
+
+    @property
     def violations(self) -> list[Violation]:
         """Each violation once, at its highest revision, oldest first."""
         revisions = sorted(self._kept(Violation), key=lambda violation: violation.revision)
@@ -133,8 +138,7 @@ class Run:
     @property
     def mode(self) -> str:
         """As it is now. Engines that differ are joined by commas."""
-        cores = (its[-1] for its in self.files_by_process if its[-1].info.get("role") == CORE)
-        return ",".join(sorted({each.mode for each in cores})) or self.info("mode")
+        return ",".join(sorted({each.mode for each in self.cores})) or self.info("mode")
 
     @property
     def problems(self) -> list[str]:

@@ -73,7 +73,8 @@ class _Search:
         run, text = self._run, self._wanted[:64]
         lasting = (r for process in run.processes for r in process.requests(text))
         records = [record for record in lasting if self._is_wanted(record.request)]
-        summaries = sorted((r for r in records if isinstance(r, Request)), key=_first_time)
+        summaries = [record for record in records if isinstance(record, Request)]
+        summaries.sort(key=lambda summary: summary.first_time)
         self._found = [Story(run, r.request, r.engine, r) for r in summaries[-MOST_TOLD:]]
         around = None  # then it is still running, and so in the recent steps
         if self._found:
@@ -160,10 +161,6 @@ class _Search:
             for name in filter(self._is_wanted, dict.fromkeys([*v.requests, *v.exposed])):
                 if (v.id, name) not in told:
                     self._at(name, v.engine if v.step else None, v.step).violations.append(v)
-
-
-def _first_time(summary: Request) -> int:
-    return summary.first_time
 
 
 def _first_step(story: Story) -> int:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
 from lab.cache import CHECKOUT, cached, progress, root
@@ -80,25 +81,23 @@ def tools() -> dict[str, str]:
 
 def ray() -> Path:
     """Returns a folder for `PYTHONPATH`. No engine has Ray unless a test asks for it here."""
-    dependencies = _dependencies()
-
-    def build(folder: Path) -> None:
-        progress("installing Ray (once)")
-        # The rest of what it needs is among vLLM's dependencies.
-        _uv(dependencies, "--no-deps", "--target", folder, *_RAY)
-
-    return cached("ray", [_PYTHON, *_RAY], build)
+    return _extra("ray", _RAY)
 
 
 def xdist() -> Path:
     """Returns a folder for `PYTHONPATH`, with pytest-xdist."""
+    return _extra("xdist", _XDIST)
+
+
+def _extra(name: str, pins: Sequence[str]) -> Path:
+    """The rest of what the packages need is among the engines' dependencies."""
     dependencies = _dependencies()
 
     def build(folder: Path) -> None:
-        progress("installing pytest-xdist (once)")
-        _uv(dependencies, "--no-deps", "--target", folder, *_XDIST)
+        progress(f"installing {name} (once)")
+        _uv(dependencies, "--no-deps", "--target", folder, *pins)
 
-    return cached("xdist", [_PYTHON, *_XDIST], build)
+    return cached(name, [_PYTHON, *pins], build)
 
 
 def browser() -> None:

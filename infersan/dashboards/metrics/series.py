@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from infersan import catalog
-from infersan.dashboards.report import family
 from infersan.records import INTERVENTIONS, Severity
 from infersan.trace import audits, health
+from infersan.trace.counters import family
 from infersan.trace.follower import Follower
 from infersan.trace.process import CAUGHT_UP, LOST_TRACES
 from infersan.trace.reader import Run
@@ -50,7 +50,6 @@ METRICS = (
     Metric("infersan_processes", "gauge", "Live processes that write a trace"),
     Metric("infersan_info", "gauge", "1 for each live run, with its mode, versions and fixes"),
 )
-_STEP_PATHS = "eager", "compiled", "piecewise", "breakable", "full"
 _UNHEALTHY = {"weights": health.DAMAGED, "replay": health.DISAGREES, "reference": health.DEPARTS}
 
 
@@ -100,8 +99,8 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         "infersan_audits": _by(
             "outcome", (), outcomes | {"dropped": sum(audited["dropped"].values())}
         ),
-        "infersan_audited_tokens": _by("path", _STEP_PATHS, audited["tokens"]),
-        "infersan_audit_error": _by("path", _STEP_PATHS, errors),
+        "infersan_audited_tokens": _by("path", catalog.STEP_PATHS, audited["tokens"]),
+        "infersan_audit_error": _by("path", catalog.STEP_PATHS, errors),
         "infersan_audit_busy_seconds": [({}, audited["busy_seconds"])],
         "infersan_audit_rules_out": [({}, audited["rules_out"] or 1)],
         "infersan_reference_ratio": [({}, max(ratios, default=0) / audits.WHOLE)],

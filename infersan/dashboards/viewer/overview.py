@@ -9,7 +9,6 @@ from infersan.dashboards.report import summarize
 from infersan.dashboards.text import as_json
 from infersan.dashboards.viewer.audits import pack_audits
 from infersan.dashboards.viewer.responses import pack_responses
-from infersan.trace.incidents import group
 from infersan.trace.reader import Run
 
 
@@ -44,6 +43,6 @@ def _findings(run: Run) -> dict[str, Any]:
         "found": [as_json(v) | {"time": v.time // 1000} for v in violations],
         "incidents": [
             (incident.id, [index[each.id] for each in incident.violations])
-            for incident in group(violations)
+            for incident in run.incidents
         ],
     }
