@@ -5,7 +5,7 @@ import math
 import pytest
 
 from infersan.dashboards.viewer import audits, responses
-from infersan.records import Audit, Victim
+from infersan.records import Audit, Gap, Victim
 from tests.unit import browser
 from tests.unit.browser import facts, panel, rows, search, visit
 from tests.unit.traces import SMALL, record_run, start, violation
@@ -51,6 +51,15 @@ def test_a_cause_that_was_found_late_still_comes_first(view, tmp_path):
     page = view(tmp_path)
     assert page.inner_text("h1") == "the cause"
     assert page.inner_text("#incidents p") == "2 incidents"
+
+
+def test_a_time_without_a_checker_leaves_the_list_in_doubt(view, tmp_path):
+    found = violation(time=NOON, requests=["cmpl-000000x-0"])
+    record(tmp_path, victims(1), found, Gap("checker", "it was replaced", True))
+    page = view(tmp_path)
+    assert facts(page)["Affected"] == "1 response (hurt); the list may not be complete"
+    page.click("dd >> text=1 response")
+    page.wait_for_selector("text=/The list may not be complete: run .* was without a checker/")
 
 
 def test_the_affected_responses_are_listed_by_the_ids_that_clients_got(view, tmp_path):

@@ -35,4 +35,5 @@ def pack_responses(runs: Sequence[Run]) -> dict[str, Any]:
         "cut": len({each.id for each in listing.responses[:-MOST_RESPONSES]}),
         "lost": listing.lost,
         "sampled": listing.sampled,
+        "doubts": listing.doubts,
     }

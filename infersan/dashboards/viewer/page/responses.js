@@ -45,11 +45,12 @@ function responseTable(responses, page) {
 
 /** Why the list may be short. */
 function listCaveats() {
-  const { cut, lost, sampled } = trace.affected;
+  const { cut, lost, sampled, doubts } = trace.affected;
   return [
     cut > 0 &&
       el("p.note", `This page leaves out the oldest ${counted(cut, "response")}. `, el("code", "infersan affected"), " lists them all."),
     lost > 0 && el("p.note", `The list is not complete: the trace has lost at least ${counted(lost, "affected response")}.`),
+    doubts.length > 0 && el("p.note", `The list may not be complete: ${doubts.slice(-3).join("; ")}.`),
     sampled.length > 0 &&
       el("p.note", `${sampled.join(" and ")} looked at only a sample, so other responses may be wrong too.`),
   ];

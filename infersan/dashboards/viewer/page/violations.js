@@ -43,8 +43,9 @@ function kinship(violation) {
 function affectedText({ incident }) {
   const own = responsesOf(incident);
   const roles = unique(own.map(({ kind }) => kind.role)).sort().join(", ");
-  const { cut, lost } = trace.affected;
-  const doubt = cut + lost > 0 && el("span.warn", "; the list is not complete");
+  const { cut, lost, doubts } = trace.affected;
+  const isShort = cut + lost > 0;
+  const doubt = (isShort || doubts.length > 0) && el("span.warn", `; the list ${isShort ? "is not" : "may not be"} complete`);
   return own.length > 0 && [link(["affected", incident.id], counted(unique(own.map(({ id }) => id)).length, "response")), ` (${roles})`, doubt];
 }
 
