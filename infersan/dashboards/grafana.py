@@ -268,7 +268,7 @@ PANELS: dict[str, list[_Panel]] = {
         Graph(
             "Distance from the reference",
             "The last pass's error against transformers, in multiples of what rounding makes. "
-            "About 1 is healthy, and model.reference fires above 3.",
+            "About 1 is healthy. The limit of model.reference is 1.6, and higher for few tokens.",
             {"": "infersan_reference_ratio > 0"},
             width=8,
             empty="The reference has made no pass",
