@@ -2,14 +2,18 @@
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import os
 import shutil
+import socket
+import struct
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _CLONE_NEWNET = 0x40000000
+_SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
 _OWN = "/proc/thread-self/ns/net"
 _WIRE = "wire"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -48,7 +52,8 @@ def alone() -> Iterator[Host]:
         _check(_libc.unshare(_CLONE_NEWNET))
         host = Host(os.open(_OWN, os.O_RDONLY))
     try:
-        host.ip("link", "set", "lo", "up")
+        with host.entered(), socket.socket() as any_socket:
+            fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         yield host
     finally:
         os.close(host.descriptor)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from lab.engines.driver import DEFAULTS
 from lab.engines.processes import end_group, free_port
+
+VLLM = sys.executable, "-m", "vllm.entrypoints.cli.main"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def serve(
 ) -> Iterator[Server]:
     """Serves `model` with the driver's defaults, which `cli_args` override. The log is kept."""
     port = free_port()
-    command = ["vllm", "serve", model, "--host=127.0.0.1", f"--port={port}", *flags(), *cli_args]
+    command = [*VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags(), *cli_args]
     # Left alone, `vllm serve` spawns, and each of its processes imports vLLM anew.
     variables = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork", **(env or {})}
     with tempfile.NamedTemporaryFile(prefix="lab-serve-", suffix=".log", delete=False) as log:

@@ -10,13 +10,22 @@ import torch
 
 from lab.faults import named, patch, strikes
 
-TENSOR = "model.layers.1.mlp.down_proj.weight"
+MODULE = "model.layers.1.mlp.down_proj"
+TENSOR = f"{MODULE}.weight"
 SIGNAL = "LAB_WEIGHTS_SIGNAL"
 
 
 def flip_bit(model: Any, bit: int = 0x40) -> None:
     """By default the highest bit of one number's exponent."""
-    weight = model.get_parameter(TENSOR).data
+    _flip(model.get_parameter(TENSOR).data, bit)
+
+
+def flip_packed_bit(model: Any) -> None:
+    """Of whatever a quantized layer has made of its weight."""
+    _flip(max(model.get_submodule(MODULE).parameters(), key=torch.numel).data, 1)
+
+
+def _flip(weight: torch.Tensor, bit: int) -> None:
     weight.as_strided((weight.numel(),), (1,)).view(torch.uint8)[4099:4100].bitwise_xor_(bit)
 
 

@@ -1,5 +1,6 @@
 """One engine run of `scripts/gpu`: python -m lab.gpu.cases CASE RESULT_FILE."""
 
+import contextlib
 import json
 import os
 import sys
@@ -16,8 +17,8 @@ from vllm.plugins import load_general_plugins
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models
-from lab.engines import driver
-from lab.gpu import audits, content, device, fixes, graphs, probe, races, values, weights
+from lab.engines import driver, hosts
+from lab.gpu import audits, content, device, fixes, graphs, probe, races, values, verifying, weights
 from lab.gpu.command import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
@@ -122,6 +123,7 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
     "random-drafts": partial(values.random_sampling, OPTIONS, drafts=True),
     **{name: partial(case, **OPTIONS) for name, case in content.CASES.items()},
     **{name: partial(case, OPTIONS) for name, case in audits.CASES.items()},
+    "verify-8b": verifying.eight_billion,
     "probe-soak": partial(check, partial(probe.soak, OPTIONS)),
     "damaged-load": partial(stores.handed_over, **OPTIONS),
     "swapped-layers": partial(stores.swapped_layers, **OPTIONS),
@@ -139,7 +141,11 @@ def main(case: str, result_file: str) -> None:
     before = torch.cuda.is_initialized()
     load_general_plugins()
     cuda = {"on import": before, "after plugins": torch.cuda.is_initialized()}
-    result = SCENARIOS[case]()
+    with contextlib.ExitStack() as stack:
+        # Like a pod of its own, in which its reference need not wait for other engines'.
+        with contextlib.suppress(OSError):
+            stack.enter_context(stack.enter_context(hosts.alone()).entered())
+        result = SCENARIOS[case]()
     runs = Path(os.environ["INFERSAN_DIR"])
     report = summarize(read(runs)) if runs.exists() else None
     Path(result_file).write_text(json.dumps({**result, "cuda": cuda, "report": report}))

@@ -4,6 +4,7 @@ Standard library only: vLLM may still be in an archive when this starts.
 """
 
 import argparse
+import fcntl
 import json
 import os
 import re
@@ -60,14 +61,19 @@ DEFECTS = {
 # The tiny model's kernels do not read what these get wrong.
 HARMLESS = ("negative-length", "dangling-index", "prefill-in-decode-graph", "block-bit-flipped")
 RANDOM = ("random-sampling", "random-drafts")
-AUDITS = ("audit-bfloat16", "audit-fp8-kv", "audit-fp8-weights", "audit-drafts", "audit-experts")
+AUDITS = tuple(
+    f"audit-{each}"
+    for each in ("bfloat16", "fp8-kv", "fp8-weights", "drafts", "experts", "fp8-experts")
+)
+FEATURES = ("healthy-mla", "healthy-mtp", "healthy-eagle")
 # With the rule that must fire.
 MISMATCHES = {
     **dict.fromkeys(("replay-not-causal", "replay-rotary", "replay-drift"), "model.replay"),
     "replay-frozen-branch": "model.replay",
     "reference-misread": "model.reference",
+    **dict.fromkeys(("damaged-int4", "damaged-int8", "damaged-fp8"), "weights.content"),
 }
-AUDITED = (*AUDITS, *MISMATCHES)
+AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -99,7 +105,7 @@ CASES = {
     "weight-sums": (),
     "damaged-load": ("deep",),
     **dict.fromkeys(AUDITED, ("report",)),
-    "replay-frozen-branch": ("contain",),
+    **dict.fromkeys(("replay-frozen-branch", *FEATURES), ("contain",)),
     **dict.fromkeys(OFFLOADING, ("contain",)),
     **dict.fromkeys(RACES, ("report", "gated")),
     "layer-race-doubled": ("report", "contain", "gated"),
@@ -116,6 +122,11 @@ _DEFAULTS = {
 }
 
 
+def seconds_left() -> float:
+    """For a case that serves for as long as it may. Some are kept back for its end."""
+    return float(os.environ.get("LAB_DEADLINE", "inf")) - time.time() - 25
+
+
 @dataclass(frozen=True)
 class Run:
     case: str
@@ -128,7 +139,8 @@ class Run:
 
 class Launcher:
     def __init__(self, folder: Path, variables: dict[str, str], jobs: int, limit: float) -> None:
-        self._folder, self._variables = folder, variables
+        self._folder = folder
+        self._variables = variables | {"LAB_DEADLINE": str(time.time() + limit)}
         self._seats, self._deadline = Semaphore(jobs), time.monotonic() + limit
 
     def case(self, name: str) -> list[Run]:
@@ -329,7 +341,7 @@ def variables(site: Path, archive: Path | None) -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Checks infersan on a GPU; see lab/README.md.")
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"default: {', '.join(CASES)}")
+    add("cases", nargs="*", metavar="CASE", help=f"may repeat; default: {', '.join(CASES)}")
     add("--vllm", type=Path, metavar="ARCHIVE", help="use the vLLM that scripts/pack-vllm packed")
     add("--jobs", type=int, default=os.cpu_count(), help="engines at a time")
     add("--limit", type=float, default=900, metavar="SECONDS", help="time for all engines together")
@@ -345,13 +357,17 @@ def main() -> int:
     if options.vllm and not options.vllm.is_file():
         parser.error(f"no archive at {options.vllm}")
 
-    verdicts, judged = [], []
+    verdicts, judged, audited = [], [], 0
     with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(CASES)) as pool:
         folder = (options.logs or Path(site, "logs")).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         engines = variables(Path(site), options.vllm)
         launcher = Launcher(folder, engines, options.jobs, options.limit)
         cases = options.cases or ([] if options.benchmark else CASES)
+        # A benchmark starts beside the cases, and takes this lock before it times anything.
+        fcntl.flock(lock := (folder / "benchmark.lock").open("w"), fcntl.LOCK_SH)
+        shapes = options.benchmark or ()
+        timed = [pool.submit(launcher.benchmark, shape, options.seconds) for shape in shapes]
         for done in as_completed([pool.submit(launcher.case, name) for name in cases]):
             for run in (runs := done.result()):
                 wrong = problems(run, runs[0])
@@ -359,10 +375,13 @@ def main() -> int:
                 verdicts.append(not wrong)
                 if run.case in RANDOM and run.result:
                     judged.append(run.result["seen"]["judged"])
-        verdicts += pool.map(
-            lambda n: launcher.benchmark(n, options.seconds), options.benchmark or ()
-        )
+                if run.case in AUDITS and run.result:
+                    audited += run.result["seen"]["clean"] + run.result["seen"]["inconclusive"]
+        lock.close()
+        verdicts += [each.result() for each in timed]
     if judged:
         print(f"{sum(judged):,} tokens sampled with random settings were judged")
+    if audited:
+        print(f"{audited:,} healthy requests were audited")
     print(f"{sum(verdicts)} of {len(verdicts)} runs were as expected")
     return 0 if all(verdicts) else 1

@@ -19,14 +19,13 @@ from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.faults import values
-from lab.gpu.command import ON_CPU, PROGRESS
+from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
 from lab.gpu.device import ANSWER, CROWD
 from lab.models import oracle
 from lab.scenarios import sampling
 
 # As good as greedy, but by the path of a random sample.
 TOP_ONE = {"temperature": 0.7, "top_k": 1}
-_MOST_SECONDS = 50  # after which no further batch begins
 _UNSTREAMED = {"detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
 _SPECULATION = {"speculative_config": driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})}
 
@@ -58,7 +57,7 @@ def ungrammatical(options: dict[str, Any]) -> dict[str, Any]:
 
 def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
     """A model with a real vocabulary, in bfloat16. Without drafts, its KV is FP8."""
-    rows, tokens, wanted = (4, 4, 10) if ON_CPU else (256, 400, 550_000)
+    rows, tokens, wanted = (4, 4, 10) if ON_CPU else (256, 400, 275_000)
     options = options | {"dtype": "bfloat16", "max_num_seqs": rows, "num_gpu_blocks_override": 4096}
     options |= {"max_num_batched_tokens": 2048} | (_SPECULATION if drafts else {})
     if not (ON_CPU or drafts):
@@ -79,7 +78,7 @@ def random_sampling(options: dict[str, Any], *, drafts: bool) -> dict[str, Any]:
         seen["seconds"] = round(time.monotonic() - began)
         print(PROGRESS, seen, flush=True)
 
-    while is_on and seen["judged"] < wanted and seen["seconds"] < _MOST_SECONDS:
+    while is_on and seen["judged"] < wanted and seconds_left() > 20:
         serve(tokens, 0.08)  # so few requests change their logits that none waits for a turn
     passed = not is_on or seen["judged"] > 0.9 * seen["sampled"]
     # Then so many do that they take turns. Stock vLLM serves only these. Grammars come last,

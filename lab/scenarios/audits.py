@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from vllm import SamplingParams
 
@@ -84,5 +85,7 @@ class Prose:
 
     def serve_until(self, deadline: float, count: int, tokens: int) -> None:
         """`deadline` is in seconds since the epoch."""
-        while time.time() < deadline:
-            self.serve(count, tokens)
+        replays = property(lambda auditor: bool(auditor._audits))  # it leaves the reference running
+        with mock.patch.object(type(auditor_of(self.llm)), "has_work", replays):
+            while time.time() < deadline:
+                self.serve(count, tokens)
