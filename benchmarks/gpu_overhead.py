@@ -3,8 +3,8 @@
     scripts/gpu --benchmark 8b 0.6b
 
 Two starts of an engine differ by more than the effect. So one engine serves the same traffic in
-turns: with no hooks, with hooks that check nothing, with the scheduler's alone, without replays,
-and in each mode. See docs/performance.md.
+turns: with no hooks, with hooks that check nothing, without replays, and in each mode.
+See docs/performance.md.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import queue
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -31,7 +32,14 @@ from infersan.dashboards.report import summarize
 from infersan.instrument.vllm.replay import turns
 from infersan.trace.reader import read
 
-SIDES = "off", "floor", "scheduler", "unaudited", "report", "contain"
+SIDES = "off", "floor", "unaudited", "report", "contain"
+AT_FULL_LOAD = "off", "unaudited", "report"  # whose turns are long
+# Parts of the names of infersan's kernels. vLLM's steps use neither of torch's two reductions.
+KERNELS = {
+    "the step's check": ("check_step",),
+    "kv.content": ("_checksums",),
+    "weights.content": ("ReduceOp<long", "MinMaxOps"),
+}
 
 
 class Floor:
@@ -113,6 +121,19 @@ def _tail(gaps: list[float]) -> float:
     return statistics.quantiles(gaps, n=100, method="inclusive")[-1]
 
 
+def _device_shares(turn: Callable[[], float]) -> str:
+    """Last of all, since the profiler leaves launches slower."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds = turn()
+    spent: Counter[str] = Counter()
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            name = event.name()
+            ours = (its for its, parts in KERNELS.items() if any(part in name for part in parts))
+            spent[next(ours, "all other kernels")] += event.duration_ns()
+    return "; ".join(f"{name} {n / 1e9 / seconds:.3%}" for name, n in spent.most_common())
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("shape", choices=traffic.SHAPES)
@@ -123,22 +144,23 @@ def main() -> int:
     runs = Path(os.environ["INFERSAN_DIR"])
     with traffic.starting() as alone:
         llm = LLM(traffic.model(options.shape), **traffic.options(options.shape))
-        for concurrency in traffic.LOADS:
+        loads = [n for n in traffic.LOADS if options.shape != "0.6b" or n != traffic.FULL_LOAD]
+        for concurrency in loads:
             serve(llm, concurrency, [])
         core, switch = llm.llm_engine.engine_core.engine_core, Switch()
         switch.turn(False)
         floor, link = Floor(core), core.scheduler._infersan.link
-        owners = core.scheduler, core.scheduler.kv_cache_manager.block_pool
         checker = psutil.Process(int(read(runs)[0].processes[0].info["checker"]))
         used = [0.0, 0.0]  # seconds of the checker's processor time, and of the checked turns
 
         audits = turns._cores[core]
         audits.auditor.complete()
-        audits.auditor.budget.credit = 0  # what start-up gives is spent in a server's first seconds
+        budget, queues = audits.auditor.budget, core.scheduler._infersan.queues
+        budget.credit = 0  # what start-up gives is spent in a server's first seconds
         gaps: dict[str, list[float]] = {side: [] for side in SIDES}
 
         def turn(concurrency: int, side: str) -> float:
-            switch.turn(side not in ("off", "floor"), owners if side == "scheduler" else ())
+            switch.turn(side not in ("off", "floor"))
             if side == "floor":
                 with floor:
                     return serve(llm, concurrency, gaps[side])
@@ -146,8 +168,12 @@ def main() -> int:
             link.waits = link.contains = link.gates = side == "contain"
             before = sum(checker.cpu_times()[:2])
             audits.guard.on = side in ("report", "contain")
+            credit = budget.credit
+            budget.earn(queues.worked)
             taken = serve(llm, concurrency, gaps[side])
-            audits.auditor.budget.earn(core.scheduler._infersan.queues.worked)
+            budget.earn(queues.worked)
+            if not audits.guard.on:
+                budget.credit = credit
             for audit in audits.auditor._audits.values():
                 audit.chunks = None  # the next side may hand out its blocks unseen
             if side in ("report", "contain"):
@@ -155,14 +181,20 @@ def main() -> int:
             return taken
 
         alone()
-        for concurrency in traffic.LOADS:
+        for concurrency in loads:
             used[:] = 0.0, 0.0
-            result = traffic.compare(SIDES, partial(turn, concurrency), options.seconds)
+            sides, spans = (AT_FULL_LOAD, 5) if concurrency == traffic.FULL_LOAD else (SIDES, 1)
+            result = traffic.compare(sides, partial(turn, concurrency), spans * options.seconds)
             cost = f"{used[0] / used[1]:.0%} of a core, {checker.memory_info().rss >> 20} MiB"
             print(f"{options.shape}, {concurrency} at a time: {result}; checker {cost}", flush=True)
-            tails = (f"{side} {_tail(gaps.pop(side)) * 1e3:.1f}" for side in SIDES)
+            tails = (f"{side} {_tail(gaps.pop(side)) * 1e3:.1f}" for side in sides)
             print(f"{options.shape}, 99th percentile between tokens, ms: {'; '.join(tails)}")
             gaps |= {side: [] for side in SIDES}
+        if not traffic.ON_CPU:
+            shares = _device_shares(partial(turn, loads[-1], "report"))
+            print(
+                f"{options.shape}, {loads[-1]} at a time, of the turn's time: {shares}", flush=True
+            )
     report = summarize(read(runs))
     print({key: report[key] for key in ("checks", "paths", "audits", "errors", "not_covered")})
     print([(each["invariant"], each["message"]) for each in report["violations"][:3]])

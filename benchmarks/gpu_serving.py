@@ -23,6 +23,7 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab.engines.processes import free_port
 
+LOADS = [*traffic.LOADS][:3]
 SIDES = {"off": "0", "control": "0", "report": "1", "contain": "contain"}
 
 
@@ -82,10 +83,10 @@ def main() -> int:
             stack.callback(end, server)
         for side, server in servers.items():
             await_health(server, ports[side])
-            for concurrency in traffic.LOADS:
+            for concurrency in LOADS:
                 turn(concurrency, side)
         alone()
-        for concurrency in traffic.LOADS:
+        for concurrency in LOADS:
             result = traffic.compare([*SIDES], partial(turn, concurrency), options.seconds)
             print(f"serve:{options.shape}, {concurrency} at a time: {result}", flush=True)
     report = summarize(read(runs))

@@ -30,8 +30,10 @@ _8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+_TINY = {"hidden_size": 1024, "intermediate_size": 128, "num_hidden_layers": 1}
 SHAPES: dict[str, dict[str, Any]] = {
     "8b": _8B | {"model_type": "llama"},
+    "tiny": _8B | _TINY | {"model_type": "llama"},
     "sliding": {"model_type": "gemma3_text"},
     "experts": {"model_type": "qwen3_moe"},
     "mamba2": {"model_type": "mamba2"},
@@ -47,15 +49,17 @@ def write(folder: Path, shape: str, layers: int | None) -> None:
 
     settings = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
     config = transformers.AutoConfig.for_model(**settings, dtype="bfloat16")
-    config.save_pretrained(folder)
     with torch.device("meta"):
         network = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures, config.max_position_embeddings = [type(network).__name__], 8192
+    config.save_pretrained(folder)
     noise, files = (0.02 * torch.randn(1_000_003)).bfloat16(), {}
     for name, empty in network.named_parameters():
         values = noise.repeat(empty.numel() // len(noise) + 1)[: empty.numel()].view(empty.shape)
         files[name] = f"{name}.safetensors"
         save_file({name: values + 1 if "norm" in name else values}, folder / files[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def measure(folder: Path, lengths: list[int], choices: Choices, device: str) -> tuple[float, int]:

@@ -1,7 +1,5 @@
 """Takes infersan's hooks out of a running engine, and puts them back."""
 
-from collections.abc import Collection
-
 from infersan import patches
 
 
@@ -10,9 +8,7 @@ class Switch:
         # Each with its hook, which nothing else holds while it is off.
         self._hooks = {patch: patch.hook() for patch in patches.applied()}
 
-    def turn(self, on: bool, owners: Collection[object] = ()) -> None:
-        """With `owners`, only the hooks on these go on."""
+    def turn(self, on: bool) -> None:
         patches.undo([patch for patch in self._hooks if patch.is_applied])
         for patch in self._hooks if on else ():
-            if not owners or any(patch.owner() is owner for owner in owners):
-                patch.apply()
+            patch.apply()

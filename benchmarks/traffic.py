@@ -21,9 +21,10 @@ SHAPES = {
     "tiny": (128, 256, 2, 8, 512),
 }
 # Requests at a time, and how many a turn serves. A request arrives whenever another has finished.
-LOADS = {2: 3} if ON_CPU else {1: 1, 16: 24, 128: 160}
+LOADS = {2: 3} if ON_CPU else {1: 1, 16: 24, 128: 160, 256: 512}
+FULL_LOAD = max(LOADS)
 _PROMPTS, _ANSWERS = (50, 300), (2, 4) if ON_CPU else (30, 130)
-_GRAPHS = [1, 2, 4, 8, 16, 32, 64, 96, 128, 256, 384]
+_GRAPHS = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512]
 _LEAST_ROUNDS = 4
 
 
@@ -39,15 +40,14 @@ def model(shape: str) -> str:
 
 def options(shape: str) -> dict[str, object]:
     common = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 512}
-    common |= {"max_num_seqs": max(LOADS), "max_num_batched_tokens": 4096}
+    common |= {"max_num_seqs": 2 * FULL_LOAD, "max_num_batched_tokens": 8192}
     if ON_CPU:
         return common | {"dtype": "float32", "enforce_eager": True, "block_size": 32}
     return common | {
         "dtype": "bfloat16",
-        "attention_backend": "TRITON_ATTN",
         "compilation_config": {"cudagraph_capture_sizes": _GRAPHS},
         "gpu_memory_utilization": 0.02,
-        "kv_cache_memory_bytes": SHAPES[shape][2] * 8 * 128 * 4 * max(LOADS) * 384,
+        "kv_cache_memory_bytes": SHAPES[shape][2] * 8 * 128 * 4 * FULL_LOAD * 384,
     }
 
 
