@@ -3,11 +3,16 @@
 import os
 import pkgutil
 
-from lab import kernels
-
 
 def register() -> None:
+    from lab import kernels
+
     kernels.register()
+    inject()
+
+
+def inject() -> None:
+    """All that a GPU needs."""
     # LAB_FAULT reaches the processes that a test cannot patch: `vllm serve`'s core and workers.
     for fault in os.environ.get("LAB_FAULT", "").split(","):
         if fault.strip():

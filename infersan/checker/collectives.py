@@ -28,7 +28,7 @@ from infersan.events.collectives import (
 )
 from infersan.events.process import PROCESS, Found
 from infersan.invariants.collective import loop
-from infersan.invariants.collective.stall import waits
+from infersan.invariants.collective.waits import may_wait, waits
 from infersan.trace import journal
 from infersan.trace.neighbours import Neighbours
 
@@ -214,10 +214,10 @@ class Collectives:
     def _look(self, world: World, *, remote_too: bool) -> bool:
         """Returns whether this rank may still be waiting, and has not said so."""
         views = world.views(range(world.size), _GLANCE, only_local=not remote_too)
-        waiting = [rank for rank in views if any(waits(rank, views)) or views[rank].pose.inside]
+        waiting = [rank for rank in views if any(waits(rank, views)) or may_wait(views[rank].pose)]
         own = views[world.rank].pose
         is_unsure = self._may_miss_calls or (world.is_cut_off and not own.busy)
-        if world.rank not in waiting or (is_unsure and not own.inside):
+        if world.rank not in waiting or (is_unsure and not own.is_held):
             return False
         is_gone = any(view.life in ("dead", "exited") for view in views.values())
         is_first = not any(rank < world.rank and rank in world.local for rank in waiting)

@@ -8,7 +8,7 @@ from infersan.checker.monitor import Monitor
 from infersan.checker.rules import Rules
 from infersan.events.collectives import RankView, Standstill, Survey
 from infersan.events.process import Found, WorkersEnding
-from infersan.invariants.collective.stall import positions
+from infersan.invariants.collective.waits import positions
 from infersan.trace import reader
 from infersan.trace.neighbours import Neighbours
 

@@ -12,6 +12,7 @@ from infersan.events.calls import Trail
 # frozen: its process exists and does not run. silent: on another host, and dead or frozen.
 Life = Literal["running", "stopping", "exited", "retired", "dead", "frozen", "silent"]
 _BETWEEN = " between steps"
+ON_HOST = " (host)"  # ends the name of a group whose calls never reach a device
 
 
 class Group(Struct, frozen=True, array_like=True):
@@ -26,8 +27,19 @@ class Group(Struct, frozen=True, array_like=True):
         """In an engine whose ranks also meet between steps."""
         return self.kind != "pair" and not self.name.endswith(_BETWEEN)
 
+    @property
+    def is_on_host(self) -> bool:
+        return ON_HOST in self.name
+
     def between_steps(self) -> "Group":
         return Group(self.name + _BETWEEN, self.members, self.kind)
+
+
+class Backlog(Struct):
+    """What a rank has queued, and its GPU has yet to come to."""
+
+    behind: list[tuple[Group, int]]  # with the last call that it has come to
+    step: int | None  # the first whose end is queued and not reached; 0 for a dummy step
 
 
 class Pose(Struct):
@@ -40,6 +52,18 @@ class Pose(Struct):
     inside: bool = False  # its thread is in a call of a collective, or waits for one
     excuse: str = ""  # compiling, or loading
     stack: list[str] = []  # innermost first; empty while it makes progress
+    backlog: Backlog | None = None  # where a GPU is followed
+
+    @property
+    def has_backlog(self) -> bool:
+        return self.backlog is not None and (
+            bool(self.backlog.behind) or self.backlog.step is not None
+        )
+
+    @property
+    def is_held(self) -> bool:
+        """If it makes no progress, its thread or its device may be waiting for a peer."""
+        return self.inside or self.has_backlog
 
 
 class RankView(Struct):
@@ -50,6 +74,13 @@ class RankView(Struct):
 
     def trail(self, group: Group) -> Trail:
         return self.trails.get(group) or Trail()
+
+    def reached(self, group: Group) -> int:
+        """The last call that it has come to. A rank that has stopped no longer shows its device."""
+        head, backlog = self.trail(group).head, self.pose.backlog
+        if backlog is None or self.life != "running":
+            return head
+        return min(head, dict(backlog.behind).get(group, head))
 
 
 class Survey(Struct):

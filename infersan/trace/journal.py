@@ -75,7 +75,7 @@ class Lane:
 
     __slots__ = (
         *("_context", "_digest", "_first", "_head", "_lockstep", "_memory", "_wrap"),
-        *("count", "listing", "written"),
+        *("count", "listing", "mark", "mark_in_graph", "written"),
     )
 
     def __init__(
@@ -83,15 +83,21 @@ class Lane:
     ) -> None:
         self.listing = listing
         self.written = self.count = self._digest = 0
+        # These have a GPU show that it has come to a call: of the lane, and of a graph.
+        self.mark: Callable[[int], None] | None = None
+        self.mark_in_graph: Callable[[int], None] | None = None
         self._memory, self._context, self._lockstep = memory, context, lockstep
         self._first, self._wrap = listing.offset + _WORD.size, listing.capacity - 1
         self._head = memory[listing.offset : self._first].cast("Q")
 
-    def record(self, signature: Signature) -> None:
+    def record(self, signature: Signature, self_marking: int = 0) -> None:
+        """`self_marking`: how many calls of a graph will leave their own marks."""
         code, packed = signature
         context = self._context
         if context.captured is not None:
             context.captured.append((self, code))
+            if self.mark_in_graph:
+                self.mark_in_graph(sum(lane is self for lane, _ in context.captured))
             return
         self.count = count = self.count + 1
         if self._lockstep:
@@ -101,6 +107,8 @@ class Lane:
         at = self._first + (written & self._wrap) * _SIZE
         _pack(self._memory, at, count, digest, time_ns(), context.packed, packed)
         self._head[0] = self.written = written + 1
+        if self.mark:
+            self.mark(count - self_marking)
 
     def replayer(self, codes: list[int]) -> Callable[[], None]:
         """Writes one entry that leaves the count and the digest as those calls would."""
@@ -118,7 +126,7 @@ class Lane:
             # All but the last call are counted here, and `record` adds the step for the last.
             self._digest += added - step * (before + number)
             self.count = before + number - 1
-            self.record((0, packed))
+            self.record((0, packed), number if self.mark_in_graph else 0)
 
         return replay
 

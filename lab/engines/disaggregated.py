@@ -150,6 +150,7 @@ def pair(
     prefill: Options | None = None,
     decode: Options | None = None,
     timeout: float = 400,
+    launch: Callable[..., contextlib.AbstractContextManager[Server]] = forked.launch,
 ) -> Iterator[Pair]:
     """`env` and `args` are for both servers. Their logs and traces are kept under `folder`."""
     model = models.tiny(kind)
@@ -167,7 +168,7 @@ def pair(
                 **(env or {}),
                 **options.env,
             }
-            server = forked.launch(
+            server = launch(
                 options.model or model,
                 f"--kv-transfer-config={json.dumps(connector)}",
                 f"--num-gpu-blocks-override={POOL}",

@@ -33,23 +33,31 @@ def serve(
     model: str, *cli_args: str, env: Mapping[str, str] | None = None, timeout: float = 400
 ) -> Iterator[Server]:
     """Serves `model` with the driver's defaults, which `cli_args` override. The log is kept."""
+    with tempfile.NamedTemporaryFile(prefix="lab-serve-", suffix=".log", delete=False) as log:
+        pass
+    with launch(model, *cli_args, env=env or {}, log=Path(log.name)) as server:
+        wait_until_healthy(server, timeout)
+        yield server
+
+
+@contextlib.contextmanager
+def launch(model: str, *cli_args: str, env: Mapping[str, str], log: Path) -> Iterator[Server]:
+    """Like `serve`, but does not wait for the server to be healthy."""
     port = free_port()
     command = [*VLLM, "serve", model, "--host=127.0.0.1", f"--port={port}", *flags(), *cli_args]
     # Left alone, `vllm serve` spawns, and each of its processes imports vLLM anew.
-    variables = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork", **(env or {})}
-    with tempfile.NamedTemporaryFile(prefix="lab-serve-", suffix=".log", delete=False) as log:
+    variables = {**os.environ, "VLLM_WORKER_MULTIPROC_METHOD": "fork", **env}
+    with log.open("wb") as file:
         process = subprocess.Popen(
             command,
             env=variables,
             stdin=subprocess.DEVNULL,
-            stdout=log,
+            stdout=file,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-    server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
     try:
-        wait_until_healthy(server, timeout)
-        yield server
+        yield Server(f"http://127.0.0.1:{port}", process, log)
     finally:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):

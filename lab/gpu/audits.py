@@ -26,6 +26,8 @@ _SECONDS = float(os.environ.get("LAB_AUDIT_SECONDS", "1" if ON_CPU else "120"))
 _MODEL = models.tiny("llama") if ON_CPU else TRAINED
 _EXPERTS = os.environ.get("LAB_TRAINED_EXPERTS", "ibm-granite/granite-3.1-1b-a400m-instruct")
 _FP8 = None if ON_CPU else "fp8"
+# vLLM would choose FlashAttention 4 for this, which needs a compiler that the wheel lacks.
+_FP8_KV = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
 _GRAPHS = {"cudagraph_mode": "FULL_AND_PIECEWISE", "cudagraph_capture_sizes": [1, 8, 32, 128]}
 _COMPILED = {} if ON_CPU else {"compilation_config": _GRAPHS}
 _DRAFTS = driver.ngram(3) | ({} if ON_CPU else {"method": "ngram_gpu"})
@@ -131,7 +133,7 @@ def _steps(audits: dict[str, Any]) -> list[tuple[str, int]]:
 
 CASES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "audit-bfloat16": healthy,
-    "audit-fp8-kv": partial(healthy, kv_cache_dtype="auto" if ON_CPU else "fp8"),
+    "audit-fp8-kv": partial(healthy, **({} if ON_CPU else _FP8_KV)),
     "audit-fp8-weights": partial(healthy, quantization=_FP8),
     "audit-drafts": partial(healthy, speculative_config=_DRAFTS),
     "audit-experts": experts,

@@ -18,7 +18,20 @@ from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab import models
 from lab.engines import driver, hosts
-from lab.gpu import audits, content, device, fixes, graphs, probe, races, values, verifying, weights
+from lab.gpu import (
+    audits,
+    content,
+    device,
+    fixes,
+    graphs,
+    probe,
+    races,
+    ranks,
+    transfers,
+    values,
+    verifying,
+    weights,
+)
 from lab.gpu.command import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
@@ -123,6 +136,8 @@ SCENARIOS: dict[str, Callable[[], dict[str, Any]]] = {
     "random-drafts": partial(values.random_sampling, OPTIONS, drafts=True),
     **{name: partial(case, **OPTIONS) for name, case in content.CASES.items()},
     **{name: partial(case, OPTIONS) for name, case in audits.CASES.items()},
+    **ranks.CASES,
+    "healthy-nixl": transfers.nixl_pair,
     "verify-8b": verifying.eight_billion,
     "probe-soak": partial(check, partial(probe.soak, OPTIONS)),
     "damaged-load": partial(stores.handed_over, **OPTIONS),

@@ -74,6 +74,9 @@ MISMATCHES = {
     **dict.fromkeys(("damaged-int4", "damaged-int8", "damaged-fp8"), "weights.content"),
 }
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
+_LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit"
+# These judge their own servers.
+SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl")
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -105,7 +108,7 @@ CASES = {
     "weight-sums": (),
     "damaged-load": ("deep",),
     **dict.fromkeys(AUDITED, ("report",)),
-    **dict.fromkeys(("replay-frozen-branch", *FEATURES), ("contain",)),
+    **dict.fromkeys(("replay-frozen-branch", *FEATURES, *SERVED), ("contain",)),
     **dict.fromkeys(OFFLOADING, ("contain",)),
     **dict.fromkeys(RACES, ("report", "gated")),
     "layer-race-doubled": ("report", "contain", "gated"),
@@ -144,8 +147,8 @@ class Launcher:
         self._seats, self._deadline = Semaphore(jobs), time.monotonic() + limit
 
     def case(self, name: str) -> list[Run]:
-        if name in AUDITED:  # a stock engine has nothing to compare
-            return [self._run(name, CASES[name][0], not ON_CPU)]
+        if name in AUDITED + SERVED:  # a stock engine has nothing to compare
+            return [self._run(name, CASES[name][0], name in AUDITED and not ON_CPU)]
         # The stock run goes first, so that the others inherit its kernels and their tuning.
         stock = self._run(name, "off", not ON_CPU and name not in _SYNCS_ANYWAY)
         if stock.result is None and stock.sync_checked and _SYNC_ERROR.search(stock.log):
@@ -200,6 +203,9 @@ def problems(run: Run, stock: Run) -> list[str]:
         return ["the engine gave no result"]
     result, report, is_defect = run.result, run.result["report"], run.case in DEFECTS
     expected = {f"there were {what}": n > 0 for what, n in result.get("exercised", {}).items()}
+    if run.case in SERVED:
+        errors = report and report["internal_errors"]
+        return ["an act failed"] * (not result["passed"]) + ["internal errors"] * bool(errors)
     if "passed" in result:
         expected["the check passes"] = result["passed"]
     elif run.case in RACES:
@@ -291,6 +297,9 @@ def describe(run: Run, wrong: list[str], verbose: bool) -> str:
         progress = [line for line in lines[:-8] if PROGRESS in line]
         shown = *progress[-1:], *errors[:4], *lines[-8:]
         return "\n    ".join([title, *(line[:200] for line in shown)])
+    if run.case in SERVED:
+        acts = (f"{act}: {said}" for act, said in run.result["seen"].items())
+        return "\n    ".join([title, *wrong, *acts])
     if not (wrong or verbose or run.case in RANDOM + AUDITED):
         found = run.result["report"]["violations"][:1] if run.result["report"] else []
         return "\n    ".join(
@@ -325,7 +334,9 @@ def variables(site: Path, archive: Path | None) -> dict[str, str]:
         f"Metadata-Version: 2.1\nName: infersan\nVersion: {__version__}\n"
     )
     with (info / "entry_points.txt").open("w") as file:
-        for group, entries in project["entry-points"].items():
+        plugins = project["entry-points"]["vllm.general_plugins"]
+        faults = {"vllm.general_plugins": {"lab": "lab.plugin:inject", **plugins}}
+        for group, entries in (project["entry-points"] | faults).items():
             print(f"[{group}]", *map(" = ".join, entries.items()), sep="\n", file=file)
     if archive:
         subprocess.run(["tar", "-xf", archive, "-C", site], check=True)
@@ -335,7 +346,12 @@ def variables(site: Path, archive: Path | None) -> dict[str, str]:
     if ON_CPU:  # the lab has declared both plugins, in the order that it needs
         return kept
     paths = [str(CHECKOUT), str(site), *filter(None, [kept.get("PYTHONPATH")])]
-    return {**_DEFAULTS, **kept, "PYTHONPATH": os.pathsep.join(paths), "VLLM_PLUGINS": "infersan"}
+    return {
+        **_DEFAULTS,
+        **kept,
+        "PYTHONPATH": os.pathsep.join(paths),
+        "VLLM_PLUGINS": "lab,infersan",
+    }
 
 
 def main() -> int:

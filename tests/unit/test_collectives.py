@@ -9,6 +9,7 @@ import pytest
 from infersan.checker import world
 from infersan.events import calls
 from infersan.events.collectives import (
+    Backlog,
     Group,
     Membership,
     Pose,
@@ -245,3 +246,75 @@ def test_what_excuses_a_rank_that_has_not_come(life, excuse, waited, fires):
 def test_waiting_for_a_broadcast_outside_a_step_is_being_idle(phase, root, fires):
     waiting = Rank().run([calls.signature("broadcast", (1,), "int64", root)], phase=phase)
     assert bool(standstill(waiting, Rank())) == fires
+
+
+class TestOnAGpu:
+    """Each rank has queued two steps: ten calls, of which the last five are of step 2."""
+
+    def rank(self, reached, step=2, queued=STEP):
+        rank = Rank().run(STEP, 1).run(queued, 2)
+        behind = [(TP, reached)] * (reached < rank.lane(TP).count)
+        rank.pose.busy, rank.pose.backlog = False, Backlog(behind, step)
+        return rank
+
+    @pytest.mark.parametrize("culprit", [0, 1])
+    def test_a_device_that_is_short_of_a_queued_call_is_named(self, culprit):
+        ranks = [self.rank(7 if number == culprit else 8) for number in range(2)]
+        assert standstill(*ranks, waited=9.0) == []
+        (finding,) = standstill(*ranks)
+        assert finding.ranks == [culprit] and "its device has stopped" in finding.message
+        assert finding.message.startswith(f"rank {1 - culprit} waiting in collective 8 of tp:0")
+
+    def test_a_frozen_host_is_named_though_it_has_queued_every_call(self):
+        frozen = self.rank(6)
+        frozen.life = "frozen"
+        (finding,) = standstill(self.rank(8), frozen)
+        assert finding.ranks == [1] and "frozen" in finding.message
+        assert "collective 8 of tp:0" in finding.message
+
+    def test_a_late_host_is_told_from_a_late_device(self):
+        late = self.rank(7, None, STEP[:2])
+        late.pose.busy = True
+        (finding,) = standstill(self.rank(8), late)
+        assert finding.ranks == [1] and "slow" in finding.message
+
+    @pytest.mark.parametrize("reached", [(9, 9), (8, 9)])
+    def test_a_rank_that_skipped_is_named_wherever_the_mismatch_leaves_the_devices(self, reached):
+        ranks = [Rank().run(STEP, 1).run(STEP, 2).run(its, 3) for its in (STEP, STEP[1:])]
+        for rank, number in zip(ranks, reached, strict=True):
+            rank.pose.busy, rank.pose.backlog = False, Backlog([(TP, number + 5)], 3)
+        (finding,) = standstill(*ranks)
+        assert finding.ranks == [1] and "skipped" in finding.message
+
+    def test_devices_in_the_same_call_blame_nobody(self):
+        (finding,) = standstill(self.rank(8), self.rank(8))
+        assert finding.ranks == [] and "every rank has entered it" in finding.message
+
+    def test_idle_devices_are_no_stall(self):
+        assert standstill(self.rank(10, None), self.rank(10, None)) == []
+
+    def test_a_wait_of_the_stuck_ranks_thread_does_not_shift_the_blame(self):
+        """Under data parallelism it goes on to the next step's meeting on the hosts."""
+        stuck = self.rank(7).run([REDUCE], 3, Group("dp:0 (host)", (0, 1)))
+        stuck.pose.inside = stuck.pose.busy = True
+        (finding,) = standstill(self.rank(8), stuck)
+        assert finding.ranks == [1] and "its device has stopped" in finding.message
+
+    @pytest.mark.parametrize(
+        ("backlog", "is_busy", "word"),
+        [(Backlog([], None), True, "slow"), (Backlog([], 2), False, "stopped in step 2")],
+    )
+    def test_steps_tell_who_is_late_for_a_collective_that_is_not_seen(self, backlog, is_busy, word):
+        late = self.rank(10)
+        late.pose.busy, late.pose.backlog = is_busy, backlog
+        (finding,) = standstill(self.rank(10, step=3), late)
+        assert (finding.ranks, finding.step) == ([1], 3) and word in finding.message
+
+    def test_a_graph_that_marks_its_own_calls_is_marked_from_its_start(self):
+        rank, marks = Rank().run(STEP), []
+        lane = rank.lane(TP)
+        lane.mark = marks.append
+        lane.replayer([1, 2, 3])()
+        lane.mark_in_graph = print
+        lane.replayer([1, 2, 3])()
+        assert (marks, lane.count) == ([8, 8], 11)

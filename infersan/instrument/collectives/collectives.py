@@ -14,6 +14,7 @@ from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES
 from infersan.events.collectives import (
+    Backlog,
     Declared,
     Gathered,
     Leaving,
@@ -63,6 +64,7 @@ class Collectives:
         self.excuse = ""  # for keeping its peers waiting, where its stack would not tell
         self.has_loop = False  # its ranks also meet between steps
         self.may_miss_calls: Callable[[], bool] = lambda: False
+        self.backlog: Callable[[], Backlog | None] = lambda: None
 
         self._worlds: list[World] = []
         self._period = min(0.5, max(0.02, recorder.settings.stall_seconds / 8))
@@ -160,7 +162,9 @@ class Collectives:
     def _poll(self, elapsed: float) -> None:
         worlds, pose = self._worlds, self._pose
         before, self._tally = self._tally, journal.tally(self.journal.read, self.has_loop)
-        self._still = self._still + elapsed if self._tally == before else 0.0
+        queued, pose.backlog = pose.backlog, self.backlog()
+        is_still = self._tally == before and pose.backlog == queued
+        self._still = self._still + elapsed if is_still else 0.0
         is_working = self._tally.work != before.work
         pose.step, pose.busy = self.context.step, self.busy
         seen = ([], False, "") if is_working else stacks.sample_stack(self.thread)

@@ -20,6 +20,7 @@ from infersan.events import calls
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
 from infersan.instrument.collectives import collectives
+from infersan.instrument.collectives.marks import Marks
 from infersan.instrument.collectives.store import agree
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch import fingerprints, graphs, patch_distributed
@@ -66,10 +67,21 @@ class Groups:
         self._names: dict[int, str] = {}
         self._pairs: dict[tuple[int, int | None, bool], Lane] = {}
         self._knows_device = False
+        self.marks: Marks | None = None
         _lanes.clear()
         current = self
         _hook(self.deep > 0)
         graphs.follow(watch)
+
+    def follow_device(self, device: torch.device) -> None:
+        """For an engine that names its groups. Call before the first lane is opened."""
+        recorder = self.watch.recorder
+        give_up = partial(recorder.not_covered, ["collective.stall"])
+        if device.type == "cuda" and torch.version.cuda:
+            self.marks = Marks(device.index, give_up, in_graphs=recorder.settings.deep > 0)
+            self.watch.backlog = self.marks.read
+        elif device.type != "cpu":
+            give_up("how far a device other than CUDA's has come")
 
     def name(self, process_group: Any, name: str) -> None:
         self._names[id(process_group)] = name
@@ -80,7 +92,7 @@ class Groups:
         key = id(process_group)
         if key not in _lanes:
             group = self._group(process_group)
-            _lanes[key] = self._open(group) if group else None
+            _lanes[key] = self._marked(self._open(group), process_group) if group else None
             self._remember(process_group)
             self._note_device()
         return _lanes[key]
@@ -92,9 +104,8 @@ class Groups:
             self.watch.recorder.not_covered(["collective.stall"], reason)
         elif key not in self._pairs and (group := self._group(process_group)):
             ends = (*(() if peer is None else (group.members[peer],)), self.world.rank)
-            self._pairs[key] = self.world.lane(
-                Group(group.name, ends[:: 1 if sends else -1], "pair")
-            )
+            lane = self.world.lane(Group(group.name, ends[:: 1 if sends else -1], "pair"))
+            self._pairs[key] = self._marked(lane, process_group)
             self._remember(process_group)
         return self._pairs.get(key)
 
@@ -115,6 +126,11 @@ class Groups:
 
     def _open(self, group: Group) -> Lane:
         return self.world.lane(group, lockstep=is_lockstep(group))
+
+    def _marked(self, lane: Lane, process_group: Any) -> Lane:
+        if self.marks and not lane.mark and "nccl" in dist.get_backend(process_group):
+            self.marks.follow(lane)
+        return lane
 
     def _group(self, process_group: Any) -> Group | None:
         members = dist.distributed_c10d._world.pg_group_ranks.get(process_group, ())

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from infersan.events.collectives import Group, RankView
-from infersan.invariants.collective.stall import waits
+from infersan.invariants.collective.waits import waits
 
 Views = Mapping[int, RankView]
 

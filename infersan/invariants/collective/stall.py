@@ -1,31 +1,34 @@
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+import math
+from functools import partial
 
 from infersan.events import Finding
 from infersan.events.calls import Call
-from infersan.events.collectives import Group, RankView, Standstill
+from infersan.events.collectives import Group, Pose, RankView, Standstill
 from infersan.invariants.collective import divergence
 from infersan.invariants.collective.sequence import is_lockstep, placed
+from infersan.invariants.collective.waits import (
+    Views,
+    Wait,
+    follow,
+    is_for_work,
+    latest,
+    latest_on_device,
+    may_wait,
+    positions,
+    waits,
+)
 from infersan.invariants.rule import Rule, Runbook, ranks
 
 # A compiler that waits for a lock that nobody will release is a hang after all.
 LONGEST_EXCUSE = 1800.0
-_MOST_SHOWN = 16
-Views = Mapping[int, RankView]
-
-
-class Wait(NamedTuple):
-    rank: int
-    group: Group
-    call: Call
-    absent: list[int]
-    for_work: bool  # in a program without steps, this is how an idle rank waits
+_SLOW = "slow, still running"
+_DEVICE = "its device has stopped short of it, while its host runs"
+_UNSEEN = (
+    "a kernel of that rank hangs or is late, or it waits in a fused collective that is not seen"
+)
 
 
 class CollectiveStall(Rule):
-    """On a GPU a call returns once it is queued. So a rank waits for those who have not made a
-    call that it has, wherever its thread is."""
-
     name = "collective.stall"
     holds_when = "No rank waits in a collective beyond the limit"
     order = 160
@@ -36,7 +39,8 @@ class CollectiveStall(Rule):
         cause="The violation names the missing rank, its stack and its link. `dead`: look for an "
         "out-of-memory kill or a driver error on its host. `frozen`: it is stopped, or "
         "stuck with Python's lock held. `slow`: its stack says in what. `skipped`: it took "
-        "another branch. `infersan doctor` shows the links between GPUs.",
+        "another branch. `its device has stopped`: its host is sound, so look for an Xid in the "
+        "kernel's log, or a kernel that hangs. `infersan doctor` shows the links between GPUs.",
         fix="If a rank may rightly be this late, raise `INFERSAN_STALL_SECONDS`.",
     )
 
@@ -51,7 +55,10 @@ class CollectiveStall(Rule):
                 return [self._finding(look, every, dead, _FATES[views[dead[0]].life])]
         if look.rank is None:
             return []
-        chain, roots = _follow(look.rank, views)
+        chain, roots = follow(look.rank, views)
+        if not chain and may_wait(views[look.rank].pose) and views[look.rank].pose.backlog:
+            # The others may be waiting for this one.
+            chain, roots = next(filter(all, (follow(rank, views) for rank in views)), ([], []))
         if not chain:
             return self._all_came(look, look.rank) if look.waited >= look.limit else []
         if any(views[rank].life == "stopping" for rank in roots):
@@ -64,6 +71,8 @@ class CollectiveStall(Rule):
         if not roots:
             circle = sorted({wait.rank for wait in chain})
             return [self._finding(look, chain, circle, "skipped it, and waits in another group")]
+        if _DEVICE in kinds.values() and (found := self._behind_a_device(look, chain)):
+            return found
         for_work = all(wait.for_work for wait in chain if set(wait.absent) & set(roots))
         lost = [rank for rank in roots if _is_lost(views[rank], look, for_work)]
         if for_work and not lost:
@@ -73,59 +82,114 @@ class CollectiveStall(Rule):
         culprits = lost or roots
         return [self._finding(look, chain, culprits, kinds[culprits[0]])] if culprits else []
 
+    def _behind_a_device(self, look: Standstill, chain: list[Wait]) -> list[Finding]:
+        """A device may be held in an earlier call: by a rank whose host no longer moves its data,
+        or by one that made another call there."""
+        views = look.views
+        if lost := [r for r, its in views.items() if its.life in ("dead", "frozen", "silent")]:
+            return [self._finding(look, chain, lost, _FATES[views[lost[0]].life])]
+        return next(filter(None, (self._unknown_or_diverged(look, wait) for wait in chain)), [])
+
     def _all_came(self, look: Standstill, rank: int) -> list[Finding]:
         view = look.views[rank]
-        latest = _latest(view)
-        if (
-            not (latest and view.pose.inside and view.pose.busy)
-            or view.pose.excuse
-            or latest[1].phase == "setup"
-        ):
+        on_host = latest(view) if view.pose.inside and view.pose.busy else None
+        if view.pose.excuse:
             return []
-        group, call = latest
+        if view.pose.backlog and not (on_host and on_host[0].is_on_host):
+            return self._on_devices(look, rank) if may_wait(view.pose) else []
+        if not on_host or on_host[1].phase == "setup":
+            return []
+        group, call = on_host
         members = {r: look.views[r] for r in group.members if r in look.views}
         if any(its.life in ("stopping", "retired") for its in members.values()):
             return []
-        wait = Wait(rank, group, call, [], _is_for_work(rank, group, call))
+        wait = Wait(rank, group, call, [], is_for_work(rank, group, call))
         if lost := [r for r, its in members.items() if _is_lost(its, look, wait.for_work)]:
             return [self._finding(look, [wait], lost, _kind(members[lost[0]], call))]
         if wait.for_work or any(its.pose.excuse for its in members.values()):
             return []
+        if found := self._unknown_or_diverged(look, wait):
+            return found
+        elsewhere = [r for r, its in members.items() if its.pose.stack and not its.pose.inside]
+        return [self._finding(look, [wait], elsewhere, _SLOW)]
+
+    def _on_devices(self, look: Standstill, rank: int) -> list[Finding]:
+        """No device is short of a call that another has come to. They may wait in one that is not
+        seen, so what is left to compare is how far each is through its steps."""
+        views, pose = look.views, look.views[rank].pose
+        if any(its.life in ("stopping", "retired") for its in views.values()):
+            return []
+        assert pose.backlog is not None
+        step, place = pose.backlog.step, latest_on_device(views[rank])
+        if step is None and not pose.busy:  # calls between steps, such as a weight update
+            return []
+        step = pose.step if step is None else step
+        is_known = place and place[1].step == step and place[1].phase != "setup"
+        chain = [Wait(rank, *place, [], False)] if place and is_known else []
+        say = partial(self._finding, look, chain, step=step)
+        if lost := [r for r, its in views.items() if _is_lost(its, look, for_work=False)]:
+            return [say(lost, _FATES[views[lost[0]].life])]
+        if not pose.is_held or any(its.pose.excuse for its in views.values()):
+            return []
+        if chain and (found := self._unknown_or_diverged(look, chain[0])):
+            return found
+        if late := [r for r, its in views.items() if its.pose.busy and not its.pose.is_held]:
+            return [say(late, _SLOW)]
+        in_step = {rank}.union(*(g.members for g in views[rank].trails if is_lockstep(g)))
+        steps = {r: _device_step(views[r].pose) for r in sorted(in_step) if r in views}
+        last = [r for r, its in steps.items() if its == min(steps.values())]
+        if len(last) < len(steps):
+            finding = say(last, f"its device has stopped in step {steps[last[0]]}")
+            finding.details.insert(0, f"{_UNSEEN} and that its peers have left out")
+            return [finding]
+        return [say([], "")]
+
+    def _unknown_or_diverged(self, look: Standstill, wait: Wait) -> list[Finding]:
+        group = wait.group
+        members = {r: look.views[r] for r in group.members if r in look.views}
         if unknown := [r for r in group.members if r not in members]:
             return [self._finding(look, [wait], unknown, "not known: infersan has no word of it")]
-        if found := _recent_divergence(group, members, call):
-            culprits = divergence.culprits(found, lockstep=is_lockstep(group))
-            finding = self._finding(look, [wait], culprits, "skipped a call, or made another")
-            finding.details.insert(
-                0, f"the first point of divergence is collective {found.sequence}"
-            )
-            return [finding]
-        elsewhere = [r for r, its in members.items() if its.pose.stack and not its.pose.inside]
-        return [self._finding(look, [wait], elsewhere, "slow, still running")]
+        if not (found := _recent_divergence(group, members, wait.call)):
+            return []
+        culprits = divergence.culprits(found, lockstep=is_lockstep(group))
+        finding = self._finding(look, [wait], culprits, "skipped a call, or made another")
+        finding.details.insert(0, f"the first point of divergence is collective {found.sequence}")
+        return [finding]
 
     def _finding(
-        self, look: Standstill, chain: list[Wait], culprits: list[int], kind: str
+        self,
+        look: Standstill,
+        chain: list[Wait],
+        culprits: list[int],
+        kind: str,
+        step: int | None = None,
     ) -> Finding:
-        views, links = look.views, []
-        if not chain:
-            step = max((t[-1].step for t in views[culprits[0]].trails.values() if t), default=0)
-            message = f"{ranks(culprits)}: {kind}; its peers cannot go on"
-        else:
+        """`step` is given where all that is known is that the devices have not ended it."""
+        views, links = look.views, [_UNSEEN] * (kind == _DEVICE)
+        why = f"{ranks(culprits)}: {kind}" if culprits else "every rank has entered it"
+        if chain:
             first = next((wait for wait in chain if set(wait.absent) & set(culprits)), chain[0])
+            group, call = first.group, first.call
+            reached = views[first.rank].reached(group)
             waiting = [
                 rank
-                for rank in first.group.members
+                for rank in group.members
                 if rank in views
                 and rank not in culprits
-                and views[rank].trail(first.group).head >= first.call.sequence
+                and views[rank].reached(group) >= min(reached, call.sequence)
             ] or [first.rank]
-            step = first.call.step
-            place = f"collective {first.call.sequence} of {first.group.name}, {placed(first.call)}"
-            why = f"{ranks(culprits)}: {kind}" if culprits else "every rank has entered it"
-            message = f"{ranks(waiting)} waiting in {place}; {why}"
-            for other in (r for r in culprits or first.group.members if r in views):
+            place = f"collective {min(reached, call.sequence)} of {group.name}, {placed(call)}"
+            message = f"{ranks(waiting)} waiting {'in' if step is None else 'in or after'} {place}"
+            message, step = f"{message}; {why}", call.step
+            for other in (r for r in culprits or group.members if r in views):
                 link = other != first.rank and look.link(views[first.rank].pose, views[other].pose)
                 links += [f"link between ranks {first.rank} and {other}: {link}"] * bool(link)
+        elif step is not None:
+            unfinished = f"step {step}" if step else "a dummy step"
+            message = f"the devices do not finish {unfinished}; {why}"
+        else:
+            step = max((t[-1].step for t in views[culprits[0]].trails.values() if t), default=0)
+            message = f"{why}; its peers cannot go on"
         progress = sum(
             t.head for r in culprits or views if r in views for t in views[r].trails.values()
         )
@@ -143,87 +207,23 @@ class CollectiveStall(Rule):
         )
 
 
-def waits(rank: int, views: Views) -> Iterator[Wait]:
-    view = views[rank]
-    latest = _latest(view)
-    for group, trail in view.trails.items() if view.life == "running" else ():
-        heads = {
-            member: views[member].trail(group).head
-            for member in group.members
-            if member in views and views[member].life != "retired"
-        }
-        least = min(heads.values(), default=trail.head)
-        if least >= trail.head:
-            continue
-        call = trail[trail.find(least + 1)]
-        # A send may be buffered, and a receive may be posted long before it is needed.
-        blocks = group.kind != "pair" or (view.pose.inside and latest and latest[0] == group)
-        if group.kind == "pair" and group.members[0] in views:  # it may take from any sender
-            blocks = (
-                blocks
-                and Group(group.name, group.members[:1], "pair")
-                not in views[group.members[0]].trails
-            )
-        if blocks and call.phase != "setup":
-            absent = [member for member, head in heads.items() if head == least]
-            if any(views[member].life == "silent" for member in absent):
-                call = trail[-1]  # what it last posted is older than where it stopped
-            root = group.members[call.extra % len(group.members)]
-            for_work = _is_for_work(rank, group, call) and (group.kind == "pair" or root in absent)
-            yield Wait(rank, group, call, absent, for_work)
-
-
-def positions(views: Views, first: list[int]) -> list[str]:
-    """Where each rank is, and its Python stack. Ranks in the same place share their lines."""
-    places: dict[tuple[str, str], list[int]] = {}
-    for rank in sorted(views, key=lambda rank: (rank not in first, rank)):
-        view = views[rank]
-        place = "no collective call yet"
-        if latest := _latest(view):
-            group, call = latest
-            verb = "in" if view.pose.inside and view.life == "running" else "last called"
-            place = f"{verb} collective {call.sequence} of {group.name}, {placed(call)}"
-        state = view.pose.excuse if view.life == "running" else view.life
-        place = f"({', '.join(filter(None, [view.pose.host, state]))}): {place}"
-        places.setdefault((place, " < ".join(view.pose.stack)), []).append(rank)
-    lines = []
-    for (place, stack), those in list(places.items())[:_MOST_SHOWN]:
-        lines.append(f"{ranks(those)} {place}")
-        lines += [f"stack of {ranks(those)}: {stack}"] * bool(stack)
-    return lines
-
-
-def _follow(rank: int, views: Views) -> tuple[list[Wait], list[int]]:
-    """The waits that hold a rank up, and the ranks at their end, which wait for nobody."""
-    chain, roots, seen = [], [], [rank]
-    for current in seen:
-        own = list(waits(current, views))
-        chain += own
-        roots += [current] * (not own and current != rank)
-        seen += [r for r in dict.fromkeys(r for wait in own for r in wait.absent) if r not in seen]
-    return chain, sorted(roots)
-
-
-def _latest(view: RankView) -> tuple[Group, Call] | None:
-    calls = ((group, trail[-1]) for group, trail in view.trails.items() if trail)
-    return max(calls, key=lambda pair: pair[1].time, default=None)
-
-
-def _is_for_work(rank: int, group: Group, call: Call) -> bool:
-    is_root = group.members[call.extra % len(group.members)] == rank
-    return not call.phase and (
-        call.op == "recv" or (call.op in ("broadcast", "scatter") and not is_root)
-    )
-
-
 def _kind(view: RankView, awaited: Call) -> str:
     if view.life != "running":
         return _FATES[view.life]
+    if view.pose.has_backlog:
+        return _DEVICE
     if not view.pose.busy:
         return "skipped it, and is idle"
     if awaited.step and view.pose.step > awaited.step:
         return f"skipped it, and is in step {view.pose.step}"
-    return "slow, still running"
+    return _SLOW
+
+
+def _device_step(pose: Pose) -> float:
+    """The first step that its device has not ended."""
+    if pose.backlog and pose.backlog.step is not None:
+        return pose.backlog.step
+    return pose.step if pose.busy else math.inf
 
 
 def _is_lost(view: RankView, look: Standstill, for_work: bool) -> bool:
@@ -234,9 +234,9 @@ def _is_lost(view: RankView, look: Standstill, for_work: bool) -> bool:
 
 
 def _has_diverged(view: RankView, views: Views) -> bool:
-    if latest := _latest(view):
-        members = {rank: views[rank] for rank in latest[0].members if rank in views}
-        return _recent_divergence(latest[0], members, latest[1]) is not None
+    if last := latest(view):
+        members = {rank: views[rank] for rank in last[0].members if rank in views}
+        return _recent_divergence(last[0], members, last[1]) is not None
     return False
 
 

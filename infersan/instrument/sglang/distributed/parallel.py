@@ -5,6 +5,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from infersan.catalog import COLLECTIVE_RULES
+from infersan.events.collectives import ON_HOST
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
@@ -81,7 +82,7 @@ class ParallelWatch:
             return
         groups, name = self._groups, self._name(coordinator)
         groups.name(coordinator.device_group, name)
-        groups.name(coordinator.cpu_group, f"{name} (host)")
+        groups.name(coordinator.cpu_group, name + ON_HOST)
         if coordinator.unique_name != "world:0":
             groups.reserve(coordinator.device_group)
         communicators.attach(groups, coordinator)

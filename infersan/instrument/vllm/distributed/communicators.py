@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from infersan.events.collectives import ON_HOST
 from infersan.instrument.torch.groups import Groups, Signatures
 from infersan.instrument.vllm import table
 from infersan.patches import Call, Wrapper, unbound
@@ -35,7 +36,7 @@ def attach(groups: Groups, coordinator: Any, on_declared: OnDeclared) -> None:
     if coordinator.world_size < 2:
         return
     groups.name(coordinator.device_group, coordinator.unique_name)
-    groups.name(coordinator.cpu_group, f"{coordinator.unique_name} (host)")
+    groups.name(coordinator.cpu_group, coordinator.unique_name + ON_HOST)
     communicator = coordinator.device_communicator
     lane = communicator and groups.lane(coordinator.device_group)
     if not lane:

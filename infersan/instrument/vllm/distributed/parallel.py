@@ -95,6 +95,7 @@ class ParallelWatch:
         self._rank = rank
         self._runner = weakref.proxy(worker.model_runner)
         self._groups = Groups(recorder, compares_results=False)
+        self._groups.follow_device(worker.device)
         self._watch = watch = self._groups.watch
         self._context = watch.context
         self._thread = watch.thread
@@ -153,6 +154,8 @@ class ParallelWatch:
         self._context.set(step, tokens, 0, phase)
 
     def end(self) -> None:
+        if self._groups.marks and self._context.phase not in ("", "setup"):
+            self._groups.marks.end(self._context.step)
         self._watch.thread, self._watch.busy = self._thread, False
         self._context.set(self._context.step, 0, 0, "setup")
 

@@ -1,0 +1,242 @@
+"""The cases of `scripts/gpu` with two ranks over NCCL. Each is a run of acts on one server: the
+healthy control first, and last a fault that the server does not survive."""
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from lab.engines.disaggregated import reply
+from lab.engines.parallel import EP, PP, TP
+from lab.gpu import nodes
+from lab.gpu.command import ON_CPU, PROGRESS
+from lab.gpu.nodes import LIMIT, Nodes
+from lab.models import wide
+from lab.scenarios.defects import prompt
+from lab.waiting import eventually
+
+Violations = Callable[[], list[dict[str, Any]]]  # those since the act began
+Outcome = tuple[bool, str]
+Act = Callable[[Nodes, Violations], Outcome]
+
+_STALL, _DEVICE = "collective.stall", "its device has stopped"
+_PROMISED = LIMIT + 2
+_PATIENCE = 40
+_MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+_OVERLAP = "--enable-dbo", "--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=32"
+
+
+def healthy(
+    engine: Nodes, new: Violations, *, counts: Sequence[str] = ("model.replay",)
+) -> Outcome:
+    """Overlapping requests, and then more than the limit of idleness."""
+
+    def ask(n: int) -> int:
+        return engine.head.complete(f"healthy-{n}", prompt(0, 40) + prompt(n, 9 * n), 10).status
+
+    with ThreadPoolExecutor(4) as pool:
+        statuses = [ask(1), *pool.map(ask, range(2, 6))]
+    time.sleep(_PROMISED)
+    wanted = "collective.sequence", _STALL, "sampler.choice", *counts
+
+    def missing() -> list[str]:
+        report = engine.report()
+        return [each for each in wanted if not (report["checks"] | report["paths"]).get(each)]
+
+    is_covered = eventually(lambda: not missing(), _PATIENCE / 2)
+    said = f"statuses {statuses}, unchecked {missing()}, {_described(new())}"
+    return {*statuses} == {200} and is_covered and not new(), said
+
+
+def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = _STALL) -> Outcome:
+    """`word` must be in the message. Without one, no rank can be told, and none may be blamed."""
+    name, is_fatal = f"victim-{name}", name.startswith(("killed", "skipped", "mis_sized"))
+    with engine.head.sent(name, prompt(len(name), 100), 6, cache_salt=name) as connection:
+        eventually(lambda: _of(new(), rule), _PATIENCE)
+        is_served = is_fatal or reply(connection).status == 200
+    if not (struck := engine.strike(name)):
+        return False, "the fault did not strike"
+    passed, said = _judged(new(), rule, word, *struck)
+    return passed and is_served, said
+
+
+def frozen(engine: Nodes, new: Violations) -> Outcome:
+    """From outside and in the middle of an answer, when both ranks have work queued."""
+    with engine.head.sent("frozen", prompt(3, 20), 480, stream=True) as connection:
+        connection.getresponse().readline()
+        began = engine.freeze(1)
+    time.sleep(2)
+    return _judged(new(), _STALL, "frozen", 1, began)
+
+
+def contained(rules: set[str], ranks: set[int], engine: Nodes, new: Violations) -> Outcome:
+    """The faults that the ranks were started with strike the first victim."""
+    right, answer = (
+        engine.head.complete(name, prompt(5, 100), 8, cache_salt=name).tokens
+        for name in ("twin", "victim")
+    )
+    eventually(lambda: {each["invariant"] for each in new()} >= rules, _PATIENCE / 2)
+    found = new()
+    passed = {each["invariant"] for each in found} == rules and answer == right and bool(right)
+    passed &= all({*each["ranks"]} <= ranks and not each["tokens_escaped"] for each in found)
+    return passed, f"{right} and {answer}; {_described(found)}"
+
+
+def audited(engine: Nodes, new: Violations) -> Outcome:
+    for n in range(3):
+        engine.head.complete(f"audited-{n}", prompt(n, 60), 16)
+    eventually(new, _PATIENCE)
+    return {each["invariant"] for each in new()} == {"model.replay"}, _described(new())
+
+
+def _judged(found: list[dict[str, Any]], rule: str, word: str, rank: int, at: int) -> Outcome:
+    if not (named := _of(found, rule)):
+        return False, _described(found)
+    delay, blamed = (named[0]["time"] - at) / 1e9, [rank] * bool(word)
+    passed = word in named[0]["message"] and delay <= _PROMISED
+    passed &= all(each["ranks"] == blamed for each in found if each["invariant"] != "step.progress")
+    return passed, f"after {delay:.1f} s: {_described(found, details=not passed)}"
+
+
+def _of(found: list[dict[str, Any]], rule: str) -> list[dict[str, Any]]:
+    return [each for each in found if each["invariant"] == rule]
+
+
+def _described(found: list[dict[str, Any]], *, details: bool = False) -> str:
+    said = (
+        f"{each['invariant']} {each['ranks']} {each['action']}: {each['message']}"
+        + "".join(f" | {line[:240]}" for line in each["details"] * details)
+        for each in found
+    )
+    return " || ".join(said) or "no violation"
+
+
+def play(
+    model: Callable[[], str],
+    layout: str,
+    acts: Mapping[str, Act | str],
+    args: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    faults: Sequence[str] = ("", ""),
+    *,
+    compiled: bool = False,
+) -> dict[str, Any]:
+    """An act that is a word is the `hang` of its name."""
+    seen, passed = {}, True
+    flags = *nodes.flags(compiled=compiled), *args
+    with nodes.serve(model(), layout, flags, env or {}, faults) as engine:
+        for name, act in acts.items():
+            if ON_CPU and name.startswith("stuck"):  # there is no device
+                continue
+            known = {each["id"] for each in engine.report()["violations"]}
+
+            def new(known: set[str] = known) -> list[dict[str, Any]]:
+                time.sleep(0.3)  # reading traces takes a core from the ranks
+                return [each for each in engine.report()["violations"] if each["id"] not in known]
+
+            run = partial(hang, name, act) if isinstance(act, str) else act
+            is_right, said = run(engine, new)
+            seen[name] = f"{'passed' if is_right else 'FAILED'}, {said}"
+            passed &= is_right
+            print(PROGRESS, name, seen[name], flush=True)
+    return {"tokens": {}, "passed": passed, "seen": seen}
+
+
+_STAGES: dict[str, Act | str] = {
+    "slow-decoding-on0": "slow",
+    "slow-decoding-on1": "slow",
+    "stuck-decoding-on0": _DEVICE,
+    "stuck-decoding-on1": _DEVICE,
+}
+_PADDING = ",".join(
+    f"lab.faults.device:{name}" for name in ("negative_length", "indexer", "dangling_index")
+)
+CASES: dict[str, Callable[[], dict[str, Any]]] = {
+    "nccl-tp": partial(
+        play,
+        wide.llama,
+        TP,
+        {
+            "healthy": healthy,
+            "contained": partial(contained, {"device.inputs"}, {1}),
+            "frozen": frozen,
+            **_STAGES,
+            "stuck_inside-on1": _DEVICE,
+            "stuck_inside-decoding-on1": "",
+            "skipped-on1": "skipped",
+        },
+        faults=("", "lab.faults.values:foreign_prompt_token"),
+        compiled=True,
+    ),
+    "nccl-tp-deep": partial(
+        play,
+        wide.llama,
+        TP,
+        {
+            "healthy": partial(healthy, counts=["collective.agreement"]),
+            "stuck_inside-decoding-on1": _DEVICE,
+            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule="collective.sequence"),
+        },
+        env={"INFERSAN_DEEP": "1"},
+    ),
+    "nccl-past-the-communicator": partial(
+        play,
+        wide.llama,
+        TP,
+        {
+            "healthy": healthy,
+            "frozen": frozen,
+            "slow-decoding-on1": "slow",
+            "stuck_after-decoding-on1": _DEVICE,
+            "killed-decoding-on1": "dead",
+        },
+        env={"LAB_PAST_THE_COMMUNICATOR": "1"},
+    ),
+    "nccl-pp": partial(
+        play,
+        wide.llama,
+        PP,
+        {"healthy": healthy, "frozen": frozen, **_STAGES, "killed-decoding-on1": "dead"},
+    ),
+    "nccl-dp": partial(
+        play,
+        wide.experts,
+        EP,
+        {
+            "healthy": partial(healthy, counts=["stage.sizes"]),
+            "frozen": frozen,
+            "slow-decoding": "slow",
+            "stuck-decoding": _DEVICE,
+            "killed-decoding": "dead",
+        },
+    ),
+    "nccl-overlap": partial(
+        play,
+        wide.llama,
+        TP,
+        {"healthy": partial(healthy, counts=["two-stage"]), "frozen": frozen},
+        args=() if ON_CPU else _OVERLAP,
+    ),
+    "nccl-drafts": partial(
+        play,
+        wide.mla,
+        TP,
+        {"healthy": healthy, "slow_drafter-decoding-on1": "draft", "stuck-decoding-on1": _DEVICE},
+        args=[f"--speculative-config={_MTP}"],
+    ),
+    "nccl-padding": partial(
+        play,
+        wide.llama,
+        TP,
+        {
+            "healthy": healthy,
+            "contained": partial(contained, {"device.slots", "device.indices"}, {0, 1}),
+        },
+        faults=(_PADDING, _PADDING),
+    ),
+    "nccl-audit": partial(
+        play, wide.llama, TP, {"audited": audited}, faults=("", "lab.faults.model:not_causal")
+    ),
+}
