@@ -19,8 +19,10 @@ _OWN_RUNBOOK = (
     '$labels.server | query }}{{ . | first | label "instance" }}{{ end }}/infersan/runbook'
 )
 _RULE = "{{ $labels.rule }}"
-_CORRUPTIONS = 'infersan:violations:new15m{severity="corruption"}'
-_UNHEALTHY = "infersan:unhealthy:last15m"
+_VIOLATIONS, _INCIDENTS = "infersan:violations:new15m", "infersan:incidents:new15m"
+_CORRUPTIONS, _STALLS = (f'{_INCIDENTS}{{severity="{its}"}}' for its in ("corruption", "stall"))
+_CAUSES, _UNFIT = "infersan:cause:last15m", "infersan:unfit:last15m"
+_UNHEALTHY, _UNCONTAINED = "infersan:unhealthy:last15m", "infersan:incidents:uncontained"
 # The rule whose violation fails the health route, by the gauge's reason.
 _REASONS = {"weights": "weights.content", "replay": "model.replay", "reference": "model.reference"}
 _RESTARTING = "increase(infersan_checker_restarts_total[15m]) > 2.5"
@@ -67,6 +69,16 @@ def _as_corruption(reason: str) -> str:
     return query
 
 
+def _by_cause(series: str) -> str:
+    """Gives each the rule of its incident's cause. One that has no known cause keeps its own."""
+    same = "on (job, instance, rule, severity)"
+    caused = f"{_CAUSES} and {same} {series}"
+    # Prometheus refuses two series with the same labels, so `effect` parts them until the merge.
+    for label, source in ("effect", "rule"), ("rule", "cause"):
+        caused = f'label_replace({caused},\n  "{label}", "$1", "{source}", "(.*)")'
+    return f"max without (cause, effect) ({caused})\nor ({series} unless {same} {_CAUSES})"
+
+
 def _audits(outcomes: str, span: str) -> str:
     gains = f'increase(infersan_audits_total{{outcome=~"{outcomes}"}}[{span}])'
     return f"sum without (outcome) ({gains})"
@@ -81,19 +93,22 @@ _RECORDS = {
         f"infersan:{name}:new15m": _gain(f"infersan_{name}_total")
         for name in ("violations", "containments", "tokens_escaped", "internal_errors")
     },
+    _CAUSES: _with_server("last_over_time(infersan_cause[15m]) > 0"),
+    _INCIDENTS: _by_cause(_VIOLATIONS),
     _UNHEALTHY: _with_server(*map(_as_corruption, _REASONS)),
+    _UNFIT: _by_cause(_UNHEALTHY),
     # Targets that contained every recent corruption before a suspect token left.
     "infersan:target:contained": "sum by (job, instance) (infersan:containments:new15m)\n"
-    f"  >= sum by (job, instance) ({_CORRUPTIONS})\n"
+    f'  >= sum by (job, instance) ({_VIOLATIONS}{{severity="corruption"}})\n'
     "unless on (job, instance) infersan:tokens_escaped:new15m",
+    _UNCONTAINED: f"{_CORRUPTIONS}\n  unless on (job, instance) infersan:target:contained",
 }
 _COMPARED = "clean|inconclusive|mismatched"
 ALERTS = {
     # A failing health route prolongs its violation's alert, which so pages once and stays open.
     "InfersanCorruption": Alert(
         severity="critical",
-        query=f"{_CORRUPTIONS}\n  unless on (job, instance) infersan:target:contained\n"
-        f"or {_UNHEALTHY}",
+        query=f"{_UNCONTAINED} or {_UNFIT}",
         summary="{{ $labels.rule }}: clients of {{ $labels.server }} may have been sent wrong "
         "tokens",
         description="In the last 15 minutes a step used wrong data, and it was not "
@@ -103,7 +118,7 @@ ALERTS = {
     "InfersanCorruptionContained": Alert(
         severity="warning",
         query=f"{_CORRUPTIONS}\n  and on (job, instance) infersan:target:contained\n"
-        f"  unless ignoring (instance, container, endpoint) {_UNHEALTHY}",
+        f"  unless ignoring (instance, container, endpoint) {_UNFIT}",
         summary="{{ $labels.rule }}: corruption on {{ $labels.server }} was contained",
         description="In the last 15 minutes a step used wrong data. The requests were recomputed "
         "or failed, and no suspect token was sent. The cause is still there.",
@@ -117,16 +132,20 @@ ALERTS = {
     ),
     # The gauge rises only after INFERSAN_STALL_SECONDS. The range outlasts a restart by a probe.
     # Two scrapes: one stuck request raises the gauge too, but only until the next step ends.
+    # A stall that a corruption has caused waits for as long as that one's alert pages.
     "InfersanStalled": Alert(
         severity="critical",
-        query=_with_server(_STALLED),
+        query=f"{_with_server(_STALLED)}\n"
+        "unless ignoring (instance, container, endpoint, rule, severity)\n"
+        f"  ({_STALLS} and ignoring (severity) {_UNCONTAINED})",
         summary="{{ $labels.server }} has work and makes no progress",
         description="An engine or a rank is stalled or frozen, or was in the last 5 minutes. "
         "`infersan report` names the rank and has its stack.",
     ),
+    # The range covers a stall that came as long after its cause as an incident allows.
     "InfersanStuckWork": Alert(
         severity="warning",
-        query='infersan:violations:new15m{severity="stall"}\n'
+        query=f"{_STALLS}\n  unless ignoring (severity) max_over_time({_CORRUPTIONS}[10m])\n"
         "  unless ignoring (instance, container, endpoint, rule, severity)\n"
         + _with_server(f"max_over_time(({_STALLED})[20m:1m])"),
         held_for="2m",

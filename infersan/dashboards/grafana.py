@@ -192,6 +192,13 @@ PANELS: dict[str, list[_Panel]] = {
             },
             width=10,
         ),
+        Table(
+            "Causes",
+            "Each broken rule, and the rule under which Prometheus raises its alert.",
+            "infersan_cause > 0",
+            ("instance", "cause", "rule", "severity"),
+            width=24,
+        ),
         Graph(
             "Unfit to serve",
             "1 while the health route fails for this reason.",

@@ -19,6 +19,7 @@ from lab.engines import parallel
 from lab.engines.disaggregated import eventually
 from lab.engines.processes import free_port
 from lab.scenarios.defects import prompt
+from tests.unit.traces import start, violation
 
 pytestmark = pytest.mark.skipif(version("vllm").startswith("0.30"), reason="one release is enough")
 
@@ -125,13 +126,33 @@ def assert_dashboard_has_data(url, dashboard):
         assert api(url, f"label/{label}/values", **{"match[]": filled(series)})
 
 
-def test_a_fault_pages_once_with_a_link_that_works_and_health_pages_nobody(tmp_path):
+@pytest.fixture
+def assets(tmp_path):
     try:
         debian.program("prometheus"), debian.program("prometheus-alertmanager")
     except debian.Unavailable as error:
         pytest.skip(str(error))
-    assets = tmp_path / "assets"
-    subprocess.run(["infersan", "assets", assets], check=True)
+    subprocess.run(["infersan", "assets", tmp_path / "assets"], check=True)
+    return tmp_path / "assets"
+
+
+def test_a_fault_that_breaks_three_rules_pages_once_and_another_fault_pages_too(tmp_path, assets):
+    def keep(rule, **fields):
+        writer.keep(violation(rule, invariant=rule, time=time.time_ns(), **fields))
+        assert eventually(lambda: query(url, f'infersan:violations:new15m{{rule="{rule}"}}'), 60)
+
+    writer = start(tmp_path / "trace")
+    with sidecar(tmp_path / "trace") as watch, monitoring(assets, watch) as (url, pages):
+        for rule in "kv.written", "device.finite", "output.text":
+            keep(rule)
+        keep("step.inputs", step=90, requests=["other"])
+        assert eventually(lambda: len(pages) > 1, 60)
+        rules = "kv.written", "step.inputs"
+        assert paged(pages) == [("InfersanCorruption", rule) for rule in rules]
+        assert len(query(url, "max_over_time(ALERTS[1h])")) == 2
+
+
+def test_a_fault_pages_once_with_a_link_that_works_and_health_pages_nobody(tmp_path, assets):
     corruption = ("InfersanCorruption", "step.inputs")
 
     with parallel.engine(tmp_path, env=ENV) as engine, sidecar(engine.trace) as watch:

@@ -28,6 +28,16 @@ def violations(values, severity="corruption", instance=VLLM, rule="kv.written", 
     return series(name, values, instance, rule=rule, severity=severity, **labels)
 
 
+def cause(values, rule, its="kv.written", severity="corruption", instance=VLLM):
+    return series("infersan_cause", values, instance, rule=rule, severity=severity, cause=its)
+
+
+def effect(rule, values=None, severity="corruption", **labels):
+    """Violations from minute 20 on, which the server puts down to a cause."""
+    counted = violations(values or ONCE, severity, labels.get("instance", VLLM), rule)
+    return [counted, cause("_x20 1x60", rule, severity=severity, **labels)]
+
+
 def contained(values):
     return series("infersan_containments_total", values, action="recomputed")
 
@@ -145,6 +155,92 @@ CASES = {
     "a replica that differs from the reference pages long after its violation": (
         [unhealthy("1x30", "reference")],
         {30: [CORRUPTION | {"rule": "model.reference"}]},
+    ),
+    "a fault that breaks three rules pages once, under its cause": (
+        [
+            each
+            for rule in ("kv.written", "device.finite", "output.text")
+            for instance in (VLLM, SIDECAR)
+            for each in effect(rule, instance=instance)
+        ],
+        {19: [], 20: [CORRUPTION], 33: [CORRUPTION], 37: []},
+    ),
+    "effects that go on keep their cause's alert open": (
+        [*effect("kv.written"), *effect("output.text", "0x19 1+1x30 31x30")],
+        {45: [CORRUPTION], 70: []},
+    ),
+    "an effect stays under its cause when the server has died": (
+        [
+            *(violations("0x19 1 stale", rule=rule) for rule in ("kv.written", "output.text")),
+            *(cause("_x20 1 stale", rule) for rule in ("kv.written", "output.text")),
+        ],
+        {minute: [CORRUPTION] for minute in (21, 30, 34)} | {36: [], 37: []},
+    ),
+    "a cause that is found later takes its effect's place": (
+        [
+            violations(ONCE, rule="model.replay"),
+            cause("_x20 1x4 0x50", "model.replay", "model.replay"),
+            violations("0x24 1x50", rule="weights.content"),
+            *(
+                cause("_x25 1x50", r, "weights.content")
+                for r in ("model.replay", "weights.content")
+            ),
+            unhealthy("0x21 1x58", "replay"),
+        ],
+        {20: [REPLAY], 24: [REPLAY], 25: [WEIGHTS], 70: [WEIGHTS]},
+    ),
+    "two faults page twice, also if they share a rule": (
+        [
+            *effect("kv.written"),
+            *effect("model.replay"),
+            cause("_x20 1x60", "model.replay", "model.replay"),
+        ],
+        {20: [CORRUPTION, REPLAY]},
+    ),
+    "a contained fault of two rules warns once": (
+        [*effect("kv.written"), *effect("device.finite"), contained("0x19 2x60")],
+        {20: [CONTAINED]},
+    ),
+    "a fault pages if one of its violations was not contained": (
+        [*effect("kv.written"), *effect("device.finite"), contained(ONCE)],
+        {20: [CORRUPTION]},
+    ),
+    "a stall that a corruption caused pages only if it outlasts that alert": (
+        [
+            *effect("kv.written"),
+            *effect("step.progress", "0x20 1x59", "stall"),
+            series("infersan_stalled", "0x20 1x59"),
+        ],
+        {23: [CORRUPTION], 33: [CORRUPTION], 40: [STALLED]},
+    ),
+    "a stall pages though the corruption that caused it was contained": (
+        [
+            *effect("kv.written"),
+            contained(ONCE),
+            *effect("step.progress", "0x20 1x59", "stall"),
+            series("infersan_stalled", "0x20 1x59"),
+        ],
+        {23: [CONTAINED, STALLED]},
+    ),
+    "a stall of its own pages beside a corruption": (
+        [
+            *effect("kv.written"),
+            *effect("step.progress", severity="stall", its="step.progress"),
+            series("infersan_stalled", ONCE),
+        ],
+        {23: [CORRUPTION, STALLED]},
+    ),
+    "work that a corruption left stuck raises nothing more": (
+        [*effect("kv.written"), *effect("step.progress", "0x27 1x50", "stall")],
+        {31: [CORRUPTION], 39: [], 42: []},
+    ),
+    "two rules that see the same stuck work warn once": (
+        [
+            each
+            for rule in ("step.progress", "collective.stall")
+            for each in effect(rule, severity="stall", its="collective.stall")
+        ],
+        {23: [alert("StuckWork", "warning", rule="collective.stall")]},
     ),
     "a late finding pages only as its corruption": (
         [violations(ONCE), series("infersan_late_findings_total", ONCE)],

@@ -5,11 +5,13 @@ import time
 import pytest
 
 from infersan.cli import main
+from infersan.dashboards.metrics.series import sample
+from infersan.trace.follower import Follower
 from infersan.trace.incidents import QUIET_SECONDS, group
 from tests.unit.receivers import PATIENCE, Announcer, Log, announce
 from tests.unit.receivers import only_events_pass_time as only_events_pass_time
 from tests.unit.receivers import receiver as receiver
-from tests.unit.traces import record_run, violation
+from tests.unit.traces import record_run, start, violation
 
 LATER = (QUIET_SECONDS + 1) * 10**9
 NAN = {"invariant": "device.finite"}
@@ -51,6 +53,25 @@ def test_the_report_gives_one_incident_with_its_time_and_its_cause_first(tmp_pat
     assert title == (
         "Incident a, at 2026-03-02T00:10:00Z: 2 violations of weights.content, device.finite"
     )
+
+
+def test_the_metrics_give_each_rule_its_cause_and_take_back_one_that_is_superseded(tmp_path):
+    def causes():
+        samples = sample(follower)["infersan_cause"]
+        return {(its["rule"], its["cause"]): value for its, value in samples}
+
+    follower, writer = Follower(tmp_path), start(tmp_path)
+    nan, weights = NAN["invariant"], WEIGHTS["invariant"]
+    assert causes() == {}
+    writer.keep(violation("a", **NAN))
+    assert causes() == {(nan, nan): 1}
+    writer.keep(violation("b", **WEIGHTS, time=2))
+    settled = {(nan, weights): 1, (weights, weights): 1, (nan, nan): 0, (weights, nan): 0}
+    assert causes() == settled
+    writer.keep(violation("c", **NAN | ELSE, engine=1, time=3))  # another fault
+    assert causes() == settled | {(nan, nan): 1}
+    writer.keep(violation("d", **NAN, time=2 * LATER))
+    assert causes() == settled | {(nan, nan): 1, (nan, weights): 0}
 
 
 def in_turn(url, form, *changes):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from infersan import catalog
 from infersan.records import INTERVENTIONS, Severity
-from infersan.trace import audits, health
+from infersan.trace import audits, health, incidents
 from infersan.trace.counters import family
 from infersan.trace.follower import Follower
 from infersan.trace.process import CAUGHT_UP, LOST_TRACES
@@ -24,6 +24,7 @@ class Metric(NamedTuple):
 
 METRICS = (
     Metric("infersan_violations", "counter", "Violations, by rule and severity"),
+    Metric("infersan_cause", "gauge", "1 if this rule's latest violations have this cause"),
     Metric("infersan_containments", "counter", "Violations that were contained, by action"),
     Metric("infersan_tokens_escaped", "counter", "Suspect tokens that were sent to clients"),
     Metric("infersan_affected_responses", "counter", "Requests that a violation hurt or held up"),
@@ -81,6 +82,7 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
             ({"rule": rule, "severity": severity}, number)
             for (rule, severity), number in violations.items()
         ],
+        "infersan_cause": _causes(runs),
         "infersan_containments": _by(
             "action", ("repaired", "recomputed", "failed"), totals.actions
         ),
@@ -116,6 +118,25 @@ def sample(follower: Follower) -> dict[str, list[Sample]]:
         ],
         "infersan_info": [(_info(run), 1) for run in live],
     }
+
+
+def _causes(runs: Iterable[Run]) -> list[Sample]:
+    """A cause that no longer holds is 0 and not absent, since the rules for Prometheus must go by
+    each series' last value: the server may have died."""
+    times: dict[tuple[str, str], dict[str, int]] = {}  # of a rule's last violation, by cause
+    for incident in incidents.group(each for run in runs for each in run.violations):
+        unset, cause = dict.fromkeys(incident.rules, 0), incident.cause.invariant
+        for each in incident.violations:
+            kind = each.invariant, each.severity
+            times[kind] = its = unset | times.get(kind, {})
+            its[cause] = max(its[cause], each.time)
+    quiet = incidents.QUIET_SECONDS * 10**9
+    return [
+        ({"rule": rule, "severity": severity, "cause": cause}, last > max(0, latest - quiet))
+        for (rule, severity), its in times.items()
+        for latest in [max(its.values())]
+        for cause, last in its.items()
+    ]
 
 
 def _info(run: Run) -> dict[str, str]:
