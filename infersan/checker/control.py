@@ -81,6 +81,8 @@ class ControlPort:
         self._reply(call, Reply(True, said))
 
     def close(self) -> None:
+        for call in self._calls:
+            call.line.close()
         if self._listener:
             self._listener.close()
             sockets.remove(self._trace)

@@ -201,8 +201,17 @@ class Checker:
         for scheduler in self._schedulers():
             scheduler.replica.switch(contains=mode is Mode.CONTAIN)
         self._publish()  # before the operator hears that it is done
-        if self._port:
-            self._port.switched()
+        self._with_port(ControlPort.switched)
+
+    def _with_port(self, call: Callable[[ControlPort], None]) -> None:
+        """After an error no more commands are taken, and the checks go on."""
+        if port := self._port:
+            try:
+                call(port)
+            except Exception as error:
+                self._port = None
+                port.close()
+                self._monitor.broke("the socket of `infersan control`", error, [])
 
     def _new_worker(self, new: events.NewWorker) -> None:
         source = self._source
@@ -274,8 +283,7 @@ class Checker:
                 part.tick()
             except Exception as error:
                 self._switch_off(source, error)
-        if self._port:
-            self._port.tick()
+        self._with_port(ControlPort.tick)
         self._publish()
         for slot, (name, before) in self._counted.items():
             if (now := self._channel.counts[slot]) != before:

@@ -43,7 +43,7 @@ def ask(trace: Path, command: str, seconds: float) -> Reply:
         line.connect(address)
         line.send(command.encode())
         if not (answer := line.recv(_MOST_BYTES)):
-            raise ConnectionResetError(0, "its checker ended before it answered")
+            raise ConnectionResetError(0, "its checker hung up before it answered")
     return msgspec.json.decode(answer, type=Reply)
 
 

@@ -111,6 +111,11 @@ def broken_identity() -> None:
     sabotage_checker("infersan.invariants.kv.identity:KvIdentity.on_hit")
 
 
+def broken_spread() -> None:
+    """For LAB_FAULT: SGLang's first rank raises when it is to tell the others of a mode."""
+    sabotage("infersan.instrument.sglang.scheduler.containment:SchedulerActions.spread")
+
+
 @contextlib.contextmanager
 def outermost_calls() -> Iterator[set[str]]:
     """The functions, named for `sabotage`, through which this thread enters infersan.

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import stat
+import sys
 from array import array
 
 import pytest
@@ -18,6 +19,7 @@ from infersan.trace import sockets
 from infersan.trace.follower import Follower
 from infersan.trace.health import DEPARTS
 from infersan.trace.reader import read
+from lab.faults import mishaps
 from tests.unit.invariants.test_weights_content import OTHER, SOUND
 from tests.unit.server import Server, checker_of, start, until
 from tests.unit.test_incidents import Flood
@@ -113,6 +115,22 @@ def test_an_engine_that_may_not_act_is_not_made_to(serve, control):
     assert "not a tested release" in control("mode", "contain", code=1)
     assert "not a tested release" in control("evict", code=1)
     assert not server.link.gates
+
+
+@pytest.mark.parametrize("method", ["_refusal", "switched"])
+def test_an_error_in_a_command_closes_the_socket_and_the_checks_go_on(
+    method, serve, control, folder, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    mishaps.sabotage_checker(f"infersan.checker.control:ControlPort.{method}")
+    server = serve()
+    assert "hung up before it answered" in control("mode", "report", code=1)
+    server.free_a_block_in_use()
+    assert server.recorder.sync() and not server.recorder.channel.restarts
+    assert "has no socket" in control("evict", code=1)
+    [run] = read(folder)
+    assert [each.where for each in run.errors] == ["the socket of `infersan control`"]
+    assert run.violations[0].invariant == "kv.ownership"
 
 
 def victim_runs(folder):

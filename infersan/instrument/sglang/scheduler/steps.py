@@ -126,13 +126,14 @@ class SchedulerWatch:
 
     def _on_receive(self, call: Call) -> Call:
         actions, link, guard = self.actions, self.link, self._containing
+        telling = Guard(self._recorder, "the passing on of a new mode", ["containment"])
 
         def receive(receiver: Any, *args: Any, **kwargs: Any) -> Any:
             self._queues.turns += 1
             # Between steps too, so that an idle server's cache is dealt with before a new request.
             if link.gates:
                 self._guard(link.pass_gate)
-                actions.spread(link.ordered)
+                telling(actions.spread, link.ordered)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
             received = call(receiver, *args, **kwargs)
