@@ -58,6 +58,18 @@ class _Audit:
             return np.inf
         return float(np.median(errors(ours, theirs)[self.suspicion.tokens]))
 
+    def first_off(self, noise: float) -> int:
+        """The token at which the mismatch begins, by either replay: one whose chunk ends where the
+        served prefill's did repeats that prefill's fault, and so agrees on the first token."""
+        assert self.suspicion
+        (tokens, limit, _), apart = self.suspicion, self.apart
+        if second := self.replays["rechunked"].readings:
+            apart = np.maximum(apart, errors(self.served.readings, second))
+        first = next((i for i in tokens if apart[i] > limit * noise), tokens[0])
+        while first and apart[first - 1] > DRIFT * noise:  # it may precede its worst window
+            first -= 1
+        return first
+
 
 class Audits:
     rules, urgency = ("model.replay", "model.reference"), CALM
@@ -259,10 +271,7 @@ class Audits:
             self._conclude(audit, "inconclusive")
             return None
         noise, served = max(yardstick.noise, min(own, yardstick.cap)), audit.served
-        # It may have begun before the window in which it is worst.
-        first = next((i for i in tokens if audit.apart[i] > limit * noise), tokens[0])
-        while first and audit.apart[first - 1] > DRIFT * noise:
-            first -= 1
+        first = audit.first_off(noise)
         commonest = Counter(served.paths[index] for index in tokens).most_common(1)[0][0]
         watched, position = audit.watched, served.readings.start + first
         paths = [commonest, *watched.traits]

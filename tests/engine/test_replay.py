@@ -145,6 +145,22 @@ def test_contain_evicts_then_empties_the_cache_and_then_fails_the_health_route()
 
 
 @newest
+def test_a_prompt_is_evicted_though_one_replay_repeats_the_fault_of_its_prefill():
+    """A replay's chunks are sized by the clock, and so one may happen to end with the prompt."""
+
+    def scenario():
+        faults.not_causal()
+        llm, [job] = start(), crowd(count=1)
+        auditor_of(llm).budget.tokens = len(job.prompt)
+        served(llm, [job])
+        return driver.run(llm, [Job("heir", job.prompt, 1)])["heir"].cached_tokens
+
+    run = trial(scenario, "contain", V2)
+    assert run.value == 0
+    assert "from position 69," in run.violations[0]["message"]
+
+
+@newest
 def test_a_request_that_still_runs_is_failed_under_contain():
     def scenario():
         faults.decode_kernel()
