@@ -68,6 +68,7 @@ class Response:
         self._recent: deque[Violation] = deque(maxlen=_MOST_RECENT)
         # What could not be contained in time, because the engine had stopped waiting.
         self.overdue: deque[_Overdue] = deque(maxlen=_MOST_OVERDUE)
+        self.left_in_cache: set[BlockId] = set()  # until a connector's hooks have been told
         self.incidents = Incidents(monitor, ledger)
         self.escaping, self.count_escapes = self.incidents.escaping, self.incidents.count_escapes
 
@@ -280,6 +281,8 @@ class Response:
         outcome = self._try(self._containment.contain, finding, affected, blocks)
         if outcome:
             self._note_actions(affected)
+        else:
+            self.left_in_cache |= blocks
         is_dealt_with = affected and all(sequence.action for sequence in affected)
         if self.contains and not (outcome or is_dealt_with):
             self._monitor.add(health.LATE)

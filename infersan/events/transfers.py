@@ -272,6 +272,12 @@ class Suspect(Struct):
     position: int
 
 
+class Spoiled(Struct):
+    """Mailed by the checker: a violation has left these blocks in the cache."""
+
+    blocks: list[BlockId]
+
+
 class Unreported(Struct):
     """Mailed by the checker: a load is over, and some rank will never report it."""
 

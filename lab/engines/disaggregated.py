@@ -56,9 +56,16 @@ class Side:
 
     @contextlib.contextmanager
     def sent(
-        self, name: str, tokens: Sequence[int], n: int, timeout: float = 90, **fields: Any
+        self,
+        name: str,
+        tokens: Sequence[int],
+        n: int,
+        timeout: float = 90,
+        replica: int | None = None,
+        **fields: Any,
     ) -> Iterator[http.client.HTTPConnection]:
-        """Posts a greedy completion. Leaving before it has been answered aborts it."""
+        """Posts a greedy completion, to one data-parallel `replica` if that is given. Leaving
+        before it has been answered aborts it."""
         body = {
             "request_id": name,
             "prompt": list(tokens),
@@ -70,6 +77,8 @@ class Side:
         }
         with contextlib.closing(self._connect(timeout)) as connection:
             headers = {"Content-Type": "application/json"}
+            if replica is not None:
+                headers["X-data-parallel-rank"] = str(replica)
             connection.request("POST", "/v1/completions", json.dumps(body), headers)
             yield connection
 

@@ -55,6 +55,9 @@ class RelayedTransfers(Transfers):
             mail = [events.Suspect(s.request, s.cause, s.admitted, s.bad_from) for s in new]
             self._line.mail(self._new.scheduler, mail)
         self._suspects = suspects
+        if left := self._replica.response.left_in_cache:
+            self._line.mail(self._new.scheduler, [events.Spoiled([*left])])
+            left.clear()
 
     def _matched(self, match: events.Match) -> bool:
         """Whether the load must not take place."""

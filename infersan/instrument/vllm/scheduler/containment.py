@@ -17,6 +17,7 @@ from infersan.instrument.vllm.scheduler.graph_policy import GraphPolicy
 from infersan.instrument.vllm.scheduler.namespaces import Rehasher
 from infersan.instrument.vllm.scheduler.requests import arrival_of
 from infersan.instrument.vllm.scheduler.scrubber import Scrubber
+from infersan.instrument.vllm.scheduler.stored import SpoiledCopies
 
 _ID = attrgetter("block_id")
 
@@ -32,7 +33,7 @@ class SchedulerActions:
         self.scrubber = Scrubber(scheduler, scrub_guard)
         self._failures = failures
         self._rehasher = Rehasher()
-        self.evicted: set[bytes] = set()  # the hashes of blocks that a connector may have stored
+        self.spoiled = SpoiledCopies(scheduler.kv_cache_manager.block_pool)
 
     def open_requests(self) -> set[RequestId]:
         return {name for name, its in self._scheduler.requests.items() if not its.is_finished()}
@@ -102,9 +103,7 @@ class SchedulerActions:
         ids = (block for block in blocks if 0 <= block < len(pool.blocks))
         cached = {block for block in ids if pool.blocks[block].block_hash is not None}
         if self._scheduler.connector is not None:
-            from vllm.v1.core.kv_cache_utils import get_block_hash
-
-            self.evicted.update(get_block_hash(pool.blocks[block].block_hash) for block in cached)
+            self.spoiled.evicting(cached)
         pool.evict_blocks(cached)
         return len(cached)
 

@@ -121,7 +121,7 @@ class SchedulerWatch:
         table.ARRIVALS.patch(scheduler, reset_prefix_cache=self._guard.after(self._was_reset))
         ClientInputs(recorder, scheduler, self._actions)
         if scheduler.connector is not None:
-            parts = self.link, self.pool, self._actions.evicted, self._guard
+            parts = self.link, self.pool, self._actions.spoiled, self._guard
             self.connector = scheduler_side.attach(recorder, scheduler, *parts)
             self._watchdog.sources += [self.connector.source] if self.connector else []
         queues = self.queues

@@ -15,6 +15,7 @@ from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.scheduler.pool import PoolWatch
 from infersan.instrument.vllm.scheduler.requests import arrival_of, inputs_of
+from infersan.instrument.vllm.scheduler.stored import SpoiledCopies
 from infersan.instrument.vllm.transfer import connectors, offload
 from infersan.instrument.vllm.transfer.offers import Offers
 from infersan.instrument.vllm.transfer.orders import Orders
@@ -32,29 +33,29 @@ def attach(
     scheduler: Any,
     link: SchedulerLink,
     pool: PoolWatch,
-    evicted: set[bytes],
+    spoiled: SpoiledCopies,
     kv: Guard,
 ) -> "ConnectorWatch | None":
     """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
     table.CONNECTOR.patch(
         scheduler.connector,
         update_state_after_alloc=kv.before(pool.loading),
-        get_num_new_matched_tokens=kv.after(partial(_unless_suspect, evicted), replaces=True),
+        get_num_new_matched_tokens=kv.after(partial(_unless_suspect, spoiled), replaces=True),
     )
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: pool.void()))
     rules = [*TRANSFER_RULES, "step.progress"]  # a stuck transfer is a stall
     guard = Guard(recorder, "the hook on the scheduler's connector", rules)
     kv.on_trip.append(lambda: setattr(guard, "on", False))  # transfers rest on the ledger
-    watch: ConnectorWatch | None = guard(ConnectorWatch, recorder, scheduler, link, pool, guard)
+    parts = recorder, scheduler, link, pool, spoiled, guard
+    watch: ConnectorWatch | None = guard(ConnectorWatch, *parts)
     return watch
 
 
-def _unless_suspect(evicted: set[bytes], _matched: Any, request: Any, *_: Any, **__: Any) -> Any:
+def _unless_suspect(spoiled: SpoiledCopies, _matched: Any, request: Any, *_: Any, **__: Any) -> Any:
     """Nothing may load back what was stored of a faulty run, or was computed from it. A prefill
     server's blocks are its own."""
-    is_stale = evicted and not evicted.isdisjoint(request.block_hashes)
-    if is_stale and not _params(request).get("do_remote_prefill"):
+    if spoiled.has_prefix_of(request) and not _params(request).get("do_remote_prefill"):
         return _NO_LOAD
     return _NO_LOAD if arrival_of(request).origin.recomputed else None
 
@@ -67,12 +68,18 @@ class _Offer:
 
 class ConnectorWatch:
     def __init__(
-        self, recorder: Recorder, scheduler: Any, link: SchedulerLink, pool: PoolWatch, guard: Guard
+        self,
+        recorder: Recorder,
+        scheduler: Any,
+        link: SchedulerLink,
+        pool: PoolWatch,
+        spoiled: SpoiledCopies,
+        guard: Guard,
     ) -> None:
         self._scheduler = weakref.proxy(scheduler)
         self._link = link
         self._step = 0  # the last that was scheduled
-        self._pool = pool
+        self._pool, self._spoiled = pool, spoiled
         self._guard = guard
         ranks = scheduler.vllm_config.parallel_config.world_size
         reporters = scheduler.connector.get_finished_count() or ranks
@@ -208,6 +215,7 @@ class ConnectorWatch:
         self._link.channel.send(self.source, changed)
 
     def _freed(self, blocks: list[int]) -> None:
+        self._spoiled.look()
         if blocks:  # a block that a transfer still touches must be taken back before the next step
             self._link.channel.send(self.source, events.PoolChanged(blocks, granted=False))
             self._link.due = self._link.channel.written
@@ -255,11 +263,15 @@ class ConnectorWatch:
 
     def _read_mail(self) -> None:
         """As much as has come: nothing here is worth a wait."""
+        spoiled = []
         for news in self._link.channel.take(self._link.source):
             if isinstance(news, events.Suspect):
                 self.offers.suspect(news)
+            elif isinstance(news, events.Spoiled):
+                spoiled += news.blocks
             else:
                 self._orders.next.ended.append(news.serial)
+        self._spoiled.reported(spoiled)
 
     def _tables(self, request: RequestId) -> Tables:
         groups = self._scheduler.kv_cache_manager.get_blocks(request).blocks

@@ -54,7 +54,9 @@ def attach(recorder: Recorder, wrapper: Any) -> None:
     worker = wrapper.worker
     if parallel.is_parallel(worker.vllm_config):
         Guard(recorder, "joining the run", [])(parallel.join_run, recorder, worker.vllm_config)
-    recorder.open("worker" if worker.vllm_config.parallel_config.world_size > 1 else "engine core")
+    layout = worker.vllm_config.parallel_config
+    is_apart = layout.world_size > 1 or layout.distributed_executor_backend in ("mp", "ray")
+    recorder.open("worker" if is_apart else "engine core")
     runner, rules = type(worker.model_runner), duties.of_worker(recorder, worker)
     readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
     if readers:
