@@ -1,7 +1,27 @@
-"""The pytest plugin under pytest-xdist, with checkers that fail, and with a fault that lasts."""
+"""The pytest plugin with `vllm serve`, pytest-xdist, checkers that fail, and a lasting fault."""
 
 from lab.engines import environments
-from tests.unit.pytest_project import run
+from tests.unit.pytest_project import fail_only_the_faulty_test, run
+
+
+def test_a_violation_in_vllm_serve_fails_only_its_test(tmp_path):
+    fixture = """
+        from lab import models
+        from lab.engines.disaggregated import Side
+        from lab.engines.server import serve
+        from lab.scenarios.defects import prompt
+
+        @pytest.fixture(scope="module")
+        def ask(tmp_path_factory):
+            def ask(name, seed):
+                assert len(client.complete(name, prompt(seed, 100), 12).tokens) == 12
+
+            fault = {"LAB_FAULT": "lab.faults.worker:stale_position"}
+            with serve(models.tiny("llama"), env=fault) as server:
+                client = Side(server, tmp_path_factory.getbasetemp())
+                yield ask
+    """
+    fail_only_the_faulty_test(tmp_path, fixture, "step.inputs")
 
 
 def test_workers_do_not_blame_each_other_and_their_checks_are_summed(tmp_path):

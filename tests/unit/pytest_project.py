@@ -107,6 +107,22 @@ def run(folder, tests, *options, ini="", conftest="", path=(), **variables):
     return Outcome(done.returncode, done.stdout + done.stderr, cases)
 
 
+def fail_only_the_faulty_test(folder, fixture, rule, **variables):
+    """`fixture` defines `ask(name, seed)` on a real engine, whose fault strikes "victim"."""
+    tests = """
+        def test_before(ask): ask("before", 1)
+        def test_fault(ask): ask("victim", 2)
+        def test_after(ask): ask("after", 3)
+    """
+    variables |= {"INFERSAN": "strict", "INFERSAN_REFERENCE": "off"}
+    done = run(folder, tests, "--infersan", conftest=fixture, **variables)
+    verdicts = {"test_before": [], "test_fault": ["failure"], "test_after": []}
+    assert (done.code, done.verdicts) == (1, verdicts), done.output
+    text = done.text("test_fault")
+    assert text.startswith(f"{rule}: ") and "victim" in text and "by itself" not in text, text
+    assert "during 3 of 3 tests" in done.output
+
+
 if __name__ == "__main__":
     engine = Engine()
     engine.wait()  # as an engine does at start-up
