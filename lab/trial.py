@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from infersan.dashboards.report import summarize
 from infersan.records import INTERVENTIONS
 from infersan.trace.counters import family
-from infersan.trace.reader import read
+from infersan.trace.reader import Run, read
 from lab.isolate import isolated
 
 T = TypeVar("T")
@@ -41,6 +41,10 @@ def trial(
         runs = read(Path(folder), patience=60)
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
-        counters = sum((run.counters for run in runs), Counter[str]())
         records = [record for run in runs for record in run.records()]
-        return Trial(value, report, records, family(counters, INTERVENTIONS))
+        return Trial(value, report, records, interventions(runs))
+
+
+def interventions(runs: Sequence[Run]) -> dict[str, int]:
+    """By fix."""
+    return family(sum((run.counters for run in runs), Counter[str]()), INTERVENTIONS)

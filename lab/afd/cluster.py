@@ -24,6 +24,7 @@ from lab import models
 from lab.afd import ranks, workload
 from lab.afd.setup import Setup
 from lab.models import oracle
+from lab.trial import interventions
 
 _LIMIT_SECONDS = 180
 
@@ -33,6 +34,7 @@ class Outcome:
     accounts: list[ranks.Account]
     exit_codes: list[int]
     report: dict[str, Any]  # as `infersan report --json` prints it
+    interventions: dict[str, int]  # by fix
 
     @property
     def answers(self) -> list[list[int]]:
@@ -78,7 +80,7 @@ def run(
         runs = read(traces) if any(traces.iterdir()) else []
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
-        return Outcome(accounts, codes, report)
+        return Outcome(accounts, codes, report, interventions(runs))
 
 
 @functools.cache

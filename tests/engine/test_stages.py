@@ -105,6 +105,14 @@ def test_the_fix_keeps_query_lengths_and_overlap(base):
         assert (fixed.query_rows, fixed.overlaps) == (stock.query_rows, stock.overlaps)
 
 
+def test_each_sender_counts_the_steps_that_the_fix_pads(base):
+    steps = zip(*(account.query_rows for account in run(base).accounts), strict=True)
+    unequal = sum(ours != theirs for ours, theirs in steps)
+    assert unequal and run(base).interventions == {}
+    assert run(replace(base, fix=True)).interventions == {"stage-padding": 2 * unequal}
+    assert run(replace(base, fix=True, stages=False)).interventions == {}
+
+
 def test_one_sender_for_each_receiver_needs_no_fix(base):
     outcome = run(replace(base, ffn=2))
     assert_right_and_silent(outcome)

@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 
+from infersan.trace.reader import read
 from lab.engines import disaggregated
 from lab.engines.disaggregated import Options
 from lab.engines.versions import VLLM
 from lab.scenarios import nixl_transfers as scenarios
+from lab.trial import interventions
 
 defective = pytest.mark.skipif(VLLM > (0, 31), reason="vLLM has corrected it")
 
@@ -36,6 +38,8 @@ def test_with_the_fix_where_it_is_needed_each_length_is_right_and_silent(tmp_pat
 
     run = watch(tmp_path, scenario, INFERSAN="1", INFERSAN_FIXES="block-join")
     assert run == ([True] * 4, [])
+    joined = {"block-join": 4} if VLLM <= (0, 31) else {}
+    assert interventions(read(tmp_path / "decode" / "trace")) == joined
 
 
 @pytest.mark.skipif(VLLM > (0, 30), reason="seen in 0.30")

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from infersan.fixes.afd import stride
+from infersan.fixes import interventions
+from infersan.fixes.afd import stage_padding, stride
 from infersan.instrument import afd
 from infersan.instrument.afd.connection import RULES
 from infersan.instrument.hooks import Guard
@@ -38,6 +39,7 @@ class StageWire:
         `counts[stage]` holds the true rows of all senders, among which this one is at `index`.
         """
         published = [stride.equalise(rows) if self._pad else list(rows) for rows in counts]
+        interventions.count(stage_padding.FIX, when=lambda: published != [*map(list, counts)])
         self._declared = {stage: rows[index] for stage, rows in enumerate(published)}
         return published
 
