@@ -63,10 +63,13 @@ def audited(side, least):
 def test_a_healthy_server_is_audited_while_it_serves(layout, tmp_path):
     kind, args = layout
     with parallel.engine(tmp_path, *args, kind=kind, env=ON) as engine:
-        assert all(wave(engine, f"{n}") for n in range(4))
+        for waves in range(1, 31):  # ranks that share experts replay only when busy
+            assert wave(engine, f"{waves}")
+            if waves >= 4 and (EP not in args or engine.report()["audits"]["clean"] >= 4):
+                break
         assert audited(engine, 4)
         series = scrape(engine.server.url)
-        assert engine.metric("vllm:request_success_total") == 16
+        assert engine.metric("vllm:request_success_total") == 4 * waves
         assert engine.stop() is not None
     report = engine.report()
     assert (report["violations"], report["internal_errors"]) == ([], 0)
