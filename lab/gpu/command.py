@@ -204,8 +204,7 @@ def problems(run: Run, stock: Run) -> list[str]:
     result, report, is_defect = run.result, run.result["report"], run.case in DEFECTS
     expected = {f"there were {what}": n > 0 for what, n in result.get("exercised", {}).items()}
     if run.case in SERVED:
-        errors = report and report["internal_errors"]
-        return ["an act failed"] * (not result["passed"]) + ["internal errors"] * bool(errors)
+        return ["an act failed"] * (not result["passed"])
     if "passed" in result:
         expected["the check passes"] = result["passed"]
     elif run.case in RACES:

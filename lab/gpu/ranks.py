@@ -139,7 +139,10 @@ def play(
             run = partial(hang, name, act) if isinstance(act, str) else act
             is_right, said = run(engine, new)
             seen[name] = f"{'passed' if is_right else 'FAILED'}, {said}"
-            passed &= is_right
+            # A replay that a dying peer breaks off counts as an internal error.
+            errors = not name.startswith("killed") and engine.report()["errors"]
+            seen[name] += f"; FAILED with {errors}" * bool(errors)
+            passed &= is_right and not errors
             print(PROGRESS, name, seen[name], flush=True)
     return {"tokens": {}, "passed": passed, "seen": seen}
 

@@ -55,7 +55,8 @@ def look_at_dead_workers(recorder: Recorder) -> None:
             return
         try:
             pids = [worker.proc.pid for worker in getattr(executor, "workers", None) or ()]
-            if len(pids) > 1 and not getattr(executor, "shutting_down", False):
+            is_asked = getattr(executor, "shutting_down", False)
+            if pids and not is_asked and is_parallel(executor.vllm_config):
                 engine = executor.parallel_config.data_parallel_index
                 recorder.sync(WorkersEnding(pids, engine, recorder.requests_in_flight()))
         finally:
