@@ -11,12 +11,17 @@ class _Kernels(types.ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
 
-        def missing(*args: object, **kwargs: object) -> None:
-            raise NotImplementedError(f"the lab has no sgl_kernel.{name}")
+        def kernel(*args: object, **kwargs: object) -> None:
+            from lab.sglang import kernels
 
-        return missing
+            if not hasattr(kernels, name):
+                raise NotImplementedError(f"the lab has no sgl_kernel.{name}")
+            getattr(kernels, name)(*args, **kwargs)
+
+        return kernel
 
 
 sys.modules["sgl_kernel"] = _Kernels("sgl_kernel")
+sys.modules["sgl_kernel.speculative"] = _Kernels("sgl_kernel.speculative")
 # It registers operators of torchvision's CUDA library, which a CPU build of torch cannot load.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from lab.faults import patch
+from lab.sglang import attention
 
 # The defaults of the command line.
 DEFAULTS = {
@@ -66,6 +67,22 @@ def register() -> None:
     @patch("sglang.srt.lora.lora_manager:LoRAManager.__init__")
     def with_unpinned_memory(wrapped, _, args, kwargs):
         unpinned()
+        return wrapped(*args, **kwargs)
+
+    attention.register()
+
+    @patch("sglang.srt.arg_groups.speculative_hook:_disable_overlap_schedule_for_cpu")
+    def overlapping(wrapped, _, args, kwargs):
+        """Speculation is to be scheduled as on a GPU."""
+
+    @patch("sglang.srt.managers.scheduler:Scheduler.maybe_init_draft_worker")
+    def with_drafters(wrapped, scheduler, args, kwargs):
+        if not scheduler.spec_algorithm.is_none():
+            unpinned()
+            attention.register_drafters()
+            patch("sglang.srt.managers.overlap_utils:gather_spec_extras")(
+                lambda _, __, a, ___: [each if each is None else each[a[0]] for each in a[1:]]
+            )
         return wrapped(*args, **kwargs)
 
     @patch("sglang.srt.managers.scheduler:Scheduler.on_idle")

@@ -23,6 +23,9 @@ from lab.waiting import eventually
 
 POOL = 2048  # tokens
 TP = "--tp-size=2"
+# For the `mixed` model, which has a sliding-window pool. SGLang's transformers backend attends to
+# one position more than the checkpoint's window.
+WINDOW = f'--json-model-override-args={{"sliding_window": {models.WINDOW - 1}}}'
 FLAGS = f"--max-total-tokens={POOL}", "--context-length=512", "--skip-server-warmup"
 # A server that has this flag lets `Server.call` use its administrative routes.
 _KEY = secrets.token_hex(16)
