@@ -1,7 +1,7 @@
 """For an engine whose ranks each have a scheduler, and so each come to their own findings.
 
-A replica's first rank announces and contains for all. The others mail it their violations, and
-announce any that it does not take.
+A replica's first rank announces for all. The others mail it their violations, and announce any
+that it does not take. They may have a request recomputed; any other containment is the first's.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from infersan.events import Finding, process
 from infersan.events.channel import CALM
 from infersan.events.process import FIRST, Letter
 from infersan.invariants.rule import quoted
-from infersan.records import Violation
+from infersan.records import Role, Victim, Violation
 from infersan.trace import findings, reader
 
 if TYPE_CHECKING:
@@ -90,6 +90,8 @@ class PeerSchedulers:
         """What another rank makes of its finding must not stand over the first rank's record."""
         if self._place.leads:
             return violation
+        if violation.action == "recomputed":
+            return msgspec.structs.replace(violation, revision=0)
         changes = {"revision": 0, "action": "reported", "action_detail": "", "tokens_escaped": 0}
         counting = violation.severity == "corruption"
         return msgspec.structs.replace(violation, **changes, counting=counting)
@@ -141,13 +143,24 @@ class PeerSchedulers:
             self._remember(theirs)
             if not letter.is_announced:
                 self._monitor.announce(theirs)
-            if theirs.severity == "corruption":
+            if theirs.action == "recomputed":
+                self._list_victims(theirs)
+            elif theirs.severity == "corruption":
                 self.heard.append(_as_finding(theirs))
         elif not {*theirs.ranks} <= {*ours.ranks}:
             ours.ranks = sorted({*ours.ranks, *theirs.ranks})
             ours.revision += 1
             self._monitor.keep(ours)
         self._mail([Letter(FIRST, letter.sender, theirs.id)])
+
+    def _list_victims(self, theirs: Violation) -> None:
+        roles: dict[Role, list[str]] = {"hurt": theirs.requests, "exposed": theirs.exposed}
+        for role, names in roles.items():
+            for name in names:
+                who = theirs.engine, theirs.step, theirs.time, theirs.id, name, 0
+                victim = Victim(*who, theirs.invariant, role, None, 0)
+                victim.action, victim.counting = theirs.action, False
+                self._monitor.list_victim(victim)
 
     def _remember(self, violation: Violation) -> None:
         self._known[violation.id] = violation

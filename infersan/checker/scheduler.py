@@ -127,7 +127,7 @@ class Scheduler:
 
     def _delivered(self, delivered: Delivered) -> None:
         with self.at_gate():
-            self.replica.delivered(delivered.step, delivered.outputs)
+            self.replica.delivered(delivered.step, delivered.outputs, are_known=delivered.are_known)
 
     def _ungrammatical(self, event: Ungrammatical) -> None:
         with self.at_gate():
@@ -144,7 +144,8 @@ class Scheduler:
             report = RankReport(self._worker.number, seen=evidence.sightings())
             sampled = step.sampled or [[] for _ in step.requests]
             replica.sampled(step.step, step.requests, sampled, [report])
-            replica.delivered(step.step, step.sent, are_known=step.sampled is not None)
+            if not step.is_early:
+                replica.delivered(step.step, step.sent, are_known=step.sampled is not None)
         checked = {"device.slots": step.inputs, "device.finite": step.finite}
         for rule, values in (checked | {"step.inputs": step.sampled}).items():
             if values is not None and rule in replica.rules.names:

@@ -132,6 +132,7 @@ class Delivered(Event):
 
     step: int
     outputs: list[tuple[RequestId, list[int], int | None]]
+    are_known: bool = True  # what was sampled, to compare them with
 
 
 class Gate(Event):

@@ -14,6 +14,7 @@ class SlotStep(Event):
     starts: list[int]
     counts: list[int]
     is_decode: bool
+    is_early: bool = False  # the engine has yet to take its tokens; `Delivered` follows
     admitted: dict[RequestId, tuple[Origin, Tokens]] = {}
     finished: list[RequestId] = []
     preempted: list[RequestId] = []

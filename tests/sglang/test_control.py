@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 
 from infersan.cli import main
 from infersan.trace.reader import read
@@ -22,19 +23,21 @@ def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path)
         assert victim.tokens != server.right(own, 12)
         assert eventually(lambda: violations(server)[0]["tokens_escaped"] == 12)
         code, [answer] = command("control", "evict")
-        assert (code, answer["said"]) == (0, ["engine 0: retired the prefix cache"])
-        later = server.generate("later", own, 4)
-        assert (later.cached, later.tokens) == (0, server.right(own, 4))
+        assert code == 0 and re.fullmatch(r"engine 0: evicted \d+ blocks", *answer["said"])
+        longer = own + victim.tokens[:6]  # the prompt's own entry is sound, and stays
+        later = server.generate("later", longer, 4)
+        assert (later.cached, later.tokens) == (60, server.right(longer, 4))
 
         assert command("control", "mode", "contain")[0] == 0
-        assert strike(server, "stale_position")[2].status == 500
+        own, _, victim = strike(server, "stale_position")
+        assert victim.tokens == server.right(own, 12)
         [run] = read(server.trace)
         assert [p.mode for p in run.processes] == ["contain", "contain"]
         fields = "id", "role", "tokens_escaped", "action"
         assert [[*map(each.get, fields)] for each in command("affected")[1]["responses"]] == [
             ["victim-foreign_hit", "hurt", 12, "reported"],
             ["neighbour-foreign_hit", "exposed", None, "reported"],
-            ["victim-stale_position", "hurt", 0, "failed"],
+            ["victim-stale_position", "hurt", 0, "recomputed"],
         ]
         code, told = command("report", "--request", "later")
         [story] = told["requests"]

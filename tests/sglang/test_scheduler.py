@@ -95,30 +95,50 @@ def strike(server, fault, **fields):
 
 
 @pytest.mark.parametrize(("fault", "rule"), CASES.items())
-def test_a_fault_is_named_and_fails_only_its_request(contained, fault, rule):
-    before = len(violations(contained))
+def test_a_fault_is_named_and_its_request_is_recomputed(contained, fault, rule):
+    before, bystander = len(violations(contained)), prompt(50, 40)
+    contained.generate("bystander", bystander, 1)
     own, other, victim = strike(contained, fault)
-    assert victim.status == 500 and "infersan" in victim.error
+    action = "failed" if fault == "altered_token" else "recomputed"
+    if action == "failed":  # SGLang's own copy of its tokens is wrong
+        assert victim.status == 500 and "infersan" in victim.error
+    else:
+        assert (victim.tokens, victim.error) == (contained.right(own, 12), None)
     for tokens in own, other:
         assert contained.generate("later", tokens, 4).tokens == contained.right(tokens, 4)
+    assert contained.generate("bystander", bystander, 1).cached == 39
     (found,) = violations(contained)[before:]
     assert (found["invariant"], found["requests"]) == (rule, [f"victim-{fault}"])
-    assert (found["action"], found["tokens_escaped"]) == ("failed", 0)
-    assert scrape(contained.url)["containments_total{failed}"] == before + 1
+    assert (found["action"], found["tokens_escaped"]) == (action, 0)
+    alike = sum(each["action"] == action for each in violations(contained))
+    assert scrape(contained.url)[f"containments_total{{{action}}}"] == alike
 
 
-def test_a_stream_gets_its_sound_tokens_and_then_an_error(contained):
-    own, name = prompt(7, 60), "victim-stale_position-stream"
-    with contained.sent(name, own, 12, stream=True, return_logprob=True) as stream:
+def streamed(server, name, tokens, n):
+    with server.sent(name, tokens, n, stream=True, return_logprob=True) as stream:
         lines = stream.getresponse().read().decode().splitlines()
-    chunks = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+    return [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+
+
+@pytest.mark.parametrize("n", [2, 12], ids=["in-its-last-step", "early"])
+def test_a_recomputed_stream_has_each_token_and_logprob_once(contained, n):
+    own, name = prompt(6 * n, 60), f"victim-stale_position-stream-{n}"
+    chunks, right = streamed(contained, name, own, n), contained.right(own, n)
+    assert all(chunk["output_ids"] == right[: len(chunk["output_ids"])] for chunk in chunks)
+    assert [each[1] for each in chunks[-1]["meta_info"]["output_token_logprobs"]] == right
+    assert violations(contained)[-1]["requests"] == [name]
+
+
+def test_a_failed_stream_gets_its_sound_tokens_and_then_an_error(contained):
+    own = prompt(7, 60)
+    chunks = streamed(contained, "victim-altered_token-stream", own, 12)
     assert chunks[-1]["meta_info"]["finish_reason"]["status_code"] == 500
     assert chunks[-1]["output_ids"] == contained.right(own, 1)
     assert len(chunks[-1]["meta_info"]["output_token_logprobs"]) <= 1
 
 
 def test_a_request_whose_id_begins_with_the_victims_is_spared(contained):
-    own, name = prompt(8, 60), "victim-stale_position-short"
+    own, name = prompt(8, 60), "victim-altered_token-short"
     with contained.sent(f"{name}-immune", own, 60) as longer:
         assert contained.generate(name, prompt(9, 60), 12).status == 500
         assert reply(longer).tokens == contained.right(own, 60)
@@ -160,11 +180,12 @@ def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
         later = server.generate("later", CROWD["crowd-9"], 4)
         assert later.cached and later.tokens == server.right(CROWD["crowd-9"], 4)
         assert violations(server) == []
-        assert strike(server, "foreign_hit")[2].status == 500
+        own, _, victim = strike(server, "foreign_hit")
+        assert victim.tokens == server.right(own, 12)
         (found,) = violations(server)
         report = server.report()
     assert (found["invariant"], found["requests"]) == ("kv.identity", ["victim-foreign_hit"])
-    assert (found["action"], found["tokens_escaped"]) == ("failed", 0)
+    assert (found["action"], found["tokens_escaped"]) == ("recomputed", 0)
     assert [gap["invariant"] for gap in particular(report)] == ["checker"]
     (run,) = read(server.trace)
     _, successor = run.processes
@@ -172,22 +193,22 @@ def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [[1], [0, 1]], ids=["one-rank", "both"])
-def test_ranks_fail_a_request_alike_and_name_it_once(tmp_path, ranks):
+def test_ranks_recompute_a_request_alike_and_name_it_once(tmp_path, ranks):
     env = {"INFERSAN": "contain", **FAULTS, **({"LAB_FAULT_RANK": "1"} if ranks == [1] else {})}
     with serve(tmp_path, TP, env=env) as server:
         own, other = prompt(1, 60), prompt(2, 60)
         server.generate("warm", own, 1)
         server.generate("neighbour", other, 1)
-        with server.sent("victim-foreign_hit", own, 400) as victim:
-            assert victim.getresponse().status == 500
+        assert server.generate("victim-foreign_hit", own, 12).tokens == server.right(own, 12)
         assert server.generate("later", own, 4).tokens == server.right(own, 4)
+        assert eventually(lambda: server.log.read_text().count("kv.identity: request"))
         assert eventually(lambda: violations(server)[0]["ranks"] == ranks)
         server.kill_checker()  # whose successor must not be given the same finding again
         again = server.generate("victim-foreign_hit", other, 100)
         assert (again.error, len(again.tokens)) == (None, 100)
         (found,) = violations(server)
-    assert (found["requests"], found["action"]) == (["victim-foreign_hit"], "failed")
-    assert (found["tokens_escaped"] > 0) == (ranks == [1])
+    assert (found["requests"], found["action"]) == (["victim-foreign_hit"], "recomputed")
+    assert found["tokens_escaped"] == 0
     assert server.log.read_text().count("kv.identity: request") == 1
 
 

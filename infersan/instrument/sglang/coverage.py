@@ -37,6 +37,19 @@ def obstacle(scheduler: Any, parallel: Any) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
+def can_retract(scheduler: Any, parallel: Any) -> bool:
+    """Whether the scheduler runs one of the two plain loops, and requests are plain too."""
+    return not (
+        parallel.pp_size * parallel.attn_cp_size > 1
+        or scheduler.disaggregation_mode.name != "NULL"
+        or scheduler.dllm_config is not None
+        or scheduler.uocr_runtime is not None
+        or scheduler.enable_hisparse
+        or getattr(scheduler, "enable_pdmux", False)
+        or options.read("disagg.enable_pd_role_switch")
+    )
+
+
 def obstacle_in(request: Any) -> str:
     """The same for a request, whose slots the shadow state would lose track of."""
     if request.beam_group is not None:

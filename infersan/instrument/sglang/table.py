@@ -20,6 +20,10 @@ INPUTS = Row(_SCHEDULER, "process_input_requests _add_request_to_queue", _ALL)
 LOOP = Row(_SCHEDULER, "run_event_loop _process_input_request on_idle", ["collective.stall"])
 RECEIVER = Row(f"{_PARTS}.request_receiver:SchedulerRequestReceiver", "recv_requests", _ALL)
 STREAMER = Row(f"{_PARTS}.output_streamer:SchedulerOutputStreamer", "stream_output", _ALL)
+TURNS = Row(_SCHEDULER, "get_next_batch_to_run should_process_last_batch_early", _ALL)
+COMMITS = Row(
+    f"{_PARTS}.batch_result_processor:SchedulerBatchResultProcessor", "_rows_still_in_batch", _ALL
+)
 TOKENS = Row(f"{_MEMORY}.allocator.token:TokenToKVPoolAllocator", "alloc free", _KV)
 PAGES = Row(_PAGED, "alloc alloc_extend alloc_decode _release_page_ids", _KV)
 PREFIX_CACHE = Row(f"{_MEMORY}.base_prefix_cache:BasePrefixCache", "checkpoint", _KV)

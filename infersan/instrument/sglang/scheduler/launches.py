@@ -11,6 +11,7 @@ from infersan.events.slots import SlotStep
 from infersan.ids import shorten
 from infersan.instrument.sampling import summary
 from infersan.instrument.sglang import coverage
+from infersan.instrument.sglang.scheduler import namespaces
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.worker import checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy, upload
@@ -160,8 +161,8 @@ class Launcher:
 
 
 def _origin(request: Any) -> Origin:
-    """One object for all of a request's admissions, as long as it keeps its place in the cache."""
-    keys = request.extra_key, request._user_cache_salt
+    """One object for all of a request's admissions."""
+    keys = namespaces.own_key(request), request._user_cache_salt
     salt = shorten(repr(keys)) if any(keys) else None
     origin: Origin | None = getattr(request, "_infersan", None)
     if origin is None or origin.salt != salt:

@@ -1,14 +1,17 @@
 """Sends each launched step to the checker, in order and as soon as its values are on the host."""
 
+import time
 from collections import deque
 from typing import Any
 
-from infersan.events import ENDINGS, NewRequest, StepHeader, WorkerSchedule
+from infersan.events import ENDINGS, Delivered, NewRequest, RequestId, StepHeader, WorkerSchedule
 from infersan.events.slots import SlotStep
 from infersan.ids import shorten
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.worker.host_copies import HostCopy
+
+_POLL_SECONDS = 20e-6
 
 
 class Settlement:
@@ -16,6 +19,7 @@ class Settlement:
         self.in_flight: deque[Launch] = deque()
         self._link = link
         self._rank = rank
+        self._judged: Launch | None = None  # the checker has yet to hear what was sent of it
 
     def launched(self, launch: Launch) -> None:
         self.in_flight.append(launch)
@@ -29,8 +33,33 @@ class Settlement:
         rows = [*starts], [*starts.values()], ()
         self._rank.send(WorkerSchedule(header, *rows, new_requests, counts, {}, leaving))
 
+    def judge(self, launch: Launch, result: Any) -> None:
+        """Has a step checked before SGLang commits its tokens. SGLang is about to wait for it."""
+        if result.copy_done is not None:
+            result.copy_done.synchronize()
+        while not launch.is_ready():
+            time.sleep(_POLL_SECONDS)
+        self.settle(launch.iteration - 1)
+        step, self._judged = _completed(launch), launch
+        step.sent, step.is_early = [], True
+        self._link.gate(step)
+        self.in_flight.popleft()
+
+    def _deliver(self, launch: Launch) -> None:
+        """Waits only if the checker will have something to say."""
+        step, sent = launch.event, _sent(launch)
+        is_altered = any(
+            tokens and tokens != (own if ending is None else own[: len(tokens)])
+            for (_, tokens, ending), own in zip(sent, step.sampled or (), strict=False)
+        )
+        delivered = Delivered(step.step, sent, are_known=step.sampled is not None)
+        (self._link.gate if is_altered else self._link.send)(delivered)
+
     def settle(self, iteration: int) -> None:
         """The steps up to SGLang's `iteration`. Call only once SGLang has waited for that one."""
+        if judged := self._judged:
+            self._judged = None
+            self._deliver(judged)
         in_flight, link = self.in_flight, self._link
         while in_flight and in_flight[0].iteration <= iteration and in_flight[0].is_ready():
             (link.gate if link.waits else link.send)(_completed(in_flight[0]))
@@ -48,9 +77,13 @@ def _completed(launch: Launch) -> SlotStep:
     # The slots of a request that had left before this step may be another's by now.
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
-    before = zip((each.request for each in running), launch.sent_before or (), strict=False)
-    step.sent = [(r.rid, [*r.output_ids[n:]], _ending(r)) for r, n in before]
+    step.sent = _sent(launch)
     return step
+
+
+def _sent(launch: Launch) -> list[tuple[RequestId, list[int], int | None]]:
+    before = zip((each.request for each in launch.running), launch.sent_before or (), strict=False)
+    return [(r.rid, [*r.output_ids[n:]], _ending(r)) for r, n in before]
 
 
 def _ending(request: Any) -> int | None:

@@ -17,6 +17,7 @@ from infersan.instrument.sglang.options import SLOT_RULES
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
+from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
@@ -45,7 +46,10 @@ class SchedulerWatch:
 
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
-        self.actions = SchedulerActions(proxy, recorder, leads=self.leads, has_loads=has_loads)
+        ranks = Ranks(scheduler.attn_tp_group) if coverage.can_retract(scheduler, place) else None
+        self.actions = SchedulerActions(
+            proxy, recorder, ranks, leads=self.leads, has_loads=has_loads
+        )
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
             guard = Guard(recorder, "the mail between ranks", ["containment"])
@@ -96,6 +100,14 @@ class SchedulerWatch:
             _add_request_to_queue=guard.before(self._queued),
             process_input_requests=around(self._on_inputs),
         )
+        recomputation = self.actions.recomputation
+        table.TURNS.patch(
+            scheduler,
+            get_next_batch_to_run=guard.before(self.actions.clear_up),
+            should_process_last_batch_early=guard.after(recomputation.must_drain, replaces=True),
+        )
+        rows = guard.after(recomputation.rows_in_batch, replaces=True)
+        table.COMMITS.patch(type(scheduler.batch_result_processor), rows)
 
     def _queued(self, req: Any, *_: Any, **__: Any) -> None:
         req._infersan_arrived = getattr(req, "_infersan_arrived", 0) or time.time_ns()
@@ -115,10 +127,20 @@ class SchedulerWatch:
 
     def _on_result(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._guard(self._expect, batch)
+        if self.actions.confers and batch.reqs:
+            self._confer(batch, *args, **kwargs)
+        self.actions.is_committing = True
         result = call(batch, *args, **kwargs)
         self._processing = None
         self._guard(self._settlement.settle, batch.forward_iter or 0)
+        self.actions.is_committing = False
         return result
+
+    def _confer(self, batch: Any, result: Any) -> None:
+        if self._processing:
+            self._guard(self._settlement.judge, self._processing, result)
+        for order in self.actions.confer():
+            self._containing(self.actions.carry_out, order, (batch, result))
 
     def _on_inputs(self, call: Call, /, recv_reqs: Any, *args: Any, **kwargs: Any) -> Any:
         rest = self._containing(self.actions.obey, recv_reqs) if recv_reqs else None
@@ -133,7 +155,7 @@ class SchedulerWatch:
             # Between steps too, so that an idle server's cache is dealt with before a new request.
             if link.gates:
                 self._guard(link.pass_gate)
-                telling(actions.spread, link.ordered)
+                telling(actions.spread, link.ordered, link.contains)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
             received = call(receiver, *args, **kwargs)
