@@ -1,10 +1,12 @@
 """Reads a step whose block tables came from the device, a slot for each token."""
 
 from array import array
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from infersan.checker.slot_tables import pools_of
 from infersan.events import (
     Admission,
     BatchUpdate,
@@ -20,58 +22,70 @@ from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
 
 _MOST_WRONG = 64
+_UNKNOWN = -1  # a slot of a stranger, or one that is missing, which `kv.written` reports
 
 
 class SlotEvidence:
-    """To the ledger a page is a block, and with a page size of 1 so is a token's slot."""
-
     def __init__(self, step: SlotStep, ledger: Ledger) -> None:
         self._step = step
         self._ledger = ledger
         self._size = ledger.layout.groups[0].block_size
-        self._lasts: list[int] = []
-        self._stretches: dict[RequestId, tuple[int, Any]] = {}
-        self._journal: PoolJournal | None = None
-        if step.slots:
-            lasts, *parts = step.slots
-            self._lasts = lasts.tolist()
-            for (request, begin), slots in zip(step.stretches, parts, strict=False):
-                self._stretches[request] = begin, slots
-            self._note_pool(parts[len(step.stretches) :])
+        self._pools = pools_of(step, ledger.layout)
+        self._lasts = self._pools[0].lasts if self._pools else []
+        self._drafts: dict[RequestId, list[int]] = {}
+        if step.reserved:
+            self._place_drafts()
 
-    def _note_pool(self, parts: list[Any]) -> None:
-        size, grants = self._size, self._step.grants
-        granted: list[BlockId] = []
-        for slots in parts[:grants]:  # the others go on in a page that was granted before
-            granted += (slots if size == 1 else slots[slots % size == 0] // size).tolist()
-        freed = [page for pages in parts[grants:] for page in pages.tolist()]
-        if granted or freed:
-            loaded = granted if self._ledger.layout.has_loads else []
-            self._journal = PoolJournal(granted, freed, loaded)
+    def _place_drafts(self) -> None:
+        """Puts what the device knew in place of the host's guesses."""
+        step, width = self._step, self._step.width
+        if width:
+            step.counts = [width] * len(step.counts)
+        offsets = [0, *accumulate(step.counts)]
+        inputs = step.inputs if step.inputs and len(step.inputs[0]) == offsets[-1] else []
+        positions, tokens = ([*(each.tolist() for each in inputs[2:]), [], []])[:2]
+        for row in step.reserved:
+            request, at = step.requests[row], offsets[row]
+            if positions:
+                step.starts[row] = positions[at]
+            elif request not in step.admitted and (sequence := self._ledger.live.get(request)):
+                step.starts[row] = sequence.cursor
+            if width > 1:
+                self._drafts[request] = tokens[at + 1 : at + width] or [-1] * (width - 1)
+
+    def _journal(self) -> PoolJournal | None:
+        granted = [block for pool in self._pools for block in pool.granted]
+        freed = [block for pool in self._pools for block in pool.freed]
+        loaded = granted if self._ledger.layout.has_loads else []
+        return PoolJournal(granted, freed, loaded) if granted or freed else None
 
     def schedule(self) -> Schedule:
-        step, size = self._step, self._size
+        step, size, pools = self._step, self._size, self._pools
         counts = dict(zip(step.requests, step.counts, strict=True))
-        schedule = Schedule([], [], [], counts, {}, self._journal, step=step.step)
+        schedule = Schedule([], [], [], counts, self._drafts, self._journal(), step=step.step)
         appended: list[Tables | None] = []
-        admissions = []
+        admissions, reserved_at = [], len(step.requests)
         for row, request in enumerate(step.requests):
             start = step.starts[row]
             if admitted := step.admitted.get(request):
-                tables = (self._pages(request, 0),) if step.slots else ([],)
+                tables = tuple(pool.blocks(request, 0) for pool in pools)
+                tables = tables or tuple([] for _ in self._ledger.layout.groups)
                 admissions.append(Admission(request, *admitted, start, tables))
                 continue
-            new: list[BlockId] = []
-            if step.slots:
+            new: Tables = ()
+            if row in step.reserved:
+                indices = range(reserved_at, reserved_at := reserved_at + step.reserved[row])
+                new = tuple([*map(pool.block, indices)] for pool in pools)
+            elif pools:
                 known = self._known(request)
                 have = len(known.tables[0]) * size if known else -(-start // size) * size
                 if step.counts[row] > 1:
-                    new = self._pages(request, have)
+                    new = tuple(pool.blocks(request, have) for pool in pools)
                 elif start >= have:
-                    new = [self._lasts[row] // size]
+                    new = (*[[pool.block(row)] for pool in pools],)
             schedule.running.append(request)
             schedule.starts.append(start)
-            appended.append((new,) if new else None)
+            appended.append(new if new and new[0] else None)
         schedule.appended = appended
         repointed = self._repointed()
         if admissions or step.finished or step.preempted or repointed:
@@ -82,21 +96,20 @@ class SlotEvidence:
     def _known(self, request: RequestId) -> Sequence | None:
         return None if self._ledger.is_stranger(request) else self._ledger.live.get(request)
 
-    def _pages(self, request: RequestId, position: int) -> list[BlockId]:
-        begin, slots = self._stretches[request]
-        first = max(position - begin, -begin % self._size)
-        pages: list[BlockId] = (slots[first :: self._size] // self._size).tolist()
-        return pages
-
     def _repointed(self) -> dict[RequestId, Tables]:
         changed = {}
-        for request, (begin, _) in self._stretches.items():
-            if not begin and self._known(request) and request not in self._step.admitted:
-                recorded = self._ledger.live[request].tables[0]
-                pages = self._pages(request, 0)[: len(recorded)]
-                if pages != recorded[: len(pages)]:
-                    changed[request] = (pages,)
-        return changed  # type: ignore[return-value]
+        for request, begin in self._step.stretches:
+            if not begin and request not in self._step.admitted and (known := self._known(request)):
+                tables = tuple(self._table(known, g) for g in range(len(self._pools)))
+                if any(new != old[: len(new)] for new, old in zip(tables, known.tables)):
+                    changed[request] = tables
+        return changed
+
+    def _table(self, known: Sequence, g: int) -> list[BlockId]:
+        """As it is now, but for what has left the window, which may have become anything."""
+        pool, recorded = self._pools[g], known.tables[g]
+        first = max(known.held_from[g], pool.group.first_read(known.cursor) // self._size)
+        return recorded[:first] + pool.blocks(known.request, 0)[first : len(recorded)]
 
     def sightings(self) -> list[Sighting]:
         """Call once the ledger has the step."""
@@ -114,10 +127,10 @@ class SlotEvidence:
         if step.inputs is None or step.slots is None:
             return []
         written, *extents = step.inputs
-        if step.is_decode and self._is_sound_decode(written, extents):
+        if step.is_decode and not step.reserved and self._is_sound_decode(written, extents):
             return []
         starts, counts = np.array(step.starts), np.array(step.counts)
-        if step.is_decode:
+        if step.is_decode and not step.reserved:
             tabled, positions = np.array(self._lasts), starts
         else:
             tabled = np.concatenate([self._slots_of(row) for row in range(len(starts))])
@@ -127,9 +140,9 @@ class SlotEvidence:
         if len(written) != len(tabled):  # the model laid its tokens out in a way of its own
             step.inputs = None
             return []
+        tabled = np.where(tabled == _UNKNOWN, written, tabled)
         slots = _wrong(written, tabled, written % self._size != positions % self._size)
-        lengths = _wrong(extents[0], starts + counts) if extents else []
-        places = _wrong(extents[1], positions) if extents else []
+        lengths, places = self._wrong_extents(extents, starts, counts, positions)
         if not (slots or lengths or places):
             return []
         seen = Addressing(
@@ -143,6 +156,19 @@ class SlotEvidence:
         )
         return [seen]
 
+    def _wrong_extents(
+        self, extents: list[Any], starts: Any, counts: Any, positions: Any
+    ) -> tuple[list[int], list[int]]:
+        if not extents:
+            return [], []
+        lengths, found, *chains = extents
+        if self._step.width:  # the length of a verification need not count its own tokens
+            lengths = np.where(lengths == starts, starts + counts, lengths)
+            if not chains:  # in a tree, a draft's position is its depth
+                is_possible = (found > np.repeat(starts, counts)) & (found <= positions)
+                found = np.where(is_possible, positions, found)
+        return _wrong(lengths, starts + counts), _wrong(found, positions)
+
     def _is_sound_decode(self, written: Any, extents: list[Any]) -> bool:
         """In lists, which for one token a row are several times faster than numpy."""
         starts, size = self._step.starts, self._size
@@ -154,11 +180,18 @@ class SlotEvidence:
         )
 
     def _slots_of(self, row: int) -> Any:
-        step = self._step
-        if step.counts[row] == 1:
+        step, size = self._step, self._size
+        start, count = step.starts[row], step.counts[row]
+        if row in step.reserved:
+            table = known.tables[0] if (known := self._known(step.requests[row])) else []
+            return [
+                table[at // size] * size + at % size if 0 <= at < len(table) * size else _UNKNOWN
+                for at in range(start, start + count)
+            ]
+        if count == 1:
             return self._lasts[row : row + 1]
-        begin, slots = self._stretches[step.requests[row]]
-        return slots[step.starts[row] - begin :]
+        begin, slots = self._pools[0].stretches[step.requests[row]]
+        return slots[start - begin :]
 
     def _look(self) -> Look:
         step, rows, offset = self._step, [], 0

@@ -45,6 +45,7 @@ class CacheGroup(Struct, frozen=True):
     block_size: int
     span: int = 0  # the window or the chunk, in tokens
     checkpoints: bool = False  # a prefill may also leave a state in the block before its last
+    first: BlockId = 0  # where its blocks' ids begin, if it has a pool of its own
 
     def first_read(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""

@@ -18,11 +18,19 @@ class SlotStep(Event):
     admitted: dict[RequestId, tuple[Origin, Tokens]] = {}
     finished: list[RequestId] = []
     preempted: list[RequestId] = []
-    # `slots` has: the last slot of each row, then `stretches`, then grants, then releases.
+    # `slots` has: the last slot of each row and those of `reserved`, then `stretches`, then grants,
+    # then releases. With a window's pool: then all of the first two in it, its grants and releases.
     stretches: list[tuple[RequestId, int]] = []  # and where each begins
     grants: int = 0
+    releases: int = 0
+    window_grants: int = 0
+    # Under speculation, the rows that decode, with the number of pages that each has been given.
+    # Only the device knows where they start.
+    reserved: dict[int, int] = {}
+    width: int = 0  # the tokens of each row, in a step that verifies drafts
     slots: list[Any] | None = None
-    # Cache slots; then lengths and positions, unless a graph has them.
+    # Cache slots; then lengths and positions, unless a graph has them; then tokens, if they are
+    # chains of drafts.
     inputs: list[Any] | None = None
     finite: list[bool] | None = None  # whether each row's logits were
     sampled: list[list[int]] | None = None

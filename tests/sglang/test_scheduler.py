@@ -86,12 +86,12 @@ CASES = {
 }
 
 
-def strike(server, fault, **fields):
+def strike(server, fault, n=12):
     """The victim's prompt, and the neighbour's, are cached first."""
     own, other = prompt(len(fault), 60), prompt(99, 60)
     server.generate(f"warm-{fault}", own, 1)
     server.generate(f"neighbour-{fault}", other, 1)
-    return own, other, server.generate(f"victim-{fault}", own, 12, **fields)
+    return own, other, server.generate(f"victim-{fault}", own, n)
 
 
 @pytest.mark.parametrize(("fault", "rule"), CASES.items())

@@ -6,21 +6,26 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
+from infersan.instrument.sglang.scheduler import pools
 
-_NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
+_NEVER = ["state.continuity", "device.indices", "weights.restored"]
 VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
 VALUE_RULES += ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
+_KV_RULES = ["kv.written", "kv.identity", "kv.ownership"]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
+# They verify a fixed number of drafts for each row, and move the accepted ones to its first slots.
+_DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2", "MultiLayerEagleWorkerV2", "NGRAMWorker")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")
 _LOADERS = ("hierarchical_cache", "lmcache", "unified_cache_external_linker")
 
 
 def obstacle(scheduler: Any, parallel: Any) -> str:
     """Why the slots cannot be tracked."""
-    allocator = type(scheduler.token_to_kv_pool_allocator).__name__
+    own = scheduler.token_to_kv_pool_allocator
+    allocator = type(pools.full(own) if _has_plain_window(own) else own).__name__
     reasons = {
-        "speculative decoding": not scheduler.spec_algorithm.is_none(),
+        _drafter(scheduler): not (scheduler.spec_algorithm.is_none() or follows_drafts(scheduler)),
         "pipeline parallelism": parallel.pp_size > 1,
         "context parallelism": parallel.attn_cp_size * parallel.attn_dcp_size > 1,
         "a diffusion model": scheduler.dllm_config is not None,
@@ -35,6 +40,28 @@ def obstacle(scheduler: Any, parallel: Any) -> str:
         each.describe_off(): options.SLOT_RULES[0] in each.off for each in options.in_force()
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def follows_drafts(scheduler: Any) -> bool:
+    is_known = type(scheduler.model_worker).__name__ in _DRAFTERS
+    return is_known and options.read("parallel.pp_size") == 1
+
+
+def _drafter(scheduler: Any) -> str:
+    return f"speculative decoding by {type(scheduler.model_worker).__name__}"
+
+
+def _has_plain_window(allocator: Any) -> bool:
+    """One more pool, with a slot for each slot of the full one that is within a window."""
+    kinds = type(allocator).__name__, type(allocator.get_kvcache()).__name__
+    return kinds == ("SWATokenToKVPoolAllocator", "SWAKVPool") and not allocator.swa_req_ring
+
+
+def _window_obstacle(scheduler: Any) -> str:
+    if scheduler.model_config.attention_chunk_size:
+        return "chunked attention"
+    is_moved = _has_loads(scheduler) or scheduler.disaggregation_mode.name != "NULL"
+    return "KV that is loaded or sent" if is_moved else ""
 
 
 def can_retract(scheduler: Any, parallel: Any) -> bool:
@@ -59,18 +86,25 @@ def obstacle_in(request: Any) -> str:
     return "a bidirectional prefix" if request.bidir_prefix_len >= 0 else ""
 
 
-def layout(scheduler: Any, *, tracks_slots: bool) -> CacheLayout:
-    allocator = scheduler.token_to_kv_pool_allocator
-    has_loads = (
+def _has_loads(scheduler: Any) -> bool:
+    return (
         any(getattr(scheduler, f"enable_{name}", False) for name in _LOADERS)
         or scheduler.disaggregation_mode.name == "DECODE"
         or type(scheduler.tree_cache).__name__ not in _OWN_CACHES
     )
+
+
+def layout(scheduler: Any, *, tracks_slots: bool) -> CacheLayout:
+    allocator, has_loads = scheduler.token_to_kv_pool_allocator, _has_loads(scheduler)
     if not tracks_slots:
         return CacheLayout((CacheGroup("unknown", 1),), 1, 0, has_loads)
-    size = allocator.page_size
-    # Page 0 takes the writes of padding.
-    return CacheLayout((CacheGroup("full", size),), allocator.size // size + 2, 0, has_loads)
+    size, pages = allocator.page_size, pools.pages_in(allocator)
+    groups: tuple[CacheGroup, ...] = (CacheGroup("full", size),)
+    if _has_plain_window(allocator) and not _window_obstacle(scheduler):
+        # SGLang's window leaves out the token itself.
+        groups += (CacheGroup("sliding", size, scheduler.sliding_window_size + 1, first=pages),)
+        pages += allocator.size_swa // size + 2
+    return CacheLayout(groups, pages, 0, has_loads)
 
 
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
@@ -79,10 +113,14 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:
         recorder.not_covered(["state.continuity"], "SGLang's recurrent state")
     recorder.not_covered(VALUE_RULES, "SGLang")
-    unread = []
-    if not scheduler.spec_algorithm.is_none():
-        recorder.not_covered(["spec.rollback", "device.finite"], "speculative decoding")
-        unread = ["device.finite"]
+    unread = [] if follows_drafts(scheduler) else ["spec.rollback"]
+    if not scheduler.spec_algorithm.is_none() and (reason := obstacle(scheduler, parallel)):
+        unread = ["spec.rollback", *["device.finite"] * bool(unread)]
+        recorder.not_covered(unread, reason)
+    if _has_plain_window(scheduler.token_to_kv_pool_allocator) and (
+        reason := _window_obstacle(scheduler)
+    ):
+        recorder.not_covered(_KV_RULES, f"the sliding-window pool, with {reason}")
     if not scheduler.is_generation:
         recorder.not_covered(["device.finite"], "an embedding model has no logits")
     if getattr(scheduler.model_config.hf_text_config, "index_topk", None):

@@ -34,6 +34,9 @@ _PREFILL_GRAPHS = f"{_MODEL}.runner.prefill_cuda_graph_runner:PrefillCudaGraphRu
 RUNNER = Row(
     f"{_MODEL}.model_runner:ModelRunner", "forward sample", ["device.slots", "device.finite"]
 )
+SPECULATION = Row(
+    "sglang.srt.speculative.eagle_worker_v2:EAGLEWorkerV2", "forward_batch_generation", _KV
+)
 EAGER = Row(f"{_MODEL}.runner.eager_runner:EagerRunner", "execute", _PATHS)
 DECODE_GRAPHS = Row(
     f"{_MODEL}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner", "execute", _PATHS

@@ -54,13 +54,14 @@ class Launch:
     inputs: HostCopy | None = None
     finite: HostCopy | None = None
     outputs: HostCopy | None = None  # tokens
+    accepted: HostCopy | None = None  # of a verification: each row's tokens, and how many count
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state
     saved: HostCopy | None = None  # whether each of those did
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
 
     def is_ready(self) -> bool:
         copies = self.slots, self.inputs, self.finite, self.outputs, self.saved
-        return all(each.is_ready() for each in copies if each)
+        return all(each.is_ready() for each in (*copies, self.accepted) if each)
 
 
 class Launcher:
@@ -70,6 +71,8 @@ class Launcher:
         self.obstacle = ""  # a request has come that the shadow state cannot follow
         self._pool = scheduler.req_to_token_pool
         self._is_speculative = not scheduler.spec_algorithm.is_none()
+        self._follows_drafts = coverage.follows_drafts(scheduler)
+        self._page = scheduler.token_to_kv_pool_allocator.page_size
         self._saves_states = checkpoints.are_copies(scheduler.tp_worker.model_runner)
         self._allowance = self._turn = 0
 
@@ -93,6 +96,9 @@ class Launcher:
                 known = self._admit(request, event)
             launch.running.append(known)
             event.serials.append(known.serial)
+        if self._follows_drafts:
+            decoding = len(requests if is_decode else batch.decoding_reqs or ())
+            event.reserved = dict.fromkeys(range(len(requests) - decoding, len(requests)), 0)
         if self.slots and self.obstacle:
             undo(self.slots.patches)
             self.slots = None
@@ -102,6 +108,8 @@ class Launcher:
                 launch.saving = [row for row, is_due in enumerate(due) if is_due]
         for each, start, count in zip(launch.running, starts, counts, strict=True):
             each.end = start + count
+        for row in event.reserved:
+            launch.running[row].end = requests[row].kv.kv_allocated_len
         return launch
 
     def _release(self, event: SlotStep) -> None:
@@ -140,16 +148,23 @@ class Launcher:
                 wanted[each.request.rid] = each, 0, start + count
             elif count > 1:
                 wanted[each.request.rid] = each, start, start + count
-        granted, freed, repointed = slots.take()
-        for request in (*repointed, *self._audited(launch)):
+        for row in event.reserved:
+            each, size = launch.running[row], self._page
+            base, end = each.row * width, each.request.kv.kv_allocated_len
+            if each.end:
+                pages = range(base + -(-each.end // size) * size, base + end, size)
+                event.reserved[row] = len(pages)
+                last += pages
+            else:
+                wanted[each.request.rid] = each, 0, end
+        for request in (*slots.take_repointed(), *self._audited(launch)):
             if (known := self.live.get(request.rid)) and known.request is request and known.end:
                 end = wanted[request.rid][2] if request.rid in wanted else known.end
                 wanted[request.rid] = known, 0, end
         event.stretches = [(name, begin) for name, (_, begin, _) in wanted.items()]
-        event.grants = len(granted)
         stretches = [table[each.row, begin:end] for each, begin, end in wanted.values()]
         lasts = table.view(-1)[upload(last, table.device)]
-        launch.slots = HostCopy([lasts, *stretches, *granted, *freed])
+        launch.slots = HostCopy(slots.parts([lasts, *stretches], event))
 
     def _audited(self, launch: Launch) -> list[Any]:
         self._allowance += _AUDITED_PER_STEP

@@ -74,6 +74,10 @@ def _completed(launch: Launch) -> SlotStep:
     if (tokens := _values(launch.outputs)) is not None:
         rows = zip(step.requests, tokens, strict=False)
         step.sampled = [[] if request == launch.unsampled else [token] for request, token in rows]
+    if launch.accepted:
+        tokens, lengths = (each.tolist() for each in launch.accepted.open())
+        firsts = range(0, len(tokens), step.width)
+        step.sampled = [tokens[at : at + n] for at, n in zip(firsts, lengths, strict=True)]
     # The slots of a request that had left before this step may be another's by now.
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]

@@ -21,6 +21,7 @@ from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
+from infersan.instrument.sglang.worker import verification
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
@@ -60,7 +61,9 @@ class SchedulerWatch:
         parts = recorder, engine, layout, self.actions, without
         self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"
-        self._launcher = Launcher(scheduler, None if reason else SlotWatch(scheduler, self._guard))
+        has_window = len(layout.groups) > 1
+        slots = None if reason else SlotWatch(scheduler, self._guard, has_window=has_window)
+        self._launcher = Launcher(scheduler, slots)
         self._settlement = Settlement(self.link, self.rank)
         self._queues = SchedulerQueues(proxy, self._settlement.in_flight)
         if self.leads:
@@ -76,6 +79,8 @@ class SchedulerWatch:
         self._parallel = self._parallel_guard(parallel.attach, recorder, scheduler, self.rank)
         self._layers = layers.attach(recorder, scheduler, self.rank)
         self._hook(scheduler)
+        if coverage.follows_drafts(scheduler):
+            verification.attach(scheduler, self.runner, self._guard)
         if scheduler.disaggregation_mode.name != "NULL":
             guard = Guard(recorder, "the hook on disaggregation", TRANSFER_RULES)
             guard(disaggregation.attach, recorder, scheduler, self)
@@ -186,8 +191,9 @@ class SchedulerWatch:
         launch = self._launcher.launch(self.launched, batch)
         if tracked_slots and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
-            self._recorder.not_covered(SLOT_RULES, reason)
-            self.link.channel.declare(self.link.source, Unfollowed(SLOT_RULES))
+            rules = [*SLOT_RULES, *["spec.rollback"] * self._is_speculative]
+            self._recorder.not_covered(rules, reason)
+            self.link.channel.declare(self.link.source, Unfollowed(rules))
             self.actions.tracks_slots = False
         self._settlement.launched(launch)
         self._queues.launched = launch.event.step

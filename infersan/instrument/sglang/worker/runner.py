@@ -26,6 +26,7 @@ class RunnerWatch:
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
         self._rank = rank
+        self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
         self._checks_logits = "device.finite" in rank.rules
@@ -46,8 +47,12 @@ class RunnerWatch:
 
     def _before(self, launch: Launch, batch: Any) -> None:
         self.has_run = True
+        is_verifying = batch.forward_mode.is_target_verify()
+        self._width = batch.spec_info.draft_token_num if is_verifying else 1
         if launch.slots and len(batch.seq_lens) == len(launch.event.counts):
             extents = [] if batch.positions is None else [batch.seq_lens, batch.positions]
+            if extents and is_verifying and _are_chains(batch.spec_info):
+                extents.append(batch.input_ids)
             launch.inputs = HostCopy([batch.out_cache_loc, *extents])
             if launch.saving:
                 self._checkpoints = Checkpoints(self._pool(), batch, launch.saving)
@@ -55,8 +60,10 @@ class RunnerWatch:
     def _after(self, launch: Launch, output: Any) -> None:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
-        if self._checks_logits and logits is not None and len(logits) >= len(launch.event.counts):
-            launch.finite = HostCopy([logits[: len(launch.event.counts)].amax(-1) < float("inf")])
+        rows = len(launch.event.counts) * self._width
+        if self._checks_logits and logits is not None and len(logits) >= rows:
+            highest = logits[:rows].unflatten(0, (-1, self._width)).amax((1, 2))
+            launch.finite = HostCopy([highest < float("inf")])
         if self._checkpoints:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
@@ -81,3 +88,10 @@ class RunnerWatch:
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))
+
+
+def _are_chains(drafts: Any) -> bool:
+    """Whether a row's accepted tokens must be its first drafts. A benchmark may make them up."""
+    from sglang.srt.environ import envs
+
+    return getattr(drafts, "tree_topk", 0) == 1 and envs.SGLANG_SIMULATE_ACC_LEN.get() <= 0
