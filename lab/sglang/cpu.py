@@ -80,6 +80,10 @@ def register() -> None:
         if not scheduler.spec_algorithm.is_none():
             unpinned()
             attention.register_drafters()
+            target = scheduler.tp_worker.model_runner.model
+            if not hasattr(target, "get_embed_and_head"):  # SGLang's transformers backend
+                shared = target.model.get_input_embeddings().weight, target.lm_head.weight
+                target.get_embed_and_head = lambda: shared
             patch("sglang.srt.managers.overlap_utils:gather_spec_extras")(
                 lambda _, __, a, ___: [each if each is None else each[a[0]] for each in a[1:]]
             )

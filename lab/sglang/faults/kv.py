@@ -58,7 +58,7 @@ def install() -> None:
     def _(call: Any, batch: Any, args: Any, kwargs: Any) -> None:
         if found := _victim(batch.reqs, "early_free"):
             batch.token_to_kv_pool_allocator.free(_row(batch, found[1])[:16].long())
-        if found := _victim([r for r in batch.reqs if len(r.output_ids) > 8], "short_window"):
+        if found := _victim([r for r in batch.reqs if len(r.output_ids) > 16], "short_window"):
             batch._evict_swa(found[1], found[1].seqlen + 42)
         if found := _victim(batch.reqs, "rewritten_row"):
             _row(batch, found[1])[:32] = _neighbour[0][:32]
