@@ -38,6 +38,7 @@ def not_causal() -> None:
         if metadata.max_query_len > 1:
             metadata = copy.copy(metadata)
             metadata.causal = False
+            metadata.scheduler_metadata = None  # FlashAttention 3's plan is for a causal mask
         return run(metadata)
 
     in_attention(change, "layers.")

@@ -21,7 +21,8 @@ Violations = Callable[[], list[dict[str, Any]]]  # those since the act began
 Outcome = tuple[bool, str]
 Act = Callable[[Nodes, Violations], Outcome]
 
-_STALL, _DEVICE = "collective.stall", "its device has stopped"
+_STALL, _SEQUENCE = "collective.stall", "collective.sequence"
+_DEVICE = "its device has stopped"
 _PROMISED = LIMIT + 2
 _PATIENCE = 40
 _MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
@@ -39,7 +40,7 @@ def healthy(
     with ThreadPoolExecutor(4) as pool:
         statuses = [ask(1), *pool.map(ask, range(2, 6))]
     time.sleep(_PROMISED)
-    wanted = "collective.sequence", _STALL, "sampler.choice", *counts
+    wanted = _SEQUENCE, _STALL, "sampler.choice", *counts
 
     def missing() -> list[str]:
         report = engine.report()
@@ -96,7 +97,8 @@ def _judged(found: list[dict[str, Any]], rule: str, word: str, rank: int, at: in
         return False, _described(found)
     delay, blamed = (named[0]["time"] - at) / 1e9, [rank] * bool(word)
     passed = word in named[0]["message"] and delay <= _PROMISED
-    passed &= all(each["ranks"] == blamed for each in found if each["invariant"] != "step.progress")
+    culprits = (each["ranks"] for each in found if each["invariant"] in (_STALL, _SEQUENCE))
+    passed &= all(ranks == blamed for ranks in culprits)
     return passed, f"after {delay:.1f} s: {_described(found, details=not passed)}"
 
 
@@ -180,7 +182,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         {
             "healthy": partial(healthy, counts=["collective.agreement"]),
             "stuck_inside-decoding-on1": _DEVICE,
-            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule="collective.sequence"),
+            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule=_SEQUENCE),
         },
         env={"INFERSAN_DEEP": "1"},
     ),

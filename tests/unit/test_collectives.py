@@ -310,6 +310,12 @@ class TestOnAGpu:
         (finding,) = standstill(self.rank(10, step=3), late)
         assert (finding.ranks, finding.step) == ([1], 3) and word in finding.message
 
+    def test_a_rank_that_has_not_begun_the_step_is_late_and_not_the_one_that_has(self):
+        begun = self.rank(10, step=3)
+        begun.pose.step = 3
+        (finding,) = standstill(begun, self.rank(10, None))
+        assert finding.ranks == [1] and "slow" in finding.message
+
     def test_a_graph_that_marks_its_own_calls_is_marked_from_its_start(self):
         rank, marks = Rank().run(STEP), []
         lane = rank.lane(TP)

@@ -163,7 +163,8 @@ class Collectives:
         worlds, pose = self._worlds, self._pose
         before, self._tally = self._tally, journal.tally(self.journal.read, self.has_loop)
         queued, pose.backlog = pose.backlog, self.backlog()
-        is_still = self._tally == before and pose.backlog == queued
+        has_woken = self.busy and not (pose.busy or pose.is_held)  # until now it was idle
+        is_still = self._tally == before and pose.backlog == queued and not has_woken
         self._still = self._still + elapsed if is_still else 0.0
         is_working = self._tally.work != before.work
         pose.step, pose.busy = self.context.step, self.busy

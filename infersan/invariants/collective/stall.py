@@ -133,12 +133,13 @@ class CollectiveStall(Rule):
             return []
         if chain and (found := self._unknown_or_diverged(look, chain[0])):
             return found
-        if late := [r for r, its in views.items() if its.pose.busy and not its.pose.is_held]:
-            return [say(late, _SLOW)]
         in_step = {rank}.union(*(g.members for g in views[rank].trails if is_lockstep(g)))
+        free = {r: its.pose for r, its in views.items() if not its.pose.is_held}
+        if late := [r for r, its in free.items() if its.busy or (r in in_step and its.step < step)]:
+            return [say(late, _SLOW)]
         steps = {r: _device_step(views[r].pose) for r in sorted(in_step) if r in views}
         last = [r for r, its in steps.items() if its == min(steps.values())]
-        if len(last) < len(steps):
+        if len(last) < len(steps) and all(views[r].pose.has_backlog for r in last):
             finding = say(last, f"its device has stopped in step {steps[last[0]]}")
             finding.details.insert(0, f"{_UNSEEN} and that its peers have left out")
             return [finding]
