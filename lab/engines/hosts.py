@@ -60,6 +60,15 @@ def alone() -> Iterator[Host]:
 
 
 @contextlib.contextmanager
+def like_a_pod() -> Iterator[None]:
+    """Enters a host of its own, if this user may make one."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(stack.enter_context(alone()).entered())
+        yield
+
+
+@contextlib.contextmanager
 def pair() -> Iterator[tuple[Host, Host]]:
     """Two hosts joined by a veth pair."""
     with alone() as one, alone() as other:

@@ -1,6 +1,5 @@
 """One engine run of `scripts/gpu`: python -m lab.gpu.cases CASE RESULT_FILE."""
 
-import contextlib
 import json
 import os
 import sys
@@ -156,10 +155,7 @@ def main(case: str, result_file: str) -> None:
     before = torch.cuda.is_initialized()
     load_general_plugins()
     cuda = {"on import": before, "after plugins": torch.cuda.is_initialized()}
-    with contextlib.ExitStack() as stack:
-        # Like a pod of its own, in which its reference need not wait for other engines'.
-        with contextlib.suppress(OSError):
-            stack.enter_context(stack.enter_context(hosts.alone()).entered())
+    with hosts.like_a_pod():  # so its reference need not wait for other engines'
         result = SCENARIOS[case]()
     runs = Path(os.environ["INFERSAN_DIR"])
     report = summarize(read(runs)) if runs.exists() else None

@@ -23,7 +23,8 @@ import tomllib
 from infersan import __version__
 from lab.cache import CHECKOUT
 
-ON_CPU = os.environ.get("VLLM_TARGET_DEVICE") == "cpu"  # as under scripts/engine
+# As under scripts/engine.
+ON_CPU = os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or "SGLANG_USE_CPU_ENGINE" in os.environ
 MODES = {
     "off": {"INFERSAN": "0"},
     "report": {"INFERSAN": "1"},
@@ -75,8 +76,9 @@ MISMATCHES = {
 }
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
 _LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit"
+SGLANG = tuple(f"sglang-{each}" for each in ("healthy", "window", "drafts", "faults", "host-tier"))
 # These judge their own servers.
-SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl")
+SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl", *SGLANG)
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result
 OFFLOADING = ("healthy-offloading", "healthy-simple-offloading")
 # For each layer-wise case: the path that it must take, and whether its race is lost often enough
@@ -116,6 +118,11 @@ CASES = {
 # Linear attention's prefill reads its lengths from the device, and the soak is not about syncs.
 _SYNCS_ANYWAY = {"fresh-row", "probe-soak"}
 _SYNC_ERROR = re.compile(r"Error: .*(synchroniz|sync detected)", re.IGNORECASE)
+_FAULTS = {
+    "vllm.general_plugins": "lab.plugin:inject",
+    "sglang.srt.plugins": "lab.sglang.plugin:inject",
+}
+_BENCHMARKS = {"": "overhead", "serve": "serving", "sglang": "sglang"}
 _DEFAULTS = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
@@ -164,7 +171,7 @@ class Launcher:
         way, _, shape = name.rpartition(":")
         variables = {**self._variables, "VLLM_LOGGING_LEVEL": "WARNING"}
         variables["INFERSAN_DIR"] = str(self._folder / f"benchmark-{way}{shape}")
-        module = "benchmarks.gpu_serving" if way else "benchmarks.gpu_overhead"
+        module = f"benchmarks.gpu_{_BENCHMARKS[way]}"
         command = [sys.executable, "-m", module, shape, "--seconds", seconds]
         pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         others = []
@@ -184,7 +191,8 @@ class Launcher:
         variables["VLLM_CACHE_ROOT"] = str(self._folder / f"{case}-cache")  # warm after "off"
         if sync_checked:
             variables["VLLM_GPU_SYNC_CHECK"] = "error"
-        command = [sys.executable, "-m", "lab.gpu.cases", case, str(result)]
+        module = "lab.gpu.sglang" if case in SGLANG else "lab.gpu.cases"
+        command = [sys.executable, "-m", module, case, str(result)]
         with self._seats, log.open("a") as file:
             start = time.monotonic()
             try:
@@ -333,9 +341,8 @@ def variables(site: Path, archive: Path | None) -> dict[str, str]:
         f"Metadata-Version: 2.1\nName: infersan\nVersion: {__version__}\n"
     )
     with (info / "entry_points.txt").open("w") as file:
-        plugins = project["entry-points"]["vllm.general_plugins"]
-        faults = {"vllm.general_plugins": {"lab": "lab.plugin:inject", **plugins}}
-        for group, entries in (project["entry-points"] | faults).items():
+        for group, own in project["entry-points"].items():
+            entries = {"lab": _FAULTS[group], **own} if group in _FAULTS else own
             print(f"[{group}]", *map(" = ".join, entries.items()), sep="\n", file=file)
     if archive:
         subprocess.run(["tar", "-xf", archive, "-C", site], check=True)
@@ -358,27 +365,29 @@ def main() -> int:
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"may repeat; default: {', '.join(CASES)}")
     add("--vllm", type=Path, metavar="ARCHIVE", help="use the vLLM that scripts/pack-vllm packed")
+    add("--sglang", type=Path, metavar="ARCHIVE", help="the same for scripts/pack-sglang")
     add("--jobs", type=int, default=os.cpu_count(), help="engines at a time")
     add("--limit", type=float, default=900, metavar="SECONDS", help="time for all engines together")
     add("--logs", type=Path, metavar="FOLDER", help="keep each engine's log, result and trace here")
     add("--verbose", action="store_true", help="show the tokens, checks and gaps of every run")
-    add("--benchmark", nargs="+", metavar="SHAPE", help="then time 8b, 0.6b, serve:8b, serve:0.6b")
+    add("--benchmark", nargs="+", metavar="SHAPE", help="then time [serve:|sglang:]8b or 0.6b")
     add("--seconds", default="30", help="for each concurrency of a benchmark")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case {', '.join(unknown)}; choose from {', '.join(CASES)}")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
-    if options.vllm and not options.vllm.is_file():
-        parser.error(f"no archive at {options.vllm}")
+    if (archive := options.vllm or options.sglang) and not archive.is_file():
+        parser.error(f"no archive at {archive}")
 
     verdicts, judged, audited = [], [], 0
     with tempfile.TemporaryDirectory() as site, ThreadPoolExecutor(len(CASES)) as pool:
         folder = (options.logs or Path(site, "logs")).resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        engines = variables(Path(site), options.vllm)
+        engines = variables(Path(site), archive)
         launcher = Launcher(folder, engines, options.jobs, options.limit)
-        cases = options.cases or ([] if options.benchmark else CASES)
+        its_own = [name for name in CASES if (name in SGLANG) == bool(options.sglang)]
+        cases = options.cases or ([] if options.benchmark else its_own)
         # A benchmark starts beside the cases, and takes this lock before it times anything.
         fcntl.flock(lock := (folder / "benchmark.lock").open("w"), fcntl.LOCK_SH)
         shapes = options.benchmark or ()

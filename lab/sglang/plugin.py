@@ -3,11 +3,16 @@
 import os
 import pkgutil
 
-from lab.sglang import cpu
-
 
 def register() -> None:
+    from lab.sglang import cpu
+
     cpu.register()
+    inject()
+
+
+def inject() -> None:
+    """All that a GPU needs."""
     # LAB_FAULT reaches the processes that a test cannot patch: the schedulers.
     for fault in os.environ.get("LAB_FAULT", "").split(","):
         if fault.strip():

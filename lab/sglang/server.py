@@ -29,6 +29,19 @@ _KEY = secrets.token_hex(16)
 ADMIN = f"--admin-api-key={_KEY}"
 # Otherwise /health sends a request of its own through the scheduler.
 _ENV = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+_ON_CPU = "SGLANG_USE_CPU_ENGINE" in os.environ  # as under scripts/engine
+# Triton's and torch's kernels need neither FlashInfer nor FlashAttention.
+_GPU_FLAGS = (
+    *("--attention-backend=triton", "--sampling-backend=pytorch", "--disable-flashinfer-autotune"),
+    *("--dtype=bfloat16", "--mem-fraction-static=0.97", "--max-running-requests=16"),
+    *("--cuda-graph-max-bs-decode=8", "--cuda-graph-max-bs-prefill=64"),
+)
+_GPU_ENV = {
+    "SGLANG_IS_FLASHINFER_AVAILABLE": "0",
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
+    "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+}
 
 
 class ServerFailed(RuntimeError):
@@ -158,13 +171,15 @@ def serve(
     folder: Path,
     *flags: str,
     kind: str = "llama",
+    model: str = "",
     env: Mapping[str, str] | None = None,
     wait: bool = True,
 ) -> Iterator[Server]:
     """Serves a tiny model. `flags` override `FLAGS`; the log and trace are kept under `folder`."""
-    isolate.preload()
-    isolate.require_no_plugins()
-    model, port = models.tiny(kind), free_port()
+    if _ON_CPU:
+        isolate.preload()
+        isolate.require_no_plugins()
+    model, port = model or models.tiny(kind), free_port()
     folder.mkdir(parents=True, exist_ok=True)
     arguments = [f"--model-path={model}", "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
     variables = {
@@ -208,6 +223,9 @@ def reply(connection: http.client.HTTPConnection) -> Reply:
 def _launch(arguments: list[str], env: Mapping[str, str], log: Path) -> None:
     detach(log)
     os.environ.update(env)
+    if not _ON_CPU:  # its imports initialise CUDA, after which no fork works
+        command = [sys.executable, "-m", "sglang.launch_server", *_GPU_FLAGS, *arguments]
+        os.execve(sys.executable, command, _GPU_ENV | dict(os.environ))
     # SGLang insists on spawning, and each of its processes would import it anew.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None

@@ -173,6 +173,7 @@ class ParallelWatch:
         note(_CALLS, "collectives of SGLang's other threads, such as HiCache's prefetch")
         if not on_cpu:
             note(_CALLS, "kernels that communicate by themselves, such as FlashInfer's fused norm")
+            note(_STALL, "how far a GPU has come through the calls that are queued")
         if (backend := settings.moe.moe_a2a_backend) != "none":
             note([*_CALLS, "stage.sizes"], f"the all-to-all kernels of {backend}")
         if envs.SGLANG_OPT_SCHEDULER_SHM_SYNC.get():

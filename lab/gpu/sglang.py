@@ -1,0 +1,193 @@
+"""One run of `scripts/gpu` with SGLang: python -m lab.gpu.sglang CASE RESULT_FILE.
+
+A stock server beside the others says what is right.
+"""
+
+import contextlib
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lab import models
+from lab.engines import hosts
+from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
+from lab.models import prompt, wide
+from lab.sglang import server
+from lab.sglang.faults.layers import HICACHE
+from lab.sglang.server import Server
+from lab.waiting import eventually
+
+Seen = dict[str, tuple[bool, object]]
+Side = tuple[Sequence[str], Mapping[str, str]]  # a server's flags and variables
+
+_OFF, _CONTAIN = {"INFERSAN": "0"}, {"INFERSAN": "contain"}
+_CANARY = "--kv-canary=log", "--kv-canary-real-data=partial", "--disable-prefill-cuda-graph"
+_FAULTS = {
+    "LAB_FAULT": "lab.sglang.faults.kv:install",
+    # SGLang's own count of free slots would end the server at its next idle moment.
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0",
+}
+# With the rule that must name the victim.
+_RULES = {
+    "foreign_hit": "kv.identity",
+    "shifted_hit": "kv.written",
+    "stale_position": "device.slots",
+    "stray_write": "device.slots",
+    "nan_in_cache": "device.finite",
+    "altered_token": "step.inputs",
+    "early_free": "kv.ownership",
+}
+
+
+@contextlib.contextmanager
+def servers(model: str, **sides: Side) -> Iterator[dict[str, Server]]:
+    """Started side by side. Only the canary's may fail to start, and is then left out."""
+    folder = Path(os.environ["INFERSAN_DIR"]).parent
+    with hosts.like_a_pod(), contextlib.ExitStack() as stack:  # a store listens on every address
+        started = {
+            name: stack.enter_context(
+                server.serve(folder / name, *flags, model=model, env=env, wait=False)
+            )
+            for name, (flags, env) in sides.items()
+        }
+        for name, each in [*started.items()]:
+            try:
+                each.wait_until_healthy(min(400, seconds_left()))
+            except server.ServerFailed:
+                if name != "canary":
+                    raise
+                del started[name]
+        yield started
+
+
+def healthy(model: Callable[[], str] = wide.llama, flags: Sequence[str] = ()) -> Seen:
+    """Requests that run alone must keep their tokens, and crowds with any settings be silent."""
+    flags, draw = ("--chunked-prefill-size=64", *flags), random.Random(0)
+    with servers(model(), off=(flags, _OFF), on=(flags, _CONTAIN)) as both:
+        prompts = [prompt(0, 48) + prompt(n + 1, 1 + 23 * n) for n in range(2 if ON_CPU else 6)]
+        off, on = (
+            [each.generate(f"alone-{n}", its, 16).tokens for n, its in enumerate(prompts)]
+            for each in both.values()
+        )
+        statuses = set()
+        for wave in range(1 if ON_CPU else 12):
+            settings = {"temperature": draw.choice([0, 0.7, 1.2]), "top_k": draw.choice([-1, 5])}
+            settings |= {"top_p": draw.choice([1, 0.8]), "frequency_penalty": draw.choice([0, 1])}
+            crowd = {f"{wave}-{n}": prompts[0] + prompt(wave + n, 3 + 17 * n) for n in range(7)}
+            replies = both["on"].together(crowd, 24, sampling_params=settings)
+            statuses |= {each.status for each in replies.values()}
+        time.sleep(3)  # for the audits
+        report = both["on"].report()
+    return {
+        "the same tokens on and off": (off == on and all(on), len(prompts)),
+        "crowds are served": (statuses == {200}, statuses),
+        "silence": (not (report["violations"] or report["errors"]), _found(report)),
+        "checks": (bool(report["checks"]), report["checks"]),
+        "paths": (ON_CPU or "full" in report["paths"], report["paths"]),
+        "audits": (True, report["audits"]),
+        "gaps": (True, [f"{gap['invariant']}: {gap['reason']}" for gap in report["not_covered"]]),
+    }
+
+
+def faults() -> Seen:
+    """The same faults under `contain` and under SGLang's own canary."""
+    sides = {"on": ((), _CONTAIN | _FAULTS), "canary": (_CANARY, _OFF | _FAULTS)}
+    seen: Seen = {}
+    with servers(wide.llama(), **({"on": sides["on"]} if ON_CPU else sides)) as started:
+        on, canary = started["on"], started.get("canary")
+        for fault, rule in _RULES.items():
+            before = len(on.report()["violations"])
+            right, answer = _strike(on, fault)
+            eventually(lambda before=before: on.report()["violations"][before:], 5)
+            report = on.report()
+            found = report["violations"][before:]
+            is_named = any(
+                each["invariant"] == rule and f"victim-{fault}" in each["requests"]
+                for each in found
+            )
+            said = [_found(report | {"violations": found}), f"canary: {_sung(canary, fault)}"]
+            is_safe = bool(answer.error) or answer.tokens == right
+            seen[fault] = is_named and is_safe, [answer.error or "answered", *said]
+            print(PROGRESS, fault, seen[fault], flush=True)
+    return seen
+
+
+def _strike(server: Server, fault: str) -> tuple[list[int], server.Reply]:
+    """The victim's prompt and a neighbour's are cached first."""
+    own, other = prompt(fault, 60), prompt(f"not {fault}", 60)
+    server.generate("warm", own, 1)
+    right = server.generate("twin", own, 12).tokens
+    server.generate(f"neighbour-{fault}", other, 1)
+    return right, server.generate(f"victim-{fault}", own, 12)
+
+
+def _sung(canary: Server | None, fault: str) -> str:
+    if canary is None:
+        return "did not start"
+
+    def warnings() -> int:
+        return canary.log.read_text(errors="replace").count("kv_canary violation")
+
+    before = warnings()
+    try:
+        _strike(canary, fault)
+        canary.generate("later", prompt(1, 9), 8)  # it reads its findings a few steps late
+    except OSError:
+        return "its server is gone"
+    return f"{warnings() - before} warnings"
+
+
+def host_tier() -> Seen:
+    """An accessor that does not wait for its layer, while the copy stream is late."""
+    layers = "lab.sglang.faults.layers"
+    late = f"{layers}:{'hicache' if ON_CPU else 'late_copies'}"
+    flags, racing = (*HICACHE, "--max-total-tokens=512"), f"{late},{layers}:private_keys"
+    sides = {
+        "healthy": (flags, {"INFERSAN": "1", "LAB_FAULT": late}),
+        "racing": (flags, {"INFERSAN": "1", "LAB_FAULT": racing}),
+        "fixed": (flags, {"INFERSAN": "1", "LAB_FAULT": racing, "INFERSAN_FIXES": "auto"}),
+    }
+    seen: Seen = {}
+    with servers(wide.llama(), **sides) as started:
+        for name, each in started.items():
+            each.generate("warm", prompt(0, 200), 1)
+            right = each.generate("twin", prompt(0, 200), 6).tokens
+            for seed in range(1, 5):
+                each.generate(f"filler-{seed}", prompt(seed, 200), 2)
+            answer, report = each.generate("victim", prompt(0, 200), 6), each.report()
+            rules = {found["invariant"] for found in report["violations"]}
+            passed = "transfer.order" in rules if name == "racing" else not rules
+            passed &= answer.cached > 100 and (answer.tokens == right) == (name != "racing")
+            seen[name] = passed, [right, answer, _found(report)]
+    return seen
+
+
+def _found(report: Mapping[str, Any]) -> list[object]:
+    said = (f"{v['invariant']} {v['action']}: {v['message']}" for v in report["violations"][:4])
+    return [*said, *report["errors"]]
+
+
+CASES: dict[str, Callable[[], Seen]] = {
+    "sglang-healthy": healthy,
+    "sglang-window": partial(healthy, partial(models.tiny, "mixed")),
+    "sglang-drafts": partial(healthy, flags=["--speculative-algorithm=NGRAM"]),
+    "sglang-faults": faults,
+    "sglang-host-tier": host_tier,
+}
+
+
+def main(case: str, result_file: str) -> None:
+    seen = CASES[case]()
+    said = {name: f"{'passed' if ok else 'FAILED'}, {what}" for name, (ok, what) in seen.items()}
+    passed = all(ok for ok, _ in seen.values())
+    Path(result_file).write_text(json.dumps({"passed": passed, "seen": said, "report": None}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
