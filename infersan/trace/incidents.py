@@ -9,6 +9,7 @@ from infersan import catalog
 from infersan.records import Violation
 
 QUIET_SECONDS = 600  # after which the same symptom is another incident
+_AT_ONCE_SECONDS = 2  # by which two processes differ in reporting one fault
 _REMEMBERED = 4096
 
 
@@ -50,6 +51,11 @@ class Grouping:
     def place(self, violation: Violation) -> Incident:
         """Its incident, to which the caller adds it unless that has just been made of it."""
         links, earliest = [*_links(violation)], violation.time - QUIET_SECONDS * 10**9
+        held = self._links.get((violation.run, "ranks"))
+        if held and violation.severity != "stall" and is_between_ranks(violation):
+            is_over = held[1] < violation.time - _AT_ONCE_SECONDS * 10**9
+            if is_over and held[0].cause.severity == "stall":  # no fault causes an earlier stall
+                del self._links[violation.run, "ranks"]
         known = (self._links[link] for link in links if link in self._links)
         incident = next((each for each, last in known if last >= earliest), None)
         incident = incident or Incident(violation.id, [violation])

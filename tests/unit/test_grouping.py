@@ -31,6 +31,8 @@ HUNG = {"invariant": "collective.stall", "severity": "stall", "ranks": [1], "ste
         ({"invariant": "output.text", "step": 0}, NAN, ["ba"]),
         (STUCK, HUNG, ["ba"]),
         ({"invariant": "collective.sequence"}, HUNG, ["ab"]),
+        (HUNG, {"invariant": "collective.sequence"}, ["ba"]),
+        (HUNG, {"invariant": "collective.sequence", "time": 5 * 10**9}, ["a", "b"]),
         ({}, NAN | ELSE, ["a", "b"]),
         ({}, ELSE | {"ranks": [1]}, ["a", "b"]),
         ({}, {"time": LATER}, ["a", "b"]),

@@ -113,6 +113,28 @@ def audit(second, outcome, errors, **more):
     return Audit(0, 7, time, f"r{second}", "model.replay", outcome, 9, errors, **bounds, **more)
 
 
+def test_a_gpus_drift_is_plotted_and_the_blamed_layer_marked_though_not_the_worst(view, recorded):
+    page = view(recorded("gpu-drift"))
+    assert rows(page, "tr.culprit:has(.bar)") == [["layers.0.self_attn.o_proj", "0.0393", ""]]
+    page.click("#pages >> text=Audits")
+    page.wait_for_selector("text=1 mismatched")
+    assert {"full", "eager"} <= {row[0] for row in rows(page)}
+    assert page.locator("circle").count() > 100
+
+
+def test_hangs_over_nccl_are_not_blamed_on_a_later_skip(view, recorded):
+    page = view(recorded("gpu-nccl"))
+    cards = [card.split("\n")[:2] for card in page.locator("#incidents a").all_inner_texts()]
+    assert cards == [
+        ["device.inputs", "corruption"],
+        ["collective.stall", "14 violations"],
+        ["collective.sequence", "3 violations"],
+    ]
+    page.click("#incidents a >> nth=1")
+    page.wait_for_selector("h1 >> text=rank 1: frozen")
+    assert "its device has come to collective" in panel(page)
+
+
 def test_drift_is_plotted_by_time_and_path_against_the_noise_and_the_limit(view, tmp_path):
     modules = [("layers.0.mlp", 1e-4), ("layers.1.self_attn", 0.3), ("layers.2.mlp", 0.2)]
     written = [
@@ -121,6 +143,7 @@ def test_drift_is_plotted_by_time_and_path_against_the_noise_and_the_limit(view,
         audit(40, "mismatched", {"full": 0.1}, modules=modules),
     ]
     found = violation(invariant="model.replay", requests=["r40"], time=NOON + 40 * 10**9)
+    found.details = ["cause: they first differ in model.layers.1.self_attn.attn"]
     record(tmp_path, written, found, counters={"audit/clean": 2, "audit/mismatched": 1})
     page = view(tmp_path)
     assert rows(page, "tr.culprit:has(.bar)") == [["layers.1.self_attn", "0.3", ""]]
@@ -157,7 +180,7 @@ def test_errors_that_are_not_finite_or_zero_are_shown(view, tmp_path, monkeypatc
     assert page.locator("circle").count() == 2
     page.click("circle.mismatch")
     page.wait_for_selector(".bar")
-    assert rows(page, "tr.culprit") == [["<b>", "not finite", ""]]
+    assert rows(page, "tr:has(.bar)")[1] == ["<b>", "not finite", ""]
 
 
 def test_a_trace_from_before_audit_records_shows_its_totals(view, tmp_path):

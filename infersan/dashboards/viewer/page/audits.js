@@ -30,8 +30,13 @@ function auditTable(audits, page) {
   return table(["Outcome", "Time", "Request", "Rule", "Error by path", "Limit"], audits, cells, page);
 }
 
-const moduleSection = ({ modules }) =>
-  listed("Error by layer", modules, (all) => barTable(["The layer's worst module", "Error", "On a log scale"], all));
+/** Marks the layer that the violations blame. The largest error is often further on. */
+function moduleSection({ modules }, violations) {
+  const layerIn = (text) => text.match(/\w+\.\d+\./)?.[0];
+  const blamed = layerIn(violations.flatMap(({ details }) => details).join());
+  const marked = blamed && modules.find(([name]) => layerIn(name) === blamed);
+  return listed("Error by layer", modules, (all) => barTable(["The layer's worst module", "Error", "On a log scale"], all, marked));
+}
 
 function driftOf(rule, audits) {
   const paths = unique(audits.flatMap(({ errors }) => errors.map(([path]) => path)));
@@ -121,7 +126,7 @@ function auditPanel(runId, at) {
     body: [
       el("p.dim", joined([...about, link(["audits", run.id], `all audits of ${runName(run)}`)], " · ")),
       el("h1", "The audit of ", requestLink(audit.request), ": ", el(OUTCOMES[outcome] ?? "span", outcome)),
-      halves([figures, listed("Violations", found, violationTable)], moduleSection(audit)),
+      halves([figures, listed("Violations", found, violationTable)], moduleSection(audit, found)),
     ],
     run,
     at: engine && columnOf(engine, step),

@@ -68,14 +68,13 @@ function timeChart(title, dots, lines) {
   return svg("svg.chart", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, grid, marks, paths, ends);
 }
 
-/** A bar for each `[name, value]`, in their order, with the largest marked. */
-function barTable(heads, pairs) {
+/** A bar for each `[name, value]`, in their order. */
+function barTable(heads, pairs, marked) {
   const { share } = logScale(pairs.map(([, value]) => value));
-  const worst = pairs.reduce((a, b) => ((b[1] ?? Infinity) > (a[1] ?? Infinity) ? b : a));
   const cells = (pair) => {
     const bar = el("div.bar");
     bar.style.width = `${100 * share(pair[1])}%`;
-    return { culprit: pair === worst, cells: [pair[0], errorText(pair[1]), el("div.track", bar)] };
+    return { culprit: pair === marked, cells: [pair[0], errorText(pair[1]), el("div.track", bar)] };
   };
   return table(heads, pairs, cells, 200);
 }

@@ -216,7 +216,7 @@ function violationPanel(runId, id) {
     runbookEntry(violation.invariant),
   ];
   const history = [
-    audit && moduleSection(audit),
+    audit && moduleSection(audit, [violation]),
     partings.slice(0, 4).map((each) => section(`Calls in ${each.group.title}`, callTable(each))),
     transfers
       .slice(-2)
