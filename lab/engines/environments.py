@@ -22,6 +22,8 @@ SGLANG = "sglang-1.0"
 
 _NIXL = ("nixl==1.5.2", "nixl-cu12==1.5.2")
 _RAY = ("ray==2.61.0", "msgpack==1.1.2")
+# 0.5.7 lacks the module that vLLM's LMCacheConnectorV1 imports.
+_LMCACHE = ("lmcache==0.5.6", "aiofile==3.9.0", "aiofiles==25.1.0", "caio==0.9.24")
 _XDIST = ("pytest-xdist==3.9.0", "execnet==2.1.2")
 _PYTHON = f"{sys.base_prefix} {sys.version}"
 _REQUIRED = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -82,6 +84,11 @@ def tools() -> dict[str, str]:
 def ray() -> Path:
     """Returns a folder for `PYTHONPATH`. No engine has Ray unless a test asks for it here."""
     return _extra("ray", _RAY)
+
+
+def lmcache() -> Path:
+    """Returns a folder for `sys.path`. See `lab.connectors.lmcache_on_cpu`."""
+    return _extra("lmcache", _LMCACHE)
 
 
 def xdist() -> Path:
