@@ -27,6 +27,13 @@ class Reader(Struct):
         return max(0, self.end - max(start, self.prompt_end))
 
 
+class ChangedLoad(Struct):
+    """A request's first loaded block that has other bytes than this rank has seen for its prefix."""
+
+    index: int  # among the request's block hashes
+    key: int  # the first 8 bytes of that hash
+
+
 class Mismatch(Event):
     """Blocks whose checksums, taken after `step`, are not what they should be."""
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from infersan.events import Event, Finding, MemoryChange, RequestId, StateCalls
 from infersan.events.collectives import Fingerprint
-from infersan.events.content import Mismatch
+from infersan.events.content import ChangedLoad, Mismatch
 from infersan.events.device import Sighting
 from infersan.events.transfers import TransferReport
 from infersan.events.weights import Summed
@@ -26,6 +26,7 @@ class RankReport(Struct):
     seen: Sequence[Sighting] = ()  # on the device; the scheduler's checker judges these
     mismatches: Sequence[Mismatch] = ()
     weights: Sequence[Summed] = ()
+    changed_loads: Sequence[ChangedLoad] = ()
 
 
 class Reported(Event):

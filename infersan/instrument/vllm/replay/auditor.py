@@ -22,7 +22,7 @@ from infersan.events.replay import (
     Watched,
 )
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm.replay import orders
+from infersan.instrument.vllm.replay import loads, orders
 from infersan.instrument.vllm.replay.blocks import SpareBlocks
 from infersan.instrument.vllm.replay.budget import Budget
 from infersan.instrument.vllm.replay.choice import Chooser
@@ -30,6 +30,7 @@ from infersan.instrument.vllm.replay.chunks import Ask, Chunks
 from infersan.instrument.vllm.replay.description import describe
 from infersan.instrument.vllm.replay.orders import Recording, Subject
 from infersan.instrument.vllm.scheduler.requests import arrival_of
+from infersan.instrument.vllm.transfer import connectors
 from infersan.trace import audits as counters
 
 _TURN_SECONDS = 0.02
@@ -40,6 +41,7 @@ _COMPLETION_SECONDS = 1800.0  # the reference may be starved of processor time
 _NAN_SECONDS = 60.0  # between two explanations
 _NAN_DECODES = 4
 _MOST_RESTARTS = 4
+_MOST_FOR_LOADS = 4  # audits, beyond those of the sample
 _LONGEST_PASSAGE = 4096  # that the reference might take
 
 
@@ -56,6 +58,8 @@ class _Audit:
     chunks: Chunks | None = None  # of the first of those, once it has begun
     is_recorded: bool = False
     is_urgent: bool = False
+    sound: int | None = None  # after a changed load: how many of its hashes come before that
+    is_ahead: bool = False  # of the sample, until the first verdict on such a load
     restarts: int = 0
     since: float = 0.0  # when it began to wait for a verdict, or for room
 
@@ -73,7 +77,14 @@ class Auditor:
         self._most = min(config.scheduler_config.max_num_batched_tokens, model.max_model_len)
         self.budget = Budget(recorder.settings.audit, config.device_config.device_type, self._most)
         self.blocks = SpareBlocks(scheduler.kv_cache_manager.block_pool, link.layout, drafts)
-        self._chooser = Chooser(has_drafts=bool(drafts))
+        is_lossy = connectors.is_lossy(scheduler.connector)
+        self._chooser = Chooser(has_drafts=bool(drafts), is_lossy=is_lossy)
+        self.loads: loads.ChangedLoads | None = None
+        if is_lossy:
+            reason = "requests with cached KV, since the connector is set to load an approximation"
+            recorder.not_covered([rule for rule in orders.RULES if rule in link.rules], reason)
+        elif watch.connector and watch.connector.has_foreign_store and "kv.content" in link.rules:
+            self.loads = loads.ChangedLoads(self.blocks.block_size)
         self._audits: dict[int, _Audit] = {}
         self._parked: dict[int, _Audit] = {}  # those that are with the reference
         self._is_completing = False
@@ -100,12 +111,36 @@ class Auditor:
             watched = {audit.name for audit in self._audits.values()}
             if not (chosen := self._chooser.choose(new, scheduler.running, header.step, watched)):
                 break
-            audit = self._open(chosen.request, chosen.traits)
-            audit.until = chosen.request.num_tokens + orders.RECORDED_TOKENS + self._least
-            header.watch[audit.name] = audit.number
-            self.budget.credit -= _RECORDING_SECONDS
+            self._record(chosen.request, chosen.traits, header)
+            if self.loads:
+                self.loads.earn()
         self.budget.credit -= monotonic() - now
         self.is_choosing = self._may_choose()
+
+    def follow_loads(self, step: Any) -> None:
+        """Call after each schedule and its `choose`. These audits do not wait for credit."""
+        scheduler, admitted = self._scheduler, step.scheduled_new_reqs
+        assert self.loads is not None
+        is_due = self.loads.is_due(admits=bool(admitted))
+        if not (header := (admitted or is_due) and getattr(step, "infersan", None)):
+            return
+        new = [scheduler.requests[each.req_id] for each in admitted]
+        if new and header.cache:
+            self.loads.describe(header.cache, new)
+        for request, sound in self.loads.readers(new, scheduler.running) if is_due else ():
+            audit = next((a for a in self._audits.values() if a.request is request), None)
+            if not audit and len(self._audits) < orders.MOST_AUDITS + _MOST_FOR_LOADS:
+                for chosen in self._chooser.eligible([request], header.step, ()):
+                    audit = self._record(request, [*chosen.traits, loads.TRAIT], header)
+            if audit:
+                audit.sound, audit.is_urgent, audit.is_ahead = sound, True, True
+
+    def _record(self, request: Any, traits: list[str], header: Any) -> _Audit:
+        audit = self._open(request, traits)
+        audit.until = request.num_tokens + orders.RECORDED_TOKENS + self._least
+        header.watch = {**(header.watch or {}), audit.name: audit.number}
+        self.budget.credit -= _RECORDING_SECONDS
+        return audit
 
     def _may_choose(self) -> bool:
         return self.budget.credit > 0 and len(self._audits) < orders.MOST_AUDITS
@@ -145,6 +180,8 @@ class Auditor:
         self.due = began + _TURN_SECONDS
         budget.earn(self._queues.worked)
         audit = self._next() if self.has_work else None
+        if self.loads and all(each.sound is None for each in self._audits.values()):
+            self.blocks.relent()
         has_run = False
         if audit and audit.subject and (is_idle or budget.allows(is_urgent=audit.is_urgent)):
             has_run = self._advance(audit, audit.subject)
@@ -187,7 +224,7 @@ class Auditor:
             if not (audit := self._audits.get(number) or self._parked.pop(number, None)):
                 continue
             audit.replays += verdict.replays
-            audit.is_urgent, audit.since = verdict.is_urgent, 0.0
+            audit.is_urgent, audit.is_ahead, audit.since = verdict.is_urgent, False, 0.0
             self._audits[number] = audit
             if not verdict.replays:
                 del self._audits[number]
@@ -205,6 +242,11 @@ class Auditor:
                 self._abandon(audit, "no room in the cache" if audit.replays else "no verdict")
             elif audit.subject and (audit.replays or not audit.is_recorded):
                 ready.append(audit)
+        ahead = [audit for audit in ready if audit.is_ahead]
+        if ahead and len(ahead) == sum(audit.is_urgent for audit in ready):  # and no suspect
+            for audit in ready:
+                audit.chunks = audit.chunks if audit.is_ahead else None
+            ready = ahead
         # All share the spare blocks, so one that has begun a replay goes on.
         return min(
             ready, key=lambda a: (not a.chunks, bool(a.since), not a.is_urgent), default=None
@@ -213,7 +255,7 @@ class Auditor:
     def _close_recording(self, audit: _Audit) -> Subject:
         entry = arrival_of(audit.request).entry
         audit.subject = subject = Subject.of(audit.request, entry.step if entry else 0)
-        audit.hashes, audit.request = [*audit.request.block_hashes], None
+        audit.hashes, audit.request = audit.request.block_hashes[: audit.sound], None
         return subject
 
     def _abandon(self, audit: _Audit, reason: str) -> None:
@@ -274,6 +316,8 @@ class Auditor:
         # A program that holds the model can write to it unseen.
         is_doubted = audit.is_urgent and replay.way in ("rechunked", "as loaded")
         doubt = "has_other_weights", subject.admitted, replay.way == "as loaded"
+        if audit.sound is not None and audit.is_urgent:
+            self.blocks.insist(replay.end)
         if audit.restarts > _MOST_RESTARTS:
             self._abandon(audit, "no room in the cache")
         elif any(item.data is None or self._shares_media for item in subject.media):

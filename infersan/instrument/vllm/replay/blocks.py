@@ -25,6 +25,7 @@ class SpareBlocks:
         self._usable_from = 0, 0.0  # a step and a time
         reserve, size = int(RESERVE * layout.num_blocks), min(g.block_size for g in layout.groups)
         self._reserve = reserve if reserve * size >= _LEAST_RESERVE_TOKENS else 0
+        self._usual_reserve = self._reserve
         self._hold(self._find(self._reserve))
 
     def before_grant(self, count: int) -> None:
@@ -64,6 +65,26 @@ class SpareBlocks:
                 break
             found.append([block.block_id for block in blocks])
         return tuple(map(list, zip(*found, strict=True))) or None
+
+    def insist(self, tokens: int) -> None:
+        """Until `relent`, a request of this length gets its room from the prefix cache if need be:
+        from the blocks that would be evicted next, and from at most half of the free ones."""
+        needed = sum(self._widths(tokens))
+        if 2 * needed > self._queue.num_free_blocks:
+            return
+        self._reserve = max(self._reserve, needed)
+        missing, cached = self._reserve - len(self._still_free()), set()
+        watched = getattr(self._pool, "_reuse_watchers", ())
+        block = self._queue.fake_free_list_head.next_free_block
+        while missing > 0 and block.next_free_block is not None:
+            if block.block_hash is not None:
+                cached.add(block.block_id)
+            missing -= block.block_id not in self._held and block.block_id not in watched
+            block = block.next_free_block
+        self._pool.evict_blocks(cached)
+
+    def relent(self) -> None:
+        self._reserve = self._usual_reserve
 
     def take(self, tokens: int, step: int) -> bool:
         """Whether there is room for a request of this length, if only after a quarantine."""

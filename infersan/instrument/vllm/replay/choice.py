@@ -22,9 +22,10 @@ class Candidate(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, *, has_drafts: bool) -> None:
+    def __init__(self, *, has_drafts: bool, is_lossy: bool = False) -> None:
+        """`is_lossy`: cached KV may rightly differ from a fresh prefill's."""
         self.since = 0  # a request that was admitted by this step may have KV of other weights
-        self._has_drafts = has_drafts
+        self._has_drafts, self._is_lossy = has_drafts, is_lossy
         self._random = random.Random()  # the engine's own generator must not move
         self._audited: Counter[str] = Counter()
 
@@ -32,7 +33,7 @@ class Chooser:
         self, new: list[Any], running: list[Any], step: int, without: Collection[str]
     ) -> Candidate | None:
         some = self._random.sample(running, min(len(running), _CANDIDATES))
-        candidates = [*self._eligible([*new[:_CANDIDATES], *some], step, without)]
+        candidates = [*self.eligible([*new[:_CANDIDATES], *some], step, without)]
         if not candidates:
             return None
         odd = self._collapsed(candidates, step)
@@ -47,7 +48,7 @@ class Chooser:
         self._audited.update(_kinds(chosen) if rank(chosen)[0] else ["odd", *_kinds(chosen)])
         return chosen
 
-    def _eligible(
+    def eligible(
         self, requests: list[Any], step: int, without: Collection[str]
     ) -> Iterator[Candidate]:
         for request in requests:
@@ -56,6 +57,8 @@ class Chooser:
             if request.request_id in without or not entry or entry.step <= self.since:
                 continue
             if arrival.origin.continues or not request.sampling_params:  # its tokens may change
+                continue
+            if self._is_lossy and entry.cached:
                 continue
             traits = {
                 "prefix-hit": entry.cached > entry.loaded,

@@ -114,6 +114,8 @@ class Turns:
             step = cls.schedule(alive(), *args, **kwargs)
             if auditor.is_choosing:
                 guard(auditor.choose, step)
+            if auditor.loads:
+                guard(auditor.follow_loads, step)
             return step
 
         return on_schedule
@@ -150,6 +152,8 @@ class Turns:
         return answers
 
     def _hear(self, reports: list[RankReport]) -> None:
+        if self.auditor.loads:
+            self.auditor.loads.hear(load for report in reports for load in report.changed_loads)
         for seen in (seen for report in reports for seen in report.seen):
             if isinstance(seen, NonFinite) and not seen.is_flat and not seen.look.late:
                 names = (seen.look.rows[row].request for row in seen.rows)

@@ -37,6 +37,22 @@ def is_ordered(connector: Any) -> bool:
     return is_own and not getattr(connector, "has_unordered_loads", True)
 
 
+def has_store(connector: Any) -> bool:
+    """Whether it may give back what this engine once computed. NIXL only brings a peer's."""
+    return any(label(leaf) != NIXL for leaf in leaves(connector))
+
+
+def is_lossy(connector: Any) -> bool:
+    """Whether its settings say that what it loads only approximates the KV of those tokens.
+    Connectors have no common way to say so; these are LMCache's CacheGen and CacheBlend."""
+    for leaf in leaves(connector):
+        config = getattr(getattr(leaf, "_lmcache_engine", None), "config", None)
+        serializer = getattr(config, "remote_serde", None) or "naive"
+        if serializer != "naive" or getattr(config, "enable_blending", False):
+            return True
+    return False
+
+
 def label(connector: Any) -> str:
     """The same at both ends of a transfer. NIXL's if it is among several."""
     classes = (cls for leaf in leaves(connector) for cls in type(leaf).__mro__)

@@ -80,6 +80,7 @@ class ConnectorWatch:
         self._copies = offload.copies_of(scheduler)
         if self._copies is None:
             recorder.not_covered(["kv.content"], "what became of a block while a connector had it")
+        self.has_foreign_store = self._copies is None and connectors.has_store(scheduler.connector)
         self._orders = Orders(recorder, link.layout, ranks, self._stores)
         self.offers = Offers(self._orders, connectors.label(scheduler.connector))
         self.source = recorder.declare(events.NewConnector(link.source, ranks, reporters))

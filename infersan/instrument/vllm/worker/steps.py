@@ -386,18 +386,19 @@ class WorkerWatch:
             seen = checked(output) if checked else ()
             changes = looked() if looked else []
             mismatches = summed() if summed else []
+            loads = self.content.changed_loads() if summed and self.content else ()
             found = self._rank.findings(due) if due else []
             if seen and self._header and not self._header.sender.relayed:
                 for sighting in seen:
                     self._rank.send(sighting)
                 seen = ()
-            if not (report or moved or seen or found or changes or mismatches):
+            if not (report or moved or seen or found or changes or mismatches or loads):
                 return []
             whole = report or RankReport(self._rank.number)
             whole.findings, whole.seen, whole.memory = found, seen, changes
             whole.states, whole.transfers = captured and self._state_guard(captured), moved
             whole.weights = self._weights.read() if self._weights.unread else ()
-            whole.mismatches = mismatches
+            whole.mismatches, whole.changed_loads = mismatches, loads
             return [whole]
         except Exception as error:
             self._relay_guard.trip(error)

@@ -18,12 +18,13 @@ import torch
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from infersan.events import BlockId, CacheLayout, CacheNews, WorkerSchedule
-from infersan.events.content import Flaw, Mismatch
+from infersan.events.content import ChangedLoad, Flaw, Mismatch
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.worker.content import sums
+from infersan.instrument.vllm.worker.content.prefixes import Places, Prefixes
 from infersan.instrument.vllm.worker.content.tables import BlockTables, Row
 
 RULES = ["kv.content"]
@@ -49,6 +50,7 @@ class _Job:
     # Copies to and from an offload: a slot, a group and a block.
     saves: list[tuple[int, int, BlockId]] = field(default_factory=list)
     loads: list[tuple[int, int, BlockId]] = field(default_factory=list)
+    places: dict[int, Places] = field(default_factory=dict)  # of the filled blocks, by group
     done: Any = None  # an event, or None on a CPU
 
     def is_ready(self, step: int) -> bool:
@@ -65,6 +67,7 @@ class CachePatrol:
         self._layout: CacheLayout | None = None
         self._groups: dict[int, sums.GroupSums] = {}
         self._tables: BlockTables | None = None
+        self._prefixes: Prefixes | None = None  # it outlives a reset, as a store does
         self._backlog: list[WorkerSchedule] = []
         self._jobs: deque[_Job] = deque()
         self._unsent: deque[Mismatch] = deque(maxlen=_MOST_UNSENT)
@@ -123,6 +126,9 @@ class CachePatrol:
             return None
         return lambda: self._guard(self._results, header.step, awaited) or []
 
+    def changed_loads(self) -> list[ChangedLoad]:
+        return self._prefixes.take() if self._prefixes else []
+
     def lend(self, blocks: Iterable[BlockId]) -> None:
         """These free blocks are about to be overwritten, between two steps."""
         self._guard(self._lend, {*blocks})
@@ -175,7 +181,7 @@ class CachePatrol:
     def _drop(self, *_: Any, **__: Any) -> None:
         """The sums hold the cache's memory."""
         with self._lock:
-            self._tables, self._groups, self._backlog = None, {}, []
+            self._tables, self._groups, self._backlog, self._prefixes = None, {}, [], None
             for known in self._jobs, self._slots, self._stored:
                 known.clear()
 
@@ -214,9 +220,18 @@ class CachePatrol:
                 self._tables = self._open(self._layout)
             if self._tables:
                 self._tables.follow(schedule, news)
+                if news and (self._prefixes or news.prefixes):
+                    self._follow_prefixes(news, self._tables)
             for slot in news.saved if news else ():
                 self._slots.pop(slot, None)
         return self._tables
+
+    def _follow_prefixes(self, news: CacheNews, tables: BlockTables) -> None:
+        if not self._prefixes:
+            assert self._layout is not None
+            groups = {g: self._layout.groups[g] for g in self._groups}
+            self._prefixes = Prefixes(groups, self._layout.num_blocks, news.hashed)
+        self._prefixes.follow(news, tables.rows)
 
     def _work(self, schedule: WorkerSchedule, now: float) -> _Job | None:
         """Returns a job whose result the step's output is to wait for."""
@@ -297,6 +312,8 @@ class CachePatrol:
                 job.launches[g] = sums.Launch(
                     new, written, reused, old, hit, group.start(new + old)
                 )
+                if self._prefixes and new:
+                    job.places[g] = self._prefixes.of(new, tables.tails)
         summed.update(filled)
         for block, slot in news.loaded.items():
             if slot in self._slots:
@@ -335,6 +352,10 @@ class CachePatrol:
                 self._groups[g].kept[block] = np.frombuffer(self._stored[slot], np.uint32)
                 self._restored.add(block)
             self._compare(job)
+            for g, places in job.places.items():
+                assert self._prefixes is not None
+                new, written = job.launches[g].filled, job.launches[g].written
+                self._prefixes.compare(g, places, self._groups[g].kept[new], written)
             for slot, g, block in job.saves:
                 self._stored[slot] = self._groups[g].kept[block].tobytes()
             for row, position in job.cleared:
