@@ -156,6 +156,8 @@ class Audits:
                 return
             verdict.replays = self._judge(audit, replayed.way)
             verdict.is_urgent = audit.suspicion is not None
+            if audit.confirmed:
+                verdict.blames_cache = audit.confirmed.position == audit.served.readings.start
             has_passed = audit.apart is not None and not (audit.suspicion or verdict.replays)
             if has_passed and self._references and not self._is_explained(audit):
                 verdict.parks = self._references.offer(audit.watched.name, audit.served)

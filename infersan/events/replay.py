@@ -48,6 +48,7 @@ class Verdict(Struct):
     is_urgent: bool = False  # they may overdraw the budget
     parks: bool = False  # the request is to be kept, for replays that may be ordered much later
     renews: bool = False  # the engine has changed its ways, which further audits are to test
+    blames_cache: bool = False  # it was wrong from its first recorded token on
 
 
 class ServedCheckpoint(Struct):

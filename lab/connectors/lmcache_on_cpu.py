@@ -11,6 +11,7 @@ its classes for CUDA, but for these parts:
 """
 
 import contextlib
+import copy
 import os
 import sys
 from collections import Counter
@@ -24,6 +25,7 @@ from torch import Tensor
 from vllm.config import KVTransferConfig
 
 from lab.engines import environments
+from lab.faults import patch
 from lab.kernels import layout
 
 CHUNK = 64
@@ -42,6 +44,15 @@ def install(**settings: object) -> KVTransferConfig:
     faults = os.environ.get("LAB_FAULT", ""), f"{layout.__name__}:by_token"
     os.environ["LAB_FAULT"] = ",".join(faults)
     return KVTransferConfig(kv_connector="LMCacheConnectorV1", kv_role="kv_both")
+
+
+def unshare_tables() -> None:
+    """Call after `install`. It mends a defect: LMCache keeps a resumed request's list of blocks, as
+    does a V1 runner in the same process, and then both append each new block to it."""
+
+    @patch("lmcache.integration.vllm.vllm_v1_adapter:RequestTracker.update")
+    def _(update: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return update(args[0], copy.deepcopy(args[1]), *args[2:], **kwargs)
 
 
 def engine() -> Any:

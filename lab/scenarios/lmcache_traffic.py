@@ -1,40 +1,40 @@
-"""Traffic through LMCache. Run each through `isolated`, on a release in `NEWEST` or before."""
+"""Traffic through LMCache. Run each through `isolated`, on vLLM 0.33 or before."""
 
-import os
 import random
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-import infersan
 from lab import models
 from lab.connectors import lmcache_on_cpu as lmcache
 from lab.engines import driver
 from lab.engines.driver import Job, Result
-from lab.scenarios import audits, stores
+from lab.scenarios import reloads, stores
 from lab.scenarios.defects import prompt
+from lab.scenarios.reloads import ANSWER, QUESTION, SMALL
 
-QUESTION = prompt(1, 150)
 LOADED = len(QUESTION) // lmcache.CHUNK * lmcache.CHUNK
-ANSWER = 24
-SMALL = {"num_gpu_blocks_override": 24, "max_model_len": 256}
 
 
-def start(settings: dict[str, Any], **options: Any) -> Any:
+def start(settings: dict[str, Any], *, mends: bool = False, **options: Any) -> Any:
     connector = lmcache.install(**settings)
+    if mends:
+        lmcache.unshare_tables()
     return driver.start(models.tiny("llama"), kv_transfer_config=connector, **options)
 
 
 def mixed_jobs() -> list[Job]:
-    """Five documents, at lengths that end within a chunk and on its edge. Some are aborted."""
+    """Five documents, at lengths that end within a chunk and on its edge. Some are aborted, and
+    job-11 goes on for more than a block after its second preemption."""
     draw = random.Random(0)
     return [
         Job(
             f"job-{n}",
             prompt(draw.randrange(5), 200)[: draw.choice([128, 150, 170, 192, 200])],
-            draw.choice([4, 12, 40]),
+            draw.choice([4, 12, 40]) + 24 * (n == 11),
             wait=draw.randrange(4),
             abort_after=2 if n % 9 == 8 else None,
         )
@@ -47,12 +47,13 @@ def mixed(settings: dict[str, Any], **options: Any) -> dict[str, Any]:
     tight = {"num_gpu_blocks_override": 16, "max_num_batched_tokens": 96}
     llm = start(settings, **{**SMALL, **tight, **options})
     results = driver.run(llm, mixed_jobs(), 10**4)
-    _check(llm)
+    reloads.check(llm)
     return {"results": results, "moved": lmcache.moved}
 
 
 def in_store() -> None:
-    lmcache.chunks()[-1].neg_()
+    with torch.inference_mode():
+        lmcache.chunks()[-1].neg_()
 
 
 def on_the_way() -> None:
@@ -75,52 +76,28 @@ def rounded() -> None:
 def reloaded(
     change: Callable[[], None] | None,
     settings: dict[str, Any],
-    answers: Iterable[tuple[str, int]] = (("victim", ANSWER),),
+    answers: Iterable[tuple[str, int]] = reloads.VICTIM,
     **options: Any,
 ) -> dict[str, Result]:
-    """Each request loads `QUESTION`, which other prompts have pushed out of a full prefix cache.
-    The first does so before the `change`. No audit is left to the luck of the sample."""
+    """The `change` is made in the last rank's process."""
     llm = start(settings, **{**SMALL, **options})
-    results = driver.run(llm, [Job("stock", QUESTION, 2)])
-    for turn, (name, tokens) in enumerate([("before", ANSWER), *answers]):
-        for n in range(4):
-            filler = {"extra_args": {"kv_transfer_params": {"lmcache.skip_save": True}}}
-            driver.run(llm, [Job(f"filler-{turn}-{n}", prompt(f"{turn}-{n}", 224), 1, params=filler)])
-        _check(llm)
-        if turn == 1 and change:
-            change()
-        _spend_credit(llm)
-        results |= driver.run(llm, [Job(name, QUESTION, tokens)])
-        _check(llm)
-    return results
+    last = options.get("tensor_parallel_size", 1) - 1
+
+    def strike() -> None:
+        llm.collective_rpc(lambda worker: change and worker.rank == last and change())
+
+    return reloads.run(llm, strike if last else change, answers, {"lmcache.skip_save": True})
 
 
 def through_files(settings: dict[str, Any], *, fills: bool, **options: Any) -> list[Result]:
-    """A store that outlives the engine. One that does not fill it computes `QUESTION` only once it
-    has loaded it, in other chunks."""
+    """`QUESTION` twice, through a store that outlives the engine."""
     llm = start({"local_cpu": False, **settings}, **options)
     results = driver.run(llm, [Job("first", QUESTION, ANSWER)])
-    _check(llm)
+    reloads.check(llm)
     backend = lmcache.engine().storage_manager.storage_backends["RemoteBackend"]
     while fills and backend.put_tasks:
         time.sleep(0.01)
     stores.forget(llm)
     results |= driver.run(llm, [Job("second", QUESTION, ANSWER)])
-    _check(llm)
+    reloads.check(llm)
     return [*results.values()]
-
-
-def _is_on() -> bool:
-    return os.environ.get("INFERSAN", "0") != "0"
-
-
-def _check(llm: Any) -> None:
-    if _is_on():
-        infersan.check(llm)
-
-
-def _spend_credit(llm: Any) -> None:
-    """As on a server that has been busy for a while."""
-    if _is_on():
-        auditor = audits.auditor_of(llm)
-        auditor.budget.credit, auditor.is_choosing = -0.5, False

@@ -53,6 +53,7 @@ class _Audit:
     until: float = math.inf  # its tokens by then
     subject: Subject | None = None
     hashes: list[Any] = field(default_factory=list)  # of its blocks
+    loaded: list[Any] = field(default_factory=list)  # those of them that a mismatch puts in doubt
     first: int = 0  # the first position that was recorded
     replays: deque[Replay] = field(default_factory=deque)
     chunks: Chunks | None = None  # of the first of those, once it has begun
@@ -72,6 +73,7 @@ class Auditor:
         self.due = 0.0  # when `turn` is next to be called
         self.is_choosing = True  # `choose` is to be called after each schedule
         self._scheduler, self._queues, self._link, self._ask = scheduler, watch.queues, link, ask
+        self._distrust = watch.distrust
         self._recorder, self._busy = recorder, recorder.counter(counters.BUSY)
         self._least = drafts + 2
         self._most = min(config.scheduler_config.max_num_batched_tokens, model.max_model_len)
@@ -223,6 +225,8 @@ class Auditor:
             number = verdict.audit
             if not (audit := self._audits.get(number) or self._parked.pop(number, None)):
                 continue
+            if verdict.blames_cache and self._link.contains:
+                self._distrust(audit.loaded)  # the ledger knows no writer of these
             audit.replays += verdict.replays
             audit.is_urgent, audit.is_ahead, audit.since = verdict.is_urgent, False, 0.0
             self._audits[number] = audit
@@ -255,6 +259,11 @@ class Auditor:
     def _close_recording(self, audit: _Audit) -> Subject:
         entry = arrival_of(audit.request).entry
         audit.subject = subject = Subject.of(audit.request, entry.step if entry else 0)
+        if entry:
+            size = self.blocks.block_size
+            first = (entry.cached - entry.loaded) // size if audit.sound is None else audit.sound
+            if entry.loaded or audit.sound is not None:
+                audit.loaded = audit.request.block_hashes[first : -(-entry.cached // size)]
         audit.hashes, audit.request = audit.request.block_hashes[: audit.sound], None
         return subject
 

@@ -108,6 +108,16 @@ class SchedulerActions:
         pool.evict_blocks(cached)
         return len(cached)
 
+    def distrust(self, hashes: Collection[Any]) -> None:
+        """Evicts the blocks of these prefixes, and keeps a connector from loading them again."""
+        self.evicted.update(hashes)
+        cache = self._scheduler.kv_cache_manager
+        for group in range(len(cache.coordinator.single_type_managers)):
+            for key in hashes:
+                while found := cache.block_pool.get_cached_block(key, [group]):
+                    if not self.evict([found[0].block_id]):
+                        break
+
     def discard_load(self, request: RequestId) -> bool:
         scheduler = self._scheduler
         # As for a load that its connector reports as failed, whatever the policy for those.

@@ -88,6 +88,7 @@ class SchedulerWatch:
         workers = config.parallel_config.world_size if relayed else 1
         self._graphs = GraphPolicy(recorder.settings.deep, workers)
         self._actions = SchedulerActions(self._scheduler, self._failures, scrub_guard, self._graphs)
+        self.distrust = self._actions.distrust
         self._recorder, self._awaits_workers = recorder, True
         self.connector: scheduler_side.ConnectorWatch | None = None
         self.on_reports: Callable[[list[RankReport]], None] | None = None

@@ -53,6 +53,15 @@ def is_lossy(connector: Any) -> bool:
     return False
 
 
+def decline(connector: Any, request_id: str) -> None:
+    """Its match will not be taken. vLLM has no call for that, and LMCache's connector stops the
+    engine if a resumed request starts before the end of what it has offered."""
+    for leaf in leaves(connector):
+        offers = getattr(getattr(leaf, "_lmcache_engine", None), "load_specs", {})
+        if offer := offers.get(request_id):
+            offer.lmcache_cached_tokens = 0
+
+
 def label(connector: Any) -> str:
     """The same at both ends of a transfer. NIXL's if it is among several."""
     classes = (cls for leaf in leaves(connector) for cls in type(leaf).__mro__)

@@ -36,10 +36,11 @@ def attach(
     kv: Guard,
 ) -> "ConnectorWatch | None":
     """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
+    unless_suspect = partial(_unless_suspect, weakref.proxy(scheduler), evicted)
     table.CONNECTOR.patch(
         scheduler.connector,
         update_state_after_alloc=kv.before(pool.loading),
-        get_num_new_matched_tokens=kv.after(partial(_unless_suspect, evicted), replaces=True),
+        get_num_new_matched_tokens=kv.after(unless_suspect, replaces=True),
     )
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: pool.void()))
@@ -50,13 +51,17 @@ def attach(
     return watch
 
 
-def _unless_suspect(evicted: set[bytes], _matched: Any, request: Any, *_: Any, **__: Any) -> Any:
+def _unless_suspect(
+    scheduler: Any, evicted: set[bytes], _matched: Any, request: Any, *_: Any, **__: Any
+) -> Any:
     """Nothing may load back what was stored of a faulty run, or was computed from it. A prefill
     server's blocks are its own."""
     is_stale = evicted and not evicted.isdisjoint(request.block_hashes)
-    if is_stale and not _params(request).get("do_remote_prefill"):
-        return _NO_LOAD
-    return _NO_LOAD if arrival_of(request).origin.recomputed else None
+    is_stale = is_stale and not _params(request).get("do_remote_prefill")
+    if not (is_stale or arrival_of(request).origin.recomputed):
+        return None
+    connectors.decline(scheduler.connector, request.request_id)
+    return _NO_LOAD
 
 
 @dataclass

@@ -73,7 +73,9 @@ class Prefixes:
             places["key"][[block in unfinished for block in blocks]] = 0
         return places
 
-    def compare(self, g: int, places: Places, sums: NDArray[np.uint32], written: list[bool]) -> None:
+    def compare(
+        self, g: int, places: Places, sums: NDArray[np.uint32], written: list[bool]
+    ) -> None:
         """`sums` is [block, layer]. A block that a step has not `written` was loaded."""
         is_prompt = places["key"] != 0
         places, is_own = places[is_prompt], np.array(written, np.bool_)[is_prompt]
