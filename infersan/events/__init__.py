@@ -186,8 +186,8 @@ class CacheNews(Struct, array_like=True, gc=False):
     loaded: Mapping[BlockId, int] = {}
     is_void: bool = False  # nothing that is known of the blocks holds any longer
     layout: CacheLayout | None = None  # with the first step
-    # Of each request that is admitted, where a connector's store cannot be followed: 8 bytes of each
-    # of its block hashes, of which it has one for every `hashed` tokens.
+    # Of each request that is admitted, where a connector's store cannot be followed: 8 bytes of
+    # each of its block hashes, of which it has one for every `hashed` tokens.
     prefixes: Mapping[RequestId, bytes] = {}
     hashed: int = 0
 

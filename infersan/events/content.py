@@ -28,7 +28,7 @@ class Reader(Struct):
 
 
 class ChangedLoad(Struct):
-    """A request's first loaded block that has other bytes than this rank has seen for its prefix."""
+    """A request's first loaded block with other bytes than this rank has seen for its prefix."""
 
     index: int  # among the request's block hashes
     key: int  # the first 8 bytes of that hash

@@ -4,10 +4,11 @@ LMCache's adapter, lookup server, token database, storage manager and stores are
 its classes for CUDA, but for these parts:
 
 - its streams do nothing, so every copy has ended when it returns;
-- `multi_layer_kv_transfer` and `single_layer_kv_transfer` are plain PyTorch. LMCache's own fallbacks
-  do not know vLLM's layout of a block;
+- `multi_layer_kv_transfer` and `single_layer_kv_transfer` are plain PyTorch. LMCache's own
+  fallbacks do not know vLLM's layout of a block;
 - `_initialize_pointers` gives those the tensors, where it would give a kernel their addresses;
-- the layer-wise class's list of the layouts that its kernel takes is not consulted. It lacks vLLM's.
+- the layer-wise class's list of the layouts that its kernel takes is not consulted. It lacks
+  vLLM's, so that the class stops at an assertion.
 """
 
 import contextlib

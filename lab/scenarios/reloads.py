@@ -1,5 +1,5 @@
 """One prompt that is loaded again and again from a connector's store, on an engine whose prefix
-cache is full and whose audits have no credit left. Nothing is then found by the luck of the sample."""
+cache is full and whose audits have no credit left. So the sample finds nothing by luck."""
 
 import os
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""A load with other bytes than its prefix had, through a connector that infersan has no code for."""
+"""A load with other bytes than its prefix had, through a connector unknown to infersan."""
 
 import time
 
@@ -66,6 +66,7 @@ def test_a_store_that_always_differs_by_rounding_gets_only_so_many_audits():
     def scenario():
         llm = start()
         driver.run(llm, [Job("stock", QUESTION, 2)])
+        stores.forget(llm)
         scale(1 + 2**-22)
         auditor = audits.auditor_of(llm)
         for n in range(12):

@@ -39,7 +39,8 @@ class Prefixes:
 
     def follow(self, news: CacheNews, rows: Mapping[RequestId, Row]) -> None:
         """Call once `rows` have followed the step."""
-        self._places["key"][[*news.granted]] = 0
+        granted = np.array(news.granted, np.int64)
+        self._places["key"][granted[granted < len(self._places)]] = 0  # or it is of a host tier
         for request, keys in news.prefixes.items():
             if row := rows.get(request):
                 self._rows = (self._rows + 1) % (1 << 32)
