@@ -46,7 +46,8 @@ class BlockTables:
         self._parted: deque[Row] = deque(maxlen=_MOST_PARTED)
         self.recent: deque[WorkerSchedule] = deque(maxlen=_RECENT_STEPS)
         self.rows: dict[RequestId, Row] = {}
-        self.next_end = sys.maxsize  # the first step in which a row may reach its limit
+        self._ends: dict[RequestId, int] = {}  # the first step in which each may reach its limit
+        self.next_end = sys.maxsize  # the least of those
         # These map blocks to their groups.
         self.summed: dict[BlockId, int] = {}
         self.before: dict[BlockId, int] = {}  # handed out again, with the sum of their last use
@@ -90,12 +91,23 @@ class BlockTables:
 
     def advance_all(self) -> None:
         """Otherwise a row is looked at only when it gets a block."""
-        self.next_end = sys.maxsize
+        self._ends = {}
+        self._advance_these(self.rows)
+
+    def advance_ending(self, step: int) -> None:
+        """In a large batch some row may end in every step."""
+        due = {request for request, end in self._ends.items() if end <= step}
+        for request in due:
+            del self._ends[request]
+        self._advance_these(due)
+
+    def _advance_these(self, requests: Collection[RequestId]) -> None:
+        self.next_end = min(self._ends.values(), default=sys.maxsize)
         for schedule in [*self.recent][-1:]:
-            starts = [*zip(schedule.running, schedule.starts, strict=True)]
-            for request, start in starts + [(n.request, n.start) for n in schedule.new_requests]:
-                if row := self.rows.get(request):
-                    self._advance(row, start, schedule)
+            starts = dict(zip(schedule.running, schedule.starts, strict=True))
+            starts.update((each.request, each.start) for each in schedule.new_requests)
+            for request in filter(starts.__contains__, requests):
+                self._advance(self.rows[request], starts[request], schedule)
 
     def unfinished(self) -> dict[BlockId, int]:
         """The attention blocks that rows have begun to write, and their groups."""
@@ -223,7 +235,8 @@ class BlockTables:
             self.ending.append(row)
         else:
             left = 0 if row.end <= row.prompt_end else row.limit - start - count
-            self.next_end = min(self.next_end, step + max(1, left // (1 + self._drafts)))
+            self._ends[request] = end = step + max(1, left // (1 + self._drafts))
+            self.next_end = min(self.next_end, end)
 
     def _finish(self, row: Row, g: int, columns: int) -> list[BlockId]:
         """Returns the blocks before that column that were still open."""
@@ -237,6 +250,7 @@ class BlockTables:
 
     def _release(self, request: RequestId) -> None:
         if row := self.rows.pop(request, None):
+            self._ends.pop(request, None)
             _locate(row, self.recent)
             for g, table in row.tables.items():
                 self._finish(row, g, row.end // self._groups[g].block_size)
