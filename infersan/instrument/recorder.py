@@ -129,8 +129,8 @@ class Recorder:
                 self.channel.declare(PROCESS, Counter(slot, name))
             return self._slots[name]
 
-    def add(self, counter: str) -> None:
-        self.open("other").counts[self.counter(counter)] += 1
+    def add(self, counter: str, number: int = 1) -> None:
+        self.open("other").counts[self.counter(counter)] += number
 
     def fix_state(self, state: FixState) -> None:
         self._fixes.append(state)

@@ -75,8 +75,10 @@ MISMATCHES = {
     **dict.fromkeys(("damaged-int4", "damaged-int8", "damaged-fp8"), "weights.content"),
 }
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
-_LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit"
-SGLANG = tuple(f"sglang-{each}" for each in ("healthy", "window", "drafts", "faults", "host-tier"))
+_LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit sparse"
+SGLANG = tuple(
+    f"sglang-{each}" for each in ["healthy", "window", "drafts", "faults", "graphs", "host-tier"]
+)
 # These judge their own servers.
 SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl", *SGLANG)
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result

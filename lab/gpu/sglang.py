@@ -143,6 +143,26 @@ def _sung(canary: Server | None, fault: str) -> str:
     return f"{warnings() - before} warnings"
 
 
+def graphs() -> Seen:
+    """A graph of too few rows, and then a weight that moves, which no later graph survives."""
+    env, seen = _CONTAIN | {"LAB_FAULT": "lab.sglang.faults.graphs:install"}, {}
+    with servers(wide.llama(), on=((), env)) as started:
+        on = started["on"]
+        for fault, rule in ("small_graph", "graph.batch"), ("moved_weight", "graph.addresses"):
+            on.generate("warm", prompt(fault, 30), 1)
+            right, before = on.generate("twin", prompt(fault, 30), 40).tokens, on.report()
+            time.sleep(0.5)  # every weight is looked at only a few times a second
+            crowd = {"other": prompt(1, 30), f"victim-{fault}": prompt(fault, 30)}
+            answer = on.together(crowd, 40)[f"victim-{fault}"]
+            time.sleep(1)
+            found = (report := on.report())["violations"][len(before["violations"]) :]
+            is_named = rule in {each["invariant"] for each in found}
+            is_named &= bool(before["checks"].get(rule))
+            said = [answer.error or answer.tokens == right, _found(report | {"violations": found})]
+            seen[fault] = is_named, said
+    return seen
+
+
 def host_tier() -> Seen:
     """An accessor that does not wait for its layer, while the copy stream is late."""
     layers = "lab.sglang.faults.layers"
@@ -178,6 +198,7 @@ CASES: dict[str, Callable[[], Seen]] = {
     "sglang-window": partial(healthy, partial(models.tiny, "mixed")),
     "sglang-drafts": partial(healthy, flags=["--speculative-algorithm=NGRAM"]),
     "sglang-faults": faults,
+    "sglang-graphs": graphs,
     "sglang-host-tier": host_tier,
 }
 

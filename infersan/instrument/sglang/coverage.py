@@ -6,6 +6,7 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
+from infersan.instrument.sglang.worker import graphs
 
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
 VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
@@ -60,6 +61,18 @@ def layout(scheduler: Any, *, tracks_slots: bool) -> CacheLayout:
     return CacheLayout((CacheGroup("full", size),), allocator.size // size + 2, 0, has_loads)
 
 
+def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
+    """The rules of graphs that get no events."""
+    executors = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
+    if not any("GraphRunner" in type(each).__name__ for each in executors):
+        return _GRAPH_RULES
+    rules = [r for r in _GRAPH_RULES if r not in graphs.RULES or runner.device != "cuda"]
+    recorder.not_covered(rules, "SGLang's graphs")
+    if runner.device == "cuda":
+        recorder.not_covered(["graph.batch"], "SGLang's prefill graphs, and attention's metadata")
+    return rules
+
+
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
@@ -76,11 +89,9 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
         recorder.not_covered(["device.indices"], "SGLang's sparse indexers")
     if scheduler.memory_saver_adapter.enabled:
         recorder.not_covered(["weights.restored"], "SGLang's release of memory")
-    graphs = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
-    if any("GraphRunner" in type(each).__name__ for each in graphs):
-        recorder.not_covered(_GRAPH_RULES, "SGLang's graphs; only the path is recorded")
     unused = [] if parallel.tp_size * parallel.pp_size > 1 else COLLECTIVE_RULES
+    unused = [*unused, *_of_graphs(runner, recorder)]
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *VALUE_RULES, *_GRAPH_RULES, *unused, *unread, *options.review(recorder)]
+    return [*_NEVER, *VALUE_RULES, *unused, *unread, *options.review(recorder)]
