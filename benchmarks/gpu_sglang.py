@@ -25,7 +25,6 @@ _FLAGS = (
 )
 SIDES = {
     "off": (_FLAGS, {"INFERSAN": "0"}),
-    "control": (_FLAGS, {"INFERSAN": "0"}),
     "report": (_FLAGS, {"INFERSAN": "1"}),
     **({} if ON_CPU else {"canary": ((*_FLAGS, "--kv-canary=log"), {"INFERSAN": "0"})}),
 }
