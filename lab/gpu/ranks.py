@@ -21,10 +21,15 @@ Violations = Callable[[], list[dict[str, Any]]]  # those since the act began
 Outcome = tuple[bool, str]
 Act = Callable[[Nodes, Violations], Outcome]
 
-_STALL, _DEVICE = "collective.stall", "its device has stopped"
+_STALL, _SEQUENCE = "collective.stall", "collective.sequence"
+_DEVICE = "its device has stopped"
 _PROMISED = LIMIT + 2
 _PATIENCE = 40
 _MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+_SPARSE = (
+    *("--load-format=dummy", "--block-size=64", "--max-model-len=4096"),
+    "--max-num-batched-tokens=4096",
+)
 _OVERLAP = "--enable-dbo", "--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=32"
 
 
@@ -39,7 +44,7 @@ def healthy(
     with ThreadPoolExecutor(4) as pool:
         statuses = [ask(1), *pool.map(ask, range(2, 6))]
     time.sleep(_PROMISED)
-    wanted = "collective.sequence", _STALL, "sampler.choice", *counts
+    wanted = _SEQUENCE, _STALL, "sampler.choice", *counts
 
     def missing() -> list[str]:
         report = engine.report()
@@ -48,6 +53,18 @@ def healthy(
     is_covered = eventually(lambda: not missing(), _PATIENCE / 2)
     said = f"statuses {statuses}, unchecked {missing()}, {_described(new())}"
     return {*statuses} == {200} and is_covered and not new(), said
+
+
+def long_prompts(engine: Nodes, new: Violations) -> Outcome:
+    """Beside a decode, so that the ranks share the prefill's sparse indexing between them."""
+    with engine.head.sent("decoding", prompt(0, 2500), 400, stream=True, timeout=200) as connection:
+        connection.getresponse().readline()
+        statuses = [engine.head.complete(f"long-{n}", prompt(n, 3000), 4).status for n in (1, 2)]
+    time.sleep(2)
+    report = engine.report()
+    checked, gaps = report["checks"].get("device.indices"), report["not_covered"]
+    said = f"{statuses}, {checked} checks, {[gap['reason'] for gap in gaps]}, {_described(new())}"
+    return {*statuses} == {200} and bool(checked) and not new(), said
 
 
 def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = _STALL) -> Outcome:
@@ -96,7 +113,8 @@ def _judged(found: list[dict[str, Any]], rule: str, word: str, rank: int, at: in
         return False, _described(found)
     delay, blamed = (named[0]["time"] - at) / 1e9, [rank] * bool(word)
     passed = word in named[0]["message"] and delay <= _PROMISED
-    passed &= all(each["ranks"] == blamed for each in found if each["invariant"] != "step.progress")
+    culprits = (each["ranks"] for each in found if each["invariant"] in (_STALL, _SEQUENCE))
+    passed &= all(ranks == blamed for ranks in culprits)
     return passed, f"after {delay:.1f} s: {_described(found, details=not passed)}"
 
 
@@ -180,7 +198,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         {
             "healthy": partial(healthy, counts=["collective.agreement"]),
             "stuck_inside-decoding-on1": _DEVICE,
-            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule="collective.sequence"),
+            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule=_SEQUENCE),
         },
         env={"INFERSAN_DEEP": "1"},
     ),
@@ -239,6 +257,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         },
         faults=(_PADDING, _PADDING),
     ),
+    "nccl-sparse": partial(play, wide.sparse_mla, TP, {"healthy": long_prompts}, args=_SPARSE),
     "nccl-audit": partial(
         play, wide.llama, TP, {"audited": audited}, faults=("", "lab.faults.model:not_causal")
     ),

@@ -39,6 +39,9 @@ class SpoiledCopies:
         self._refused |= self._hashes(blocks) | self._reported
         self._reported.clear()
 
+    def refuse(self, hashes: Iterable[bytes]) -> None:
+        self._refused.update(hashes)
+
     def _hashes(self, blocks: Iterable[BlockId]) -> set[bytes]:
         from vllm.v1.core.kv_cache_utils import get_block_hash
 
