@@ -10,7 +10,7 @@ from infersan.checker import workers
 from infersan.checker.actions import RemoteActions
 from infersan.checker.monitor import Monitor
 from infersan.checker.rank import Rank
-from infersan.checker.replica import Replica
+from infersan.checker.replica import Output, Replica
 from infersan.checker.slot_steps import SlotEvidence
 from infersan.checker.step_spans import StepSpans
 from infersan.events import Delivered, Gate, Origin, Poll, RequestId, Schedule, WeightsChanged
@@ -33,6 +33,7 @@ class Scheduler:
         self.identity, self.actions = new.identity, actions
         self.has_begun = not monitor.restarts  # or it does not know the step's number yet
         self.origins: dict[RequestId, Origin] = {}
+        self._has_slots = False  # its steps come as `SlotStep`
         self._monitor, self._new = monitor, new
         self._worker, self._peers = worker, monitor.peers
         self._spans = StepSpans(monitor.telemetry, self.origins) if monitor.telemetry else None
@@ -128,6 +129,12 @@ class Scheduler:
     def _delivered(self, delivered: Delivered) -> None:
         with self.at_gate():
             self.replica.delivered(delivered.step, delivered.outputs, are_known=delivered.are_known)
+        if self._has_slots:
+            self._finish(delivered.step, delivered.outputs)
+
+    def _finish(self, number: int, outputs: list[Output]) -> None:
+        if (step := self.replica.last) and step.step == number:
+            self.replica.recorder.finish(step, outputs)
 
     def _ungrammatical(self, event: Ungrammatical) -> None:
         with self.at_gate():
@@ -146,6 +153,8 @@ class Scheduler:
             replica.sampled(step.step, step.requests, sampled, [report])
             if not step.is_early:
                 replica.delivered(step.step, step.sent, are_known=step.sampled is not None)
+        self._has_slots = True
+        self._finish(step.step, step.sent)
         checked = {"device.slots": step.inputs, "device.finite": step.finite}
         for rule, values in (checked | {"step.inputs": step.sampled}).items():
             if values is not None and rule in replica.rules.names:

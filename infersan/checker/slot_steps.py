@@ -43,7 +43,7 @@ class SlotEvidence:
             step.counts = [width] * len(step.counts)
         offsets = [0, *accumulate(step.counts)]
         inputs = step.inputs if step.inputs and len(step.inputs[0]) == offsets[-1] else []
-        positions, tokens = ([*(each.tolist() for each in inputs[2:]), [], []])[:2]
+        positions, tokens = (inputs[i].tolist() if i < len(inputs) else [] for i in (2, 3))
         for row in step.reserved:
             request, at = step.requests[row], offsets[row]
             if positions:
@@ -101,7 +101,8 @@ class SlotEvidence:
         for request, begin in self._step.stretches:
             if not begin and request not in self._step.admitted and (known := self._known(request)):
                 tables = tuple(self._table(known, g) for g in range(len(self._pools)))
-                if any(new != old[: len(new)] for new, old in zip(tables, known.tables)):
+                pairs = zip(tables, known.tables, strict=False)
+                if any(new != old[: len(new)] for new, old in pairs):
                     changed[request] = tables
         return changed
 

@@ -11,7 +11,12 @@ class PoolSlots:
     """To the ledger a page is a block, and with a page size of 1 so is a token's slot."""
 
     def __init__(
-        self, step: SlotStep, group: CacheGroup, table: list[Any], granted: list[Any], freed: list[Any]
+        self,
+        step: SlotStep,
+        group: CacheGroup,
+        table: list[Any],
+        granted: list[Any],
+        freed: list[Any],
     ) -> None:
         self.group = group
         self._size = size = group.block_size

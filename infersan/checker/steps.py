@@ -64,6 +64,22 @@ class StepRecorder:
             if summary := self._requests.get(request):
                 summary.ending = ENDINGS[reason] if reason < len(ENDINGS) else f"reason {reason}"
 
+    def finish(
+        self, step: Dispatched, outputs: Iterable[tuple[RequestId, list[int], object]]
+    ) -> None:
+        """For an engine that would say only with its next step, if one comes, that the requests
+        which this one has ended are gone."""
+        if not (ended := {request: sent for request, sent, end in outputs if end is not None}):
+            return
+        self._ledger.catch_up()
+        rows, sampled = step.rows.by_request(), step.sampled_by_request()
+        for request, sent in ended.items():
+            if request in self._requests and request in rows:
+                self._update([rows[request]])
+                summary = self._requests.pop(request)
+                summary.generated -= len(sampled.get(request, ())[len(sent) :])
+                self._conclude(summary)
+
     def flush(self) -> None:
         if self._open is not None:
             self._write(self._open)

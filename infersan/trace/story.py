@@ -130,7 +130,9 @@ class _Search:
                 continue
             summary = story.summary
             is_then = not summary or summary.first_step <= record.step <= summary.last_step
-            if is_then and all(stay.left for stay in story.stays):  # others may share its id
+            # Others may share its id. It may also be back in the very step that it left.
+            is_back = summary and summary.preemptions >= len(story.stays) > 0
+            if is_then and (is_back or all(stay.left for stay in story.stays)):
                 return story
         self._found.append(story := Story(self._run, record.request, record.engine))
         return story

@@ -65,7 +65,10 @@ def test_random_faults_change_no_token(tmp_path, name):
         f"r{i}-": prompt(draw.randrange(2), draw.choice([0, 40, 64])) + prompt(i + 2, 1 + 5 * i)
         for i in range(10)
     }
-    env = {"LAB_FAULT": "lab.sglang.faults.kv:at_random", "LAB_FAULT_RANK": str(int("rank" in name))}
+    env = {
+        "LAB_FAULT": "lab.sglang.faults.kv:at_random",
+        "LAB_FAULT_RANK": str(int("rank" in name)),
+    }
     with served(tmp_path, name, *TIGHT, **env) as server:
         for _ in range(2):
             replies = server.together(prompts, 20, return_logprob=True)
@@ -106,7 +109,9 @@ def test_each_fault_is_named_and_contained_under_speculation(tmp_path, name):
 def test_each_fault_is_named_and_contained_with_a_window(tmp_path, name):
     cases = {fault: CASES[fault] for fault in ("foreign_hit", "stray_write", "nan_in_cache")}
     with served(tmp_path, name, **FAULTS) as server:
-        contains(server, cases | {"short_window": "kv.written", "crossed_window": "kv.identity"}, 24)
+        contains(
+            server, cases | {"short_window": "kv.written", "crossed_window": "kv.identity"}, 24
+        )
 
 
 def test_a_node_that_a_running_request_locks_is_shunned_and_then_evicted(tmp_path):

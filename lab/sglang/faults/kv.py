@@ -107,7 +107,9 @@ def in_speculation() -> None:
         tokens, lengths, index = call(*args, **kwargs)
         is_short = (lengths < index.shape[1]).tolist()
         requests = args[1].reqs
-        if found := _victim([r for r, s in zip(requests, is_short) if s], "kept_draft"):
+        if found := _victim(
+            [r for r, s in zip(requests, is_short, strict=True) if s], "kept_draft"
+        ):
             row = requests.index(found[1])
             index[row, lengths[row]] = index[row, lengths[row] - 1] + 1
             lengths[row] += 1

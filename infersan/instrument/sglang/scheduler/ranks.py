@@ -28,10 +28,10 @@ class Ranks:
 
     def are_present(self) -> bool:
         """Whether every rank has infersan. One without it would leave the others waiting."""
-        if self._present < self.count and self._tries < _MOST_TRIES:
-            if (now := time.monotonic()) > self._due:
-                self._tries, self._due = self._tries + 1, now + _PAUSE_SECONDS
-                self._present = self._store.add(self._key, 0)
+        is_awaited = self._present < self.count and self._tries < _MOST_TRIES
+        if is_awaited and (now := time.monotonic()) > self._due:
+            self._tries, self._due = self._tries + 1, now + _PAUSE_SECONDS
+            self._present = self._store.add(self._key, 0)
         return bool(self._present >= self.count)
 
     def share(self, news: Any) -> list[Any]:

@@ -55,7 +55,9 @@ class Recomputation:
     def rows_in_batch(self, rows: list[bool], _processor: Any, batch: Any) -> list[bool]:
         if not self.suspended:
             return rows
-        return [is_in and r not in self.suspended for is_in, r in zip(rows, batch.reqs, strict=True)]
+        return [
+            is_in and r not in self.suspended for is_in, r in zip(rows, batch.reqs, strict=True)
+        ]
 
     def retract(self, running_batch: Any, last_batch: Any) -> None:
         """Ahead of the scheduling of a step, with none in flight."""

@@ -87,7 +87,7 @@ def _completed(launch: Launch) -> SlotStep:
 
 def _sent(launch: Launch) -> list[tuple[RequestId, list[int], int | None]]:
     before = zip((each.request for each in launch.running), launch.sent_before or (), strict=False)
-    return [(r.rid, [*r.output_ids[n:]], _ending(r)) for r, n in before]
+    return [(r.rid, [*r.output_ids[n : r.finished_len]], _ending(r)) for r, n in before]
 
 
 def _ending(request: Any) -> int | None:
