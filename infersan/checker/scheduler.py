@@ -11,6 +11,7 @@ from infersan.checker.actions import RemoteActions
 from infersan.checker.monitor import Monitor
 from infersan.checker.rank import Rank
 from infersan.checker.replica import Output, Replica
+from infersan.checker.slot_states import StateSlots
 from infersan.checker.slot_steps import SlotEvidence
 from infersan.checker.step_spans import StepSpans
 from infersan.events import Delivered, Gate, Origin, Poll, RequestId, Schedule, WeightsChanged
@@ -33,6 +34,7 @@ class Scheduler:
         self.identity, self.actions = new.identity, actions
         self.has_begun = not monitor.restarts  # or it does not know the step's number yet
         self.origins: dict[RequestId, Origin] = {}
+        self._states = StateSlots()
         self._has_slots = False  # its steps come as `SlotStep`
         self._monitor, self._new = monitor, new
         self._worker, self._peers = worker, monitor.peers
@@ -151,11 +153,15 @@ class Scheduler:
             report = RankReport(self._worker.number, seen=evidence.sightings())
             sampled = step.sampled or [[] for _ in step.requests]
             replica.sampled(step.step, step.requests, sampled, [report])
+            if replica.last:
+                for fact in self._states.advance(step, replica.last, replica.ledger):
+                    replica.leaving(step.step, fact)
             if not step.is_early:
                 replica.delivered(step.step, step.sent, are_known=step.sampled is not None)
         self._has_slots = True
         self._finish(step.step, step.sent)
         checked = {"device.slots": step.inputs, "device.finite": step.finite}
+        checked["state.continuity"] = step.states
         for rule, values in (checked | {"step.inputs": step.sampled}).items():
             if values is not None and rule in replica.rules.names:
                 self._monitor.add(f"checks/{rule}", len(step.requests))

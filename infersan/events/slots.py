@@ -34,6 +34,10 @@ class SlotStep(Event):
     inputs: list[Any] | None = None
     finite: list[bool] | None = None  # whether each row's logits were
     sampled: list[list[int]] | None = None
+    # Slots of recurrent state: each row's; then, if hits are followed, the sources of copies,
+    # their destinations, and where each row saves a checkpoint (-1 for nowhere).
+    states: list[Any] | None = None
+    saved_lengths: list[int] = []  # of a prefill's checkpoints
     unsaved: list[int] = []  # rows whose recurrent state missed its checkpoint
     sent: list[tuple[RequestId, list[int], int | None]] = []
 

@@ -18,6 +18,7 @@ from lab.sglang import cpu
 INTERVAL = 64
 FLAGS = "--mamba-radix-cache-strategy=extra_buffer", f"--mamba-track-interval={INTERVAL}"
 BACKEND = "sglang.srt.layers.attention.hybrid_linear_attn_backend"
+_BATCH = "sglang.srt.managers.schedule_batch:ScheduleBatch"
 _LARGEST_GRAPH = 16
 
 
@@ -50,6 +51,36 @@ def whole_track_buffer() -> None:
         ("self.mamba_track_indices_buf[:bs]", "self.mamba_track_indices_buf"),
         ("track_buf.copy_(", "track_buf[:bs].copy_("),
     )
+
+
+def misplaced_states() -> None:
+    """Once each, for a request whose id holds the fault's name: `shared_state` runs it in the slot
+    of another row, and `foreign_state` restores the state that the last hit restored."""
+    struck: set[str] = set()
+    restored: list[Any] = []
+
+    def strikes(request: Any, fault: str) -> bool:
+        is_due = fault in request.rid and request.rid not in struck
+        struck.update([request.rid] * is_due)
+        return is_due
+
+    @patch(f"{_BATCH}.prepare_for_decode")
+    def _(call: Any, batch: Any, args: Any, kwargs: Any) -> None:
+        call(*args, **kwargs)
+        table, rows = (
+            batch.req_to_token_pool.req_index_to_mamba_index_mapping,
+            batch.req_pool_indices,
+        )
+        if len(rows) > 1 and strikes(batch.reqs[-1], "shared_state"):
+            table[rows[-1]] = table[rows[0]]
+
+    @patch(f"{_BATCH}._collect_deferred_mamba_cow_and_clear")
+    def _(call: Any, batch: Any, args: Any, kwargs: Any) -> None:
+        for request in (each for each in args[0] if each.kv.mamba_cow_src_index is not None):
+            if restored and strikes(request, "foreign_state"):
+                request.kv.mamba_cow_src_index = restored[0]
+            restored[:] = [request.kv.mamba_cow_src_index.clone()]
+        call(*args, **kwargs)
 
 
 def _mix(

@@ -81,16 +81,15 @@ def test_a_mis_sized_all_reduce_is_named_though_gloo_ends_a_rank_over_it(tmp_pat
     assert delay(server, name, violation) < LIMIT + 2 + SLACK
 
 
-def test_a_partial_sum_fails_its_request_and_leaves_nothing_in_the_cache(tmp_path):
+def test_a_partial_sum_is_recomputed_and_leaves_nothing_in_the_cache(tmp_path):
     name = "victim-partial_sum"
     with serve(tmp_path, TP, env={**ON, "INFERSAN": "contain", "INFERSAN_DEEP": "1"}) as server:
-        failed = server.generate(name, TOKENS, 200)
+        assert server.generate(name, TOKENS, 8).tokens == server.right(TOKENS, 8)
         assert is_right(server, "same-prompt")
         assert is_right(server, "other", prompt(2, 40))
         [violation], calls = server.report()["violations"], calls_of_steps(server)
-    assert "infersan" in failed.error and not failed.tokens
     assert violation["invariant"] == "collective.agreement"
     assert (violation["ranks"], violation["requests"]) == ([1], [name])
-    assert (violation["action"], violation["tokens_escaped"]) == ("failed", 0)
+    assert (violation["action"], violation["tokens_escaped"]) == ("recomputed", 0)
     last = [max(step for its, step, *_ in calls if its == rank) for rank in (0, 1)]
-    assert last[0] == last[1] < 30  # neither rank went on with its 200 tokens
+    assert last[0] == last[1]

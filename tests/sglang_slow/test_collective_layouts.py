@@ -262,11 +262,11 @@ def test_a_finding_of_a_node_that_shares_no_folder_is_contained_and_announced_on
         serve(tmp_path / "other", *flags, "--node-rank=1", env=env, wait=False) as other,
         serve(tmp_path, *flags, env=env) as server,
     ):
-        with strike_rank_one(server, 400) as victim:
-            assert victim.getresponse().status == 500
+        with strike_rank_one(server, 40) as victim:
+            assert victim.getresponse().status == 200
         time.sleep(6)  # after which the other node would announce it
         [found] = server.report()["violations"]
-    assert (found["ranks"], found["action"]) == ([1], "failed")
+    assert (found["ranks"], found["action"]) == ([1], "recomputed")
     logs = [each.log.read_text().count("kv.identity: request") for each in (server, other)]
     assert logs == [1, 0]
 

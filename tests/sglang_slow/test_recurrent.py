@@ -4,7 +4,9 @@ import pytest
 
 from lab.models import prompt
 from lab.sglang import recurrent
-from lab.sglang.server import serve
+from lab.sglang.server import reply, serve
+from lab.waiting import eventually
+from tests.sglang.test_traffic import SEEDS, round_of
 
 INSTALL = f"{recurrent.__name__}:install"
 LAZY = "--mamba-radix-cache-strategy=extra_buffer_lazy"
@@ -31,3 +33,46 @@ def test_a_state_that_is_saved_in_another_slot_is_caught_in_that_step(tmp_path):
         (found,) = server.report()["violations"]
     assert (found["invariant"], found["requests"]) == ("device.slots", ["long"])
     assert found["expected"] == "a copy of the state after 64 tokens"
+
+
+LAYOUTS = {
+    "overlap": recurrent.FLAGS,
+    "lazy-mixed": (*recurrent.FLAGS, LAZY, "--enable-mixed-chunk"),
+    "serial-pages": (*recurrent.FLAGS, "--disable-overlap-schedule", "--page-size=16"),
+    "no-buffer": ("--mamba-radix-cache-strategy=no_buffer", "--disable-overlap-schedule"),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_random_traffic_leaves_each_row_its_own_state(tmp_path, name):
+    """Only the bookkeeping is real here: the lab's prefills save no state."""
+    env = {"INFERSAN": "contain", "LAB_FAULT": INSTALL, "SGLANG_INIT_NEW_TOKEN_RATIO": "0.01"}
+    tight = "--chunked-prefill-size=128", "--max-total-tokens=640", "--max-mamba-cache-size=32"
+    with serve(tmp_path, *LAYOUTS[name], *tight, kind="hybrid", env=env) as server:
+        for seed in range(SEEDS + 2):
+            round_of(server, seed, False)
+        report = server.report()
+    assert (report["violations"], report["errors"]) == ([], [])
+    assert report["checks"]["state.continuity"] > 100 and report["checks"]["kv.identity"]
+
+
+def test_a_row_that_starts_from_anothers_state_is_recomputed(tmp_path):
+    env = {"INFERSAN": "contain", "LAB_FAULT": f"{INSTALL},{recurrent.__name__}:misplaced_states"}
+    with serve(tmp_path, *recurrent.FLAGS, kind="hybrid", env=env) as server:
+        turns = []
+        for seed in 1, 2:
+            turns.append(prompt(seed, 60) + server.generate("first", prompt(seed, 60), 8).tokens)
+        assert server.generate("neighbour", turns[0], 2).cached == recurrent.INTERVAL
+        assert server.generate("foreign_state", turns[1], 4).tokens == server.right(turns[1], 4)
+        (found,) = server.report()["violations"]
+        assert (found["invariant"], found["action"]) == ("state.continuity", "recomputed")
+        assert (found["requests"], found["exposed"]) == (["foreign_state"], ["first"])
+
+        before, own, other = server.report()["checks"]["device.finite"], prompt(3, 9), prompt(4, 5)
+        with server.sent("running", other, 300) as running:
+            assert eventually(lambda: server.report()["checks"]["device.finite"] > before)
+            assert server.generate("shared_state", own, 6).tokens == server.right(own, 6)
+            assert reply(running).tokens[:55] == server.right(other, 55)
+        _, *found = server.report()["violations"]
+    assert {each["invariant"] for each in found} == {"state.continuity"}
+    assert {name for each in found for name in each["requests"]} == {"running", "shared_state"}

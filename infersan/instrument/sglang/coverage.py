@@ -9,7 +9,7 @@ from infersan.instrument.sglang import options
 from infersan.instrument.sglang.scheduler import pools
 from infersan.instrument.sglang.worker import graphs
 
-_NEVER = ["state.continuity", "device.indices", "weights.restored"]
+_NEVER = ["device.indices", "weights.restored"]
 VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
 VALUE_RULES += ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
@@ -123,13 +123,16 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
-    if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:
-        recorder.not_covered(["state.continuity"], "SGLang's recurrent state")
     recorder.not_covered(VALUE_RULES, "SGLang")
     unread = [] if follows_drafts(scheduler) else ["spec.rollback"]
     if not scheduler.spec_algorithm.is_none() and (reason := obstacle(scheduler, parallel)):
         unread = ["spec.rollback", *["device.finite"] * bool(unread)]
         recorder.not_covered(unread, reason)
+    if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is None:
+        unread.append("state.continuity")
+    elif reason := obstacle(scheduler, parallel):
+        unread.append("state.continuity")
+        recorder.not_covered(["state.continuity"], reason)
     if _has_plain_window(scheduler.token_to_kv_pool_allocator) and (
         reason := _window_obstacle(scheduler)
     ):

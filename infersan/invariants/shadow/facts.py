@@ -166,6 +166,17 @@ class Misplaced(Struct):
     ahead: int
 
 
+class ForeignState(Struct):
+    """The slot that a recurrent row runs in holds what `writer` left after `length` tokens."""
+
+    sequence: Sequence
+    start: int
+    slot: int
+    writer: str
+    length: int
+    cached_with: list[BlockId]  # the block under which the prefix cache keeps that state
+
+
 class AdapterHit(Struct):
     """A hit under an adapter, once the step has run and the adapter's weights are known."""
 

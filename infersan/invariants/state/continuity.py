@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 from infersan.events import BlockId, Finding, RequestId, StateCall, StateCalls, StateCopy
 from infersan.invariants.rule import Rule, Runbook, blocks, quoted
-from infersan.invariants.shadow.facts import Hit, StateRow, StateStep, Stretch
+from infersan.invariants.shadow.facts import ForeignState, Hit, StateRow, StateStep, Stretch
 
 _FRESH = "a new request that is run as a decode"
 _FRESH_WITH_DRAFTS = "a new request that is run to verify drafts"
@@ -60,6 +60,20 @@ class StateContinuity(Rule):
             finding.symptom, finding.spares_output = flaw.symptom, flaw.spares_output
             findings.append(finding)
         return findings + [finding for hit in step.hits for finding in self.on_hit(hit)]
+
+    def on_foreign_state(self, fact: ForeignState) -> list[Finding]:
+        name = fact.sequence.name
+        finding = Finding(
+            self.name,
+            [fact.sequence.request],
+            f'request "{name}" starts from a state that is not that of its first'
+            f" {fact.start} tokens",
+            expected=f"its own state after {fact.start} tokens, in slot {fact.slot}",
+            actual=f'that of "{fact.writer}" after {fact.length} tokens',
+            evict=fact.cached_with,
+            exposed=[fact.writer] * (fact.writer != name),
+        )
+        return [finding]
 
     def on_hit(self, hit: Hit) -> list[Finding]:
         states = [stretch for stretch in hit.stretches if stretch.recurrent]

@@ -119,7 +119,11 @@ class SchedulerActions:
         if self.eviction and self.tracks_slots:
             self._pending()["mend"] = True
 
-    def avoid_graphs(self, requests: list[RequestId] | None) -> None: ...
+    def avoid_graphs(self, requests: list[RequestId] | None) -> None:
+        """A request comes back in a prefill, so no decode graph need be avoided for that. Ranks
+        that share a step with other replicas' cannot choose their path alone."""
+        if requests is None and self._ranks and not self._scheduler.require_mlp_sync:
+            self._pending()["eager"] = True
 
     def count_as_loaded(self, request: RequestId, start: int, end: int) -> None: ...
 
@@ -198,6 +202,12 @@ class SchedulerActions:
         if self.eviction:
             self.eviction.order = order.get("evict", self.eviction.order)
             self.eviction.mends |= order.get("mend", False)
+        if order.get("eager"):
+            runner = self._scheduler.tp_worker.model_runner
+            for graphs in filter(
+                None, (runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner)
+            ):
+                graphs.can_run_graph = lambda *_, **__: False
         if "retire" in order:
             self._retire(order["retire"])
 

@@ -55,13 +55,14 @@ class Launch:
     finite: HostCopy | None = None
     outputs: HostCopy | None = None  # tokens
     accepted: HostCopy | None = None  # of a verification: each row's tokens, and how many count
+    states: HostCopy | None = None
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state
     saved: HostCopy | None = None  # whether each of those did
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
 
     def is_ready(self) -> bool:
         copies = self.slots, self.inputs, self.finite, self.outputs, self.saved
-        return all(each.is_ready() for each in (*copies, self.accepted) if each)
+        return all(each.is_ready() for each in (*copies, self.accepted, self.states) if each)
 
 
 class Launcher:

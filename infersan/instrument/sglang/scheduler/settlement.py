@@ -70,6 +70,7 @@ def _completed(launch: Launch) -> SlotStep:
     step, running = launch.event, launch.running
     step.slots = launch.slots.open() if launch.slots else None
     step.inputs = launch.inputs.open() if launch.inputs else None
+    step.states = launch.states.open() if launch.states else None
     step.finite = _values(launch.finite)
     if (tokens := _values(launch.outputs)) is not None:
         rows = zip(step.requests, tokens, strict=False)

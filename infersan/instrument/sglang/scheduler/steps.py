@@ -21,7 +21,7 @@ from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
-from infersan.instrument.sglang.worker import verification
+from infersan.instrument.sglang.worker import states, verification
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
@@ -79,6 +79,8 @@ class SchedulerWatch:
         self._parallel = self._parallel_guard(parallel.attach, recorder, scheduler, self.rank)
         self._layers = layers.attach(recorder, scheduler, self.rank)
         self._hook(scheduler)
+        if "state.continuity" in self.link.rules:
+            self._follow_states(scheduler)
         if coverage.follows_drafts(scheduler):
             verification.attach(scheduler, self.runner, self._guard)
         if scheduler.disaggregation_mode.name != "NULL":
@@ -113,6 +115,14 @@ class SchedulerWatch:
         )
         rows = guard.after(recomputation.rows_in_batch, replaces=True)
         table.COMMITS.patch(type(scheduler.batch_result_processor), rows)
+
+    def _follow_states(self, scheduler: Any) -> None:
+        reason = states.hit_obstacle(scheduler, has_loads=self.link.layout.has_loads)
+        self.runner.follows_states, self.runner.follows_hits = True, not reason
+        gaps = ["the slots that SGLang's kernels derive from its table"]
+        gaps += [f"states from the prefix cache, with {reason}"] * bool(reason)
+        for gap in gaps:
+            self._recorder.not_covered(["state.continuity"], gap)
 
     def _queued(self, req: Any, *_: Any, **__: Any) -> None:
         req._infersan_arrived = getattr(req, "_infersan_arrived", 0) or time.time_ns()
@@ -192,6 +202,7 @@ class SchedulerWatch:
         if tracked_slots and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
             rules = [*SLOT_RULES, *["spec.rollback"] * self._is_speculative]
+            rules += ["state.continuity"] * self.runner.follows_states
             self._recorder.not_covered(rules, reason)
             self.link.channel.declare(self.link.source, Unfollowed(rules))
             self.actions.tracks_slots = False

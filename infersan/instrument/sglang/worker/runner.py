@@ -9,6 +9,7 @@ from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
 from infersan.instrument.sglang.scheduler.launches import Launch
+from infersan.instrument.sglang.worker import states
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy
 from infersan.patches import Call, around
@@ -25,6 +26,7 @@ class RunnerWatch:
         # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
+        self.follows_states = self.follows_hits = False  # of a recurrent model
         self._rank = rank
         self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
@@ -54,6 +56,9 @@ class RunnerWatch:
             if extents and is_verifying and _are_chains(batch.spec_info):
                 extents.append(batch.input_ids)
             launch.inputs = HostCopy([batch.out_cache_loc, *extents])
+            if self.follows_states:
+                hits = self.follows_hits
+                launch.states = states.read(launch, self._pool(), batch, follows_hits=hits)
             if launch.saving:
                 self._checkpoints = Checkpoints(self._pool(), batch, launch.saving)
 
