@@ -308,6 +308,13 @@ class Progressed(Event):
     is_cached: bool = False  # a committed load enters the prefix cache
 
 
+class Labelled(Event):
+    """A published load has come with its producer's word on what it was computed from."""
+
+    serial: int
+    differences: list[str]  # from the request's own inputs, such as "for other tokens"
+
+
 class Polled(Event):
     """A rank has looked at its transfers, ahead of this step."""
 

@@ -86,7 +86,8 @@ def test_healthy_traffic_with_aborts_and_a_failed_link_is_silent(request, mode):
     report = servers.decode.report()
     assert report["paths"]["transfer"] >= 8
     assert all(report["checks"][f"transfer.{rule}"] >= 5 for rule in ("order", "lease", "outcome"))
-    assert "transfer.identity" in {gap["invariant"] for gap in report["not_covered"]}
+    assert "transfer.content" in {gap["invariant"] for gap in report["not_covered"]}
+    assert report["checks"]["transfer.identity"] >= len(prompts)
 
 
 def test_both_sides_record_a_transfer_once(reporting):
@@ -142,6 +143,18 @@ def test_a_stuck_transfer_is_a_stall_on_both_sides(reporting):
     assert send["message"].startswith(f'the send of request "{name}"')
     assert send["ranks"] == [1]
     assert load["message"].startswith(f'the load of request "{name}" from 127.0.0.1')
+
+
+@pytest.mark.parametrize("how", ["for other tokens", "under another cache salt"])
+def test_a_request_that_a_router_pairs_with_anothers_prefill_is_failed(containing, how):
+    name, own, route = f"paired {how}", prompt(30, 50), containing.route()
+    theirs, fields = (prompt(31, 50), {}) if "tokens" in how else (own, {"cache_salt": "theirs"})
+    with containing.prefill.sent("other", theirs, N, **route, **fields):
+        answer = containing.decode.generate(name, own, N, **route)
+    assert (answer.status, answer.tokens) == (500, [])
+    (found,) = containing.violations(name)
+    assert (found["invariant"], found["action"]) == ("transfer.identity", "failed")
+    assert (found["actual"], found["tokens_escaped"]) == (f"KV computed {how}", 0)
 
 
 def test_an_early_commit_is_failed_before_a_token_leaves(containing):

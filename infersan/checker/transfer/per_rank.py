@@ -10,7 +10,7 @@ from infersan.events.transfers import TransferReport
 from infersan.ids import shorten
 from infersan.invariants.shadow.facts import Dispatched, Rows
 from infersan.invariants.shadow.sequence import Sequence
-from infersan.invariants.shadow.transit import Reused, Transit
+from infersan.invariants.shadow.transit import Described, Reused, Transit
 
 
 class RankTransfers(Transfers):
@@ -24,6 +24,11 @@ class RankTransfers(Transfers):
         self.books.caches[self._rank] = events.CacheReport(events.Profile(), [], 0, 0)
         kinds = events.Published, events.Progressed, events.Polled
         self.handlers |= dict.fromkeys(kinds, self._at_gate)
+        self.handlers |= {events.Labelled: self._labelled}
+
+    def _labelled(self, event: events.Labelled) -> None:
+        if load := self._published.get(event.serial):
+            self.response.judge([Described(load, event.differences)])
 
     def _at_gate(self, event: events.Published | events.Progressed | events.Polled) -> None:
         with self._scheduler.at_gate():

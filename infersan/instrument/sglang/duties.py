@@ -6,7 +6,7 @@ from typing import Any
 from infersan.instrument.recorder import Recorder
 from infersan.trace.duties import DECODED, WORKED
 
-_UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]
+_UNCHECKED = ["transfer.geometry", "transfer.content", "stage.sizes"]
 
 
 def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
@@ -35,6 +35,7 @@ def _idle(recorder: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
     needs = [
         (_UNCHECKED, False),
         (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),
+        (["transfer.identity"], scheduler.disaggregation_mode.name == "DECODE"),
         (["kv.identity"], not getattr(scheduler.tree_cache, "disable", False)),
         (["collective.agreement"], recorder.settings.deep),
         (["device.finite"], scheduler.is_generation),

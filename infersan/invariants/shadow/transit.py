@@ -62,6 +62,12 @@ class Advertised(Fact):
     recurrent: bool
 
 
+class Described(Fact):
+    """A load has come with digests of its inputs, which the hooks have compared."""
+
+    differences: list[str]
+
+
 class Paired(Fact):
     ours: Profile
     theirs: Profile

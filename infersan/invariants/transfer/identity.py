@@ -1,7 +1,7 @@
 from infersan import catalog
 from infersan.events import Finding
 from infersan.invariants.rule import Runbook
-from infersan.invariants.shadow.transit import Adapted, Advertised, Fact, Paired
+from infersan.invariants.shadow.transit import Adapted, Advertised, Described, Fact, Paired
 from infersan.invariants.transfer import manifests
 from infersan.invariants.transfer.rule import TransferRule
 
@@ -25,6 +25,10 @@ class TransferIdentity(TransferRule):
     def on_advertised(self, fact: Advertised) -> list[Finding]:
         self.count(1)
         return self._computed(fact, _difference(fact))
+
+    def on_described(self, fact: Described) -> list[Finding]:
+        self.count(1)
+        return self._computed(fact, " and ".join(fact.differences))
 
     def on_paired(self, fact: Paired) -> list[Finding]:
         ours, theirs = fact.ours, fact.theirs

@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from infersan.events.transfers import HandleState, Polled, Progressed, Published
+from infersan.events.transfers import HandleState, Labelled, Polled, Progressed, Published
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang.transfer import labels
 
 _FAILED, _SUCCESS = 0, 4  # of KVPoll
 _LONGEST_PEER = 120
@@ -70,7 +71,7 @@ class Completions:
         self._caches = not scheduler.tree_cache.disable
         self._rooms: dict[int, _Load] = {}  # while a prefill rank may still write
         self._holders: dict[Any, _Load] = {}  # by request, while it has its slots
-        self._has_released = False
+        self._has_released = self._lacks_labels = False
         # Elsewhere the ids that a peer gets are not those of the pool, or move.
         self._knows_pages = not (scheduler.enable_hisparse or scheduler.enable_unified_memory)
         if not self._knows_pages:
@@ -120,6 +121,14 @@ class Completions:
         if load.receiver.conclude_state == _SUCCESS:
             return load.handles()
         return ["unseen" if state == "done" else state for state in load.handles()]
+
+    def read_label(self, buffers: Any, entry: Any) -> None:
+        if load := self._holders.get(entry.req):
+            if (differences := labels.differences(buffers, entry)) is not None:
+                self._polls.send(Labelled(load.serial, differences))
+            elif not (entry.is_rebootstrap or self._lacks_labels):
+                self._lacks_labels = True
+                self.recorder.not_covered(["transfer.identity"], "loads that came with no label")
 
     def committed(self, entry: Any, handles: list[HandleState]) -> None:
         load = self._holders[entry.req]

@@ -10,6 +10,7 @@ from infersan.ids import shorten
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
+from infersan.instrument.sglang.transfer import labels
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
 from infersan.patches import Call, around, undo
 
@@ -19,13 +20,19 @@ def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
     polls = Polls(weakref.proxy(watch), recorder.declare(new))
     guard = Guard(recorder, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
     recorder.not_covered(
-        ["transfer.identity", "transfer.geometry", "transfer.content"],
-        "SGLang's transfers, which carry no manifest",
+        ["transfer.geometry", "transfer.content"], "SGLang's transfers, which carry no manifest"
     )
+    buffers = scheduler.disagg_metadata_buffers
+    unknown = "the weights, the media and which adapter a prefill server used"
+    reason = unknown if labels.has_room(buffers) else "metadata that is kept on a device"
+    recorder.not_covered(["transfer.identity"], reason)
     if scheduler.disaggregation_mode.name == "DECODE":
         _hook_decode(scheduler, Completions(recorder, scheduler, polls), guard)
     else:
         recorder.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
+        if labels.has_room(buffers):
+            label = guard.after(lambda _, req, *__, **___: labels.write(buffers, req))
+            table.METADATA.patch(buffers, label)
         sends = _Sends(polls)
         chunk, review = guard.before(sends.on_chunk), guard.before(sends.review)
         table.SENDS.patch(scheduler, _send_kv=chunk, process_disagg_prefill_transfer_queue=review)
@@ -37,6 +44,8 @@ def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None
     if not hasattr(manager, "apply_prefill_status"):
         completions.recorder.not_covered(TRANSFER_RULES, f"transfers by {type(manager).__name__}")
         return
+
+    has_labels = labels.has_room(queue.metadata_buffers)
 
     def on_destination(entry: Any, *_: Any, receive_rows: Any = None, **__: Any) -> None:
         """The slots may be published later, once a step in flight has ended."""
@@ -51,6 +60,8 @@ def _hook_decode(scheduler: Any, completions: Completions, guard: Guard) -> None
 
     def on_commit(call: Call, entry: Any) -> Any:
         handles = guard(completions.handles, entry)  # committing clears what the engine knows
+        if has_labels:
+            guard(completions.read_label, queue.metadata_buffers, entry)
         result = call(entry)
         if handles is not None:
             guard(completions.committed, entry, handles)
