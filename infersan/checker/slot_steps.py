@@ -43,7 +43,8 @@ class SlotEvidence:
             step.counts = [width] * len(step.counts)
         offsets = [0, *accumulate(step.counts)]
         inputs = step.inputs if step.inputs and len(step.inputs[0]) == offsets[-1] else []
-        positions, tokens = (inputs[i].tolist() if i < len(inputs) else [] for i in (2, 3))
+        positions: list[int] = inputs[2].tolist() if len(inputs) > 2 else []
+        tokens: list[int] = inputs[3].tolist() if len(inputs) > 3 else []
         for row in step.reserved:
             request, at = step.requests[row], offsets[row]
             if positions:
