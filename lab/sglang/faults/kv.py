@@ -124,7 +124,7 @@ def in_speculation() -> None:
 
 
 def at_random() -> None:
-    """In about every twelfth step, a token of any request gets another position, or the slot of
+    """In about every fifth step, a token of any request gets another position, or the slot of
     another token. The second overwrites what others read, or what the cache holds."""
     draw = random.Random(int(os.environ.get("LAB_SEED", "0")))
 
@@ -135,7 +135,7 @@ def at_random() -> None:
         made, (batch, runner), rank = call(*args, **kwargs), args[:2], str(get_parallel().tp_rank)
         if runner.is_draft_worker or os.environ.get("LAB_FAULT_RANK", rank) != rank:
             return made
-        if batch.reqs and draw.random() < 1 / 12:
+        if batch.reqs and draw.random() < 1 / 5:
             token, other = draw.randrange(len(made.positions)), draw.choice(batch.reqs)
             if draw.random() < 0.5:
                 made.positions[token] += 20
