@@ -96,6 +96,8 @@ class Incidents:
     def _write(self, victim: Victim) -> None:
         if not (peers := self._monitor.peers) or peers.leads:
             self._monitor.list_victim(victim)
+        else:
+            peers.victims.append(victim)
 
     def count_escapes(self, sent: Mapping[RequestId, int], ended: Iterable[RequestId]) -> None:
         """The count is written at the first token and, as the limit allows, at requests' ends."""

@@ -1,7 +1,8 @@
 """For an engine whose ranks each have a scheduler, and so each come to their own findings.
 
 A replica's first rank announces for all. The others mail it their violations, and announce any
-that it does not take. They may have a request recomputed; any other containment is the first's.
+that it does not take. Where they can contain a fault before any token of it leaves, they do;
+any other containment is the first's.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from infersan.events import Finding, process
 from infersan.events.channel import CALM
 from infersan.events.process import FIRST, Letter
 from infersan.invariants.rule import quoted
-from infersan.records import Role, Victim, Violation
+from infersan.records import Victim, Violation
 from infersan.trace import findings, reader
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class _Unclaimed:
     is_announced: bool
     since: float
     due: float = 0.0
+    victims: bytes = b""
 
 
 class PeerSchedulers:
@@ -50,6 +52,8 @@ class PeerSchedulers:
         self.heard: deque[Finding] = deque(maxlen=_REMEMBERED)  # corruption, for the scheduler
         self._monitor, self._place, self._mail = monitor, place, mail
         self.leads = place.leads
+        self.can_act = False  # all ranks carry out this one's orders
+        self.victims: deque[Victim] = deque(maxlen=_REMEMBERED)  # which only the first rank lists
         self._known: OrderedDict[str, Violation] = OrderedDict()
         self._inbox: deque[tuple[float, Letter]] = deque()
         self._passed: deque[str] = deque(maxlen=_REMEMBERED)
@@ -82,6 +86,9 @@ class PeerSchedulers:
         if violation.id not in self._passed and (is_left or violation.severity == "corruption"):
             self._passed.append(violation.id)
             its = _Unclaimed(self.as_kept(violation), not is_left, time.monotonic())
+            if self._has_contained(violation):
+                own = [each for each in self.victims if each.violation == violation.id]
+                its.victims = msgspec.msgpack.encode(own)
             self._unclaimed[violation.id] = its
             self.tick()
         return is_left
@@ -90,11 +97,17 @@ class PeerSchedulers:
         """What another rank makes of its finding must not stand over the first rank's record."""
         if self._place.leads:
             return violation
-        if violation.action == "recomputed":
+        if self._has_contained(violation):
             return msgspec.structs.replace(violation, revision=0)
         changes = {"revision": 0, "action": "reported", "action_detail": "", "tokens_escaped": 0}
         counting = violation.severity == "corruption"
         return msgspec.structs.replace(violation, **changes, counting=counting)
+
+    def _has_contained(self, violation: Violation) -> bool:
+        """There is no action for a fault in a step that an earlier one has already voided."""
+        is_in_time = self.can_act and not (violation.tokens_escaped or violation.counting)
+        is_judged = violation.action != "reported" or violation.id.startswith(_PREFIX)
+        return is_in_time and is_judged and violation.severity == "corruption"
 
     def failed(self, identifier: str, names: list[str]) -> None:
         """Adds the action to another rank's violation, where the ledger had no part in it."""
@@ -116,7 +129,8 @@ class PeerSchedulers:
                 del self._unclaimed[name]
             elif now > its.due:
                 its.due, data = now + _REPEAT_SECONDS, findings.encode(its.violation, _LONGEST_TEXT)
-                self._mail([Letter(self._place.address, FIRST, name, data, its.is_announced)])
+                route = self._place.address, FIRST
+                self._mail([Letter(*route, name, data, its.is_announced, its.victims)])
 
     def end(self) -> None:
         self._is_over = True
@@ -143,8 +157,9 @@ class PeerSchedulers:
             self._remember(theirs)
             if not letter.is_announced:
                 self._monitor.announce(theirs)
-            if theirs.action == "recomputed":
-                self._list_victims(theirs)
+            if letter.victims:
+                for victim in msgspec.msgpack.decode(letter.victims, type=list[Victim]):
+                    self._monitor.list_victim(victim)
             elif theirs.severity == "corruption":
                 self.heard.append(_as_finding(theirs))
         elif not {*theirs.ranks} <= {*ours.ranks}:
@@ -152,15 +167,6 @@ class PeerSchedulers:
             ours.revision += 1
             self._monitor.keep(ours)
         self._mail([Letter(FIRST, letter.sender, theirs.id)])
-
-    def _list_victims(self, theirs: Violation) -> None:
-        roles: dict[Role, list[str]] = {"hurt": theirs.requests, "exposed": theirs.exposed}
-        for role, names in roles.items():
-            for name in names:
-                who = theirs.engine, theirs.step, theirs.time, theirs.id, name, 0
-                victim = Victim(*who, theirs.invariant, role, None, 0)
-                victim.action, victim.counting = theirs.action, False
-                self._monitor.list_victim(victim)
 
     def _remember(self, violation: Violation) -> None:
         self._known[violation.id] = violation

@@ -147,6 +147,8 @@ class Scheduler:
         The device runs steps in the same order, so the ledger is right though it is late."""
         assert self._worker is not None
         self._begin(step.step)
+        if self._peers:
+            self._peers.can_act = step.is_early
         replica, evidence = self.replica, SlotEvidence(step, self.replica.ledger)
         with self.at_gate():
             self._schedule(evidence.schedule())

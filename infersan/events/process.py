@@ -106,6 +106,7 @@ class Letter(Event):
     identifier: str
     violation: bytes = b""  # as a trace would keep it
     is_announced: bool = False
+    victims: bytes = b""  # encoded, if the sender has contained it
 
 
 class Gone(Event):

@@ -70,17 +70,24 @@ class SchedulerActions:
         return {request.rid for request in self._requests() if not request.finished_output}
 
     def fail(self, request: RequestId) -> None:
-        found = self._find(request) if self._leads else None
-        if found and self.condemned.get(request) is not found:
-            # Some ways of ending a request pass the output stream by.
-            queued = {id(each) for each in self._requests()}
-            self.condemned = {n: each for n, each in self.condemned.items() if id(each) in queued}
-            self.condemned[request] = found
+        if (self._leads or self.confers) and self._condemn(request):
             self._pending()["fail"].append(request)
+
+    def _condemn(self, request: RequestId) -> bool:
+        found = self._find(request)
+        if not found or self.condemned.get(request) is found:
+            return False
+        # Some ways of ending a request pass the output stream by.
+        queued = {id(each) for each in self._requests()}
+        self.condemned = {n: each for n, each in self.condemned.items() if id(each) in queued}
+        self.condemned[request] = found
+        return True
 
     def evict(self, blocks: Collection[BlockId]) -> str:
         """Where the tree cannot be pruned, later requests get a namespace of their own in it, and
         the old entries age out."""
+        if getattr(self._scheduler.tree_cache, "disable", False):
+            return ""
         if self.eviction and self.tracks_slots:
             cached = self.eviction.note(blocks)
             # Also for no blocks: another rank may know of some.
@@ -190,6 +197,8 @@ class SchedulerActions:
 
         self.confers = order.get("confer", self.confers)
         for name in order["fail"]:
+            if self._leads and step:  # the order may be another rank's
+                self._condemn(name)
             abort = AbortReq(rid=name, abort_message=MESSAGE, finished_reason=error().to_json())
             self._scheduler.abort_request(_Exactly(abort))
         if order["recompute"]:
