@@ -141,7 +141,7 @@ class Scheduler:
         replica, evidence = self.replica, SlotEvidence(step, self.replica.ledger)
         with self.at_gate():
             self._schedule(evidence.schedule())
-            report = RankReport(self._worker.number, seen=evidence.sightings())
+            report = RankReport(self._worker.number, seen=evidence.sightings() + step.seen)
             sampled = step.sampled or [[] for _ in step.requests]
             replica.sampled(step.step, step.requests, sampled, [report])
             replica.delivered(step.step, step.sent, are_known=step.sampled is not None)

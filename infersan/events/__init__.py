@@ -166,6 +166,9 @@ class Sampling(Struct, array_like=True, gc=False):
     min_tokens: int = 0
     stops: list[int] = []  # if it has a minimum
     budget: int | None = None  # of tokens for thinking
+    # The order is frequency and presence, repetition and then the bias, and not the reverse. The
+    # prompt's tokens then count for no penalty.
+    subtracts_first: bool = False
 
     @property
     def is_limited(self) -> bool:

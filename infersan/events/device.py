@@ -97,6 +97,7 @@ class Foreign(Event):
     entries: list[Entry]
     lengths: dict[int, int]  # by row, as attention reads them
     sources: dict[int, int]  # by row: the batch's token from which it has logits
+    tables: dict[int, int] = {}  # by row: the row whose whole table it is given, or -1 for none's
 
 
 class Disallowed(Event):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from infersan.events import Event, Origin, RequestId, Tokens
+from infersan.events.device import Sighting
 
 
 class SlotStep(Event):
@@ -27,6 +28,7 @@ class SlotStep(Event):
     sampled: list[list[int]] | None = None
     unsaved: list[int] = []  # rows whose recurrent state missed its checkpoint
     sent: list[tuple[RequestId, list[int], int | None]] = []
+    seen: list[Sighting] = []  # by the check of values
 
 
 class Unfollowed(Event):

@@ -15,7 +15,8 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 from vllm.v1.engine.parallel_sampling import ParentRequest
 
 from infersan import plugin
-from infersan.instrument.vllm.output import requests, sampling
+from infersan.instrument.values import text_sample
+from infersan.instrument.vllm.output import requests
 
 _PROSE = (
     "Él said: “naïve café” , isn't it ? 你好世界 🙂🙂 \ufffd ሰላም ዓለም\n\n  def f(x):\treturn x ."
@@ -118,7 +119,7 @@ def _tokens(tokenizer: Any, rng: random.Random, length: int) -> list[int]:
 def play(tokenizer: Any, seed: int, count: int) -> int:
     """Runs random requests, every one checked. Returns how many choices they had."""
     plugin.register()
-    sampling.SHARE, rng = 1e6, random.Random(seed)
+    text_sample.SHARE, rng = 1e6, random.Random(seed)
     engine = FrontEnd(tokenizer, rng)
     requests.attach(plugin._attached["vllm"], engine)
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from infersan.instrument.vllm.worker.device import choices
+from infersan.instrument.values import choices
 from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job

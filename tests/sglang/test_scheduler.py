@@ -59,7 +59,7 @@ def test_shared_chunked_and_retracted_traffic_is_right_and_silent(tmp_path, flag
     assert any(reply.cached for reply in replies.values())
     assert report["paths"]["preemption"] == sum(r.retractions for r in replies.values()) > 0
     assert particular(report) == []
-    assert {"sampler.choice", "kv.content"} < {gap["invariant"] for gap in report["not_covered"]}
+    assert {"kv.content"} <= {gap["invariant"] for gap in report["not_covered"]}
     rules = "kv.written", "kv.identity", "kv.ownership", "device.slots", "device.finite"
     assert all(report["checks"][rule] for rule in rules)
     # The first is a tensor that SGLang keeps on the host, and the second a copy that has arrived.

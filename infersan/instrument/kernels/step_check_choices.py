@@ -94,10 +94,13 @@ def _edited(
     is_draft = (earlier >= 0) & (earlier < values.shape[1]) & (record[:, 2:3] >= 0)
     marks = marks.scatter_add(1, earlier.where(is_draft, 0), is_draft.int() * at.SAMPLED)
     repetition, frequency, presence = record[:, 9:].view(torch.float32)[:, :, None].unbind(1)
-    values, times = values + bias.view(torch.float32), marks // at.SAMPLED
+    bias, times = bias.view(torch.float32), marks // at.SAMPLED
+    taken = frequency * times + presence * (times > 0)
+    subtracts_first = record[:, 3:4] & at.SUBTRACTS_FIRST != 0
+    values = values + bias.where(~subtracts_first, -taken)
     repeated = torch.where(values > 0, values / repetition, values * repetition)
     values = repeated.where((marks & at.IN_PROMPT != 0) | (times > 0), values)
-    values = values - frequency * times - presence * (times > 0)
+    values = values + bias.where(subtracts_first, -taken)
     is_early = (positions + 1 < record[:, 5])[:, None]
     return values.masked_fill((marks & at.STOPS != 0) & is_early, -torch.inf), marks
 

@@ -41,7 +41,7 @@ KINDS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}  # of logits
 # far min-p lets a logit lie below the best, and its repetition, frequency and presence penalties.
 RECORD = struct.Struct("6i6f")
 WORDS = RECORD.size // 4
-JUDGED, HAS_GRAMMAR = 1, 2
+JUDGED, HAS_GRAMMAR, SUBTRACTS_FIRST = 1, 2, 4
 # A token's marks: it is in the prompt, stops the request, may be a bad word's end, or may be forced
 # by a thinking budget. `SAMPLED` is added each time that it is.
 IN_PROMPT, STOPS, MAY_BE_BAD, MAY_BE_FORCED, SAMPLED = 1, 2, 4, 8, 16

@@ -35,6 +35,7 @@ _MIN_P = tl.constexpr(at.MIN_P)
 _NO_DRAFT = tl.constexpr(at.NO_DRAFT)
 _JUDGED = tl.constexpr(at.JUDGED)
 _HAS_GRAMMAR = tl.constexpr(at.HAS_GRAMMAR)
+_SUBTRACTS_FIRST = tl.constexpr(at.SUBTRACTS_FIRST)
 _IN_PROMPT = tl.constexpr(at.IN_PROMPT)
 _STOPS = tl.constexpr(at.STOPS)
 _MAY_BE_BAD = tl.constexpr(at.MAY_BE_BAD)
@@ -100,18 +101,20 @@ def _logits(address, kind, token, inside):
 
 @triton.jit
 def _edited(value, token, inside, edits, vocabulary, own, item, depth, is_early,
-            repetition, frequency, presence):
+            flags, repetition, frequency, presence):
     """Logits after a request's biases, penalties and masks, and the tokens' marks."""
     known = inside & (token < vocabulary)
-    value += tl.load(edits + token, mask=known, other=0).to(tl.float32, bitcast=True)
+    bias = tl.load(edits + token, mask=known, other=0).to(tl.float32, bitcast=True)
     marks = tl.load(edits + vocabulary + token, mask=known, other=0)
     for earlier in range(depth):
         marks += tl.where(token == tl.load(ints(own + earlier * item)), _SAMPLED, 0)
     times = marks // _SAMPLED
+    taken = frequency * times.to(tl.float32) + tl.where(times > 0, presence, 0.0)
+    subtracts_first = (flags & _SUBTRACTS_FIRST) != 0
+    value += tl.where(subtracts_first, -taken, bias)
     repeated = tl.where(value > 0, value / repetition, value * repetition)
     value = tl.where(((marks & _IN_PROMPT) != 0) | (times > 0), repeated, value)
-    value -= frequency * times.to(tl.float32)
-    value -= tl.where(times > 0, presence, 0.0)
+    value += tl.where(subtracts_first, bias, -taken)
     return tl.where(((marks & _STOPS) != 0) & is_early, -_INF, value), marks
 
 
@@ -166,7 +169,7 @@ def check_line(out, capacity, records, record, chosen, rows, line, lines,
     logit = _logits(address, kind, choice, is_token)
     if is_edited:
         logit, its_marks = _edited(logit, choice, is_token, its_edits, vocabulary, own, item, depth,
-                                   is_early, repetition, frequency, presence)
+                                   is_early, flags, repetition, frequency, presence)
         # A grammar that leaves nothing else may stop its request early.
         is_free = (its_marks & tl.where(has_grammar, _MAY_BE_FORCED + _STOPS, _MAY_BE_FORCED)) != 0
         logit = tl.where(is_free, _INF, logit)
@@ -191,7 +194,7 @@ def check_line(out, capacity, records, record, chosen, rows, line, lines,
         rival = value
         if is_edited:
             value, marks = _edited(value, token, inside, its_edits, vocabulary, own, item, depth,
-                                   is_early, repetition, frequency, presence)
+                                   is_early, flags, repetition, frequency, presence)
             rival = tl.where((marks & _MAY_BE_BAD) != 0, -_INF, value)
         best = tl.maximum(best, rival)
         likelier += tl.where(rival > bar, 1.0, 0.0)

@@ -6,9 +6,10 @@ from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
+from infersan.instrument.sglang.values import coverage as values
 
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
-VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
+VALUE_RULES = ["kv.content", "weights.content", "output.text"]
 VALUE_RULES += ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -66,10 +67,9 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is not None:
         recorder.not_covered(["state.continuity"], "SGLang's recurrent state")
     recorder.not_covered(VALUE_RULES, "SGLang")
-    unread = []
+    unread = values.unchecked(scheduler, recorder)
     if not scheduler.spec_algorithm.is_none():
-        recorder.not_covered(["spec.rollback", "device.finite"], "speculative decoding")
-        unread = ["device.finite"]
+        recorder.not_covered(["spec.rollback"], "speculative decoding")
     if not scheduler.is_generation:
         recorder.not_covered(["device.finite"], "an embedding model has no logits")
     if getattr(scheduler.model_config.hf_text_config, "index_topk", None):

@@ -19,7 +19,9 @@ def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     lag = 2 * place.pp_size + 3  # the checker gets a step only with its result
     recorder.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
     if place.pp_rank == place.pp_size - 1:
-        recorder.expect({"device.finite"} & {*rules}, DECODED, lag)
+        recorder.expect(
+            {"device.finite", "device.inputs", "sampler.choice"} & {*rules}, DECODED, lag
+        )
 
     engine, hooks = weakref.proxy(scheduler), weakref.proxy(watch)
     before = scheduler.forward_ct
@@ -37,6 +39,6 @@ def _idle(recorder: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
         (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),
         (["kv.identity"], not getattr(scheduler.tree_cache, "disable", False)),
         (["collective.agreement"], recorder.settings.deep),
-        (["device.finite"], scheduler.is_generation),
+        (["device.finite", "sampler.choice"], scheduler.is_generation),
     ]
     return {rule for rules, is_met in needs if not is_met for rule in rules}

@@ -38,6 +38,12 @@ PREFILL_GRAPHS = Row(_PREFILL_GRAPHS, "execute", [*_PATHS, "transfer.order"])
 CPU_GRAPHS = Row(f"{_MODEL}.cpu_graph_runner:CPUGraphRunner", "execute", _PATHS)
 LOGITS = Row("sglang.srt.layers.logits_processor:LogitsProcessor", "_get_logits", _AGREEMENT)
 
+# Values
+_FED, _CHOICE = ["device.inputs"], ["sampler.choice"]
+FEEDING = Row(f"{_MODEL}.model_runner:ModelRunner", "forward sample", _FED + _CHOICE)
+VERIFY = Row("sglang.srt.sampling.sampling_pipeline:VerifyStep", "adjust commit", _FED + _CHOICE)
+GRAMMAR_MASK = Row("sglang.srt.constrained.base_grammar_backend:GrammarMask", "apply", _CHOICE)
+
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _FUSED = "fused_allreduce_rmsnorm fused_allreduce_rmsnorm_quant_per_group"

@@ -60,6 +60,10 @@ def _faults(seen: Foreign) -> Iterator[_Fault]:
         expected = f"its own token at position {position}"
         yield _Fault(row_of(look, token), "input token", expected, "another")
     yield from filter(None, (_misread(look, entry) for entry in seen.entries))
+    for index, other in seen.tables.items():
+        owners = [look.rows[other].name] if other >= 0 else []
+        actual = f"that of request {quoted(owners)}" if owners else "one of no request in the step"
+        yield _Fault(look.rows[index], "block table", "its own table", actual, owners)
     for index, length in seen.lengths.items():
         row = look.rows[index]
         expected = f"attention over {'up to ' * bool(row.slack)}{row.start + row.count} tokens"

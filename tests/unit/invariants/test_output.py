@@ -3,7 +3,7 @@
 import pytest
 
 from infersan.events.output import UNKNOWN, Answer, Served
-from infersan.instrument.vllm.output.sampling import MOST_AT_ONCE, SHARE, Sample
+from infersan.instrument.values.text_sample import MOST_AT_ONCE, SHARE, Sample
 from infersan.invariants.output.text import OutputText
 
 TOKENS = [7001, 7002, 7003, 7004]

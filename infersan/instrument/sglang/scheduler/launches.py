@@ -56,9 +56,10 @@ class Launch:
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state
     saved: HostCopy | None = None  # whether each of those did
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
+    values: Any = None  # the `values.steps.Step` that follows it
 
     def is_ready(self) -> bool:
-        copies = self.slots, self.inputs, self.finite, self.outputs, self.saved
+        copies = self.slots, self.inputs, self.finite, self.outputs, self.saved, self.values
         return all(each.is_ready() for each in copies if each)
 
 

@@ -50,6 +50,7 @@ def _completed(launch: Launch) -> SlotStep:
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
     before = zip((each.request for each in running), launch.sent_before or (), strict=False)
     step.sent = [(r.rid, [*r.output_ids[n:]], _ending(r)) for r, n in before]
+    step.seen = launch.values.open() if launch.values else []
     return step
 
 

@@ -20,6 +20,7 @@ from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
+from infersan.instrument.sglang.values.device import DeviceWatch
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
@@ -66,6 +67,7 @@ class SchedulerWatch:
         self.runner = RunnerWatch(
             recorder, runner, self.rank, Guard(recorder, "the model runner's hook", _DEVICE_RULES)
         )
+        self._device = DeviceWatch(recorder, scheduler, self.runner, self.rank)
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
@@ -174,6 +176,7 @@ class SchedulerWatch:
     def _begin(self, batch: Any, launch: Launch | None) -> None:
         self.rank.kind = "live" if launch else "dummy"
         self.runner.launch, self.runner.has_run = launch, False
+        self._device.begin(launch)
         if self._parallel:
             step, tokens = (
                 self.launched * bool(batch.reqs),

@@ -55,6 +55,7 @@ class RunnerWatch:
     def _after(self, launch: Launch, output: Any) -> None:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
+        logits = None if launch.values and launch.values.reads_logits else logits
         if self._checks_logits and logits is not None and len(logits) >= len(launch.event.counts):
             launch.finite = HostCopy([logits[: len(launch.event.counts)].amax(-1) < float("inf")])
         if self._checkpoints:

@@ -4,7 +4,7 @@ from typing import Any
 
 from infersan.events.output import Answer, shared
 from infersan.ids import shorten
-from infersan.instrument.vllm.output.decoding import Decoding
+from infersan.instrument.values.decoding import Decoding
 
 
 class Choice:

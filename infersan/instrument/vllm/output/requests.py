@@ -11,10 +11,10 @@ from typing import Any
 from infersan.events.process import PROCESS
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.decoding import Decoding
+from infersan.instrument.values.text_sample import MOST_AT_ONCE, SAMPLE
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.output.choices import Choice
-from infersan.instrument.vllm.output.decoding import Decoding
-from infersan.instrument.vllm.output.sampling import MOST_AT_ONCE, SAMPLE
 from infersan.patches import Call, around
 
 RULES = ["output.text"]

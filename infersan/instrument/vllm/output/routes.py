@@ -12,9 +12,9 @@ from infersan.events.output import Served
 from infersan.events.process import PROCESS
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.text_sample import SAMPLE
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.output.requests import RULES, Choices, prompts_of_route
-from infersan.instrument.vllm.output.sampling import SAMPLE
 from infersan.patches import Call, around
 
 _STOCK = ("OpenAIServingCompletion", "OpenAIServingChat")  # a subclass may rewrite the text

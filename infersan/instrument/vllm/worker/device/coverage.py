@@ -9,8 +9,8 @@ import torch
 
 from infersan.instrument.kernels.step_check_layout import Group, Selection, Shape
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.limits import Thinking
 from infersan.instrument.vllm import compat
-from infersan.instrument.vllm.worker.device.limits import Thinking
 
 RULES = ["device.slots", "device.finite", "device.indices", "device.inputs", "sampler.choice"]
 SLOTS, FINITE, INDICES, INPUTS, CHOICE = RULES

@@ -1,40 +1,25 @@
 """Turns what a step's check wrote down into events."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from infersan.events import Tokens
 from infersan.events.device import (
     Addressing,
-    Breach,
     Dangling,
-    Disallowed,
     Entry,
     Foreign,
     Look,
-    NonFinite,
     Sighting,
     Write,
 )
 from infersan.instrument.kernels import step_check_layout as at
+from infersan.instrument.values.logits import Breaches, Planes, row_of
 from infersan.instrument.vllm.worker.device.expectations import Expected
 
-Planes = list[dict[int, int]]
-Breaches = dict[int, tuple[Breach, int]]  # by row
 _NULL_BLOCK = 0
-_BREACHES: dict[int, Breach] = {
-    at.NO_TOKEN: "no token",
-    at.MASKED: "masked",
-    at.TOP_K: "top-k",
-    at.TOP_P: "top-p",
-    at.MIN_P: "min-p",
-    at.NO_DRAFT: "no draft",
-}
-_LEAST_VARIETY = 4
 
 
 def of_dummies(writes: list[Write], step: int, shape: at.Shape) -> list[Sighting]:
@@ -92,46 +77,11 @@ def of_reads(found: Planes, look: Look, shape: at.Shape, line_edges: Any) -> lis
     ]
     # The model's own copy of a length is `Addressing`'s.
     lengths = {r: n for r, n in found[at.READ_LENGTH].items() if r not in found[at.LENGTH]}
-    sources = {_row(line, line_edges): token for line, token in found[at.SOURCE].items()}
+    sources = {row_of(line, line_edges): token for line, token in found[at.SOURCE].items()}
     parts = found[at.FED], entries, lengths, sources
     return [Foreign(look, *parts)] if any(parts) else []
-
-
-def of_logits(
-    found: Planes, look: Look, expected: Expected, line_edges: Any, *, may_be_flat: bool
-) -> list[Sighting]:
-    """`line_edges` is None for one line of logits a request, and empty if the host cannot tell."""
-    made, by_row = list[Sighting](), line_edges is None or len(line_edges) > 0
-    for flaw in (at.NOT_FINITE,) if may_be_flat else (at.NOT_FINITE, at.FLAT):
-        if not (lines := [line for line, its in found[at.LOGIT].items() if its == flaw]):
-            continue
-        rows = sorted({_row(n, line_edges) for n in lines} if by_row else range(len(look.rows)))
-        if flaw == at.FLAT:
-            varied = [row for row in rows if _is_varied(expected.running[row].prompt)]
-            rows = varied if by_row or varied == rows else []
-        if rows:
-            made.append(NonFinite(look, rows, by_row, flaw == at.FLAT))
-    return made
-
-
-def of_choices(found: Planes, on_host: Breaches, look: Look, line_edges: Any) -> list[Sighting]:
-    seen = {
-        _row(line, line_edges): (_BREACHES[both // at.SERIAL], both % at.SERIAL)
-        for line, both in reversed(found[at.CHOICE].items())
-    }
-    return [Disallowed(look, seen | on_host)] if seen or on_host else []
 
 
 def of_indices(found: Planes, look: Look, selection: at.Selection | None) -> list[Sighting]:
     indices = {t: (found[at.INDEXED_AT][t], index) for t, index in found[at.INDEX].items()}
     return [Dangling(look, indices, selection.ratio)] if indices and selection else []
-
-
-def _row(line: int, line_edges: Any) -> int:
-    return line if line_edges is None else bisect_right(line_edges, line) - 1
-
-
-def _is_varied(prompt: Tokens | None) -> bool:
-    """A sound model gives equal logits for input that is all zeros, as a padding token's embedding
-    or a client's own may be."""
-    return prompt is not None and len({*prompt[-1024:]}) >= _LEAST_VARIETY

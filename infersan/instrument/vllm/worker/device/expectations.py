@@ -14,7 +14,7 @@ from msgspec import Struct
 from infersan.events import BlockId, NewRequest, RequestId, Tokens, WorkerSchedule
 from infersan.events.device import Row
 from infersan.instrument.kernels.step_check_layout import RECORD, SERIAL, Kept, Page, Shape
-from infersan.instrument.vllm.worker.device.choices import UNJUDGED, Judging, Rules
+from infersan.instrument.values.choices import UNJUDGED, Judging, Rules
 from infersan.instrument.vllm.worker.sampling import Admitted
 
 _RECORD_OF = attrgetter("record")
@@ -150,8 +150,10 @@ class Expectations:
             known.seat = self._seats.popleft()
             if prompt:
                 self._prefilling.add(request)
-            if self._judging and admitted:
-                rules = self._judging.rules(admitted)
+            if self._judging and admitted and admitted.data.sampling_params is not None:
+                data, tokens, sampling = admitted
+                size = getattr(data, "prompt_len", 0) or len(data.prompt_token_ids or tokens or ())
+                rules = self._judging.rules(request, sampling, tokens, size)
         self._set_rules(known, rules)
         for (group, size, entries, *_), owners, scheduled in self._lanes:
             first, table = entering.start // size, np.frombuffer(tables[group], np.int32)

@@ -28,10 +28,11 @@ from infersan.instrument.kernels.step_check_layout import (
     Selection,
 )
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.choices import Judging
+from infersan.instrument.values.logits import Breaches, of_choices, of_logits
 from infersan.instrument.vllm import compat, table
 from infersan.instrument.vllm.worker.device import coverage, evidence, zeroing
 from infersan.instrument.vllm.worker.device.batches import V1Batches, V2Batches
-from infersan.instrument.vllm.worker.device.choices import Judging
 from infersan.instrument.vllm.worker.device.coverage import CHOICE, FINITE, INPUTS, RULES, SLOTS
 from infersan.instrument.vllm.worker.device.dummies import Dummies, Touched
 from infersan.instrument.vllm.worker.device.expectations import Expectations, Expected
@@ -42,7 +43,7 @@ from infersan.instrument.vllm.worker.sampling import Admitted
 from infersan.patches import Call, around
 
 _SPARE_PAGES = 6
-_NO_BREACHES: evidence.Breaches = {}
+_NO_BREACHES: Breaches = {}
 Answer = Callable[[Any], Sequence[Sighting]]  # it is given the step's output, once that is ready
 
 
@@ -280,7 +281,7 @@ class DeviceWatch:
             return ()
         return self._guard(self._events, launch, breaches) or ()
 
-    def _events(self, launch: _Launch, breaches: evidence.Breaches) -> list[Sighting]:
+    def _events(self, launch: _Launch, breaches: Breaches) -> list[Sighting]:
         page, shape, header, events = launch.page, self._shape, launch.header, []
         if (dummies := launch.dummies) and (slots := self._counters[0]) is not None:
             self._counts[slots] += dummies.runs
@@ -288,10 +289,10 @@ class DeviceWatch:
         if page.flag[0] != UNSEEN or breaches:
             found, expected, edges = page.take(), launch.expected, launch.logit_edges
             look = Look(header.step, expected.rows(), False, header.excused or ())
-            may_be_flat = self._may_be_flat
+            prompts = [each.prompt for each in expected.running]
             events += evidence.of_writes(found, look, shape)
             events += evidence.of_reads(found, look, shape, edges)
-            events += evidence.of_logits(found, look, expected, edges, may_be_flat=may_be_flat)
+            events += of_logits(found, look, prompts, edges, may_be_flat=self._may_be_flat)
             events += evidence.of_indices(found, look, self._selection)
-            events += evidence.of_choices(found, breaches, look, edges)
+            events += of_choices(found, breaches, look, edges)
         return events

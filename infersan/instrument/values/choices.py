@@ -5,11 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from infersan.events import RequestId, Tokens
+from infersan.events import RequestId, Sampling, Tokens
 from infersan.instrument.kernels import step_check_layout as at
-from infersan.instrument.vllm.worker.device.edits import Biases, Edits, Loader
-from infersan.instrument.vllm.worker.device.limits import Limits, Thinking
-from infersan.instrument.vllm.worker.sampling import Admitted
+from infersan.instrument.values.edits import Biases, Edits, Loader
+from infersan.instrument.values.limits import Limits, Thinking
 
 _EDITS_BYTES = 32 << 20
 _TURN_STEPS = 8
@@ -76,20 +75,21 @@ class Judging:
         if claim := self._claims.pop(request, None):
             self._vacate(claim)
 
-    def rules(self, admitted: Admitted) -> Rules:
-        data, tokens, sampling = admitted
+    def rules(
+        self, request: RequestId, sampling: Sampling | None, tokens: Tokens | None, prompt: int
+    ) -> Rules:
+        """`tokens` has the `prompt` tokens of its prompt, and then those sampled so far."""
         if not sampling or tokens is None or max(sampling.temperature, *sampling.penalties) > _HUGE:
-            if data.sampling_params is not None:
-                self._gap("requests that are told their tokens, or whose settings are not known")
+            self._gap("requests that are told their tokens, or whose settings are not known")
             return UNJUDGED
         flags = at.JUDGED + at.HAS_GRAMMAR * sampling.has_grammar
+        flags += at.SUBTRACTS_FIRST * sampling.subtracts_first
         temperature, top_k, top_p = sampling.temperature, sampling.top_k, sampling.top_p
         if not temperature:
             temperature, top_k, top_p, reach = 1.0, 1, 1.0, math.inf
         else:
             top_k = top_k if 0 < top_k < self._shape.vocabulary else _ANY_RANK
             reach = -temperature * math.log(sampling.min_p) if sampling.min_p else math.inf
-        prompt = getattr(data, "prompt_len", None) or len(data.prompt_token_ids or tokens)
         until = min(prompt + sampling.min_tokens, 0x7FFF_FFFF)
         settings = flags, top_k, until, temperature, top_p, min(reach, _HUGE), *sampling.penalties
         has_penalties = sampling.penalties != (1, 0, 0)
@@ -104,7 +104,7 @@ class Judging:
             waiting = _lenient(flags) if has_penalties else Rules((-1, *settings))
         forced = self._thinking.forced if self._thinking and sampling.budget is not None else []
         edits = Edits(sampling, tokens, prompt, forced, self._shape.vocabulary)
-        claim = self._claims[data.req_id] = _Claim(edits, settings, waiting)
+        claim = self._claims[request] = _Claim(edits, settings, waiting)
         if self._free:
             self._seat(claim)
         elif not waiting.is_counted:

@@ -29,8 +29,9 @@ class Edits:
         bias |= {t: its for t, its in sampling.bias.items() if t in bias or not sampling.allowed}
         bias |= {word[0]: -np.inf for word in sampling.bad_words if len(word) == 1}
         biased, added = _known(bias, vocabulary)
+        repeats_prompt = sampling.penalties[0] != 1 and not sampling.subtracts_first
         marked = {
-            at.IN_PROMPT: tokens[:prompt] if sampling.penalties[0] != 1 else (),
+            at.IN_PROMPT: tokens[:prompt] if repeats_prompt else (),
             at.STOPS: sampling.stops,
             at.MAY_BE_BAD: [word[-1] for word in sampling.bad_words if len(word) > 1],
             at.MAY_BE_FORCED: forced,

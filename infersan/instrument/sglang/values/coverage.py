@@ -1,0 +1,44 @@
+"""What the rules on values can check in this server. Whatever they cannot is said."""
+
+from typing import Any
+
+from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang import options
+
+RULES = ["device.inputs", "sampler.choice", "device.finite"]
+INPUTS, CHOICE, FINITE = RULES
+
+
+def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
+    """The rules that get no events here."""
+    off: list[str] = []
+    for rules, reason, holds in _obstacles(scheduler):
+        if holds:
+            recorder.not_covered(rules, reason)
+            off += rules
+    return off if scheduler.is_generation else [*off, CHOICE]
+
+
+def _obstacles(scheduler: Any) -> list[tuple[list[str], str, bool]]:
+    both, sampler = [INPUTS, CHOICE], getattr(scheduler.tp_worker.model_runner, "sampler", None)
+    is_multiplexed = getattr(scheduler, "enable_pdmux", False)
+    replays = options.read("exec.features.enable_encoder_swa_bounded_replay")
+    has_own_sampler = scheduler.is_generation and type(sampler).__name__ != "Sampler"
+    return [
+        (both, "a diffusion model", scheduler.dllm_config is not None),
+        (both, "a model that rewrites its context", scheduler.uocr_runtime is not None),
+        (both, "prefill and decode multiplexed on one device", is_multiplexed),
+        ([INPUTS], "an encoder-decoder model", scheduler.model_config.is_encoder_decoder),
+        ([INPUTS], "the model replays the end of each prefix hit", bool(replays)),
+        ([CHOICE], "a sampler other than SGLang's own", has_own_sampler),
+        ([CHOICE], "synthetic or lenient acceptance of drafts", _is_lenient(scheduler)),
+    ]
+
+
+def _is_lenient(scheduler: Any) -> bool:
+    from sglang.srt.environ import envs
+
+    if scheduler.spec_algorithm.is_none():
+        return False
+    limits = {options.read(f"spec.speculative_accept_threshold_{of}") for of in ("single", "acc")}
+    return limits != {1} or envs.SGLANG_SIMULATE_ACC_LEN.get() > 0

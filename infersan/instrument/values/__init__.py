@@ -1,0 +1,1 @@
+"""What the rules on values need in any engine. Hooks of each feed these."""

@@ -1,0 +1,61 @@
+"""The rules on values, on one real server under `contain`."""
+
+import pytest
+
+from lab.gaps import particular
+from lab.models import prompt
+from lab.sglang.sampling import crowd
+from lab.sglang.server import ADMIN, reply, serve
+from lab.waiting import eventually
+
+TOKENS = prompt(1, 40)
+ENV = {"INFERSAN": "contain", "LAB_FAULT": "lab.sglang.faults.values:install"}
+ENV["SGLANG_INIT_NEW_TOKEN_RATIO"] = "0.01"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flags = "--chunked-prefill-size=48", "--max-total-tokens=600", "--enable-mixed-chunk", ADMIN
+    with serve(tmp_path_factory.mktemp("values"), *flags, env=ENV) as server:
+        yield server
+
+
+def named(server, name):
+    report = server.report()
+    assert report["errors"] == []
+    return [each for each in report["violations"] if name in each["requests"]]
+
+
+def test_random_settings_are_silent_and_every_token_is_judged(server):
+    replies = crowd(server, 0) + crowd(server, 1)
+    assert [each.error for each in replies] == [None] * len(replies)
+    sent = sum(len(each.tokens) for each in replies)
+    assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent, 10)
+    report = server.report()
+    assert (report["violations"], report["errors"], particular(report)) == ([], [], [])
+    assert min(report["checks"][rule] for rule in ("device.inputs", "device.finite")) >= sent
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule", "words", "settings"),
+    [
+        ("foreign_sample", "sampler.choice", "rank 256", {}),
+        ("lost_top_p", "sampler.choice", "beyond", {"temperature": 1, "top_p": 0.05}),
+        ("lost_penalty", "sampler.choice", "rank", {"presence_penalty": -2}),
+        ("dead_model", "device.finite", "one value", {}),
+        ("nan_logits", "device.finite", "NaN", {}),
+        ("foreign_input", "device.inputs", "another", {}),
+        ("foreign_prompt", "device.inputs", "another", {}),
+        ("foreign_table", "device.inputs", 'request "beside-foreign_table"', {}),
+    ],
+)
+def test_a_fault_fails_its_victim_and_spares_the_rest(server, fault, rule, words, settings):
+    name, other = f"victim-{fault}", prompt(2, 50)
+    with server.sent(f"beside-{fault}", other, 40) as beside:
+        victim = server.generate(name, TOKENS, 12, sampling_params=settings)
+        assert reply(beside).tokens == server.right(other, 40)
+    assert "infersan" in victim.error
+    found = eventually(lambda: named(server, name), 10)[0]
+    assert (found["invariant"], found["requests"]) == (rule, [name])
+    assert words in found["actual"]
+    assert server.generate(f"after-{fault}", TOKENS, 12).tokens == server.right(TOKENS, 12)
