@@ -59,3 +59,15 @@ def test_a_fault_fails_its_victim_and_spares_the_rest(server, fault, rule, words
     assert (found["invariant"], found["requests"]) == (rule, [name])
     assert words in found["actual"]
     assert server.generate(f"after-{fault}", TOKENS, 12).tokens == server.right(TOKENS, 12)
+
+
+def test_a_flipped_bit_in_a_weight_fails_requests_until_a_reload(server):
+    server.generate("victim-flipped_weight", TOKENS, 4)
+    found = server.first("weights.content")
+    assert '"model.layers.1.mlp.down_proj.weight" changed on rank 0' in found["message"]
+    assert "victim-flipped_weight" in found["requests"]
+    assert "infersan" in server.generate("meanwhile", TOKENS, 4).error
+    assert server.call("/update_weights_from_disk", {"model_path": server.model})[0] == 200
+    assert server.generate("mended", TOKENS, 12).tokens == server.right(TOKENS, 12)
+    rules = [each["invariant"] for each in server.report()["violations"]]
+    assert rules.count("weights.content") == 1

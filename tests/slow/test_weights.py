@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from vllm import LLM
 
 import infersan
-from infersan.instrument.vllm.worker.loading import _Writes
+from infersan.instrument.values.loading import _Writes
 from lab import models
 from lab.engines import driver, parallel
 from lab.engines.disaggregated import eventually

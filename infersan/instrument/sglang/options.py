@@ -10,6 +10,7 @@ from infersan.instrument.recorder import Recorder
 # They rest on the shadow state of token slots.
 SLOT_RULES = ["kv.written", "kv.identity", "kv.ownership", "step.inputs", "device.slots"]
 _CALLS, _AGREEMENT = ["collective.sequence", "collective.stall"], ["collective.agreement"]
+_WEIGHTS = ["weights.content"]
 _SCATTERED = "each rank holds other tokens"
 _KERNEL = "collectives inside a kernel that runs whole layers"
 
@@ -48,7 +49,23 @@ TABLE = [
         "a quantized all-reduce may round differently on each rank",
         off=_AGREEMENT,
     ),
-    Option("exec.moe.enable_eplb", "transfers of experts' weights", blind=_CALLS),
+    Option("exec.moe.enable_eplb", "transfers of experts' weights", blind=[*_CALLS, *_WEIGHTS]),
+    Option("exec.moe.elastic_ep_backend", "experts that move between ranks", blind=_WEIGHTS),
+    *(
+        Option(name, "weights are brought to the device as needed", off=_WEIGHTS, when=when)
+        for name, when in (
+            ("exec.offload.offload_group_size", lambda size, _: size > 0),
+            ("parallel.dwdp_size", above_one),
+            ("parallel.dense_dwdp_size", above_one),
+            ("parallel.shared_experts_dwdp_size", above_one),
+        )
+    ),
+    Option(
+        "model.weight_cache_mode",
+        "the weights belong to another process",
+        off=_WEIGHTS,
+        when=lambda mode, _: mode != "off",
+    ),
     Option(
         "parallel.dwdp_size",
         "weights that ranks fetch from each other",

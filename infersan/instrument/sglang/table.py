@@ -43,6 +43,9 @@ _FED, _CHOICE = ["device.inputs"], ["sampler.choice"]
 FEEDING = Row(f"{_MODEL}.model_runner:ModelRunner", "forward sample", _FED + _CHOICE)
 VERIFY = Row("sglang.srt.sampling.sampling_pipeline:VerifyStep", "adjust commit", _FED + _CHOICE)
 GRAMMAR_MASK = Row("sglang.srt.constrained.base_grammar_backend:GrammarMask", "apply", _CHOICE)
+_WEIGHTS = ["weights.content"]
+BETWEEN_STEPS = Row(_SCHEDULER, "on_idle _process_input_request", _WEIGHTS)
+LOADER = Row("sglang.srt.model_loader.loader:DefaultModelLoader", "load_weights_only", _WEIGHTS)
 
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"

@@ -37,6 +37,7 @@ def install() -> None:
 
     _inputs()
     _choices()
+    _weights()
 
 
 def _inputs() -> None:
@@ -90,3 +91,20 @@ def _choices() -> None:
             line = accept.accept_index[row, accept.accept_lens[row] - 1]
             accept.tokens[line] = kwargs["logits_output"].next_token_logits[line].argmin()
         return accept
+
+
+def _weights() -> None:
+    @patch(f"{_RUNNER}.forward")
+    def _(call: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+        if not runner.is_draft_worker and _strikes("flipped_weight") is not None:
+            weight = runner.model.model.layers[1].mlp.down_proj.weight
+            weight.data.view(torch.uint8)[3, 5] ^= 16
+        return call(*args, **kwargs)
+
+
+def unloaded_weight() -> None:
+    """The loader skips a norm of the second layer. It needs no victim."""
+
+    @patch("sglang.srt.model_loader.loader:DefaultModelLoader._get_all_weights")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return (each for each in call(*args, **kwargs) if "layers.1.input_layernorm" not in each[0])

@@ -21,6 +21,7 @@ from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
 from infersan.instrument.sglang.values.device import DeviceWatch
+from infersan.instrument.sglang.values.weights import WeightPatrol
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
@@ -68,6 +69,7 @@ class SchedulerWatch:
             recorder, runner, self.rank, Guard(recorder, "the model runner's hook", _DEVICE_RULES)
         )
         self._device = DeviceWatch(recorder, scheduler, self.runner, self.rank)
+        self._weights = WeightPatrol(recorder, scheduler, self.link, self.rank)
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
@@ -177,6 +179,7 @@ class SchedulerWatch:
         self.rank.kind = "live" if launch else "dummy"
         self.runner.launch, self.runner.has_run = launch, False
         self._device.begin(launch)
+        self._weights.before_step(self.launched)
         if self._parallel:
             step, tokens = (
                 self.launched * bool(batch.reqs),

@@ -134,5 +134,7 @@ class Reading:
     def _look(self) -> Look:
         event, offsets = self._launch.event, accumulate(self._counts, initial=0)
         parts = zip(event.requests, offsets, self._counts, event.starts, event.serials)  # noqa: B905
-        rows = [Row(name, name, *place, 0, [], serial) for name, *place, serial in parts]
+        rows = [
+            Row(name, name, top, n, start, 0, [], serial) for name, top, n, start, serial in parts
+        ]
         return Look(event.step, rows, late=False)

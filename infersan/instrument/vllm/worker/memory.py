@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from infersan.events import MemoryChange, WorkerSchedule
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.samples import as_integers, sample
 from infersan.instrument.vllm import table
 from infersan.patches import Call, around
 
 RULES = ["kv.written", "kv.identity"]
-_SAMPLES = 1 << 16  # of each weight
 
 
 class _Look(NamedTuple):
@@ -146,7 +146,7 @@ class MemoryWatch:
         if before:
             after = [_to_host(_block_sums(cache)) for cache in caches]
             return lambda: any(map(_mostly_differs, before, after))
-        holds = [_to_host(_as_integers(cache).any()) for cache in caches]
+        holds = [_to_host(as_integers(cache).any()) for cache in caches]
         return lambda: not any(holds)
 
     def _caches(self) -> list[Any]:
@@ -185,25 +185,9 @@ def _rotates_weights(config: Any) -> bool:
     return bool(getattr(prefetch, "offload_group_size", 0))
 
 
-def _as_integers(tensor: Any) -> Any:
-    import torch
-
-    kinds = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-    return tensor.view(kinds.get(tensor.element_size(), torch.int64))
-
-
-def sample(weight: Any) -> Any:
-    """Evenly spaced in memory, whatever its strides. An odd step visits every column."""
-    data = _as_integers(weight)
-    room = data.untyped_storage().nbytes() // data.element_size() - data.storage_offset()
-    length = max(0, min(data.numel(), room))
-    stride = length // _SAMPLES | 1
-    return data.as_strided((length // stride,), (stride,))
-
-
 def _block_sums(cache: Any) -> Any:
     """They wrap around: a wider type would have torch copy the cache."""
-    data = _as_integers(cache)
+    data = as_integers(cache)
     return data.sum(tuple(range(1, data.ndim)), dtype=data.dtype)
 
 

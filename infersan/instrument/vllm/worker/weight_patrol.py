@@ -1,59 +1,24 @@
-"""Sums a worker's weights in turn, for `weights.content`.
+"""Gives the patrol of a worker's weights its turns, and tells it of loads and sleeps."""
 
-All sums are queued on the worker's own thread and stream, between its other calls, so they see no
-update half done. They are read when an output has arrived.
-"""
-
-import math
-import threading
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 from infersan.events import WorkerSchedule
-from infersan.events.weights import Summed
-from infersan.instrument.hooks import Guard
-from infersan.instrument.kernels.weight_sums import BATCH_PARTS, Batch, Part, extent, parts
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.values.weight_patrol import Patrol
 from infersan.instrument.vllm import patrols, table
 from infersan.instrument.vllm.worker.loading import LoadWatch
-from infersan.patches import Call, around
-
-RULES = ["weights.content"]
-_TURN_SECONDS = 0.5
-# The patrol takes the first share of the time, or up to the second to end a round in so long.
-_USUAL_SHARE, _MOST_SHARE, _ROUND_SECONDS = 0.001, 0.01, 30.0
-# Whole rounds, on either side of a chance for an update, may take this share and this burst.
-_EXTRA_SHARE, _BURST_SECONDS = 0.001, 0.1
-_LAUNCH_BYTES = 1 << 20  # what a part costs at least
+from infersan.patches import around
 
 
-class _Entry(NamedTuple):
-    name: str
-    module: "weakref.ref[Any]"  # an update must be able to free what it replaces
-    key: str
-    place: tuple[int, int]  # the tensor's address and extent
-    part: Part
-
-
-class WeightPatrol:
+class WeightPatrol(Patrol):
     def __init__(self, recorder: Recorder, worker: Any, runner: Any, *, is_on: bool) -> None:
         """`runner` is a weak proxy."""
-        self.guard = Guard(recorder, "the patrol of the weights", RULES)
-        self.guard.on = is_on
-        self.due = math.inf  # of the next turn
-        self.unread: deque[tuple[Batch, Summed]] = deque()
-        self._recorder, self._runner, self._worker = recorder, runner, weakref.proxy(worker)
-        self._reading = threading.Lock()
-        self._entries: list[_Entry] = []
+        super().__init__(recorder, is_on=is_on)
+        self._runner, self._worker = runner, weakref.proxy(worker)
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._step = self._next = self._total = self._chances = self._loads = self._loading = 0
-        self._planned = self._summed = (-1, -1)  # the chances and loads, at the last plan and round
-        self._cost = self._owed = self._credit = self._paid = 0.0
-        self._is_awake, self._is_lent = True, False
-        self.guard.on_trip += [self.unread.clear, lambda: setattr(self, "due", math.inf)]
+        self._is_lent = False
         if is_on:
             self.guard(self._attach, worker)
 
@@ -67,33 +32,7 @@ class WeightPatrol:
 
     def _warmed_up(self, *_: Any, **__: Any) -> None:
         """By now the model has repacked its weights and worked out its scales."""
-        self._chance()
-        unwritten = self._first_load.unwritten(self._runner.get_model())
-        self._plan()
-        if any(key == "weight" and not self._place(its) for _, _, key, its in self._tensors()):
-            reason = "weights that are kept on another device, or in a library's own format"
-            self._recorder.not_covered(RULES, reason)
-        if not self._entries:
-            return
-        self._launch(1)  # the first use of a kernel loads it
-        self._wait()
-        began = monotonic()
-        self._round()
-        self._wait()
-        self._paid = monotonic()
-        self._cost, self._credit = self._paid - began, math.inf
-        self.unread[-1][1].unwritten = unwritten
-
-    def _chance(self) -> None:
-        self._chances, self.due = self._chances + 1, 0
-
-    def _on_load(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        self._loading, self._loads = self._loading + 1, self._loads + 1  # a turn may be under way
-        try:
-            return call(*args, **kwargs)
-        finally:
-            self._loading, self._loads = self._loading - 1, self._loads + 1
-            self._chance()
+        self._begin(self._first_load.unwritten(self._runner.get_model()))
 
     def _sleeping(self, level: int = 1, *_: Any, **__: Any) -> None:
         self._discarding(() if level == 1 else ("weights",))
@@ -129,104 +68,21 @@ class WeightPatrol:
         if self._is_awake and not self._is_lent:
             self._turn(wants_round=has_served or self._summed != (self._chances, self._loads))
 
-    def complete(self) -> None:
-        """One whole round, for `infersan.check`."""
-        if self._is_awake and not self._loading:
-            self.guard(self._round)
-        self.guard(self._wait)
-
-    def read(self) -> list[Summed]:
-        """The sums that have arrived. On any thread."""
-        return self.guard(lambda: [*self._read()]) or []
-
-    def _read(self) -> Iterator[Summed]:
-        with self._reading:
-            while self.unread and self.unread[0][0].is_done():
-                batch, summed = self.unread.popleft()
-                summed.sums = batch.read()
-                yield summed
-
-    def _wait(self) -> None:
-        for batch, _ in self.unread.copy():
-            batch.wait()
-
-    def _turn(self, *, wants_round: bool) -> None:
-        now, cost = monotonic(), self._cost
-        elapsed, self._paid, self.due = now - self._paid, now, now + _TURN_SECONDS
-        if self._loading or not cost:  # which warm-up measures
-            return
-        period = max(min(cost / _USUAL_SHARE, _ROUND_SECONDS), cost / _MOST_SHARE, _TURN_SECONDS)
-        self._owed += self._total * min(1, min(elapsed, _ROUND_SECONDS / 3) / period)
-        self._credit = min(self._credit + elapsed * _EXTRA_SHARE, max(_BURST_SECONDS, 3 * cost))
-        if self._summed[1] != self._loads or (wants_round and self._credit >= cost):
-            self._credit = max(0, self._credit - cost)
-            self._round()
-            return
-        self._plan()
-        count, entries = 0, self._entries
-        while self._owed > 0 and count < len(entries):
-            self._owed -= _price(entries[(self._next + count) % len(entries)])
-            count += 1
-        self._launch(count)
-
-    def _round(self) -> None:
-        self._plan()
-        if not self._launch(len(self._entries)):
-            self._plan()
-            self._launch(len(self._entries))
-        self._summed, self._owed = (self._chances, self._loads), 0
-
-    def _launch(self, count: int) -> bool:
-        """False if a tensor has been replaced, which only code that means to can do."""
-        entries = self._entries
-        while count:
-            chosen = []
-            for n in range(min(count, BATCH_PARTS)):
-                name, alive, key, place, part = entries[(self._next + n) % len(entries)]
-                tensor = module._parameters.get(key) if (module := alive()) is not None else None
-                if tensor is None or self._place(tensor) != place:
-                    self._chance()
-                    return False
-                chosen.append((name, tensor, part))
-            batch, is_shared = Batch(chosen), patrols.has_caller()
-            summed = Summed(self._step, [], len(entries), self._chances, self._loads, is_shared)
-            self.unread.append((batch, summed))
-            self._next, count = (self._next + len(chosen)) % len(entries), count - len(chosen)
-        return True
-
-    def _plan(self) -> None:
-        if self._planned == (self._chances, self._loads):
-            return
-        self._planned, self._entries, known = (self._chances, self._loads), [], set()
-        for name, module, key, tensor in self._tensors():
-            if (place := self._place(tensor)) and place not in known:
-                known.add(place)
-                alive = weakref.ref(module)
-                self._entries += [_Entry(name, alive, key, place, part) for part in parts(tensor)]
-        self._total = sum(map(_price, self._entries))
-
-    def _tensors(self) -> Iterator[tuple[str, Any, str, Any]]:
-        """Parameters only: a buffer may be a cache or a scale that is worked out while serving."""
-        runner = self._runner
+    def _models(self) -> Iterator[tuple[str, Any]]:
         drafter = getattr(self._worker, "get_draft_model", lambda: None)()
-        moves_experts = runner.vllm_config.parallel_config.enable_eplb
-        for root, model in ("", runner.get_model()), ("draft", drafter):
+        for root, model in ("", self._runner.get_model()), ("draft", drafter):
             if model is None or not hasattr(model, "named_modules"):
                 continue
             if model not in self._followed:
                 self._followed.add(model)
                 table.WEIGHT_LOAD.patch(model, around(self._on_load))
-            for prefix, module in model.named_modules(prefix=root):
-                for key, tensor in module._parameters.items():
-                    name = f"{prefix}.{key}".lstrip(".")
-                    is_moved = moves_experts and ".experts." in name
-                    if not (tensor is None or is_moved or key == "workspace"):
-                        yield name, module, key, tensor
+            yield root, model
 
-    def _place(self, tensor: Any) -> tuple[int, int] | None:
-        size = tensor.device.type == self._runner.device.type and extent(tensor)
-        return (tensor.data_ptr(), size) if size else None
+    def _device_type(self) -> str:
+        return str(self._runner.device.type)
 
+    def _moves_experts(self) -> bool:
+        return bool(self._runner.vllm_config.parallel_config.enable_eplb)
 
-def _price(entry: _Entry) -> int:
-    return entry.part.size + _LAUNCH_BYTES
+    def _is_shared(self) -> bool:
+        return patrols.has_caller()
