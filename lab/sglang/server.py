@@ -122,7 +122,8 @@ class Server:
 
         def checkers() -> list[int]:
             (run,) = read(self.trace, patience=0)
-            return [int(p.info["checker"]) for p in run.processes if p.info["role"] != "worker"]
+            firsts = (p for p in run.processes if p.info["role"] == "engine core")
+            return [int(p.info["checker"]) for p in firsts]
 
         pid = checkers()[-1]
         os.kill(pid, signal.SIGKILL)

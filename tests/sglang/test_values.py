@@ -61,6 +61,12 @@ def test_a_fault_fails_its_victim_and_spares_the_rest(server, fault, rule, words
     assert server.generate(f"after-{fault}", TOKENS, 12).tokens == server.right(TOKENS, 12)
 
 
+def test_text_that_is_not_the_tokens_is_named(server):
+    assert server.report()["checks"]["output.text"] > 0
+    server.generate("victim-sliced_text", TOKENS, 12)
+    assert server.first("output.text")["requests"] == ["victim-sliced_text"]
+
+
 def test_a_flipped_bit_in_a_weight_fails_requests_until_a_reload(server):
     server.generate("victim-flipped_weight", TOKENS, 4)
     found = server.first("weights.content")

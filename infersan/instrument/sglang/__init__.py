@@ -13,7 +13,7 @@ from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import front_end, table
 from infersan.instrument.sglang.distributed import parallel
-from infersan.instrument.sglang.values import loading
+from infersan.instrument.sglang.values import loading, text
 from infersan.patches import Call, when_imported
 
 
@@ -47,5 +47,6 @@ def install(recorder: Recorder) -> None:
     for row in table.EAGER, table.DECODE_GRAPHS, table.PREFILL_GRAPHS, table.CPU_GRAPHS:
         row.on_import(recorder, partial(executing, row.owner.partition(":")[2]))
     loading.install(recorder)
+    text.install(recorder)
     table.METRICS.on_import(recorder, front_end.on_render(recorder))
     Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)(parallel.install, recorder)

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.sglang.values.coverage import TEXT, has_text_hook
 from infersan.trace.duties import DECODED, WORKED
 
 _UNCHECKED = ["transfer.geometry", "transfer.identity", "transfer.content", "stage.sizes"]
@@ -14,7 +15,8 @@ def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     idle = _idle(recorder, scheduler, has_loads=watch.link.layout.has_loads)
     rules = [rule for rule in watch.link.rules if rule not in idle]
     if watch.leads:
-        recorder.greet(rules)
+        has_text = has_text_hook(scheduler) and TEXT not in recorder.settings.skip
+        recorder.greet(rules + [TEXT] * has_text)
     recorder.expect(rules)
     lag = 2 * place.pp_size + 3  # the checker gets a step only with its result
     recorder.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)

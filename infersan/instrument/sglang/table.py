@@ -46,6 +46,10 @@ GRAMMAR_MASK = Row("sglang.srt.constrained.base_grammar_backend:GrammarMask", "a
 _WEIGHTS = ["weights.content"]
 BETWEEN_STEPS = Row(_SCHEDULER, "on_idle _process_input_request", _WEIGHTS)
 LOADER = Row("sglang.srt.model_loader.loader:DefaultModelLoader", "load_weights_only", _WEIGHTS)
+_FRONT_END, _TEXT = f"{_MANAGERS}.tokenizer_manager:TokenizerManager", ["output.text"]
+_ANSWERS = "_send_one_request _send_batch_request _handle_batch_output _stream_one_response"
+FRONT_END = Row(_FRONT_END, "__init__", _TEXT)
+ANSWERS = Row(_FRONT_END, _ANSWERS, _TEXT)
 
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"

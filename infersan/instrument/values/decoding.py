@@ -92,3 +92,13 @@ class Decoding:
         tokens = [token for token in self._tokens[start:end] if token >= 0]
         text: str = self._tokenizer.decode(tokens, self._skips)
         return text
+
+
+def backend(tokenizer: Any) -> Any:
+    """An engine has other rules for the text of any other tokenizer, such as Mistral's own."""
+    import tokenizers
+    import transformers
+
+    is_fast = isinstance(tokenizer, transformers.PreTrainedTokenizerFast)
+    backend = tokenizer._tokenizer if is_fast else None
+    return backend if isinstance(backend, tokenizers.Tokenizer) else None

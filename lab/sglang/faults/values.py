@@ -38,6 +38,7 @@ def install() -> None:
     _inputs()
     _choices()
     _weights()
+    _text()
 
 
 def _inputs() -> None:
@@ -100,6 +101,17 @@ def _weights() -> None:
             weight = runner.model.model.layers[1].mlp.down_proj.weight
             weight.data.view(torch.uint8)[3, 5] ^= 16
         return call(*args, **kwargs)
+
+
+def _text() -> None:
+    @patch("sglang.srt.managers.detokenizer_manager:DetokenizerManager.handle_batch_token_id_out")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """Each of the victim's deltas loses its first character."""
+        output = call(*args, **kwargs)
+        for row, name in enumerate(output.rids):
+            if "victim" in name and "sliced_text" in name:
+                output.output_strs[row] = output.output_strs[row][1:]
+        return output
 
 
 def unloaded_weight() -> None:

@@ -7,16 +7,23 @@ from infersan.instrument.sglang import options
 
 RULES = ["device.inputs", "sampler.choice", "device.finite"]
 INPUTS, CHOICE, FINITE = RULES
+TEXT = "output.text"
 
 
 def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here."""
-    off: list[str] = []
+    off = [TEXT]  # which is the front end's
     for rules, reason, holds in _obstacles(scheduler):
         if holds:
             recorder.not_covered(rules, reason)
             off += rules
     return off if scheduler.is_generation else [*off, CHOICE]
+
+
+def has_text_hook(scheduler: Any) -> bool:
+    from sglang.srt.environ import envs
+
+    return bool(scheduler.is_generation and not envs.SGLANG_RUST_SERVER.get())
 
 
 def _obstacles(scheduler: Any) -> list[tuple[list[str], str, bool]]:
@@ -30,6 +37,7 @@ def _obstacles(scheduler: Any) -> list[tuple[list[str], str, bool]]:
         (both, "prefill and decode multiplexed on one device", is_multiplexed),
         ([INPUTS], "an encoder-decoder model", scheduler.model_config.is_encoder_decoder),
         ([INPUTS], "the model replays the end of each prefix hit", bool(replays)),
+        ([TEXT], "the Rust front end", not has_text_hook(scheduler) and scheduler.is_generation),
         ([CHOICE], "a sampler other than SGLang's own", has_own_sampler),
         ([CHOICE], "synthetic or lenient acceptance of drafts", _is_lenient(scheduler)),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from infersan.events.process import PROCESS
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.values.decoding import Decoding
+from infersan.instrument.values.decoding import Decoding, backend
 from infersan.instrument.values.text_sample import MOST_AT_ONCE, SAMPLE
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.output.choices import Choice
@@ -62,7 +62,7 @@ class Follower:
         self._recorder, self._processor = recorder, weakref.proxy(processor)
         self._followed: dict[str, Choice] = {}  # by the engine's id
         self._offline: dict[str, Choices] = {}  # by the client's id
-        self._tokenizer = _backend(processor.tokenizer)
+        self._tokenizer = backend(processor.tokenizer)
         added = self._tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
         self._added_tokens = {number: token.content for number, token in added.items()}
         if processor.tokenizer is not None and not self._tokenizer:
@@ -187,13 +187,3 @@ def _arguments(
 ) -> tuple[Any, int]:
     """Of `OutputProcessor.add_request`."""
     return request, request_index
-
-
-def _backend(tokenizer: Any) -> Any:
-    """vLLM has other rules for the text of any other tokenizer, such as Mistral's own."""
-    import tokenizers
-    import transformers
-
-    is_fast = isinstance(tokenizer, transformers.PreTrainedTokenizerFast)
-    backend = tokenizer._tokenizer if is_fast else None
-    return backend if isinstance(backend, tokenizers.Tokenizer) else None
