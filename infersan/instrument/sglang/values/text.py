@@ -16,6 +16,7 @@ from infersan.instrument.values.text_sample import SAMPLE
 from infersan.patches import Call, around
 
 RULES = ["output.text"]
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 Outputs = AsyncGenerator[Any, None]
 
 
@@ -114,4 +115,7 @@ def _adds_nothing(tokenizer: Any) -> bool:
 
     names = "decode", "_decode", "batch_decode"
     is_stock = all(getattr(type(tokenizer), name, None) is getattr(Fast, name) for name in names)
-    return is_stock and not tokenizer.clean_up_tokenization_spaces
+    if not (is_stock and tokenizer.clean_up_tokenization_spaces):
+        return is_stock
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
+    return is_bpe and not getattr(tokenizer, _CLEANS_BPE, True)

@@ -1,0 +1,92 @@
+"""The rules on values under speculation, other kinds of cache and several ranks."""
+
+import os
+
+import pytest
+
+from lab.models import prompt
+from lab.sglang import speculation, texts
+from lab.sglang.sampling import crowd
+from lab.sglang.server import ADMIN, TP, serve
+from lab.waiting import eventually
+
+SEEDS = int(os.environ.get("LAB_SEEDS", "2"))
+TOKENS = prompt(1, 40)
+FAULTS = "lab.sglang.faults.values"
+ENV = {"INFERSAN": "contain", "LAB_FAULT": f"{FAULTS}:install"}
+ENV["SGLANG_INIT_NEW_TOKEN_RATIO"] = "0.01"
+RULES = "sampler.choice", "device.inputs", "device.finite", "weights.content", "output.text"
+SERVERS = {
+    "chain": lambda: ("llama", *speculation.standalone()),
+    "tree": lambda: ("llama", *speculation.standalone(2), "--disable-overlap-schedule"),
+    "eagle": lambda: ("llama", *speculation.eagle()),
+    "sliding": lambda: ("sliding", "--dtype=bfloat16", "--max-total-tokens=500"),
+    "ranks": lambda: ("llama", TP, "--max-total-tokens=500"),
+}
+
+
+def silent(server):
+    report = server.report()
+    assert (report["violations"], report["errors"]) == ([], [])
+    assert [gap for gap in report["not_covered"] if gap["invariant"] in RULES] == []
+    return report["checks"]
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
+    kind, *flags = SERVERS[name]()
+    flags += ["--grammar-backend=xgrammar", "--chunked-prefill-size=48"]
+    with serve(tmp_path, *flags, kind=kind, env=ENV) as server:
+        replies = [each for seed in range(SEEDS) for each in crowd(server, seed, grammars=True)]
+        sent = sum(len(each.tokens) for each in replies)
+        assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent > 100, 10)
+        checks = silent(server)
+        assert all(checks[rule] for rule in RULES)
+        for fault, rule in {
+            "foreign_sample": "sampler.choice",
+            "foreign_input": "device.inputs",
+            "dead_model": "device.finite",
+        }.items():
+            assert "infersan" in server.generate(f"victim-{fault}", TOKENS, 12).error
+            assert server.first(rule)["requests"] == [f"victim-{fault}"]
+        server.generate("victim-flipped_weight", TOKENS, 12)
+        assert "down_proj" in server.first("weights.content")["message"]
+
+
+def test_a_fault_of_the_second_rank_alone_is_named(tmp_path):
+    with serve(tmp_path, TP, env=ENV | {"LAB_FAULT_RANK": "1"}) as server:
+        server.generate("victim-foreign_input", TOKENS, 30)
+        found = server.first("device.inputs")
+        assert (found["requests"], found["ranks"]) == (["victim-foreign_input"], [1])
+        server.generate("victim-flipped_weight", TOKENS, 12)
+        assert "on rank 1" in server.first("weights.content")["message"]
+
+
+def test_updates_and_released_memory_are_silent_and_an_unloaded_weight_is_named(tmp_path):
+    env = {"INFERSAN": "1", "LAB_FAULT": f"{FAULTS}:unloaded_weight,lab.sglang.cpu:memory_saver"}
+    with serve(tmp_path, ADMIN, "--enable-memory-saver", env=env) as server:
+        for route, body in (
+            ("/release_memory_occupation", {}),
+            ("/resume_memory_occupation", {}),
+            ("/update_weights_from_disk", {"model_path": server.model, "load_format": "dummy"}),
+        ):
+            assert server.call(route, body)[0] == 200
+        before = server.report()["checks"]["weights.content"]
+        server.generate("after", TOKENS, 12)
+        assert eventually(lambda: server.report()["checks"]["weights.content"] > 2 * before)
+        (found,) = server.report()["violations"]
+    assert found["message"].startswith('no load has written "model.layers.1.input_layernorm')
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("byte-fallback", ()), ("byte-level", ("--incremental-streaming-output",))],
+)
+def test_stops_special_tokens_and_partial_characters_are_silent(tmp_path, family, flags):
+    tokenizer = texts.tokenizer(tmp_path / "tokenizer", family)
+    with serve(tmp_path, tokenizer, *flags, env=ENV) as server:
+        for seed in range(SEEDS):
+            texts.crowd(server, 100 * seed)
+        assert eventually(lambda: silent(server)["output.text"] >= 12 * SEEDS, 10)
+        server.generate("victim-sliced_text", TOKENS, 12)
+        assert server.first("output.text")["requests"] == ["victim-sliced_text"]
