@@ -22,6 +22,7 @@ def settings(draw: random.Random, *, grammars: bool = False) -> dict[str, Any]:
     }
     chosen = {name: draw.choice(its) for name, its in choices.items() if draw.random() < 0.4}
     if grammars and draw.random() < 0.25:
+        chosen.pop("min_new_tokens", None)  # together they may mask all, which ends the server
         chosen["regex"] = draw.choice(["[a-z]{4,30}", "(ab|cd|[0-9])+x"])
     temperature = draw.choice([0, 0, 0.02, 0.7, 1, 3])
     return {"temperature": temperature, "ignore_eos": draw.random() < 0.3, **chosen}

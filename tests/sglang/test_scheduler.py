@@ -59,12 +59,18 @@ def test_shared_chunked_and_retracted_traffic_is_right_and_silent(tmp_path, flag
     assert any(reply.cached for reply in replies.values())
     assert report["paths"]["preemption"] == sum(r.retractions for r in replies.values()) > 0
     assert particular(report) == []
-    assert {"kv.content"} <= {gap["invariant"] for gap in report["not_covered"]}
     rules = "kv.written", "kv.identity", "kv.ownership", "device.slots", "device.finite"
     assert all(report["checks"][rule] for rule in rules)
-    # The first is a tensor that SGLang keeps on the host, and the second a copy that has arrived.
     reads = set(re.findall(r"READ (\S+)", server.log.read_text()))
-    assert reads == {"launches.py:launch:tolist", "host_copies.py:open:numpy"}
+    # The kernels' twins in plain torch do not run on a GPU, and the rest of these only at start-up.
+    excused = "step_check_", "checksum_reference.py", "loading.py"
+    # The first is a tensor that SGLang keeps on the host, and the others are copies that have come.
+    assert {read for read in reads if not read.startswith(excused)} == {
+        "launches.py:launch:tolist",
+        "host_copies.py:open:numpy",
+        "steps.py:<genexpr>:numpy",
+        "weight_sums.py:read:numpy",
+    }
 
 
 @pytest.fixture(scope="module")

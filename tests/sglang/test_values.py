@@ -61,6 +61,18 @@ def test_a_fault_fails_its_victim_and_spares_the_rest(server, fault, rule, words
     assert server.generate(f"after-{fault}", TOKENS, 12).tokens == server.right(TOKENS, 12)
 
 
+def test_a_flipped_bit_in_the_cache_fails_its_reader_and_is_evicted(server):
+    tokens = prompt(7, 40)
+    server.generate("writer", tokens, 2)
+    assert server.report()["checks"]["kv.content"] > 0
+    victim = server.generate("victim-flipped_kv", tokens, 400)
+    found = server.first("kv.content")
+    assert (found["requests"], found["actual"]) == (["victim-flipped_kv"], 'others in "layer 1"')
+    assert "infersan" in victim.error
+    after = server.generate("after-flipped_kv", tokens, 12)
+    assert (after.tokens, after.cached < 4) == (server.right(tokens, 12), True)
+
+
 def test_text_that_is_not_the_tokens_is_named(server):
     assert server.report()["checks"]["output.text"] > 0
     server.generate("victim-sliced_text", TOKENS, 12)

@@ -1,13 +1,15 @@
 """The rules on values under speculation, other kinds of cache and several ranks."""
 
 import os
+import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from lab.models import prompt
-from lab.sglang import speculation, texts
+from lab.sglang import recurrent, speculation, texts
 from lab.sglang.sampling import crowd
-from lab.sglang.server import ADMIN, TP, serve
+from lab.sglang.server import ADMIN, TP, WINDOW, serve
 from lab.waiting import eventually
 
 SEEDS = int(os.environ.get("LAB_SEEDS", "2"))
@@ -20,7 +22,8 @@ SERVERS = {
     "chain": lambda: ("llama", *speculation.standalone()),
     "tree": lambda: ("llama", *speculation.standalone(2), "--disable-overlap-schedule"),
     "eagle": lambda: ("llama", *speculation.eagle()),
-    "sliding": lambda: ("sliding", "--dtype=bfloat16", "--max-total-tokens=500"),
+    "window": lambda: ("mixed", WINDOW, "--dtype=bfloat16", "--page-size=4"),
+    "hybrid": lambda: ("hybrid", *recurrent.FLAGS),
     "ranks": lambda: ("llama", TP, "--max-total-tokens=500"),
 }
 
@@ -36,7 +39,10 @@ def silent(server):
 def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
     kind, *flags = SERVERS[name]()
     flags += ["--grammar-backend=xgrammar", "--chunked-prefill-size=48"]
-    with serve(tmp_path, *flags, kind=kind, env=ENV) as server:
+    kernels = {"LAB_FAULT": f"{recurrent.__name__}:install,{FAULTS}:install"}
+    with serve(
+        tmp_path, *flags, kind=kind, env=ENV | kernels if kind == "hybrid" else ENV
+    ) as server:
         replies = [each for seed in range(SEEDS) for each in crowd(server, seed, grammars=True)]
         sent = sum(len(each.tokens) for each in replies)
         assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent > 100, 10)
@@ -62,13 +68,23 @@ def test_a_fault_of_the_second_rank_alone_is_named(tmp_path):
         assert "on rank 1" in server.first("weights.content")["message"]
 
 
+def retrained(model, folder):
+    shutil.copytree(model, folder)
+    weights = {name: each * 1.01 for name, each in load_file(f"{model}/model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
 def test_updates_and_released_memory_are_silent_and_an_unloaded_weight_is_named(tmp_path):
     env = {"INFERSAN": "1", "LAB_FAULT": f"{FAULTS}:unloaded_weight,lab.sglang.cpu:memory_saver"}
     with serve(tmp_path, ADMIN, "--enable-memory-saver", env=env) as server:
         for route, body in (
             ("/release_memory_occupation", {}),
             ("/resume_memory_occupation", {}),
-            ("/update_weights_from_disk", {"model_path": server.model, "load_format": "dummy"}),
+            (
+                "/update_weights_from_disk",
+                {"model_path": retrained(server.model, tmp_path / "new")},
+            ),
         ):
             assert server.call(route, body)[0] == 200
         before = server.report()["checks"]["weights.content"]

@@ -9,8 +9,7 @@ from infersan.instrument.sglang import options
 from infersan.instrument.sglang.values import coverage as values
 
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
-VALUE_RULES = ["kv.content"]
-VALUE_RULES += ["model.replay", "model.reference"]
+VALUE_RULES = ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")

@@ -2,6 +2,7 @@
 
 As in `kv`, each strikes, once, a request whose id holds "victim" and the fault's name, on every
 rank or on `LAB_FAULT_RANK`. All strike in a decode step or a verification, unless they say so.
+`flipped_kv` changes position 3, which should be a hit: a slot that has no sum yet is not checked.
 """
 
 from typing import Any
@@ -37,7 +38,7 @@ def install() -> None:
 
     _inputs()
     _choices()
-    _weights()
+    _at_rest()
     _text()
 
 
@@ -94,12 +95,16 @@ def _choices() -> None:
         return accept
 
 
-def _weights() -> None:
+def _at_rest() -> None:
     @patch(f"{_RUNNER}.forward")
     def _(call: Any, runner: Any, args: Any, kwargs: Any) -> Any:
         if not runner.is_draft_worker and _strikes("flipped_weight") is not None:
             weight = runner.model.model.layers[1].mlp.down_proj.weight
             weight.data.view(torch.uint8)[3, 5] ^= 16
+        if not runner.is_draft_worker and (row := _strikes("flipped_kv")) is not None:
+            pool, table = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token
+            slot = table[_batch[0].reqs[row].kv.req_pool_idx, 3]
+            getattr(pool, "full_kv_pool", pool).v_buffer[-1][slot].view(torch.uint8)[0, 1] ^= 16
         return call(*args, **kwargs)
 
 

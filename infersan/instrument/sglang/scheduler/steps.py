@@ -20,6 +20,8 @@ from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
+from infersan.instrument.sglang.values.cache import CachePatrol
+from infersan.instrument.sglang.values.coverage import unsummed
 from infersan.instrument.sglang.values.device import DeviceWatch
 from infersan.instrument.sglang.values.weights import WeightPatrol
 from infersan.instrument.sglang.worker.runner import RunnerWatch
@@ -47,6 +49,7 @@ class SchedulerWatch:
 
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
+        without += unsummed(scheduler, recorder, reason, has_loads=has_loads)
         self.actions = SchedulerActions(proxy, recorder, leads=self.leads, has_loads=has_loads)
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
@@ -70,6 +73,7 @@ class SchedulerWatch:
         )
         self._device = DeviceWatch(recorder, scheduler, self.runner, self.rank)
         self._weights = WeightPatrol(recorder, scheduler, self.link, self.rank)
+        self._cache = CachePatrol(recorder, scheduler, self, self._settlement.in_flight)
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
@@ -180,6 +184,7 @@ class SchedulerWatch:
         self.runner.launch, self.runner.has_run = launch, False
         self._device.begin(launch)
         self._weights.before_step(self.launched)
+        self._cache.before_step(launch)
         if self._parallel:
             step, tokens = (
                 self.launched * bool(batch.reqs),

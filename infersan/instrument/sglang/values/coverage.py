@@ -7,7 +7,7 @@ from infersan.instrument.sglang import options
 
 RULES = ["device.inputs", "sampler.choice", "device.finite"]
 INPUTS, CHOICE, FINITE = RULES
-TEXT = "output.text"
+TEXT, CONTENT = "output.text", "kv.content"
 
 
 def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
@@ -18,6 +18,24 @@ def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
             recorder.not_covered(rules, reason)
             off += rules
     return off if scheduler.is_generation else [*off, CHOICE]
+
+
+def unsummed(scheduler: Any, recorder: Recorder, obstacle: str, *, has_loads: bool) -> list[str]:
+    """The same for `kv.content`. `obstacle` says why slots are not followed, if they are not."""
+    from infersan.instrument.sglang.values.slot_sums import buffers_of  # it needs torch
+
+    pool = type(scheduler.token_to_kv_pool_allocator.get_kvcache()).__name__
+    reasons = {
+        obstacle: bool(obstacle),
+        "KV that is loaded from elsewhere": has_loads,
+        f"the layout of this {pool}": not obstacle and buffers_of(scheduler) is None,
+    }
+    if reason := next((reason for reason, holds in reasons.items() if holds), ""):
+        recorder.not_covered([CONTENT], reason)
+        return [CONTENT]
+    if pool in ("SWAKVPool", "HybridLinearKVPool"):
+        recorder.not_covered([CONTENT], "sliding-window layers and recurrent states")
+    return []
 
 
 def has_text_hook(scheduler: Any) -> bool:

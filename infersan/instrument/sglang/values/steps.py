@@ -32,14 +32,16 @@ class Step:
     checked: Launched | None = None
     rules: list[Rules] = field(default_factory=list)  # by row, as of that launch
     done: Any = None  # an event behind all that the device does for it
+    seen: list[Sighting] = field(default_factory=list)
 
     def is_ready(self) -> bool:
         return self.done is None or bool(self.done.query())
 
     def open(self) -> list[Sighting]:
         """Once it is ready, and in the order of the steps."""
-        seen, self.launch = self.on_open(self), None
-        return seen or []
+        if self.launch:
+            self.seen, self.launch = self.on_open(self) or [], None
+        return self.seen
 
 
 class Reading:
@@ -129,7 +131,7 @@ class Reading:
         """The overlap scheduler runs a request that has ended once more, without its penalties."""
         launch = self._launch
         request, before = launch.running[row].request, launch.sent_before
-        return len(request.output_ids) > before[row] if before else not request.finished()
+        return not request.finished() or bool(before and len(request.output_ids) > before[row])
 
     def _look(self) -> Look:
         event, offsets = self._launch.event, accumulate(self._counts, initial=0)
