@@ -35,6 +35,9 @@ DECODE_GRAPHS = Row(
     f"{_MODEL}.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner", "execute", _PATHS
 )
 PREFILL_GRAPHS = Row(_PREFILL_GRAPHS, "execute", [*_PATHS, "transfer.order"])
+_GRAPHS = ["graph.batch", "graph.addresses"]
+DECODE_CAPTURES = Row(DECODE_GRAPHS.owner, "capture capture_one_shape", _GRAPHS)
+PREFILL_CAPTURES = Row(_PREFILL_GRAPHS, "capture", _GRAPHS)
 CPU_GRAPHS = Row(f"{_MODEL}.cpu_graph_runner:CPUGraphRunner", "execute", _PATHS)
 LOGITS = Row("sglang.srt.layers.logits_processor:LogitsProcessor", "_get_logits", _AGREEMENT)
 
@@ -46,7 +49,7 @@ GRAMMAR_MASK = Row("sglang.srt.constrained.base_grammar_backend:GrammarMask", "a
 _WEIGHTS = ["weights.content"]
 BETWEEN_STEPS = Row(_SCHEDULER, "on_idle _process_input_request", _WEIGHTS)
 LOADER = Row("sglang.srt.model_loader.loader:DefaultModelLoader", "load_weights_only", _WEIGHTS)
-WRITES = Row(f"{_MODEL}.model_runner:ModelRunner", "forward", ["kv.content"])
+WRITES = Row(f"{_MODEL}.model_runner:ModelRunner", "_forward_raw", ["kv.content"])
 IDLE = Row(_SCHEDULER, "on_idle", ["kv.content"])
 _FRONT_END, _TEXT = f"{_MANAGERS}.tokenizer_manager:TokenizerManager", ["output.text"]
 _ANSWERS = "_send_one_request _send_batch_request _handle_batch_output _stream_one_response"

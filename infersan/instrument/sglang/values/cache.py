@@ -90,7 +90,7 @@ class CachePatrol:
         table.IDLE.patch(scheduler, self._guard.before(self._idle))
 
     def _writing(self, forward_batch: Any, *_: Any, **__: Any) -> None:
-        """Also for a forward that is no live step."""
+        """Also for a forward that is no live step, and may write to free slots."""
         slots = forward_batch.out_cache_loc
         if slots is not None and slots.numel():
             self._forwards += 1
