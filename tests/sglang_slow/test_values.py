@@ -55,8 +55,12 @@ def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
         }.items():
             assert "infersan" in server.generate(f"victim-{fault}", TOKENS, 12).error
             assert server.first(rule)["requests"] == [f"victim-{fault}"]
+        if not any(gap["invariant"] == "kv.written" for gap in server.report()["not_covered"]):
+            server.generate("writer", cached := prompt(7, 100), 2)
+            server.generate("victim-flipped_kv", cached, 100)
+            assert server.first("kv.content")["requests"] == ["victim-flipped_kv"]
         server.generate("victim-flipped_weight", TOKENS, 12)
-        assert "down_proj" in server.first("weights.content")["message"]
+        assert "layers.1." in server.first("weights.content")["message"]
 
 
 def test_a_fault_of_the_second_rank_alone_is_named(tmp_path):

@@ -99,7 +99,8 @@ def _at_rest() -> None:
     @patch(f"{_RUNNER}.forward")
     def _(call: Any, runner: Any, args: Any, kwargs: Any) -> Any:
         if not runner.is_draft_worker and _strikes("flipped_weight") is not None:
-            weight = runner.model.model.layers[1].mlp.down_proj.weight
+            weights = runner.model.named_parameters()
+            *_, weight = (its for name, its in weights if "layers" in name and its.ndim == 2)
             weight.data.view(torch.uint8)[3, 5] ^= 16
         if not runner.is_draft_worker and (row := _strikes("flipped_kv")) is not None:
             pool, table = runner.token_to_kv_pool, runner.req_to_token_pool.req_to_token

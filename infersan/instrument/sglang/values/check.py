@@ -66,6 +66,8 @@ class Check:
         self, requests: Requests, judging: Judging | None, logits: Any, sampled: Sampled | None
     ) -> Launched:
         rows = len(requests.rows)
+        if not self.can_read(logits, len(logits)):
+            raise ValueError("the check was not made for these logits")
         inputs, indices, edges, job = self._layout(rows, logits.shape[0] // rows)
         page = self._free.popleft() if len(self._free) > _RESTING else at.Page(self.shape)
         ticket = page.fill(b"".join([each.record for each in requests.rows]) + job)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 
@@ -11,9 +12,11 @@ TEXT, CONTENT = "output.text", "kv.content"
 
 
 def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
-    """The rules that get no events here."""
-    off = [TEXT]  # which is the front end's
-    for rules, reason, holds in _obstacles(scheduler):
+    """The rules that get no events in a scheduler's process."""
+    off, guard = [TEXT], Guard(recorder, "the hook on device tensors", [INPUTS, CHOICE])
+    if (obstacles := guard(_obstacles, scheduler)) is None:
+        return [*off, INPUTS, CHOICE]
+    for rules, reason, holds in obstacles:
         if holds:
             recorder.not_covered(rules, reason)
             off += rules
@@ -22,6 +25,11 @@ def unchecked(scheduler: Any, recorder: Recorder) -> list[str]:
 
 def unsummed(scheduler: Any, recorder: Recorder, obstacle: str, *, has_loads: bool) -> list[str]:
     """The same for `kv.content`. `obstacle` says why slots are not followed, if they are not."""
+    guard = Guard(recorder, "the patrol of the cache", [CONTENT])
+    return [] if guard(_is_summed, scheduler, recorder, obstacle, has_loads) else [CONTENT]
+
+
+def _is_summed(scheduler: Any, recorder: Recorder, obstacle: str, has_loads: bool) -> bool:
     from infersan.instrument.sglang.values.slot_sums import buffers_of  # it needs torch
 
     pool = type(scheduler.token_to_kv_pool_allocator.get_kvcache()).__name__
@@ -32,10 +40,10 @@ def unsummed(scheduler: Any, recorder: Recorder, obstacle: str, *, has_loads: bo
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), ""):
         recorder.not_covered([CONTENT], reason)
-        return [CONTENT]
+        return False
     if pool in ("SWAKVPool", "HybridLinearKVPool"):
         recorder.not_covered([CONTENT], "sliding-window layers and recurrent states")
-    return []
+    return True
 
 
 def has_text_hook(scheduler: Any) -> bool:

@@ -26,7 +26,7 @@ from infersan.instrument.values.choices import Judging
 from infersan.patches import Call, around
 
 _LARGEST_COPY = 256 << 20  # bytes of logits
-_WIDEST = 16  # accepted tokens in a row, unless more drafts are configured
+_WIDEST = 8  # tokens in a row of a verification, unless more drafts are configured
 
 
 class DeviceWatch:
