@@ -29,7 +29,10 @@ def test_a_reporting_server_evicts_and_then_contains_without_a_restart(tmp_path)
         assert command("control", "mode", "contain")[0] == 0
         assert strike(server, "stale_position")[2].status == 500
         [run] = read(server.trace)
-        assert [p.mode for p in run.processes] == ["contain", "contain"]
+        assert [p.mode for p in run.processes if p.info["role"] != "front end"] == [
+            "contain",
+            "contain",
+        ]
         fields = "id", "role", "tokens_escaped", "action"
         assert [[*map(each.get, fields)] for each in command("affected")[1]["responses"]] == [
             ["victim-foreign_hit", "hurt", 12, "reported"],

@@ -173,7 +173,7 @@ def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
     assert (found["action"], found["tokens_escaped"]) == ("failed", 0)
     assert [gap["invariant"] for gap in particular(report)] == ["checker"]
     (run,) = read(server.trace)
-    _, successor = run.processes
+    _, successor = (p for p in run.processes if p.info["role"] == "engine core")
     assert successor.counters["steps"] > 50  # most of them of the requests that were running
 
 

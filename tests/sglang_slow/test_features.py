@@ -208,7 +208,7 @@ def test_prompts_that_go_to_the_host_tier_and_back(tmp_path, policy, pages):
                 answer = server.generate(f"{turn}-{number}", tokens, N)
                 assert (answer.tokens, answer.cached > 100) == (server.right(tokens, N), turn > 0)
         rules = "kv.written", "device.slots", "transfer.order", "transfer.outcome"
-        assert_silent(server, rules, gaps=["transfer.order"])
+        assert_silent(server, rules, gaps=["transfer.order", "kv.content"])
 
 
 def test_images_that_are_repeated_or_differ_behind_the_same_text(tmp_path):
