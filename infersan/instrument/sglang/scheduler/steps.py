@@ -17,6 +17,7 @@ from infersan.instrument.sglang.options import SLOT_RULES
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
+from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
@@ -24,6 +25,7 @@ from infersan.instrument.sglang.values.cache import CachePatrol
 from infersan.instrument.sglang.values.coverage import unsummed
 from infersan.instrument.sglang.values.device import DeviceWatch
 from infersan.instrument.sglang.values.weights import WeightPatrol
+from infersan.instrument.sglang.worker import states, verification
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
 from infersan.patches import Call, around
@@ -50,7 +52,10 @@ class SchedulerWatch:
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
         without += unsummed(scheduler, recorder, reason, has_loads=has_loads)
-        self.actions = SchedulerActions(proxy, recorder, leads=self.leads, has_loads=has_loads)
+        ranks = Ranks(scheduler.attn_tp_group) if coverage.can_retract(scheduler, place) else None
+        self.actions = SchedulerActions(
+            proxy, recorder, ranks, leads=self.leads, has_loads=has_loads
+        )
         self.actions.tracks_slots = not reason
         if place.tp_size * place.pp_size > 1:
             guard = Guard(recorder, "the mail between ranks", ["containment"])
@@ -61,7 +66,9 @@ class SchedulerWatch:
         parts = recorder, engine, layout, self.actions, without
         self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"
-        self._launcher = Launcher(scheduler, None if reason else SlotWatch(scheduler, self._guard))
+        has_window = len(layout.groups) > 1
+        slots = None if reason else SlotWatch(scheduler, self._guard, has_window=has_window)
+        self._launcher = Launcher(scheduler, slots)
         self._settlement = Settlement(self.link, self.rank)
         self._queues = SchedulerQueues(proxy, self._settlement.in_flight)
         if self.leads:
@@ -80,6 +87,10 @@ class SchedulerWatch:
         self._parallel = self._parallel_guard(parallel.attach, recorder, scheduler, self.rank)
         self._layers = layers.attach(recorder, scheduler, self.rank)
         self._hook(scheduler)
+        if "state.continuity" in self.link.rules:
+            self._follow_states(scheduler)
+        if coverage.follows_drafts(scheduler):
+            verification.attach(scheduler, self.runner, self._guard)
         if scheduler.disaggregation_mode.name != "NULL":
             guard = Guard(recorder, "the hook on disaggregation", TRANSFER_RULES)
             guard(disaggregation.attach, recorder, scheduler, self)
@@ -104,6 +115,22 @@ class SchedulerWatch:
             _add_request_to_queue=guard.before(self._queued),
             process_input_requests=around(self._on_inputs),
         )
+        recomputation = self.actions.recomputation
+        table.TURNS.patch(
+            scheduler,
+            get_next_batch_to_run=guard.before(self.actions.clear_up),
+            should_process_last_batch_early=guard.after(recomputation.must_drain, replaces=True),
+        )
+        rows = guard.after(recomputation.rows_in_batch, replaces=True)
+        table.COMMITS.patch(type(scheduler.batch_result_processor), rows)
+
+    def _follow_states(self, scheduler: Any) -> None:
+        reason = states.hit_obstacle(scheduler, has_loads=self.link.layout.has_loads)
+        self.runner.follows_states, self.runner.follows_hits = True, not reason
+        gaps = ["the slots that SGLang's kernels derive from its table"]
+        gaps += [f"states from the prefix cache, with {reason}"] * bool(reason)
+        for gap in gaps:
+            self._recorder.not_covered(["state.continuity"], gap)
 
     def _queued(self, req: Any, *_: Any, **__: Any) -> None:
         req._infersan_arrived = getattr(req, "_infersan_arrived", 0) or time.time_ns()
@@ -123,10 +150,20 @@ class SchedulerWatch:
 
     def _on_result(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._guard(self._expect, batch)
+        if self.actions.confers and batch.reqs:
+            self._confer(batch, *args, **kwargs)
+        self.actions.is_committing = True
         result = call(batch, *args, **kwargs)
         self._processing = None
         self._guard(self._settlement.settle, batch.forward_iter or 0)
+        self.actions.is_committing = False
         return result
+
+    def _confer(self, batch: Any, result: Any) -> None:
+        if self._processing:
+            self._guard(self._settlement.judge, self._processing, result)
+        for order in self.actions.confer():
+            self._containing(self.actions.carry_out, order, (batch, result))
 
     def _on_inputs(self, call: Call, /, recv_reqs: Any, *args: Any, **kwargs: Any) -> Any:
         rest = self._containing(self.actions.obey, recv_reqs) if recv_reqs else None
@@ -141,7 +178,7 @@ class SchedulerWatch:
             # Between steps too, so that an idle server's cache is dealt with before a new request.
             if link.gates:
                 self._guard(link.pass_gate)
-                telling(actions.spread, link.ordered)
+                telling(actions.spread, link.ordered, link.contains)
             if actions.order and not args and (carrier := guard(actions.carrier)):
                 kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), carrier]
             received = call(receiver, *args, **kwargs)
@@ -172,8 +209,10 @@ class SchedulerWatch:
         launch = self._launcher.launch(self.launched, batch)
         if tracked_slots and self._launcher.slots is None:
             reason = f"from the first request with {self._launcher.obstacle} on"
-            self._recorder.not_covered(SLOT_RULES, reason)
-            self.link.channel.declare(self.link.source, Unfollowed(SLOT_RULES))
+            rules = [*SLOT_RULES, *["spec.rollback"] * self._is_speculative]
+            rules += ["state.continuity"] * self.runner.follows_states
+            self._recorder.not_covered(rules, reason)
+            self.link.channel.declare(self.link.source, Unfollowed(rules))
             self.actions.tracks_slots = False
         self._settlement.launched(launch)
         self._queues.launched = launch.event.step

@@ -9,6 +9,7 @@ from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
 from infersan.instrument.sglang.scheduler.launches import Launch
+from infersan.instrument.sglang.worker import states
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
 from infersan.instrument.sglang.worker.host_copies import HostCopy
 from infersan.patches import Call, around
@@ -25,7 +26,9 @@ class RunnerWatch:
         # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
+        self.follows_states = self.follows_hits = False  # of a recurrent model
         self._rank = rank
+        self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
         self._checks_logits = "device.finite" in rank.rules
@@ -46,9 +49,16 @@ class RunnerWatch:
 
     def _before(self, launch: Launch, batch: Any) -> None:
         self.has_run = True
+        is_verifying = batch.forward_mode.is_target_verify()
+        self._width = batch.spec_info.draft_token_num if is_verifying else 1
         if launch.slots and len(batch.seq_lens) == len(launch.event.counts):
             extents = [] if batch.positions is None else [batch.seq_lens, batch.positions]
+            if extents and is_verifying and _are_chains(batch.spec_info):
+                extents.append(batch.input_ids)
             launch.inputs = HostCopy([batch.out_cache_loc, *extents])
+            if self.follows_states:
+                hits = self.follows_hits
+                launch.states = states.read(launch, self._pool(), batch, follows_hits=hits)
             if launch.saving:
                 self._checkpoints = Checkpoints(self._pool(), batch, launch.saving)
 
@@ -56,8 +66,10 @@ class RunnerWatch:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
         logits = None if launch.values and launch.values.reads_logits else logits
-        if self._checks_logits and logits is not None and len(logits) >= len(launch.event.counts):
-            launch.finite = HostCopy([logits[: len(launch.event.counts)].amax(-1) < float("inf")])
+        rows = len(launch.event.counts) * self._width
+        if self._checks_logits and logits is not None and len(logits) >= rows:
+            highest = logits[:rows].unflatten(0, (-1, self._width)).amax((1, 2))
+            launch.finite = HostCopy([highest < float("inf")])
         if self._checkpoints:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
@@ -82,3 +94,10 @@ class RunnerWatch:
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))
+
+
+def _are_chains(drafts: Any) -> bool:
+    """Whether a row's accepted tokens must be its first drafts. A benchmark may make them up."""
+    from sglang.srt.environ import envs
+
+    return getattr(drafts, "tree_topk", 0) == 1 and envs.SGLANG_SIMULATE_ACC_LEN.get() <= 0
