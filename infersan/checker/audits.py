@@ -83,7 +83,8 @@ class Audits:
     ) -> None:
         self._monitor, self._model, self._scheduler, self._mail = monitor, model, scheduler, mail
         self._tolerance = Tolerance(model)
-        self._fallbacks = Fallbacks(monitor, scheduler, has_graphs=model.has_graphs)
+        has_graphs = model.has_graphs and model.can_avoid_graphs
+        self._fallbacks = Fallbacks(monitor, scheduler, has_graphs=has_graphs)
         self._references = model.checkpoint and References(
             monitor, model.checkpoint, scheduler, mail
         )

@@ -22,7 +22,7 @@ class Readings(Struct):
     """Of consecutive positions. The arrays have a row for each."""
 
     start: int
-    projections: Any  # random ones, of the last hidden state
+    projections: Any  # random ones, of the last hidden state; on SGLang, of the logits
     logprobs: Any  # of the token that was served next; None where an adapter may change the head
 
 
@@ -64,6 +64,7 @@ class NewAuditor(Event):
     is_coarse: bool  # its weights, KV or recurrent state lose more than that type does
     has_graphs: bool
     checkpoint: ServedCheckpoint | None  # None if `model.reference` is off
+    can_avoid_graphs: bool = True
 
 
 class Watched(Event):

@@ -29,6 +29,7 @@ _KEY = secrets.token_hex(16)
 ADMIN = f"--admin-api-key={_KEY}"
 # Otherwise /health sends a request of its own through the scheduler.
 _ENV = {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
+_ENV["INFERSAN_REFERENCE"] = "off"  # each pass imports torch anew; its own tests turn it on
 
 
 class ServerFailed(RuntimeError):

@@ -9,7 +9,6 @@ from infersan.instrument.sglang import options
 
 _NEVER = ["state.continuity", "spec.rollback", "device.indices", "weights.restored"]
 VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
-VALUE_RULES += ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 _OWN_CACHES = ("UnifiedRadixCache", "RadixCache", "ChunkCache")

@@ -38,6 +38,14 @@ PREFILL_GRAPHS = Row(_PREFILL_GRAPHS, "execute", [*_PATHS, "transfer.order"])
 CPU_GRAPHS = Row(f"{_MODEL}.cpu_graph_runner:CPUGraphRunner", "execute", _PATHS)
 LOGITS = Row("sglang.srt.layers.logits_processor:LogitsProcessor", "_get_logits", _AGREEMENT)
 
+# Audits
+_AUDITS, _GRANTS = ["model.replay", "model.reference"], "alloc alloc_extend alloc_decode clear"
+BETWEEN = Row(_SCHEDULER, "_process_input_request maybe_sleep_on_idle", _AUDITS)
+FLUSH = Row(f"{_MEMORY}.base_prefix_cache:BasePrefixCache", "reset", _AUDITS)
+GRANTS = Row(f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator", _GRANTS, _AUDITS)
+STATES = Row(f"{_MEMORY}.allocator.mamba:MambaSlotAllocator", "_do_alloc clear", _AUDITS)
+HEAD = Row(LOGITS.owner, "_get_logits", _AUDITS)
+
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _FUSED = "fused_allreduce_rmsnorm fused_allreduce_rmsnorm_quant_per_group"

@@ -1,7 +1,9 @@
 """Hooks on SGLang's scheduler. Each rank has one, with a shadow state of its own."""
 
+import contextlib
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
@@ -14,6 +16,7 @@ from infersan.instrument.sglang import coverage, duties, table
 from infersan.instrument.sglang.distributed import parallel
 from infersan.instrument.sglang.distributed.relay import Relay
 from infersan.instrument.sglang.options import SLOT_RULES
+from infersan.instrument.sglang.replay import attachment as audits
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
@@ -39,6 +42,7 @@ class SchedulerWatch:
         self._is_speculative = not scheduler.spec_algorithm.is_none()
         recorder.open("engine core" if self.leads else "worker")
         without = coverage.unchecked(scheduler, place, recorder)
+        without += audits.unchecked(recorder, scheduler, place)
         if reason := coverage.obstacle(scheduler, place):
             recorder.not_covered(SLOT_RULES, reason)
             without += SLOT_RULES
@@ -80,6 +84,7 @@ class SchedulerWatch:
             n for each in in_flight.copy() for n in each.event.requests
         ]
         self.is_reached = False
+        audits.attach(recorder, scheduler, place, self)
         duties.declare(recorder, scheduler, place, self)
 
     def _hook(self, scheduler: Any) -> None:
@@ -195,6 +200,15 @@ class SchedulerWatch:
                 # A speculative worker runs the model by ways of its own.
                 note = self._recorder.not_covered if self._is_speculative else self._recorder.missed
                 note(_DEVICE_RULES, "a step did not reach the runner's hook")
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For forward passes of our own, which every rank makes between the same two steps."""
+        if self._parallel:
+            self._parallel_guard(self._parallel.begin, 0, 0, "dummy")
+        yield
+        if self._parallel:
+            self._parallel_guard(self._parallel.end)
 
     def _phase(self, batch: Any) -> str:
         mode = batch.forward_mode

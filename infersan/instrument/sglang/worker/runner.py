@@ -25,6 +25,7 @@ class RunnerWatch:
         # Of a runner's executors, the one that last ran. A platform may rename it in a subclass.
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
+        self.path = "eager"  # of the last forward pass
         self._rank = rank
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
@@ -78,6 +79,7 @@ class RunnerWatch:
             padded = min((n for n in executor.capture_num_tokens if n >= tokens), default=tokens)
         elif "CPUGraph" in kind:
             path = "compiled"
+        self.path = path
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))

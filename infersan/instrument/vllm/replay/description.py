@@ -4,22 +4,17 @@ from typing import Any
 
 from infersan.events.replay import NewAuditor, ServedCheckpoint
 from infersan.instrument.links import SchedulerLink
-
-_FLOATS = "bfloat16", "float16", "float32"  # the coarsest first
+from infersan.instrument.replay.description import dtype_of, obstacle_in_rope
 
 
 def describe(config: Any, link: SchedulerLink) -> NewAuditor:
     model, cache = config.model_config, config.cache_config
     types = {_dtype(model), str(cache.cache_dtype)} - {"auto"}
-    if config.device_config.device_type != "cpu":
-        types.add("float16")  # kernels multiply float32 as TF32, which has as few digits
     if has_states := any(group.kind == "recurrent" for group in link.layout.groups):
         types |= {str(cache.mamba_cache_dtype), str(cache.mamba_ssm_cache_dtype)} - {"auto"}
-    dtype = next(name for name in _FLOATS if name in types)
-    # A decode rounds a recurrent state at every token, and a prefill once a chunk.
-    is_coarse = model.quantization or types - {*_FLOATS} or (has_states and dtype == "bfloat16")
+    dtype, is_coarse = dtype_of(types, config.device_config.device_type, has_states=has_states)
     has_choices = model.is_moe or getattr(model.hf_text_config, "index_topk", None)
-    traits = bool(has_choices), bool(is_coarse), not model.enforce_eager
+    traits = bool(has_choices), is_coarse or bool(model.quantization), not model.enforce_eager
     checkpoint = _checkpoint(config) if "model.reference" in link.rules else None
     return NewAuditor(link.source, dtype, *traits, checkpoint)
 
@@ -48,10 +43,4 @@ def _obstacle(config: Any) -> str:
         return "the weights are made up, not loaded"
     if callable(model.hf_overrides) or model.hf_config_path:
         return "the model's configuration is changed by code, or read from elsewhere"
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
-    if kinds & {"longrope", "dynamic"}:
-        return (
-            "vLLM scales this rotary embedding for the longest request, and transformers for each"
-        )
-    return ""
+    return obstacle_in_rope(model.hf_text_config, "vLLM")

@@ -9,7 +9,7 @@ import torch
 
 from infersan.events import RequestId
 from infersan.events.replay import Readings
-from infersan.instrument.vllm.replay.orders import MOST_AUDITS, RECORDED_TOKENS, Recording
+from infersan.instrument.replay.orders import MOST_AUDITS, RECORDED_TOKENS, Recording
 from infersan.reference.projections import project
 
 

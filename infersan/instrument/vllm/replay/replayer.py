@@ -17,16 +17,17 @@ from infersan.events import BlockId, WorkerSchedule
 from infersan.events.replay import FirstNaN, Readings
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.replay.modules import unsound_weight
+from infersan.instrument.replay.orders import LOOKING, NO_SLOT, RULES, Answer, Recording
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.replay import recordings
-from infersan.instrument.vllm.replay.modules import ModuleLook, unsound_weight
-from infersan.instrument.vllm.replay.orders import NO_SLOT, RULES, Answer, Chunk, Recording, Subject
+from infersan.instrument.vllm.replay.modules import ModuleLook
+from infersan.instrument.vllm.replay.orders import Chunk, Subject
 from infersan.instrument.vllm.worker.device import zeroing
 from infersan.patches import undo
 from infersan.reference.projections import project
 
 _NAME = "\0infersan replay"  # no client's request has this id
-_LOOKING = ("eager", "jittered", "decode", "search", "as loaded")
 
 
 class Replayer:
@@ -106,7 +107,7 @@ class Replayer:
         tokens = chunk.end - chunk.start
         rows = slice(min(max(0, replay.start - chunk.start), tokens), tokens)
         look = ModuleLook(runner.get_model(), self.guard, rows, tokens)
-        is_looking = replay.way in _LOOKING
+        is_looking = replay.way in LOOKING
         reads = is_looking and self._speaks and (rows.start < tokens or replay.way == "search")
         with self._unnoticed(is_eager=is_looking), contextlib.ExitStack() as hooks:
             if is_looking:

@@ -12,10 +12,10 @@ from infersan.events.device import NonFinite
 from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
+from infersan.instrument.replay.orders import RULES
 from infersan.instrument.vllm import table
 from infersan.instrument.vllm.patrols import CHECK
-from infersan.instrument.vllm.replay.auditor import Auditor
-from infersan.instrument.vllm.replay.orders import RULES
+from infersan.instrument.vllm.replay.auditor import CoreAuditor
 from infersan.instrument.vllm.scheduler.steps import WEIGHT_UPDATES
 from infersan.instrument.watchdog import every
 from infersan.patches import Call, around, unbound
@@ -75,7 +75,7 @@ class Turns:
     def __init__(self, recorder: Recorder, core: Any) -> None:
         scheduler, watch = core.scheduler, core.scheduler._infersan
         self._core, self._watch = weakref.proxy(core), weakref.proxy(watch)
-        self.auditor = Auditor(recorder, weakref.proxy(scheduler), self._watch, self._ask)
+        self.auditor = CoreAuditor(recorder, weakref.proxy(scheduler), self._watch, self._ask)
         self.guard = guard = Guard(recorder, _WHERE, RULES)
         self._idle_since = -1  # the step
         # Data-parallel ranks with experts run every forward pass together.
@@ -154,7 +154,7 @@ class Turns:
             if isinstance(seen, NonFinite) and not seen.is_flat and not seen.look.late:
                 names = (seen.look.rows[row].request for row in seen.rows)
                 if name := next((name for name in names if name not in seen.look.excused), None):
-                    self.auditor.explain(name)
+                    self.auditor.explain_nan(name)
 
     def _wake(self, stopped: threading.Event) -> None:
         from vllm.v1.engine import EngineCoreRequestType

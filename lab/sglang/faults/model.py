@@ -1,0 +1,49 @@
+"""Wrong arithmetic that no rule of bookkeeping sees. They need no particular attention backend, and
+those inside the model are captured into its graphs."""
+
+import os
+from typing import Any
+
+import torch
+
+from lab.faults import patch
+
+_ATTENTION = "sglang.srt.layers.radix_attention:RadixAttention.forward"
+MISREAD = "layers.1.post_attention_layernorm"
+
+
+def _scale() -> float:
+    return float(os.environ.get("LAB_FAULT_SCALE", "1.5"))
+
+
+def _batch(args: Any, kwargs: Any) -> Any:
+    return kwargs["forward_batch"] if "forward_batch" in kwargs else args[3]
+
+
+def decode_off() -> None:
+    """The second layer's attention is too large by `LAB_FAULT_SCALE`, in decodes and for drafts."""
+
+    @patch(_ATTENTION)
+    def _(attend: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+        output, mode = attend(*args, **kwargs), _batch(args, kwargs).forward_mode
+        is_struck = layer.layer_id == 1 and (mode.is_decode() or mode.is_target_verify())
+        return output * _scale() if is_struck else output
+
+
+def not_causal() -> None:
+    """In a prefill, each token's attention takes in a part of that of the token after it."""
+
+    @patch(_ATTENTION)
+    def _(attend: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+        output = attend(*args, **kwargs)
+        if not _batch(args, kwargs).forward_mode.is_extend_without_speculative():
+            return output
+        return output.lerp(torch.cat([output[1:], output[-1:]]), 0.5)
+
+
+def misread_weight() -> None:
+    """The loader takes one norm's weight for an offset from 1, as Gemma's are."""
+
+    @patch("sglang.srt.model_loader.loader:DefaultModelLoader._get_all_weights")
+    def _(read: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        return ((name, its + 1 if MISREAD in name else its) for name, its in read(*args, **kwargs))
