@@ -22,6 +22,7 @@ from lab.waiting import eventually
 ENV = {"INFERSAN": "contain"}
 SLOT_RULES = "kv.written", "kv.identity", "kv.ownership", "device.slots"
 GENERATING = *SLOT_RULES, "step.inputs", "device.finite"
+AUDITS = ["model.replay"]  # a gap for requests with more than tokens
 TOKENS, N = prompt(0, 100), 6
 PAGES = pytest.mark.parametrize("pages", ["--page-size=1", "--page-size=16"])
 
@@ -120,7 +121,7 @@ def test_embeddings(tmp_path, pages):
             answers = post(server, "/encode", input_ids=prompts)
             for answer, state in zip(answers, right, strict=True):
                 assert torch.cosine_similarity(torch.tensor(answer["embedding"]), state, 0) > 0.9999
-        assert_silent(server, SLOT_RULES, gaps=["device.finite"])
+        assert_silent(server, SLOT_RULES, gaps=["device.finite", "model.replay"])
 
 
 def test_scores_logprobs_penalties_and_stop_strings(tmp_path):
@@ -146,7 +147,7 @@ def test_prompts_given_as_embeddings(tmp_path):
             sampling = {"max_new_tokens": N, "temperature": 0, "ignore_eos": True}
             body = {"input_embeds": table[tokens].tolist(), "sampling_params": sampling}
             assert post(server, "/generate", **body)["output_ids"] == server.right(tokens, N)
-        assert_silent(server, [rule for rule in GENERATING if rule != "kv.identity"])
+        assert_silent(server, [rule for rule in GENERATING if rule != "kv.identity"], AUDITS)
 
 
 @PAGES
@@ -224,7 +225,7 @@ def test_images_that_are_repeated_or_differ_behind_the_same_text(tmp_path):
             assert answer.tokens == right[seed], answer
             cached.append(answer.cached)
         assert cached == [0, 0, 39 + encoders.IMAGE_POSITIONS]
-        assert_silent(server)
+        assert_silent(server, gaps=AUDITS)
 
 
 def test_replays_are_recorded_by_their_runners_base_class_and_are_a_stated_gap(tmp_path):

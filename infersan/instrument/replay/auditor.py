@@ -53,11 +53,14 @@ class Audit(Generic[S]):
     until: float = math.inf  # its tokens by then
     subject: S | None = None
     hashes: list[Any] = field(default_factory=list)  # by which the prefix cache knows it
+    loaded: list[Any] = field(default_factory=list)  # those of them that a mismatch puts in doubt
     first: int = 0  # the first position that was recorded
     replays: deque[Replay] = field(default_factory=deque)
     chunks: Chunks | None = None  # of the first of those, once it has begun
     is_recorded: bool = False
     is_urgent: bool = False
+    sound: int | None = None  # after a changed load: how many of its hashes come before that
+    is_ahead: bool = False  # of the sample, until the first verdict on such a load
     restarts: int = 0
     since: float = 0.0  # when it began to wait for a verdict, or for room
 
@@ -114,6 +117,9 @@ class Auditor(ABC, Generic[S]):
     def _has_other_weights(self, subject: S, *, than_loaded: bool) -> bool:
         """Than those with which it was admitted, or than those of start-up."""
 
+    def _distrust(self, audit: Audit[S]) -> None:
+        """Its `loaded` KV, of which the ledger knows no writer."""
+
     @property
     def has_work(self) -> bool:
         return bool(self._audits or self._parked)
@@ -128,11 +134,14 @@ class Auditor(ABC, Generic[S]):
             watched = {audit.name for audit in self._audits.values()}
             if not (chosen := self._chooser.choose(new, running, step, watched)):
                 break
-            opened.append(self._open(chosen.request, chosen.name, chosen.traits))
-            self.budget.credit -= _RECORDING_SECONDS
+            opened.append(self._record(chosen.request, chosen.name, chosen.traits))
         self.budget.credit -= monotonic() - now
         self.is_choosing = self._may_choose()
         return opened
+
+    def _record(self, request: Any, name: RequestId, traits: list[str]) -> Audit[S]:
+        self.budget.credit -= _RECORDING_SECONDS
+        return self._open(request, name, traits)
 
     def _may_choose(self) -> bool:
         return self.budget.credit > 0 and len(self._audits) < orders.MOST_AUDITS
@@ -197,8 +206,10 @@ class Auditor(ABC, Generic[S]):
             number = verdict.audit
             if not (audit := self._audits.get(number) or self._parked.pop(number, None)):
                 continue
+            if verdict.blames_cache and self._link.contains:
+                self._distrust(audit)
             audit.replays += verdict.replays
-            audit.is_urgent, audit.since = verdict.is_urgent, 0.0
+            audit.is_urgent, audit.is_ahead, audit.since = verdict.is_urgent, False, 0.0
             self._audits[number] = audit
             if not verdict.replays:
                 del self._audits[number]
@@ -214,6 +225,11 @@ class Auditor(ABC, Generic[S]):
                 self._abandon(audit, NO_ROOM if audit.replays else "no verdict")
             elif audit.subject and (audit.replays or not audit.is_recorded):
                 ready.append(audit)
+        ahead = [audit for audit in ready if audit.is_ahead]
+        if ahead and len(ahead) == sum(audit.is_urgent for audit in ready):  # and no suspect
+            for audit in ready:
+                audit.chunks = audit.chunks if audit.is_ahead else None
+            ready = ahead
         # All share the spare room, so one that has begun a replay goes on.
         return min(
             ready, key=lambda a: (not a.chunks, bool(a.since), not a.is_urgent), default=None

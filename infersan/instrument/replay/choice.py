@@ -26,21 +26,22 @@ class Candidate(NamedTuple):
 
 
 class Chooser(ABC):
-    def __init__(self, *, has_drafts: bool) -> None:
+    def __init__(self, *, has_drafts: bool, is_lossy: bool) -> None:
+        """`is_lossy`: cached KV may rightly differ from a fresh prefill's."""
         self.since = 0  # a request that was admitted by this step may have KV of other weights
-        self._has_drafts = has_drafts
+        self._has_drafts, self._is_lossy = has_drafts, is_lossy
         self._random = random.Random()  # the engine's own generator must not move
         self._audited: Counter[str] = Counter()
 
     @abstractmethod
-    def _candidate(self, request: Any, step: int) -> Candidate | None:
+    def candidate(self, request: Any, step: int) -> Candidate | None:
         """None for a request that cannot be audited."""
 
     def choose(
         self, new: list[Any], running: list[Any], step: int, without: Collection[RequestId]
     ) -> Candidate | None:
         some = self._random.sample(running, min(len(running), _CANDIDATES))
-        found = (self._candidate(request, step) for request in (*new[:_CANDIDATES], *some))
+        found = (self.candidate(request, step) for request in (*new[:_CANDIDATES], *some))
         if not (candidates := [each for each in found if each and each.name not in without]):
             return None
         odd = _collapsed(candidates) if self._has_drafts else set()

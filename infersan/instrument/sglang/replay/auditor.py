@@ -55,7 +55,8 @@ class SchedulerAuditor(Auditor[Subject]):
         self._tapes: dict[int, Tape] = {}  # by audit
         self._unsent: dict[int, Watched] = {}
         budget = Budget(recorder.settings.audit, self._runner.device, self._most)
-        chooser = choice.RequestChooser(self.not_covered, has_drafts=self._has_drafts)
+        traits = {"has_drafts": self._has_drafts, "is_lossy": scheduler.enable_lmcache}
+        chooser = choice.RequestChooser(self.not_covered, **traits)
         super().__init__(recorder, link, describe(scheduler, link), budget, chooser)
 
     def not_covered(self, reason: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from infersan.instrument.replay.choice import LONG_CONTEXT, LOOP_TOKENS, Candidate, Chooser
 
 _INPUTS = "multimodal_inputs", "input_embeds", "positional_embed_overrides", "token_type_ids"
+_LOSSY = "requests with cached KV, since LMCache may be set to load an approximation"
 
 
 class Entry(NamedTuple):
@@ -25,17 +26,20 @@ def enter(requests: list[Any], step: int) -> list[Any]:
 
 
 class RequestChooser(Chooser):
-    def __init__(self, not_covered: Callable[[str], None], *, has_drafts: bool) -> None:
-        super().__init__(has_drafts=has_drafts)
+    def __init__(
+        self, not_covered: Callable[[str], None], *, has_drafts: bool, is_lossy: bool
+    ) -> None:
+        super().__init__(has_drafts=has_drafts, is_lossy=is_lossy)
         self._not_covered = not_covered
 
-    def _candidate(self, req: Any, step: int) -> Candidate | None:
+    def candidate(self, req: Any, step: int) -> Candidate | None:
         entry: Entry | None = getattr(req, "_infersan_entry", None)
         if not entry or entry.step <= self.since or req.finished():
             return None
         if req.sampling_params.max_new_tokens == 0 or req.rid.startswith("HEALTH_CHECK"):
             return None
-        if reason := _obstacle(req):
+        is_approximate = self._is_lossy and (entry.cached or req.retraction_count)
+        if reason := _obstacle(req) or (_LOSSY if is_approximate else ""):
             self._not_covered(reason)
             return None
         traits = {

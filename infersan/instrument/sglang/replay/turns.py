@@ -59,8 +59,8 @@ class Turns:
             kwargs["local_reqs"] = [*(kwargs.get("local_reqs") or ()), Turn()]
         received = call(receiver, *args, **kwargs)
         if not self._ranks.is_alone:  # SGLang may skip a broadcast
-            if is_due := any(isinstance(each, Turn) for each in received):
-                received = [each for each in received if not isinstance(each, Turn)]
+            own = [each for each in received if not isinstance(each, Turn)]
+            received, is_due = own, len(own) < len(received)
         if is_due and not any(map(is_control, received)):
             self._take(has_arrivals=bool(received))
         return received

@@ -7,11 +7,13 @@ from infersan.instrument.vllm.scheduler.requests import arrival_of
 
 
 class RequestChooser(Chooser):
-    def _candidate(self, request: Any, step: int) -> Candidate | None:
+    def candidate(self, request: Any, step: int) -> Candidate | None:
         arrival = arrival_of(request)
         if not (entry := arrival.entry) or entry.step <= self.since:
             return None
         if arrival.origin.continues or not request.sampling_params:  # its tokens may change
+            return None
+        if self._is_lossy and entry.cached:
             return None
         traits = {
             "prefix-hit": entry.cached > entry.loaded,

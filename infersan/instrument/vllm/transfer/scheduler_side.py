@@ -37,10 +37,11 @@ def attach(
     kv: Guard,
 ) -> "ConnectorWatch | None":
     """Call after the scheduler's own hooks, which these go around. `kv` guards those."""
+    unless_suspect = partial(_unless_suspect, weakref.proxy(scheduler), spoiled)
     table.CONNECTOR.patch(
         scheduler.connector,
         update_state_after_alloc=kv.before(pool.loading),
-        get_num_new_matched_tokens=kv.after(partial(_unless_suspect, spoiled), replaces=True),
+        get_num_new_matched_tokens=kv.after(unless_suspect, replaces=True),
     )
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: link.send(events.Rewinding())))
     table.FAILED_LOADS.patch(scheduler, kv.before(lambda *_, **__: pool.void()))
@@ -52,12 +53,16 @@ def attach(
     return watch
 
 
-def _unless_suspect(spoiled: SpoiledCopies, _matched: Any, request: Any, *_: Any, **__: Any) -> Any:
+def _unless_suspect(
+    scheduler: Any, spoiled: SpoiledCopies, _matched: Any, request: Any, *_: Any, **__: Any
+) -> Any:
     """Nothing may load back what was stored of a faulty run, or was computed from it. A prefill
     server's blocks are its own."""
-    if spoiled.has_prefix_of(request) and not _params(request).get("do_remote_prefill"):
-        return _NO_LOAD
-    return _NO_LOAD if arrival_of(request).origin.recomputed else None
+    is_stale = spoiled.has_prefix_of(request) and not _params(request).get("do_remote_prefill")
+    if not (is_stale or arrival_of(request).origin.recomputed):
+        return None
+    connectors.decline(scheduler.connector, request.request_id)
+    return _NO_LOAD
 
 
 @dataclass
@@ -87,6 +92,7 @@ class ConnectorWatch:
         self._copies = offload.copies_of(scheduler)
         if self._copies is None:
             recorder.not_covered(["kv.content"], "what became of a block while a connector had it")
+        self.has_foreign_store = self._copies is None and connectors.has_store(scheduler.connector)
         self._orders = Orders(recorder, link.layout, ranks, self._stores)
         self.offers = Offers(self._orders, connectors.label(scheduler.connector))
         self.source = recorder.declare(events.NewConnector(link.source, ranks, reporters))
