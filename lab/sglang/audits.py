@@ -9,6 +9,7 @@ from lab.sglang.server import Reply, Server, reply
 from lab.waiting import eventually
 
 EAGERLY = {"INFERSAN_AUDIT": "50%"}
+_CROWD, _TOKENS = 6, 24
 _EXTRAS: list[dict[str, Any]] = [
     {},
     {"return_logprob": True, "logprob_start_len": 0},
@@ -17,16 +18,17 @@ _EXTRAS: list[dict[str, Any]] = [
 ]
 
 
-def crowd(server: Server, seed: int, size: int = 6, tokens: int = 24) -> dict[str, Reply]:
+def crowd(server: Server, seed: int, *, shares: bool = True) -> dict[str, Reply]:
     """Greedy requests of several lengths and settings, some with a prefix in common."""
     draw = random.Random(seed)
     with contextlib.ExitStack() as stack:
         sent = {}
-        for number in range(size):
+        for number in range(_CROWD):
             own = prompt(draw.randrange(2), draw.choice([0, 33, 64]))
             own += prompt(f"{seed}-{number}", draw.choice([1, 9, 70]))
             name, extra = f"{seed}-{number}-", _EXTRAS[number % len(_EXTRAS)]
-            sent[name] = stack.enter_context(server.sent(name, own, tokens, **extra))
+            extra = extra if shares else extra | {"cache_salt": name}
+            sent[name] = stack.enter_context(server.sent(name, own, _TOKENS, **extra))
         return {name: reply(connection) for name, connection in sent.items()}
 
 

@@ -35,7 +35,7 @@ def test_a_decode_kernel_that_is_off_is_named_at_default_settings(tmp_path):
     with serve(tmp_path, env={"INFERSAN": "1", "LAB_FAULT": f"{FAULTS}:decode_off"}) as server:
         server.generate("one", prompt(1, 40), 20)
         found = server.first(RULE)
-    assert (found["requests"], found["tokens_escaped"]) == (["one"], 19)
+    assert (found["requests"], found["tokens_escaped_so_far"]) == (["one"], 19)
     assert "from position 40, on the path eager" in found["message"]
     assert found["details"][0].endswith("first differ in model.layers.1.self_attn.attn")
 

@@ -35,9 +35,8 @@ LAYOUTS = {
 
 def served(folder, layout, env, fault=""):
     kind, flags, supplied = LAYOUTS[layout]
-    return serve(
-        folder, CHUNKS, *flags(), kind=kind, env={**env, "LAB_FAULT": f"{supplied},{fault}"}
-    )
+    env = env | {"LAB_FAULT": f"{supplied},{fault}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
+    return serve(folder, CHUNKS, *flags(), kind=kind, env=env)
 
 
 def post(server, path, **body):
@@ -53,7 +52,9 @@ def gaps(server, rule):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_healthy_traffic_passes_with_the_tokens_of_a_stock_server(tmp_path, layout):
     def traffic(server):
-        return [{n: r.tokens for n, r in audits.crowd(server, seed).items()} for seed in range(3)]
+        # The lab's recurrent kernel saves no checkpoint in a prefill.
+        crowds = (audits.crowd(server, seed, shares=layout != "hybrid") for seed in range(3))
+        return [{name: each.tokens for name, each in crowd.items()} for crowd in crowds]
 
     with served(tmp_path / "off", layout, {"INFERSAN": "0"}) as server:
         stock = traffic(server)
@@ -77,7 +78,14 @@ def test_a_decode_kernel_that_is_off(tmp_path, layout):
         assert "first differ in model.layers.1.self_attn" in found["details"][0]
 
 
-def test_retractions_are_as_without_replays_and_a_full_cache_drops_them(tmp_path):
+def test_a_hit_on_a_recurrent_state_that_was_never_saved(tmp_path):
+    with served(tmp_path, "hybrid", ON) as server:
+        server.generate("first", prompt(1, 100), 12)
+        assert server.generate("second", prompt(1, 100), 12).cached
+        assert server.first("model.replay")["requests"] == ["second"]
+
+
+def test_retractions_are_as_without_replays(tmp_path):
     flags = "--max-total-tokens=400", "--disable-radix-cache"
     batch = {"input_ids": [prompt(n, 50) for n in range(6)]}
     batch["sampling_params"] = {"max_new_tokens": 70, "temperature": 0}
@@ -130,19 +138,28 @@ def test_a_pipeline_is_a_stated_gap(tmp_path):
         assert gaps(server, "model.replay") == ["pipeline parallelism"]
 
 
-@pytest.mark.parametrize("layout", ["serial", "ranks"])
-def test_a_misread_weight_is_named_at_its_layer(tmp_path, layout):
-    with served(tmp_path, layout, REFERENCE, f"{FAULTS}:misread_weight") as server:
+@pytest.mark.parametrize(
+    ("layout", "module"),
+    [
+        ("serial", MISREAD),
+        ("chain", "layers.1.self_attn.k_proj"),
+        ("ranks", "layers.0.mlp.down_proj"),
+        ("ranks", "layers.1.self_attn.o_proj"),
+    ],
+)
+def test_a_misread_weight_is_named_at_its_layer(tmp_path, layout, module):
+    env = REFERENCE | {"LAB_FAULT_WEIGHT": module}
+    with served(tmp_path, layout, env, f"{FAULTS}:misread_weight") as server:
         audits.crowd(server, 0)
         found = server.first("model.reference", 300)
         assert server.report()["audits"]["mismatched"] == 0
-    assert f"the first module that departs is {MISREAD};" in found["details"][0]
+    assert f"the first module that departs is {module};" in found["details"][0]
 
 
 @pytest.mark.parametrize("layout", ["experts", "hybrid", "tree"])
 def test_a_healthy_server_agrees_with_the_reference(tmp_path, layout):
     with served(tmp_path, layout, REFERENCE) as server:
-        audits.crowd(server, 0)
+        audits.crowd(server, 0, shares=layout != "hybrid")
         assert eventually(lambda: server.report()["checks"].get("model.reference"), 300)
         assert audits.passed(server, 4)["reference_ratio"] < 3
 

@@ -25,14 +25,14 @@ class ModuleLook:
         self.widths: dict[str, int] = {}
         self._seen: dict[str, Any] = {}
         self._bad_rows: dict[str, Any] = {}
-        self._packed: dict[str, list[str]] = {}  # a checkpoint's names for a fused layer's parts
+        self.packed: dict[str, list[str]] = {}  # a checkpoint's names for a fused layer's parts
 
     @contextlib.contextmanager
     def hooked(self, *, reads: bool, jitters: bool) -> Iterator[None]:
         names = defaultdict(list)  # layers share some modules, such as their rotary embedding
         for name, module in self._model.named_modules(remove_duplicate=False):
             names[module].append(name)
-            self._packed |= getattr(module, "packed_modules_mapping", None) or {}
+            self.packed |= getattr(module, "packed_modules_mapping", None) or {}
         with contextlib.ExitStack() as hooks:
             for module, its in names.items():
                 kind = type(module).__name__
@@ -66,7 +66,7 @@ class ModuleLook:
     def _read_parts(self, name: str, linear: Any, table: Any) -> None:
         """Such as `q_proj` of `qkv_proj`, which transformers computes apart."""
         parent, _, fused = name.rpartition(".")
-        parts, sizes = self._packed.get(fused, []), getattr(linear, "output_partition_sizes", [])
+        parts, sizes = self.packed.get(fused, []), getattr(linear, "output_partition_sizes", [])
         if len(parts) == len(sizes) > 1 and table.shape[1:] == (sum(sizes),):
             for part, columns in zip(parts, table[self._rows].split(sizes, dim=1), strict=True):
                 self.widths[f"{parent}.{part}"] = columns.shape[1]

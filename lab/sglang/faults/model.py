@@ -42,8 +42,13 @@ def not_causal() -> None:
 
 
 def misread_weight() -> None:
-    """The loader takes one norm's weight for an offset from 1, as Gemma's are."""
+    """The loader gets the weight named in `LAB_FAULT_WEIGHT` wrong: it takes a norm's for an offset
+    from 1, as Gemma's are, and reads a matrix from its second row on."""
+    wanted = os.environ.get("LAB_FAULT_WEIGHT", MISREAD)
+
+    def misread(weight: Any) -> Any:
+        return weight + 1 if weight.ndim == 1 else weight.roll(-1, 0)
 
     @patch("sglang.srt.model_loader.loader:DefaultModelLoader._get_all_weights")
     def _(read: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        return ((name, its + 1 if MISREAD in name else its) for name, its in read(*args, **kwargs))
+        return ((n, misread(its) if wanted in n else its) for n, its in read(*args, **kwargs))

@@ -1,6 +1,7 @@
 """The first rank's auditor: has requests recorded, and orders each step of their replays."""
 
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import torch
@@ -98,6 +99,18 @@ class SchedulerAuditor(Auditor[Subject]):
                 tape.follow(iteration, self._vocabulary)
             if number in self._unsent and any(step.gave for step in tape.steps):
                 self._introduce(number)
+
+    def ready(self, *, is_idle: bool = False) -> Audit[Subject] | None:
+        """Not while it would only find that it must wait, since a turn stops every rank."""
+        if not (audit := super().ready(is_idle=is_idle)):
+            return None
+        if not self._has_slot():
+            self.due = 0.0  # one may be free for a single step
+            return None
+        if audit.replays and not (audit.chunks or self._replayer.room.fits(audit.replays[0].end)):
+            audit.since = audit.since or monotonic()
+            return None
+        return audit
 
     def _send(self, event: object) -> None:
         """The checker hears of a step only with its result, and must know a request by then."""

@@ -41,6 +41,13 @@ class Ranks:
         while (order := self.tell(None)) is not None:
             yield order
 
+    def gather(self, own: Any) -> list[Any]:
+        """Of every rank, the first one's first."""
+        found = [own] * len(self._ranks)
+        if not self.is_alone:
+            dist.all_gather_object(found, own, self._group)
+        return found
+
     def worst(self, level: int) -> int:
         """The highest of any rank."""
         levels = torch.tensor([level], device="cpu")

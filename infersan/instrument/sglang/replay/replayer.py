@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.eplb.expert_distribution import get_global_expert_distribution_recorder
 from sglang.srt.layers.logits_processor import LogitsProcessor
@@ -27,6 +28,8 @@ from infersan.instrument.sglang.replay.room import Room
 from infersan.patches import undo
 
 OTHER_LOGITS = "a model that makes its logits in a way of its own"
+# Most of its models say so only inside their loaders.
+_PACKED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 _REFUSALS = "", NO_ROOM, "its adapter is not on the device", "broken"
 
 
@@ -69,6 +72,8 @@ class Replayer:
                 answer.refusal = _REFUSALS[level]
             else:
                 self._guard(self._run, chunk, batch, answer)
+                if chunk.replay.way == "as loaded":
+                    self._guard(_add_shares, answer, self._ranks.gather(answer.modules)[1:])
             self._close(stack)
         if answer.refusal or chunk.end == chunk.replay.end:
             self._guard(self.room.release)
@@ -117,8 +122,9 @@ class Replayer:
     def _run(self, chunk: Chunk, batch: Any, answer: Answer) -> None:
         began, runner, way, rows = perf_counter(), self._runner, chunk.replay.way, chunk.rows
         look = ModuleLook(runner.model, self._guard, rows, rows.stop)
+        look.packed |= _PACKED
         is_read = rows.start < rows.stop
-        reads, seen = way in LOOKING and self._leads and is_read, list[Any]()
+        reads, seen = is_read and (way in LOOKING if self._leads else way == "as loaded"), list[Any]()
         with contextlib.ExitStack() as hooks:
             if way in LOOKING:
                 hooks.enter_context(look.hooked(reads=reads, jitters=way == "jittered"))
@@ -131,6 +137,9 @@ class Replayer:
             self._read(chunk, last if chunk.is_decode else torch.cat(seen or [last]), last, answer)
         if reads:
             answer.modules, answer.widths = look.projections(), look.widths
+            for name, module in runner.model.named_modules():
+                if hasattr(module, "attn_boundary"):  # it returns its output less the residual
+                    answer.widths.pop(name, None)
         self._drain(self._scheduler.forward_stream)
         answer.seconds = perf_counter() - began
 
@@ -147,3 +156,12 @@ class Replayer:
             scores = logits.log_softmax(-1, dtype=torch.float32).gather(1, served[:, None])[:, 0]
             sample = recordings.projections(recordings.columns(logits))
             answer.readings = Readings(first, sample, scores.cpu().numpy())
+
+
+def _add_shares(answer: Answer, others: list[dict[str, Any]]) -> None:
+    """SGLang leaves the sum over ranks to a later module. The other ranks' share becomes a second
+    output, since the checker compares both a module's first output and the sum of all."""
+    for name, own in answer.modules.items() if others else ():
+        shares = [each[name] for each in others if name in each]
+        if own.shape[1] == 1 and [each.shape for each in shares] == [own.shape] * len(others):
+            answer.modules[name] = np.concatenate([own, np.sum(shares, axis=0)], axis=1)

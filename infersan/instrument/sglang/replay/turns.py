@@ -12,7 +12,7 @@ from infersan.instrument.sglang.replay.auditor import SchedulerAuditor
 from infersan.instrument.sglang.replay.orders import Chunk
 from infersan.instrument.sglang.replay.ranks import Ranks, Turn
 from infersan.instrument.sglang.replay.replayer import Replayer
-from infersan.instrument.sglang.replay.updates import is_control
+from infersan.instrument.sglang.replay.updates import is_control, renews
 from infersan.patches import Call, around
 
 _IDLE_SECONDS = 0.1  # a shorter pause is a client's turnaround
@@ -44,6 +44,8 @@ class Turns:
         parts = recorder, self._scheduler, self._watch.link, self._replayer, self._ask
         self._auditor = auditor = SchedulerAuditor(*parts)
         guard = self._guard
+        # A mismatch that was being explained is then announced without its cause.
+        guard.on_trip.append(lambda: auditor.drop("an internal error"))
         run, result = around(self._on_run), guard.after(self._on_result)
         table.SCHEDULER.patch(scheduler, run_batch=run, process_batch_result=result)
         table.RUNNER.patch(scheduler.tp_worker.model_runner, forward=guard.after(self._on_forward))
@@ -102,7 +104,7 @@ class Turns:
     def _on_input(self, request: Any, *_: Any, **__: Any) -> None:
         if self._auditor and is_control(request):
             self._auditor.updates.before(request)
-            self._auditor.drop("a control request", renews=True)
+            self._auditor.drop("a control request", renews=renews(request))
 
     def _on_run(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self._auditor and batch.reqs:

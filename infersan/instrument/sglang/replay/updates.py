@@ -4,9 +4,15 @@ import re
 from typing import Any
 
 # They leave alone what the model computes, and its memory.
-_HARMLESS = re.compile(r"(Batch)?Tokenized|AbortReq|Get|List|Turn$")
+_HARMLESS = re.compile(r"(Batch)?Tokenized|AbortReq|Get|List|(Open|Close)Session")
 _UPDATES = re.compile("UpdateWeight|WeightUpdate|CheckWeights|ResumeMemory|Rpc")
 _STORES = "hicache_storage", "lmcache", "unified_cache_external_linker"  # which outlast a flush
+
+
+def renews(request: Any) -> bool:
+    """Whether it usually comes with new weights, which are to be audited at once."""
+    name = type(request).__name__
+    return bool(_UPDATES.search(name)) or name.startswith(("FlushCache", "PauseGeneration"))
 
 
 def is_control(request: Any) -> bool:
