@@ -82,7 +82,8 @@ class SchedulerAuditor(Auditor[Subject]):
             logits, width, drafts = output.next_token_logits, 1, None
             if is_verify := batch.forward_mode.is_target_verify():
                 width = len(batch.input_ids) // len(batch.rids)
-            is_whole = logits is not None and output.next_token_logits_layout is None
+            is_whole = logits is not None and logits.shape[1] >= self._vocabulary
+            is_whole &= output.next_token_logits_layout is None
             is_regular = batch.ragged_verify_layout is None and self._replayer.verifies_alike
             if is_verify and not (is_whole and is_regular):
                 self.not_covered("drafts whose logits are sharded, ragged or from another head")

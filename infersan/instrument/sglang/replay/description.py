@@ -60,7 +60,7 @@ def _has_engrams(runner: Any) -> bool:
     return any("engram" in type(each).__name__.lower() for each in runner.model.modules())
 
 
-def has_graphs(runner: Any) -> bool:
+def _has_graphs(runner: Any) -> bool:
     graphs = runner.decode_cuda_graph_runner, runner.prefill_cuda_graph_runner
     return any("GraphRunner" in type(each).__name__ for each in graphs)
 
@@ -74,7 +74,8 @@ def describe(scheduler: Any, link: SchedulerLink) -> NewAuditor:
     kinds = {base.__name__ for each in runner.model.modules() for base in type(each).__mro__}
     has_choices = any(word in kind.lower() for kind in kinds for word in ("moe", "expert", "topk"))
     has_choices |= bool(getattr(model.hf_text_config, "index_topk", None))
-    traits = has_choices, is_coarse or bool(model.quantization), has_graphs(runner)
+    is_coarse |= bool(model.quantization or options.read("exec.mamba.enable_int8_mamba_checkpoint"))
+    traits = has_choices, is_coarse, _has_graphs(runner)
     checkpoint = _checkpoint(runner, model) if "model.reference" in link.rules else None
     return NewAuditor(link.source, dtype, *traits, checkpoint, can_avoid_graphs=False)
 

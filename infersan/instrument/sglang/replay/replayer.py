@@ -128,13 +128,14 @@ class Replayer:
         with contextlib.ExitStack() as hooks:
             if way in LOOKING:
                 hooks.enter_context(look.hooked(reads=reads, jitters=way == "jittered"))
+            hooks.callback(seen.clear)  # they may be in memory that SGLang has borrowed from graphs
             keep = self._guard.after(lambda logits, *_, **__: seen.append(logits.clone()))
             for head in self._heads if self._leads and batch.return_logprob else ():
                 hooks.callback(undo, table.HEAD.patch(head, keep))
             with get_forward().scoped(forward_batch=batch):
                 last = runner._forward_raw(batch, None).logits_output.next_token_logits[:1]
-        if self._leads and is_read:
-            self._read(chunk, last if chunk.is_decode else torch.cat(seen or [last]), last, answer)
+            if self._leads and is_read:
+                self._read(chunk, torch.cat(seen or [last]), last, answer)
         if reads:
             answer.modules, answer.widths = look.projections(), look.widths
             for name, module in runner.model.named_modules():
