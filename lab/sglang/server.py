@@ -188,6 +188,8 @@ def serve(
     arguments = [f"--model-path={model}", "--host=127.0.0.1", f"--port={port}", *FLAGS, *flags]
     variables = {
         **_ENV,
+        # Each pass imports torch anew. The tests of `model.reference` turn it on.
+        "INFERSAN_REFERENCE": os.environ.get("INFERSAN_REFERENCE", "off"),
         "INFERSAN_DIR": str(folder / "trace"),
         "LAB_STORE": str(folder.resolve() / f"store-{port}"),
         **(env or {}),

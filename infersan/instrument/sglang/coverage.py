@@ -11,7 +11,6 @@ from infersan.instrument.sglang.values import coverage as values
 from infersan.instrument.sglang.worker import graphs
 
 _NEVER = ["device.indices", "weights.restored"]
-VALUE_RULES = ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _KV_RULES = ["kv.written", "kv.identity", "kv.ownership"]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -123,7 +122,6 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
-    recorder.not_covered(VALUE_RULES, "SGLang")
     unread = [] if follows_drafts(scheduler) else ["spec.rollback"]
     if not scheduler.spec_algorithm.is_none() and (reason := obstacle(scheduler, parallel)):
         unread = ["spec.rollback"]
@@ -149,4 +147,4 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *VALUE_RULES, *unused, *unread, *options.review(recorder)]
+    return [*_NEVER, *unused, *unread, *options.review(recorder)]

@@ -63,6 +63,14 @@ _ANSWERS = "_send_one_request _send_batch_request _handle_batch_output _stream_o
 FRONT_END = Row(_FRONT_END, "__init__", _TEXT)
 ANSWERS = Row(_FRONT_END, _ANSWERS, _TEXT)
 
+# Audits
+_AUDITS, _GRANTS = ["model.replay", "model.reference"], "alloc alloc_extend alloc_decode clear"
+BETWEEN = Row(_SCHEDULER, "_process_input_request maybe_sleep_on_idle", _AUDITS)
+FLUSH = Row(f"{_MEMORY}.base_prefix_cache:BasePrefixCache", "reset", _AUDITS)
+GRANTS = Row(f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator", _GRANTS, _AUDITS)
+STATES = Row(f"{_MEMORY}.allocator.mamba:MambaSlotAllocator", "_do_alloc clear", _AUDITS)
+HEAD = Row(LOGITS.owner, "_get_logits", _AUDITS)
+
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _FUSED = "fused_allreduce_rmsnorm fused_allreduce_rmsnorm_quant_per_group"

@@ -27,6 +27,7 @@ class RunnerWatch:
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
         self.follows_states = self.follows_hits = False  # of a recurrent model
+        self.path = "eager"  # of the last forward pass
         self._rank = rank
         self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
@@ -91,6 +92,7 @@ class RunnerWatch:
             padded = min((n for n in executor.capture_num_tokens if n >= tokens), default=tokens)
         elif "CPUGraph" in kind:
             path = "compiled"
+        self.path = path
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))
