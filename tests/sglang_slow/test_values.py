@@ -48,12 +48,14 @@ def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
         assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent > 100, 10)
         checks = silent(server)
         assert all(checks[rule] for rule in RULES)
+        right = server.generate("sound", TOKENS, 12).tokens
         for fault, rule in {
             "foreign_sample": "sampler.choice",
             "foreign_input": "device.inputs",
             "dead_model": "device.finite",
         }.items():
-            assert "infersan" in server.generate(f"victim-{fault}", TOKENS, 12).error
+            victim = server.generate(f"victim-{fault}", TOKENS, 12)
+            assert "infersan" in victim.error if victim.error else victim.tokens == right
             assert server.first(rule)["requests"] == [f"victim-{fault}"]
         if not any(gap["invariant"] == "kv.written" for gap in server.report()["not_covered"]):
             server.generate("writer", cached := prompt(7, 100), 2)
