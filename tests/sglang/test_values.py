@@ -20,8 +20,8 @@ def server(tmp_path_factory):
         yield server
 
 
-def is_contained(server, victim, tokens, n):
-    return "infersan" in victim.error if victim.error else victim.tokens == server.right(tokens, n)
+def is_contained(victim, right):
+    return "infersan" in victim.error if victim.error else victim.tokens == right
 
 
 def named(server, name):
@@ -44,7 +44,7 @@ def test_random_settings_are_silent_and_every_token_is_judged(server):
     ("fault", "rule", "words", "settings"),
     [
         ("foreign_sample", "sampler.choice", "rank 256", {}),
-        ("lost_top_p", "sampler.choice", "beyond", {"temperature": 1, "top_p": 0.05}),
+        ("lost_top_p", "sampler.choice", "beyond", {"temperature": 1, "top_p": 0.001}),
         ("lost_penalty", "sampler.choice", "rank", {"presence_penalty": -2}),
         ("dead_model", "device.finite", "one value", {}),
         ("nan_logits", "device.finite", "NaN", {}),
@@ -58,7 +58,8 @@ def test_a_fault_is_contained_and_spares_the_rest(server, fault, rule, words, se
     with server.sent(f"beside-{fault}", other, 40) as beside:
         victim = server.generate(name, TOKENS, 12, sampling_params=settings)
         assert reply(beside).tokens == server.right(other, 40)
-    assert is_contained(server, victim, TOKENS, 12)
+    sound = server.generate(f"sound-{fault}", TOKENS, 12, sampling_params=settings)
+    assert is_contained(victim, sound.tokens)
     found = eventually(lambda: named(server, name), 10)[0]
     assert (found["invariant"], found["requests"]) == (rule, [name])
     assert words in found["actual"]
@@ -72,7 +73,7 @@ def test_a_flipped_bit_in_the_cache_fails_its_reader_and_is_evicted(server):
     victim = server.generate("victim-flipped_kv", tokens, 400)
     found = server.first("kv.content")
     assert (found["requests"], found["actual"]) == (["victim-flipped_kv"], 'others in "layer 1"')
-    assert is_contained(server, victim, tokens, 400)
+    assert is_contained(victim, victim.error or server.right(tokens, 400))
     after = server.generate("after-flipped_kv", tokens, 12)
     assert (after.tokens, after.cached < 4) == (server.right(tokens, 12), True)
 

@@ -48,6 +48,7 @@ def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
         assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent > 100, 10)
         checks = silent(server)
         assert all(checks[rule] for rule in RULES)
+        server.generate("first", TOKENS, 1)  # so that the rest have the same hit
         right = server.generate("sound", TOKENS, 12).tokens
         for fault, rule in {
             "foreign_sample": "sampler.choice",
