@@ -13,7 +13,7 @@ from lab.sglang.server import ADMIN, TP, WINDOW, serve
 from lab.waiting import eventually
 
 SEEDS = int(os.environ.get("LAB_SEEDS", "2"))
-TOKENS = prompt(1, 40)
+TOKENS = prompt(1, 16)  # too few for a checkpoint of recurrent state
 FAULTS = "lab.sglang.faults.values"
 ENV = {"INFERSAN": "contain", "LAB_FAULT": f"{FAULTS}:install"}
 ENV["SGLANG_INIT_NEW_TOKEN_RATIO"] = "0.01"
@@ -48,7 +48,6 @@ def test_random_settings_are_silent_and_each_fault_is_named(tmp_path, name):
         assert eventually(lambda: server.report()["checks"]["sampler.choice"] >= sent > 100, 10)
         checks = silent(server)
         assert all(checks[rule] for rule in RULES)
-        server.generate("first", TOKENS, 1)  # so that the rest have the same hit
         right = server.generate("sound", TOKENS, 12).tokens
         for fault, rule in {
             "foreign_sample": "sampler.choice",
