@@ -1,5 +1,7 @@
 """`model.replay` on the real server. tests/sglang_slow has the other layouts, and the reference."""
 
+from prometheus_client import values
+
 from lab.models import prompt
 from lab.sglang import audits
 from lab.sglang.server import serve
@@ -7,6 +9,11 @@ from lab.sglang.server import serve
 RULE, FAULTS = "model.replay", "lab.sglang.faults.model"
 _COUNTED = "sglang:prompt_tokens_total", "sglang:generation_tokens_total", "sglang:evicted_tokens"
 _COUNTED += "sglang:num_requests_total", "sglang:cached_tokens_total", "sglang:realtime_tokens"
+
+
+def share_metrics():
+    """prometheus_client chooses at its import, which in a forked server comes too early."""
+    values.ValueClass = values.MultiProcessValue()
 
 
 def test_replays_change_no_token_no_cache_hit_and_no_metric(tmp_path):
@@ -22,9 +29,13 @@ def test_replays_change_no_token_no_cache_hit_and_no_metric(tmp_path):
         crowds = [audits.crowd(server, seed) for seed in range(2)]
         return replies, counts, [{n: each.tokens for n, each in its.items()} for its in crowds]
 
-    with serve(tmp_path / "off", *flags, env={"INFERSAN": "0"}) as server:
+    def started(mode):
+        env = {"INFERSAN": mode, "LAB_FAULT": f"{__name__}:share_metrics", **audits.EAGERLY}
+        return serve(tmp_path / mode, *flags, env=env)
+
+    with started("0") as server:
         stock = traffic(server, lambda _: None)
-    with serve(tmp_path / "on", *flags, env={"INFERSAN": "contain", **audits.EAGERLY}) as server:
+    with started("contain") as server:
         ours = traffic(server, lambda turn: turn < 4 and audits.passed(server, turn + 1))
         found = audits.passed(server, 4)
     assert ours == stock

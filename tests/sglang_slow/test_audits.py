@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from infersan.instrument.replay.auditor import NO_ROOM
 from lab import models
 from lab.models import adapters, prompt
 from lab.sglang import audits, graph_standin, recurrent, speculation
@@ -119,6 +120,15 @@ def test_an_update_a_pause_and_a_flush_drop_audits_and_raise_no_alarm(tmp_path, 
         assert eventually(lambda: server.call("/flush_cache", {})[0] == 200)
         server.generate("fresh", tokens, 24)
         audits.passed(server, before["clean"] + 1)
+
+
+def test_a_full_cache_is_not_evicted_for_a_replay(tmp_path):
+    with serve(tmp_path, "--max-total-tokens=400", env=ON) as server:
+        server.generate("long", prompt(1, 300), 12)
+        assert eventually(lambda: server.report()["audits"]["dropped"]) == {NO_ROOM: 1}
+        server.generate("short", prompt(2, 20), 12)
+        audits.passed(server, 1)
+        assert server.generate("again", prompt(1, 300), 1).cached == 299
 
 
 def test_requests_are_replayed_with_their_own_adapters(tmp_path):

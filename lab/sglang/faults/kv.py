@@ -6,6 +6,7 @@ Each strikes, once, a request whose id holds "victim" and the fault's name, on e
 
 import os
 import sys
+import traceback
 import time
 from typing import Any
 
@@ -89,8 +90,13 @@ def install() -> None:
 
 
 def spy_on_reads() -> None:
-    """Logs each place where infersan reads a tensor in a way that would wait for a device."""
+    """Logs each place where infersan reads a tensor in a way that would wait for a device. A
+    replay's turn, between two steps, is meant to wait."""
     seen: set[str] = set()
+
+    def is_replaying() -> bool:
+        callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        return any(code.co_qualname == "Turns._take" for code in callers)
 
     def spy(name: str) -> None:
         method = getattr(torch.Tensor, name)
@@ -99,7 +105,8 @@ def spy_on_reads() -> None:
             code = sys._getframe(1).f_code
             place = f"{os.path.basename(code.co_filename)}:{code.co_name}:{name}"
             is_ours = sys._getframe(1).f_globals["__name__"].startswith("infersan.")
-            if is_ours and not kwargs.get("non_blocking") and place not in seen:
+            is_ours &= not kwargs.get("non_blocking")
+            if is_ours and place not in seen and not is_replaying():
                 seen.add(place)
                 print(f"READ {place}", flush=True)
             return method(*args, **kwargs)

@@ -24,6 +24,7 @@ from infersan.instrument.sglang.replay.updates import Updates
 
 Ask = Callable[[Chunk], Answer]  # has every rank run it
 _LEAST_TOKENS = 2
+_ROOM_SECONDS = 3.0  # a cache that has filled up stays so
 _CROWDED_OUT = 32  # audits in a row
 
 
@@ -110,6 +111,9 @@ class SchedulerAuditor(Auditor[Subject]):
             return None
         if audit.replays and not (audit.chunks or self._replayer.room.fits(audit.replays[0].end)):
             audit.since = audit.since or monotonic()
+            self._audits[audit.number] = self._audits.pop(audit.number)  # a shorter one may fit
+            if not audit.is_urgent and monotonic() > audit.since + _ROOM_SECONDS:
+                self._abandon(audit, NO_ROOM)
             return None
         return audit
 

@@ -20,7 +20,7 @@ _MASKED = -1e4
 
 def columns(logits: Any) -> Any:
     """An even sample of the vocabulary."""
-    return logits[:, :: max(1, logits.shape[1] // _COLUMNS)].to(torch.float32, copy=True)
+    return logits[:, :: max(1, logits.shape[1] // _COLUMNS)].clone()
 
 
 def projections(sample: Any) -> Any:
@@ -112,7 +112,7 @@ class Tape:
                 runs[-1].append((step.position + depth, step, line, depth))
         if not (run := max(runs, key=len, default=[])[:RECORDED_TOKENS]):
             return Recording(None, [], self.seconds)
-        sample = torch.stack([step.sample[line] for _, step, line, _ in run])
+        sample = torch.stack([step.sample[line].float() for _, step, line, _ in run])
         scores = torch.stack([step.logprobs[line, depth] for _, step, line, depth in run])
         readings = Readings(run[0][0], projections(sample), scores.cpu().numpy())
         return Recording(readings, [step.path for _, step, _, _ in run], self.seconds)

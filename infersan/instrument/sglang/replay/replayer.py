@@ -50,18 +50,18 @@ class Replayer:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """On the forward stream, and with no step in flight: those still read the runner's buffers,
-        and may write to slots that are free by now."""
+        and they and copies to the host may use slots that are free by now."""
         scheduler = self._scheduler
-        self._drain(scheduler.schedule_stream, scheduler.forward_stream, scheduler.copy_stream)
+        scheduler.device_module.synchronize()
         with scheduler.device_module.stream(scheduler.forward_stream):
             try:
                 yield
             finally:
-                self._drain(scheduler.forward_stream)
+                self._drain()
 
-    def _drain(self, *streams: Any) -> None:
-        for stream in streams if self._runner.device != "cpu" else ():
-            stream.synchronize()
+    def _drain(self) -> None:
+        if self._runner.device != "cpu":
+            self._scheduler.forward_stream.synchronize()
 
     def run(self, chunk: Chunk) -> Answer:
         """Never raises. No rank enters the model's collectives unless all can."""
@@ -124,7 +124,10 @@ class Replayer:
         look = ModuleLook(runner.model, self._guard, rows, rows.stop)
         look.packed |= _PACKED
         is_read = rows.start < rows.stop
-        reads, seen = is_read and (way in LOOKING if self._leads else way == "as loaded"), list[Any]()
+        reads, seen = (
+            is_read and (way in LOOKING if self._leads else way == "as loaded"),
+            list[Any](),
+        )
         with contextlib.ExitStack() as hooks:
             if way in LOOKING:
                 hooks.enter_context(look.hooked(reads=reads, jitters=way == "jittered"))
@@ -141,7 +144,7 @@ class Replayer:
             for name, module in runner.model.named_modules():
                 if hasattr(module, "attn_boundary"):  # it returns its output less the residual
                     answer.widths.pop(name, None)
-        self._drain(self._scheduler.forward_stream)
+        self._drain()
         answer.seconds = perf_counter() - began
 
     def _read(self, chunk: Chunk, logits: Any, last: Any, answer: Answer) -> None:

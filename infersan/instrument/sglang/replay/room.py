@@ -36,8 +36,11 @@ class _FreeList:
         return len(self._free) >= self._pages(tokens)
 
     def take(self, tokens: int) -> Any:
-        """Returns a slot for each."""
-        self._held, self._end = self._free[-self._pages(tokens) :].clone(), len(self._free)
+        """Returns a slot for each, of those that have been free the longest: one that was freed
+        too early may still be read."""
+        count = self._pages(tokens)
+        self._end = len(self._free) if self._frees_to_front else count
+        self._held = self._free[self._end - count : self._end].clone()
         hooks = {name: around(self._on_grant) for name in self._row.methods.split()}
         self._patches = self._row.patch(self._owner, **hooks | {"clear": around(self._on_clear)})
         offsets = torch.arange(self._page, device=self._held.device)
