@@ -77,7 +77,8 @@ MISMATCHES = {
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
 _LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit sparse"
 SGLANG = tuple(
-    f"sglang-{each}" for each in ["healthy", "window", "drafts", "faults", "graphs", "host-tier"]
+    f"sglang-{each}"
+    for each in ["healthy", "window", "drafts", "faults", "audits", "graphs", "host-tier"]
 )
 # These judge their own servers.
 SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl", *SGLANG)

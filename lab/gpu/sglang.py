@@ -6,11 +6,9 @@ A stock server beside the others says what is right.
 import contextlib
 import json
 import os
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from lab import models
 from lab.engines import hosts
 from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
 from lab.models import prompt, wide
-from lab.sglang import server
+from lab.sglang import sampling, server, speculation
 from lab.sglang.faults.layers import HICACHE
 from lab.sglang.server import Server
 from lab.waiting import eventually
@@ -27,9 +25,10 @@ Seen = dict[str, tuple[bool, object]]
 Side = tuple[Sequence[str], Mapping[str, str]]  # a server's flags and variables
 
 _OFF, _CONTAIN = {"INFERSAN": "0"}, {"INFERSAN": "contain"}
+_REFERENCE = {"INFERSAN_REFERENCE": "auto"}  # its default, which the lab overrides
 _CANARY = "--kv-canary=log", "--kv-canary-real-data=partial", "--disable-prefill-cuda-graph"
 _FAULTS = {
-    "LAB_FAULT": "lab.sglang.faults.kv:install",
+    "LAB_FAULT": "lab.sglang.faults.kv:install,lab.sglang.faults.values:install",
     # SGLang's own count of free slots would end the server at its next idle moment.
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "0",
 }
@@ -41,7 +40,12 @@ _RULES = {
     "stray_write": "device.slots",
     "nan_in_cache": "device.finite",
     "altered_token": "step.inputs",
+    "foreign_sample": "sampler.choice",
+    "foreign_input": "device.inputs",
+    "dead_model": "device.finite",
     "early_free": "kv.ownership",
+    "flipped_kv": "kv.content",
+    "flipped_weight": "weights.content",  # which fails every later request
 }
 
 
@@ -66,23 +70,29 @@ def servers(model: str, **sides: Side) -> Iterator[dict[str, Server]]:
         yield started
 
 
-def healthy(model: Callable[[], str] = wide.llama, flags: Sequence[str] = ()) -> Seen:
-    """Requests that run alone must keep their tokens, and crowds with any settings be silent."""
-    flags, draw = ("--chunked-prefill-size=64", *flags), random.Random(0)
-    with servers(model(), off=(flags, _OFF), on=(flags, _CONTAIN)) as both:
+def healthy(model: str, flags: Sequence[str] = (), *, is_plain: bool = False) -> Seen:
+    """Requests that run alone must keep their tokens, and crowds be silent. Verifying random
+    samples takes FlashInfer, so only a plain server gets those, and the reference."""
+    flags, env = (
+        ("--chunked-prefill-size=64", *flags),
+        _CONTAIN | _REFERENCE if is_plain else _CONTAIN,
+    )
+    with servers(model, off=(flags, _OFF), on=(flags, env)) as both:
         prompts = [prompt(0, 48) + prompt(n + 1, 1 + 23 * n) for n in range(2 if ON_CPU else 6)]
         off, on = (
             [each.generate(f"alone-{n}", its, 16).tokens for n, its in enumerate(prompts)]
             for each in both.values()
         )
         statuses = set()
-        for wave in range(1 if ON_CPU else 12):
-            settings = {"temperature": draw.choice([0, 0.7, 1.2]), "top_k": draw.choice([-1, 5])}
-            settings |= {"top_p": draw.choice([1, 0.8]), "frequency_penalty": draw.choice([0, 1])}
+        for wave in range(1 if ON_CPU else 6):
             crowd = {f"{wave}-{n}": prompts[0] + prompt(wave + n, 3 + 17 * n) for n in range(7)}
-            replies = both["on"].together(crowd, 24, sampling_params=settings)
-            statuses |= {each.status for each in replies.values()}
-        time.sleep(3)  # for the audits
+            replies = [*both["on"].together(crowd, 24).values()]
+            replies += sampling.crowd(both["on"], wave) if is_plain else []
+            statuses |= {each.status for each in replies}
+            if seconds_left() < 20:
+                break
+        awaited = "reference_ratio" if is_plain else "clean"
+        eventually(lambda: both["on"].report()["audits"][awaited], min(30, seconds_left()))
         report = both["on"].report()
     return {
         "the same tokens on and off": (off == on and all(on), len(prompts)),
@@ -90,7 +100,7 @@ def healthy(model: Callable[[], str] = wide.llama, flags: Sequence[str] = ()) ->
         "silence": (not (report["violations"] or report["errors"]), _found(report)),
         "checks": (bool(report["checks"]), report["checks"]),
         "paths": (ON_CPU or "full" in report["paths"], report["paths"]),
-        "audits": (True, report["audits"]),
+        "audits": (bool(report["audits"][awaited]), report["audits"]),
         "gaps": (True, [f"{gap['invariant']}: {gap['reason']}" for gap in report["not_covered"]]),
     }
 
@@ -112,8 +122,11 @@ def faults() -> Seen:
                 for each in found
             )
             said = [_found(report | {"violations": found}), f"canary: {_sung(canary, fault)}"]
-            is_safe = bool(answer.error) or answer.tokens == right
-            seen[fault] = is_named and is_safe, [answer.error or "answered", *said]
+            is_safe = answer.error or answer.tokens == right or fault.startswith("flipped")
+            seen[fault] = (
+                is_named and bool(is_safe),
+                ["failed" if answer.error else answer.tokens == right, *said],
+            )
             print(PROGRESS, fault, seen[fault], flush=True)
     return seen
 
@@ -122,9 +135,10 @@ def _strike(server: Server, fault: str) -> tuple[list[int], server.Reply]:
     """The victim's prompt and a neighbour's are cached first."""
     own, other = prompt(fault, 60), prompt(f"not {fault}", 60)
     server.generate("warm", own, 1)
-    right = server.generate("twin", own, 12).tokens
+    length = 300 if fault.startswith("flipped") else 12  # a patrol takes its time
+    right = server.generate("twin", own, length).tokens
     server.generate(f"neighbour-{fault}", other, 1)
-    return right, server.generate(f"victim-{fault}", own, 12)
+    return right, server.generate(f"victim-{fault}", own, length)
 
 
 def _sung(canary: Server | None, fault: str) -> str:
@@ -141,6 +155,28 @@ def _sung(canary: Server | None, fault: str) -> str:
     except OSError:
         return "its server is gone"
     return f"{warnings() - before} warnings"
+
+
+def audits() -> Seen:
+    """A decode kernel that is off, and a weight that is misread."""
+    model, seen = "lab.sglang.faults.model", {}
+    sides = {
+        "model.replay": ((), {"INFERSAN": "1", "LAB_FAULT": f"{model}:decode_off"}),
+        "model.reference": (
+            (),
+            {"INFERSAN": "1", "LAB_FAULT": f"{model}:misread_weight", **_REFERENCE},
+        ),
+    }
+    with servers(wide.llama(), **sides) as started:
+        for each in started.values():
+            each.together({f"audited-{n}": prompt(n, 40) for n in range(8)}, 24)
+        for rule, each in started.items():
+            found = eventually(
+                lambda each=each: each.report()["violations"], min(60, seconds_left())
+            )
+            said = [[v["message"], *v["details"]] for v in found] or each.report()["audits"]
+            seen[rule] = {v["invariant"] for v in found} == {rule}, said
+    return seen
 
 
 def graphs() -> Seen:
@@ -194,9 +230,10 @@ def _found(report: Mapping[str, Any]) -> list[object]:
 
 
 CASES: dict[str, Callable[[], Seen]] = {
-    "sglang-healthy": healthy,
-    "sglang-window": partial(healthy, partial(models.tiny, "mixed")),
-    "sglang-drafts": partial(healthy, flags=["--speculative-algorithm=NGRAM"]),
+    "sglang-healthy": lambda: healthy(wide.llama(), is_plain=True),
+    "sglang-window": lambda: healthy(models.tiny("mixed"), [server.WINDOW]),
+    "sglang-drafts": lambda: healthy(models.tiny("llama"), speculation.standalone()),
+    "sglang-audits": audits,
     "sglang-faults": faults,
     "sglang-graphs": graphs,
     "sglang-host-tier": host_tier,

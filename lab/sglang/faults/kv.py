@@ -7,8 +7,8 @@ Each strikes, once, a request whose id holds "victim" and the fault's name, on e
 import os
 import random
 import sys
-import traceback
 import time
+import traceback
 from typing import Any
 
 import torch
