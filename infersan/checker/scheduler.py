@@ -152,7 +152,7 @@ class Scheduler:
         replica, evidence = self.replica, SlotEvidence(step, self.replica.ledger)
         with self.at_gate():
             self._schedule(evidence.schedule())
-            report = RankReport(self._worker.number, seen=evidence.sightings())
+            report = RankReport(self._worker.number, seen=evidence.sightings() + step.seen)
             sampled = step.sampled or [[] for _ in step.requests]
             replica.sampled(step.step, step.requests, sampled, [report])
             if replica.last:

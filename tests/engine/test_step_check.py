@@ -8,14 +8,19 @@ import subprocess
 import sys
 from array import array
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from infersan.events import Sampling
 from infersan.instrument.kernels import step_check
 from infersan.instrument.kernels import step_check_layout as at
 from infersan.instrument.kernels.step_check_kernel import Kernel
 from infersan.instrument.kernels.step_check_reference import Reference
+from infersan.instrument.sglang.values.check import Check, Sampled
+from infersan.instrument.sglang.values.requests import Followed
+from infersan.instrument.values.choices import Judging
 from lab.isolate import isolated
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -161,6 +166,40 @@ def test_the_kernel_and_the_twin_find_the_same():
             assert seen == step.evidence(Reference(SHAPE)), seed
             assert found[at.FLAG] and len(found[plane]) == 1, seed
             assert breach is None or [n // at.SERIAL for n in found[plane].values()] == [breach]
+
+    compare() if DEVICE.type == "cuda" else isolated(compare, env={"INFERSAN": "0"})
+
+
+def test_sglangs_steps_are_judged_alike_by_the_kernel_and_the_twin():
+    """Token 1 has been sampled once. It wins, with 1 - 2 doubled and then 8 added, only in SGLang's
+    order of penalties, and loses once it has been sampled again."""
+    shape = SHAPE._replace(groups=())
+    sampling = Sampling(1, 1, 1, 0, (2, 2, 0), bias={1: 8}, subtracts_first=True)
+
+    def breaches(backend, tokens):
+        check, rows = Check(shape, print), [Followed(None, 0, False) for _ in range(2)]
+        check._check, judging = backend, Judging(shape, check.kept, None, print)
+        rows[0].judge_by(judging.rules("plain", Sampling(1, 1, 1, 0, (1, 0, 0)), array("i"), 0))
+        rows[1].judge_by(judging.rules("edited", sampling, array("i", [2, 1]), 1))
+        judging.take_turns(())
+        logits = torch.tensor([[0.0, 1, 5, 0]] * 2 * len(tokens), device=DEVICE)
+        sampled = torch.tensor([[2] * len(tokens), tokens], device=DEVICE)
+        drafts = sampled.roll(1, 1).flatten().int() if len(tokens) > 1 else None
+        requests = SimpleNamespace(rows=rows, names=["plain", "edited"])
+        launched = check.launch(requests, judging, logits, Sampled(logits, sampled, None, drafts))
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        assert launched.page.proves(launched.ticket, 2, len(logits), 0)
+        return {plane: [*its] for plane, its in enumerate(launched.page.take()) if its}
+
+    def compare():
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        for backend in Kernel(shape), Reference(shape):
+            assert breaches(backend, [1]) == breaches(backend, [1, 2]) == {}
+            assert breaches(backend, [2]) == {at.FLAG: [0], at.CHOICE: [1]}
+            assert breaches(backend, [1, 1]) == {at.FLAG: [0], at.CHOICE: [3]}
 
     compare() if DEVICE.type == "cuda" else isolated(compare, env={"INFERSAN": "0"})
 

@@ -7,11 +7,10 @@ from infersan.events import CacheGroup, CacheLayout
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 from infersan.instrument.sglang.scheduler import pools
+from infersan.instrument.sglang.values import coverage as values
 from infersan.instrument.sglang.worker import graphs
 
 _NEVER = ["device.indices", "weights.restored"]
-VALUE_RULES = ["device.inputs", "sampler.choice", "kv.content", "weights.content", "output.text"]
-VALUE_RULES += ["model.replay", "model.reference"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _KV_RULES = ["kv.written", "kv.identity", "kv.ownership"]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
@@ -123,10 +122,9 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
-    recorder.not_covered(VALUE_RULES, "SGLang")
     unread = [] if follows_drafts(scheduler) else ["spec.rollback"]
     if not scheduler.spec_algorithm.is_none() and (reason := obstacle(scheduler, parallel)):
-        unread = ["spec.rollback", *["device.finite"] * bool(unread)]
+        unread = ["spec.rollback"]
         recorder.not_covered(unread, reason)
     if getattr(scheduler.req_to_token_pool, "mamba_pool", None) is None:
         unread.append("state.continuity")
@@ -137,6 +135,7 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
         reason := _window_obstacle(scheduler)
     ):
         recorder.not_covered(_KV_RULES, f"the sliding-window pool, with {reason}")
+    unread += values.unchecked(scheduler, recorder)
     if not scheduler.is_generation:
         recorder.not_covered(["device.finite"], "an embedding model has no logits")
     if getattr(scheduler.model_config.hf_text_config, "index_topk", None):
@@ -148,4 +147,4 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    return [*_NEVER, *VALUE_RULES, *unused, *unread, *options.review(recorder)]
+    return [*_NEVER, *unused, *unread, *options.review(recorder)]

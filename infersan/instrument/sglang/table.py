@@ -48,6 +48,29 @@ PREFILL_CAPTURES = Row(_PREFILL_GRAPHS, "capture", _GRAPHS)
 CPU_GRAPHS = Row(f"{_MODEL}.cpu_graph_runner:CPUGraphRunner", "execute", _PATHS)
 LOGITS = Row("sglang.srt.layers.logits_processor:LogitsProcessor", "_get_logits", _AGREEMENT)
 
+# Values
+_FED, _CHOICE = ["device.inputs"], ["sampler.choice"]
+FEEDING = Row(f"{_MODEL}.model_runner:ModelRunner", "forward sample", _FED + _CHOICE)
+VERIFY = Row("sglang.srt.sampling.sampling_pipeline:VerifyStep", "adjust commit", _FED + _CHOICE)
+GRAMMAR_MASK = Row("sglang.srt.constrained.base_grammar_backend:GrammarMask", "apply", _CHOICE)
+_WEIGHTS = ["weights.content"]
+BETWEEN_STEPS = Row(_SCHEDULER, "on_idle _process_input_request", _WEIGHTS)
+LOADER = Row("sglang.srt.model_loader.loader:DefaultModelLoader", "load_weights_only", _WEIGHTS)
+WRITES = Row(f"{_MODEL}.model_runner:ModelRunner", "_forward_raw", ["kv.content"])
+IDLE = Row(_SCHEDULER, "on_idle", ["kv.content"])
+_FRONT_END, _TEXT = f"{_MANAGERS}.tokenizer_manager:TokenizerManager", ["output.text"]
+_ANSWERS = "_send_one_request _send_batch_request _handle_batch_output _stream_one_response"
+FRONT_END = Row(_FRONT_END, "__init__", _TEXT)
+ANSWERS = Row(_FRONT_END, _ANSWERS, _TEXT)
+
+# Audits
+_AUDITS, _GRANTS = ["model.replay", "model.reference"], "alloc alloc_extend alloc_decode clear"
+BETWEEN = Row(_SCHEDULER, "_process_input_request maybe_sleep_on_idle", _AUDITS)
+FLUSH = Row(f"{_MEMORY}.base_prefix_cache:BasePrefixCache", "reset", _AUDITS)
+GRANTS = Row(f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator", _GRANTS, _AUDITS)
+STATES = Row(f"{_MEMORY}.allocator.mamba:MambaSlotAllocator", "_do_alloc clear", _AUDITS)
+HEAD = Row(LOGITS.owner, "_get_logits", _AUDITS)
+
 # Collectives
 _GROUP = "sglang.srt.distributed.parallel_state:GroupCoordinator"
 _FUSED = "fused_allreduce_rmsnorm fused_allreduce_rmsnorm_quant_per_group"

@@ -83,6 +83,7 @@ def _completed(launch: Launch) -> SlotStep:
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
     step.sent = _sent(launch)
+    step.seen = launch.values.open() if launch.values else []
     return step
 
 

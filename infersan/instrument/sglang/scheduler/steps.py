@@ -1,7 +1,9 @@
 """Hooks on SGLang's scheduler. Each rank has one, with a shadow state of its own."""
 
+import contextlib
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, TRANSFER_RULES
@@ -14,6 +16,7 @@ from infersan.instrument.sglang import coverage, duties, table
 from infersan.instrument.sglang.distributed import parallel
 from infersan.instrument.sglang.distributed.relay import Relay
 from infersan.instrument.sglang.options import SLOT_RULES
+from infersan.instrument.sglang.replay import attachment as audits
 from infersan.instrument.sglang.scheduler.containment import SchedulerActions
 from infersan.instrument.sglang.scheduler.launches import Launch, Launcher
 from infersan.instrument.sglang.scheduler.queues import SchedulerQueues
@@ -21,6 +24,10 @@ from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.settlement import Settlement
 from infersan.instrument.sglang.scheduler.slots import SlotWatch
 from infersan.instrument.sglang.transfer import disaggregation, layers
+from infersan.instrument.sglang.values.cache import CachePatrol
+from infersan.instrument.sglang.values.coverage import unsummed
+from infersan.instrument.sglang.values.device import DeviceWatch
+from infersan.instrument.sglang.values.weights import WeightPatrol
 from infersan.instrument.sglang.worker import states, verification
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.watchdog import Watchdog
@@ -41,12 +48,14 @@ class SchedulerWatch:
         self._is_speculative = not scheduler.spec_algorithm.is_none()
         recorder.open("engine core" if self.leads else "worker")
         without = coverage.unchecked(scheduler, place, recorder)
+        without += audits.unchecked(recorder, scheduler, place)
         if reason := coverage.obstacle(scheduler, place):
             recorder.not_covered(SLOT_RULES, reason)
             without += SLOT_RULES
 
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
+        without += unsummed(scheduler, recorder, reason, has_loads=has_loads)
         ranks = Ranks(scheduler.attn_tp_group) if coverage.can_retract(scheduler, place) else None
         self.actions = SchedulerActions(
             proxy, recorder, ranks, leads=self.leads, has_loads=has_loads
@@ -73,6 +82,9 @@ class SchedulerWatch:
         self.runner = RunnerWatch(
             recorder, runner, self.rank, Guard(recorder, "the model runner's hook", _DEVICE_RULES)
         )
+        self._device = DeviceWatch(recorder, scheduler, self.runner, self.rank)
+        self._weights = WeightPatrol(recorder, scheduler, self.link, self.rank)
+        self._cache = CachePatrol(recorder, scheduler, self, self._settlement.in_flight)
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None
         self._parallel_guard = Guard(recorder, "the hook on collectives", COLLECTIVE_RULES)
@@ -91,6 +103,7 @@ class SchedulerWatch:
             n for each in in_flight.copy() for n in each.event.requests
         ]
         self.is_reached = False
+        audits.attach(recorder, scheduler, place, self)
         duties.declare(recorder, scheduler, place, self)
 
     def _hook(self, scheduler: Any) -> None:
@@ -213,6 +226,9 @@ class SchedulerWatch:
     def _begin(self, batch: Any, launch: Launch | None) -> None:
         self.rank.kind = "live" if launch else "dummy"
         self.runner.launch, self.runner.has_run = launch, False
+        self._device.begin(launch)
+        self._weights.before_step(self.launched)
+        self._cache.before_step(launch)
         if self._parallel:
             step, tokens = (
                 self.launched * bool(batch.reqs),
@@ -234,6 +250,15 @@ class SchedulerWatch:
                 # A speculative worker runs the model by ways of its own.
                 note = self._recorder.not_covered if self._is_speculative else self._recorder.missed
                 note(_DEVICE_RULES, "a step did not reach the runner's hook")
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For forward passes of our own, which every rank makes between the same two steps."""
+        if self._parallel:
+            self._parallel_guard(self._parallel.begin, 0, 0, "dummy")
+        yield
+        if self._parallel:
+            self._parallel_guard(self._parallel.end)
 
     def _phase(self, batch: Any) -> str:
         mode = batch.forward_mode

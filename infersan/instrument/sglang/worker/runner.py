@@ -27,6 +27,7 @@ class RunnerWatch:
         self.executed: tuple[str, Any] = _NONE  # the name of its base class, and itself
         self.has_run = False
         self.follows_states = self.follows_hits = False  # of a recurrent model
+        self.path = "eager"  # of the last forward pass
         self._rank = rank
         self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
@@ -65,6 +66,7 @@ class RunnerWatch:
     def _after(self, launch: Launch, output: Any) -> None:
         """Ahead of the sampler, which masks logits in place and may replace a NaN."""
         logits = getattr(output.logits_output, "next_token_logits", None)
+        logits = None if launch.values and launch.values.reads_logits else logits
         rows = len(launch.event.counts) * self._width
         if self._checks_logits and logits is not None and len(logits) >= rows:
             highest = logits[:rows].unflatten(0, (-1, self._width)).amax((1, 2))
@@ -90,6 +92,7 @@ class RunnerWatch:
             padded = min((n for n in executor.capture_num_tokens if n >= tokens), default=tokens)
         elif "CPUGraph" in kind:
             path = "compiled"
+        self.path = path
         if launch and not batch.forward_mode.is_target_verify():  # without the ranks' padding
             rows, tokens = len(launch.event.counts), sum(launch.event.counts)
         self._rank.send(Ran(self._rank.kind, path, rows, tokens, padded_rows, padded))
