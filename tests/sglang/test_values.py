@@ -90,6 +90,7 @@ def test_a_flipped_bit_in_a_weight_fails_requests_until_a_reload(server):
     assert '"model.layers.1.mlp.down_proj.weight" changed on rank 0' in found["message"]
     assert "victim-flipped_weight" in found["requests"]
     assert "infersan" in server.generate("meanwhile", TOKENS, 4).error
+    assert eventually(lambda: server.call("/flush_cache", {})[0] == 200)  # its last step has ended
     assert server.call("/update_weights_from_disk", {"model_path": server.model})[0] == 200
     assert server.generate("mended", TOKENS, 12).tokens == server.right(TOKENS, 12)
     rules = [each["invariant"] for each in server.report()["violations"]]

@@ -14,6 +14,7 @@ from lab.sglang.speculation import eagle, standalone
 from lab.waiting import eventually
 from tests.sglang.test_scheduler import CASES, FAULTS, strike, violations
 from tests.sglang.test_traffic import SEEDS, round_of
+from tests.sglang_slow.test_collective_layouts import DP_ATTENTION
 
 TIGHT = "--chunked-prefill-size=48", "--max-total-tokens=400"
 PAGES, MIXED, SERIAL = "--page-size=4", "--enable-mixed-chunk", "--disable-overlap-schedule"
@@ -36,6 +37,7 @@ SERVERS = {
     "trees": lambda: standalone(2),
     "eagle": lambda: (PAGES, *eagle()),
 }
+UNAUDITED = {"INFERSAN_AUDIT": "0"}  # random faults would strike the replays too
 RULES = "kv.written", "kv.ownership", "step.inputs", "device.slots", "device.finite"
 
 
@@ -68,7 +70,7 @@ def test_random_faults_change_no_token(tmp_path, name):
     env = {
         "LAB_FAULT": "lab.sglang.faults.kv:at_random",
         "LAB_FAULT_RANK": str(int("rank" in name)),
-    }
+    } | UNAUDITED
     with served(tmp_path, name, *TIGHT, **env) as server:
         for _ in range(2):
             replies = server.together(prompts, 20, return_logprob=True)
@@ -151,9 +153,19 @@ def test_a_recomputed_prefill_has_its_prompts_logprobs(tmp_path):
         return [each[0] for each in both]
 
     with contextlib.ExitStack() as stack:
-        env = {"LAB_FAULT": "lab.sglang.faults.kv:at_random"}
+        env = {"LAB_FAULT": "lab.sglang.faults.kv:at_random"} | UNAUDITED
         server = stack.enter_context(served(tmp_path, "plain", "--chunked-prefill-size=32", **env))
         first, *others = filter(None, (logprobs(f"r{i}") for i in range(12)))
         assert sum(found["action"] == "recomputed" for found in violations(server)) >= 2
     assert len(first) == 102 and len(others) > 5
     assert all(each == pytest.approx(first, abs=1e-3) for each in others)
+
+
+def test_a_replica_of_data_parallel_attention_recomputes_by_itself(tmp_path):
+    with served(tmp_path, "ranks", *DP_ATTENTION, **FAULTS) as server:
+        names = "sound", "victim-stray_write", "later"
+        server.generate("neighbour", prompt(1, 60), 1, routed_dp_rank=1)
+        sound, *others = (server.generate(n, prompt(1, 60), 12, routed_dp_rank=1) for n in names)
+        (found,) = violations(server)
+    assert [each.tokens for each in others] == [sound.tokens] * 2
+    assert (found["action"], found["engine"]) == ("recomputed", 1)

@@ -71,7 +71,7 @@ def install() -> None:
         mode = batch.forward_mode
         if runner.is_draft_worker or not (mode.is_decode() or mode.is_target_verify()):
             return made
-        width = len(made.positions) // len(batch.reqs)
+        width = len(made.positions) // max(1, len(batch.reqs))
         if found := _victim(batch.reqs, "stale_position"):
             made.positions[(found[0] + 1) * width - 1] -= 40
         if found := _victim(batch.reqs, "stray_write"):

@@ -56,7 +56,9 @@ class SchedulerWatch:
         layout = coverage.layout(scheduler, tracks_slots=not reason)
         proxy, has_loads = weakref.proxy(scheduler), layout.has_loads
         without += unsummed(scheduler, recorder, reason, has_loads=has_loads)
-        ranks = Ranks(scheduler.attn_tp_group) if coverage.can_retract(scheduler, place) else None
+        ranks, meeting = None, Guard(recorder, "the meeting of ranks", ["containment"])
+        if meeting(coverage.can_retract, scheduler, place):
+            ranks = meeting(Ranks, scheduler.attn_tp_group)
         self.actions = SchedulerActions(
             proxy, recorder, ranks, leads=self.leads, has_loads=has_loads
         )
