@@ -162,7 +162,8 @@ def test_a_recomputed_prefill_has_its_prompts_logprobs(tmp_path):
 
 
 def test_a_replica_of_data_parallel_attention_recomputes_by_itself(tmp_path):
-    with served(tmp_path, "ranks", *DP_ATTENTION, **FAULTS) as server:
+    env = FAULTS | {"LAB_FAULT": f"{FAULTS['LAB_FAULT']},lab.sglang.faults.collectives:paddable"}
+    with served(tmp_path, "ranks", *DP_ATTENTION, **env) as server:
         names = "sound", "victim-stray_write", "later"
         server.generate("neighbour", prompt(1, 60), 1, routed_dp_rank=1)
         sound, *others = (server.generate(n, prompt(1, 60), 12, routed_dp_rank=1) for n in names)
