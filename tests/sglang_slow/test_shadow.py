@@ -163,6 +163,7 @@ def test_a_recomputed_prefill_has_its_prompts_logprobs(tmp_path):
 
 def test_a_replica_of_data_parallel_attention_recomputes_by_itself(tmp_path):
     env = FAULTS | {"LAB_FAULT": f"{FAULTS['LAB_FAULT']},lab.sglang.faults.collectives:paddable"}
+    env["INFERSAN_SKIP"] = "weights.content"  # the checkpoint lacks Qwen3's norms
     with served(tmp_path, "ranks", *DP_ATTENTION, **env) as server:
         names = "sound", "victim-stray_write", "later"
         server.generate("neighbour", prompt(1, 60), 1, routed_dp_rank=1)
