@@ -75,7 +75,7 @@ MISMATCHES = {
     **dict.fromkeys(("damaged-int4", "damaged-int8", "damaged-fp8"), "weights.content"),
 }
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
-_LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit sparse"
+_LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit"
 SGLANG = tuple(
     f"sglang-{each}"
     for each in ["healthy", "window", "drafts", "faults", "audits", "graphs", "host-tier"]

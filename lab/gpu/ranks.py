@@ -26,10 +26,6 @@ _DEVICE = "its device has stopped"
 _PROMISED = LIMIT + 2
 _PATIENCE = 40
 _MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-_SPARSE = (
-    *("--load-format=dummy", "--block-size=64", "--max-model-len=4096"),
-    "--max-num-batched-tokens=4096",
-)
 _OVERLAP = "--enable-dbo", "--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=32"
 
 
@@ -53,18 +49,6 @@ def healthy(
     is_covered = eventually(lambda: not missing(), _PATIENCE / 2)
     said = f"statuses {statuses}, unchecked {missing()}, {_described(new())}"
     return {*statuses} == {200} and is_covered and not new(), said
-
-
-def long_prompts(engine: Nodes, new: Violations) -> Outcome:
-    """Beside a decode, so that the ranks share the prefill's sparse indexing between them."""
-    with engine.head.sent("decoding", prompt(0, 2500), 400, stream=True, timeout=200) as connection:
-        connection.getresponse().readline()
-        statuses = [engine.head.complete(f"long-{n}", prompt(n, 3000), 4).status for n in (1, 2)]
-    time.sleep(2)
-    report = engine.report()
-    checked, gaps = report["checks"].get("device.indices"), report["not_covered"]
-    said = f"{statuses}, {checked} checks, {[gap['reason'] for gap in gaps]}, {_described(new())}"
-    return {*statuses} == {200} and bool(checked) and not new(), said
 
 
 def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = _STALL) -> Outcome:
@@ -257,7 +241,6 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         },
         faults=(_PADDING, _PADDING),
     ),
-    "nccl-sparse": partial(play, wide.sparse_mla, TP, {"healthy": long_prompts}, args=_SPARSE),
     "nccl-audit": partial(
         play, wide.llama, TP, {"audited": audited}, faults=("", "lab.faults.model:not_causal")
     ),

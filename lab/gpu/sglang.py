@@ -91,7 +91,7 @@ def healthy(model: str, flags: Sequence[str] = (), *, is_plain: bool = False) ->
             statuses |= {each.status for each in replies}
             if seconds_left() < 20:
                 break
-        awaited = "reference_ratio" if is_plain else "clean"
+        awaited = "reference_ratio" if is_plain else "worst_score"
         eventually(lambda: both["on"].report()["audits"][awaited], min(30, seconds_left()))
         report = both["on"].report()
     return {

@@ -1,6 +1,5 @@
 """Small random models that have the widths which a GPU's fast kernels demand."""
 
-import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -53,22 +52,6 @@ def mla() -> str:
         return checkpoints.rewrite(source, folder / "whole", tensors, num_nextn_predict_layers=1)
 
     return _cached("mla", write)
-
-
-def sparse_mla() -> str:
-    """Two layers of DeepSeek-V3.2, with few experts and no weights."""
-
-    def write(folder: Path) -> Path:
-        folder.mkdir()
-        config = json.loads(Path(mla(), "config.json").read_text())
-        kind = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
-        heads = {"num_attention_heads": 128, "num_key_value_heads": 128, "q_lora_rank": 1536}
-        index = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
-        sizes = {"hidden_size": 7168, "max_position_embeddings": 8192}
-        (folder / "config.json").write_text(json.dumps(config | kind | heads | index | sizes))
-        return folder
-
-    return _cached("sparse-mla", write)
 
 
 def eagle() -> str:

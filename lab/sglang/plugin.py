@@ -3,6 +3,8 @@
 import os
 import pkgutil
 
+from lab.faults import patch
+
 
 def register() -> None:
     from lab.sglang import cpu
@@ -17,3 +19,8 @@ def inject() -> None:
     for fault in os.environ.get("LAB_FAULT", "").split(","):
         if fault.strip():
             pkgutil.resolve_name(fault.strip())()
+
+
+def without_cutlass() -> None:
+    """On a GPU, SGLang's Llama imports CUTLASS's Python compiler to choose a fused kernel."""
+    patch("sglang.srt.layers.dual_gemm:DualGemm._select_mode")(lambda *_: None)

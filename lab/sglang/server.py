@@ -231,7 +231,8 @@ def _launch(arguments: list[str], env: Mapping[str, str], log: Path) -> None:
     os.environ.update(env)
     if not _ON_CPU:  # its imports initialise CUDA, after which no fork works
         command = [sys.executable, "-m", "sglang.launch_server", *_GPU_FLAGS, *arguments]
-        os.execve(sys.executable, command, _GPU_ENV | dict(os.environ))
+        faults = f"lab.sglang.plugin:without_cutlass,{env.get('LAB_FAULT', '')}"
+        os.execve(sys.executable, command, _GPU_ENV | dict(os.environ) | {"LAB_FAULT": faults})
     # SGLang insists on spawning, and each of its processes would import it anew.
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
