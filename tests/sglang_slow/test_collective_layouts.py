@@ -214,6 +214,7 @@ def test_pynccl_is_seen_once_and_a_replay_stands_for_what_start_up_captured(tmp_
 
 def test_a_queued_call_that_a_rank_left_out_is_a_stall_though_both_loops_turn(tmp_path):
     env = {**ON, "LAB_FAULT": "lab.sglang.transports:nccl_and_a_graph"}
+    env["INFERSAN_AUDIT"] = "0"  # a replay would wait for a real device, but passes the stand-in
     with serve(tmp_path, TP, "--disable-overlap-schedule", env=env) as server:
         assert len(server.generate("victim", prompt(1, 50), 1).tokens) == 1
         server.first("collective.stall", 15)
