@@ -1,6 +1,10 @@
 """Stands in for the graph runners: their real classes, with a replay that runs the model."""
 
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 from lab.faults import patch
 
@@ -39,3 +43,49 @@ def install() -> None:
             backend=backend,
             capture_num_tokens=[TOKENS],
         )
+
+
+def captured() -> None:
+    """With `install`: decode graphs of 1 and `ROWS` rows are captured and replayed through
+    infersan's hooks. They read every weight, and run nothing."""
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    from infersan.instrument.sglang import coverage
+    from infersan.instrument.torch import graphs
+
+    class Graph:
+        def capture_begin(self) -> None: ...
+
+        def capture_end(self) -> None: ...
+
+        def replay(self) -> None: ...
+
+    made, execute = {1: Graph(), ROWS: Graph()}, DecodeCudaGraphRunner.execute
+
+    def capture(executor: Any) -> None:
+        weights = np.sort([each.data_ptr() for each in executor.model_runner.model.parameters()])
+        with (
+            mock.patch("torch.cuda.current_stream", lambda: SimpleNamespace(cuda_stream=0)),
+            mock.patch("infersan.instrument.kernels.pointers.captured_by", lambda _: weights),
+        ):
+            for size in made:
+                executor.capture_one_shape(size)
+
+    def capture_one_shape(_: Any, size: int) -> None:
+        made[size].capture_begin()
+        made[size].capture_end()
+
+    def replay(executor: Any, batch: Any, **_: Any) -> Any:
+        made[executor._make_graph_key(1 if batch.batch_size == 1 else ROWS).size].replay()
+        return execute(executor, batch)
+
+    graphs.hook(Graph)
+    coverage._of_graphs = lambda *_: ["graph.shadow", "graph.invariance"]
+    DecodeCudaGraphRunner.capture, DecodeCudaGraphRunner.execute = capture, replay
+    DecodeCudaGraphRunner.capture_one_shape = capture_one_shape
+    DecodeCudaGraphRunner.ragged_verify_mode = DecodeCudaGraphRunner.is_dllm = False
+
+    @patch("sglang.srt.managers.scheduler:Scheduler.__init__")
+    def _(build: Any, scheduler: Any, args: Any, kwargs: Any) -> None:
+        build(*args, **kwargs)
+        scheduler.tp_worker.model_runner.decode_cuda_graph_runner.capture()

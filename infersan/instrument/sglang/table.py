@@ -44,6 +44,7 @@ DECODE_GRAPHS = Row(
 PREFILL_GRAPHS = Row(_PREFILL_GRAPHS, "execute", [*_PATHS, "transfer.order"])
 _GRAPHS = ["graph.batch", "graph.addresses"]
 DECODE_CAPTURES = Row(DECODE_GRAPHS.owner, "capture capture_one_shape", _GRAPHS)
+MESSAGES = Row(_SCHEDULER, "_process_input_request", ["graph.addresses"])
 PREFILL_CAPTURES = Row(_PREFILL_GRAPHS, "capture", _GRAPHS)
 CPU_GRAPHS = Row(f"{_MODEL}.cpu_graph_runner:CPUGraphRunner", "execute", _PATHS)
 LOGITS = Row("sglang.srt.layers.logits_processor:LogitsProcessor", "_get_logits", _AGREEMENT)

@@ -32,6 +32,7 @@ def install(recorder: Recorder, schedulers: Iterable[Any]) -> None:
     captures, shape = around(watch.on_captures), watch.guard.before(watch.on_shape)
     table.DECODE_CAPTURES.on_import(recorder, capture=captures, capture_one_shape=shape)
     table.PREFILL_CAPTURES.on_import(recorder, captures)
+    table.MESSAGES.on_import(recorder, watch.guard.before(watch.on_message))
 
 
 class GraphWatch:
@@ -39,6 +40,7 @@ class GraphWatch:
         self._recorder, self._schedulers = recorder, schedulers
         self.guard = Guard(recorder, "the hook on CUDA graphs", RULES)
         self._capturing: AddressWatch | None = None
+        self._followed: weakref.WeakSet[AddressWatch] = weakref.WeakSet()
         self._key: GraphKey | None = None
         self._last: Replay | None = None
 
@@ -55,6 +57,12 @@ class GraphWatch:
         is_uniform = not (executor.ragged_verify_mode or executor.is_dllm)
         self._key = GraphKey(size * width, size, width, True, 0) if is_uniform else None
 
+    def on_message(self, _: Any, message: Any, *__: Any, **___: Any) -> None:
+        """An update's first step must not wait for the next look at the weights."""
+        if self._followed and "Weight" in type(message).__name__:
+            for addresses in self._followed:
+                addresses.is_stirred = True
+
     def _follow(self, executor: Any) -> "AddressWatch | None":
         from infersan.instrument.torch import graphs  # these need torch
         from infersan.instrument.torch.graph_addresses import AddressWatch
@@ -68,7 +76,9 @@ class GraphWatch:
             runner = getattr(alive(), "model_runner", None)
             return {"model": getattr(runner, "model", None), "runner": runner, "graphs": alive()}
 
-        return AddressWatch(self._recorder, roots, str(executor.model_runner.device))
+        addresses = AddressWatch(self._recorder, roots, str(executor.model_runner.device))
+        self._followed.add(addresses)
+        return addresses
 
     def capturing(self, graph: Any) -> None:
         if self._capturing:
