@@ -147,7 +147,7 @@ class Rank:
             assert header is not None
             finding.ranks = [self.number]
             if 0 < since < header.step and header.sender.relayed:
-                finding.step = since
+                finding.step, finding.through = since, header.step
                 self._found_late(finding)
             else:
                 finding.step = header.step

@@ -260,7 +260,7 @@ class Replica:
         for finding in heard:
             if finding.starts is None and finding.step <= ended and finding.recorded:
                 _merge(late, (finding.invariant, finding.step), finding)
-            elif finding.starts is None or finding.step > self.last.step:
+            elif finding.starts is None or max(finding.step, finding.through) > self.last.step:
                 self._heard.append(finding)
             else:
                 self._avoid_graphs(finding)

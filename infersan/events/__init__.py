@@ -339,6 +339,7 @@ class Finding(Struct):
     starts: dict[RequestId, int] | None = None  # if it comes late: where its requests were then
     fails: list[RequestId] = []  # whatever the remedy, since they have been sent a suspect token
     exposed: list[str] = []  # the clients' ids of those whose data its requests read
+    through: int = 0  # if it comes late: its last step, which the scheduler may not have told yet
 
 
 Kernel = Literal["prefill", "decode", "verify"]

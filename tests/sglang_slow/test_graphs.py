@@ -14,7 +14,10 @@ TOKENS = prompt(1, 30)
 def test_a_graph_of_too_few_rows_and_a_moved_weight_are_named_and_contained(tmp_path):
     def served(name):
         replies = server.together({f"beside-{name[-4:]}": prompt(2, 30), name: TOKENS}, 60)
-        assert replies[name].tokens == server.right(TOKENS, 60)
+        may_fail = name in ("victim-moved_weight", "updated")  # a late finding cannot be undone
+        assert replies[name].tokens == server.right(TOKENS, 60) or (
+            may_fail and replies[name].error
+        )
         time.sleep(0.5)
         return server.report()
 
@@ -27,8 +30,9 @@ def test_a_graph_of_too_few_rows_and_a_moved_weight_are_named_and_contained(tmp_
         later = served("later")
     assert healthy["violations"] == later["errors"] == []
     assert healthy["checks"]["graph.batch"] and healthy["checks"]["graph.addresses"]
-    small, moved = later["violations"]
+    small, moved, *_ = later["violations"]
     assert (small["invariant"], small["actual"]) == ("graph.batch", "2 rows with 2 tokens")
     assert "victim-small_graph" in small["requests"]
     assert moved["invariant"] == "graph.addresses" and "down_proj" in moved["message"]
+    assert {"victim-moved_weight", "updated"} & {*moved["requests"]}
     assert later["paths"]["full"] == report["paths"]["full"]  # it runs without graphs now
