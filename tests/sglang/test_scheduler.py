@@ -238,6 +238,7 @@ def test_long_ids_are_shortened_and_the_start_up_line_names_the_rules_that_check
     with serve(tmp_path, env={"INFERSAN": "strict"}) as server:
         for suffix in "ab":
             assert server.generate(name + suffix, SHARED, 12).tokens == server.right(SHARED, 12)
+        assert eventually(lambda: server.report()["checks"].get("model.replay"), 30)  # once idle
         report = server.report()
         server.process.terminate()
         assert eventually(lambda: not server.report()["runs"][0]["live"], 60)
