@@ -59,6 +59,7 @@ def test_requests_that_hit_a_bad_steps_blocks_before_its_verdict_are_recomputed_
     assert run.violations[0]["requests"] == ["victim", "heir"]
 
 
+@pytest.mark.long
 def test_a_fault_on_a_rank_that_does_not_answer_steps_is_named_and_contained():
     scenario = with_fault(lambda: None, [NEIGHBOUR, VICTIM], tensor_parallel_size=2)
     env = {

@@ -1,8 +1,11 @@
 """The pytest plugin, with a real engine and a real fault."""
 
+import pytest
+
 from tests.unit.pytest_project import fail_only_the_faulty_test
 
 
+@pytest.mark.long
 def test_under_strict_only_the_test_with_the_fault_fails(tmp_path):
     fixture = """
         from lab import models

@@ -71,6 +71,7 @@ def answers(server, model):
     return [(choice.token_ids, choice.logprobs.model_dump()) for choice in choices]
 
 
+@pytest.mark.long
 def test_a_served_engine_is_unchanged_when_healthy_and_contained_when_not(model, tmp_path):
     with serve(model) as server:
         off = answers(server, model)

@@ -120,6 +120,7 @@ def test_a_transfer_that_never_ends_fails_its_request(pair):
     assert scenarios.plain(pair, "afterwards").is_right
 
 
+@pytest.mark.long
 def test_with_the_gpus_kernel_every_layer_is_checked_by_default(tmp_path):
     """Where vLLM can restore a checkpoint, the workers also have the new agent that that gives."""
     parts = ["install", "gpu_checksums", *["restored_agent"] * (VLLM >= (0, 36))]

@@ -2,7 +2,10 @@ import json
 import os
 import subprocess
 
+import pytest
 
+
+@pytest.mark.long
 def test_every_hooks_target_is_found_and_a_forbidding_allow_list_is_a_problem():
     env = {**os.environ, "SGLANG_PLUGINS": "lab"}
     done = subprocess.run(["infersan", "doctor", "--json"], capture_output=True, env=env)

@@ -172,6 +172,7 @@ def test_a_request_that_an_idle_scheduler_never_admits_is_a_stall(tmp_path):
         assert server.first("step.progress")["requests"] == ["never_admitted"]
 
 
+@pytest.mark.long
 def test_a_checker_that_is_killed_under_load_costs_only_coverage(tmp_path):
     with serve(tmp_path, *TIGHT[:1], env={"INFERSAN": "contain", **FAULTS}) as server:
         names = "crowd-0", "crowd-3", "crowd-9"
