@@ -28,18 +28,25 @@ def obstacle(scheduler: Any, parallel: Any) -> str:
         _drafter(scheduler): not (scheduler.spec_algorithm.is_none() or follows_drafts(scheduler)),
         "pipeline parallelism": parallel.pp_size > 1,
         "context parallelism": parallel.attn_cp_size * parallel.attn_dcp_size > 1,
-        "a diffusion model": scheduler.dllm_config is not None,
-        "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
-        "HiSparse": scheduler.enable_hisparse,
-        "unified memory": scheduler.enable_unified_memory,
-        "a model that rewrites its context": scheduler.uocr_runtime is not None,
-        "prefill and decode multiplexed on one device": getattr(scheduler, "enable_pdmux", False),
+        **special_modes(scheduler),
         f"the slots of {allocator}": allocator not in _ALLOCATORS,
     }
     reasons |= {
         each.describe_off(): options.SLOT_RULES[0] in each.off for each in options.in_force()
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def special_modes(scheduler: Any) -> dict[str, bool]:
+    """Whether each is on. Neither the slots' tracking nor the audits work under them."""
+    return {
+        "a diffusion model": scheduler.dllm_config is not None,
+        "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
+        "HiSparse": scheduler.enable_hisparse,
+        "unified memory": scheduler.enable_unified_memory,
+        "a model that rewrites its context": scheduler.uocr_runtime is not None,
+        "prefill and decode multiplexed on one device": getattr(scheduler, "enable_pdmux", False),
+    }
 
 
 def follows_drafts(scheduler: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from infersan.events.replay import NewAuditor, ServedCheckpoint
 from infersan.instrument.links import SchedulerLink
 from infersan.instrument.replay.description import dtype_of, obstacle_in_rope
-from infersan.instrument.sglang import options
+from infersan.instrument.sglang import coverage, options
 
 _ALLOCATORS = "TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"
 # All that these keep of a request is in its slots.
@@ -38,12 +38,7 @@ def obstacle(scheduler: Any, place: Any) -> str:
             scheduler.require_mlp_sync or place.attn_dp_size > 1
         ),
         "disaggregation": scheduler.disaggregation_mode.name != "NULL",
-        "a diffusion model": scheduler.dllm_config is not None,
-        "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
-        "HiSparse": scheduler.enable_hisparse,
-        "unified memory": scheduler.enable_unified_memory,
-        "a model that rewrites its context": scheduler.uocr_runtime is not None,
-        "prefill and decode multiplexed on one device": getattr(scheduler, "enable_pdmux", False),
+        **coverage.special_modes(scheduler),
         "results that another thread copies": scheduler.enable_async_d2h_copy,
         "SGLang's kv_canary, which follows every forward pass": runner.canary_manager is not None,
         "embeddings of n-grams": runner.ngram_embedding_manager.enabled or _has_engrams(runner),
