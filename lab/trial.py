@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from infersan import plugin
 from infersan.dashboards.report import summarize
 from infersan.records import INTERVENTIONS
 from infersan.trace.counters import family
@@ -37,12 +38,22 @@ def trial(
 ) -> Trial[T]:
     """infersan swallows its own errors to spare its host; here they fail the test."""
     with tempfile.TemporaryDirectory() as folder:
-        value = isolated(scenario, env={"INFERSAN": mode, "INFERSAN_DIR": folder, **(env or {})})
+        variables = {"INFERSAN": mode, "INFERSAN_DIR": folder, **(env or {})}
+        value = isolated(_play, scenario, env=variables)
         runs = read(Path(folder), patience=60)
         report = summarize(runs)
         assert report["internal_errors"] == internal_errors, [run.errors for run in runs]
         records = [record for run in runs for record in run.records()]
         return Trial(value, report, records, interventions(runs))
+
+
+def _play(scenario: Callable[[], T]) -> T:
+    """The child runs no exit handlers, and a reader can only wait for a checker that has a file."""
+    value = scenario()
+    for recorder in plugin._attached.values():
+        if recorder.is_open and not recorder.channel.is_up:
+            recorder.sync()
+    return value
 
 
 def interventions(runs: Sequence[Run]) -> dict[str, int]:

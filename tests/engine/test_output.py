@@ -51,3 +51,8 @@ def test_random_tokens_and_settings_are_silent(family):
     run = trial(lambda: texts.play(texts.built(family), seed=1, count=300), "1")
     assert not run.violations
     assert run.report["checks"]["output.text"] == run.value
+
+
+def test_an_answer_that_is_given_before_the_checker_has_started_is_checked():
+    run = trial(lambda: texts.play(texts.built("byte-level"), seed=1, count=1), "1")
+    assert run.report["checks"]["output.text"] == run.value
