@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+import time
 from typing import Any
 
+from infersan.trace.reader import read
 from lab.models import prompt
-from lab.sglang.server import Reply, Server, reply
+from lab.sglang.server import POOL, Reply, Server, reply
 from lab.waiting import eventually
 
 EAGERLY = {"INFERSAN_AUDIT": "50%"}
@@ -45,3 +47,23 @@ def passed(server: Server, count: int) -> dict[str, Any]:
     assert (report["violations"], report["errors"]) == ([], []), (report, server.log)
     assert audits["clean"] >= count and not audits["inconclusive"], audits
     return audits
+
+
+def fill_cache(server: Server) -> None:
+    """With entries so short that an eviction leaves next to nothing over."""
+    for turn in range(POOL // 16 // 8 + 2):
+        server.together({f"fill-{turn}-{n}": prompt(f"fill-{turn}-{n}", 16) for n in range(8)}, 1)
+
+
+def outpace_replays(server: Server, wanted: int = 3, seconds: float = 45) -> int:
+    """Takes each slot that comes free with a short request, and among those sends longer ones.
+    Returns how many of the longer ones have passed their audit, up to `wanted`."""
+    deadline, turn, clean = time.monotonic() + seconds, 0, 0
+    while clean < wanted and time.monotonic() < deadline:
+        turn += 1
+        server.generate(f"long-{turn}", prompt(f"long-{turn}", 150), 4)
+        for number in range(4):
+            server.generate(f"short-{turn}-{number}", prompt(f"short-{turn}-{number}", 16), 1)
+        (run,) = read(server.trace)
+        clean = sum(a.outcome == "clean" and a.request.startswith("long") for a in run.audits())
+    return min(clean, wanted)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -34,10 +35,10 @@ LAYOUTS = {
 }
 
 
-def served(folder, layout, env, fault=""):
-    kind, flags, supplied = LAYOUTS[layout]
+def served(folder, layout, env, fault="", flags=()):
+    kind, own, supplied = LAYOUTS[layout]
     env = env | {"LAB_FAULT": f"{supplied},{fault}", "SGLANG_MAMBA_CONV_DTYPE": "float32"}
-    return serve(folder, CHUNKS, *flags(), kind=kind, env=env)
+    return serve(folder, CHUNKS, *own(), *flags, kind=kind, env=env)
 
 
 def post(server, path, **body):
@@ -122,13 +123,37 @@ def test_an_update_a_pause_and_a_flush_drop_audits_and_raise_no_alarm(tmp_path, 
         audits.passed(server, before["clean"] + 1)
 
 
-def test_a_full_cache_is_not_evicted_for_a_replay(tmp_path):
+def test_no_more_than_a_tenth_of_the_cache_is_evicted_for_a_replay(tmp_path):
     with serve(tmp_path, "--max-total-tokens=400", env=ON) as server:
         server.generate("long", prompt(1, 300), 12)
         assert eventually(lambda: server.report()["audits"]["dropped"]) == {NO_ROOM: 1}
         server.generate("short", prompt(2, 20), 12)
         audits.passed(server, 1)
         assert server.generate("again", prompt(1, 300), 1).cached == 299
+
+
+@pytest.mark.parametrize("layout", ["serial", "ranks", "window", "host-tier", "chain"])
+def test_a_full_cache_makes_room_for_replays(tmp_path, layout):
+    with served(tmp_path, layout, ON) as server:
+        audits.fill_cache(server)
+        assert audits.outpace_replays(server) == 3
+        audits.passed(server, 3)
+        assert server.generate("last", prompt(1, 10), 20).tokens == server.right(prompt(1, 10), 20)
+        assert gaps(server, "model.replay") == []
+
+
+def test_a_full_pool_of_recurrent_states_makes_room_for_replays(tmp_path):
+    def client(number):
+        for turn in range(40):
+            name = f"{number}-{turn}-"
+            server.generate(name, prompt(name, 70 + number), 10 + 3 * number)
+
+    env = {"INFERSAN": "1", "INFERSAN_AUDIT": "5%"}
+    with served(tmp_path, "hybrid", env, flags=["--max-mamba-cache-size=30"]) as server:
+        with ThreadPoolExecutor(4) as clients:
+            list(clients.map(client, range(4)))
+        found = audits.passed(server, 8)
+    assert found["clean"] > found["dropped"].get(NO_ROOM, 0)
 
 
 def test_requests_are_replayed_with_their_own_adapters(tmp_path):

@@ -69,6 +69,7 @@ _AUDITS, _GRANTS = ["model.replay", "model.reference"], "alloc alloc_extend allo
 BETWEEN = Row(_SCHEDULER, "_process_input_request maybe_sleep_on_idle", _AUDITS)
 FLUSH = Row(f"{_MEMORY}.base_prefix_cache:BasePrefixCache", "reset", _AUDITS)
 GRANTS = Row(f"{_MEMORY}.allocator.base:BaseTokenToKVPoolAllocator", _GRANTS, _AUDITS)
+EVICTION = Row(GRANTS.owner, "evict_to_free_tokens", _AUDITS)
 STATES = Row(f"{_MEMORY}.allocator.mamba:MambaSlotAllocator", "_do_alloc clear", _AUDITS)
 HEAD = Row(LOGITS.owner, "_get_logits", _AUDITS)
 

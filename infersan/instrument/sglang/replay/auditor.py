@@ -24,21 +24,24 @@ from infersan.instrument.sglang.replay.updates import Updates
 
 Ask = Callable[[Chunk], Answer]  # has every rank run it
 _LEAST_TOKENS = 2
-_ROOM_SECONDS = 3.0  # a cache that has filled up stays so
+_ROOM_SECONDS = 3.0  # a request that is too long stays so
 _CROWDED_OUT = 32  # audits in a row
 
 
 class _Chunks(Chunks):
-    def __init__(self, replay: Replay, subject: Subject, most: int, room: Room, ask: Ask) -> None:
+    def __init__(
+        self, replay: Replay, subject: Subject, most: int, room: Room, ask: Ask, *, evicts: bool
+    ) -> None:
         super().__init__(replay, subject, _LEAST_TOKENS, most)
-        self._subject, self._room, self._ask = subject, room, ask
+        self._subject, self._room, self._ask, self._evicts = subject, room, ask, evicts
 
     def has_room(self) -> bool:
         return self._room.is_held
 
     def run(self, size: int) -> list[Answer]:
         end, news = self._next_end(size), None if self._answers else self._subject
-        self._note(end, answers := [self._ask(Chunk(self.replay, self.position, end, news))])
+        chunk = Chunk(self.replay, self.position, end, news, self._evicts)
+        self._note(end, answers := [self._ask(chunk)])
         return answers
 
 
@@ -109,7 +112,7 @@ class SchedulerAuditor(Auditor[Subject]):
         if not self._has_slot():
             self.due = 0.0  # one may be free for a single step
             return None
-        if audit.replays and not (audit.chunks or self._replayer.room.fits(audit.replays[0].end)):
+        if audit.replays and not (audit.chunks or self._fits(audit)):
             audit.since = audit.since or monotonic()
             self._audits[audit.number] = self._audits.pop(audit.number)  # a shorter one may fit
             if not audit.is_urgent and monotonic() > audit.since + _ROOM_SECONDS:
@@ -131,11 +134,11 @@ class SchedulerAuditor(Auditor[Subject]):
 
     def _abandon(self, audit: Audit[Subject], reason: str) -> None:
         self._tapes.pop(audit.number, None)
-        self._crowded_out += reason == NO_ROOM
+        self._crowded_out += reason == NO_ROOM and not self._replayer.reserve.is_resting
         if reason == OTHER_LOGITS:
             self.not_covered(reason)
         elif self._crowded_out >= _CROWDED_OUT:
-            self.not_covered("requests that are longer than the free part of the KV cache")
+            self.not_covered("requests that find no room in the KV cache")
         super()._abandon(audit, reason)
 
     def _steps(self) -> tuple[int, int]:
@@ -172,11 +175,17 @@ class SchedulerAuditor(Auditor[Subject]):
         return "a model with drafts never decodes" if is_decoded and self._has_drafts else ""
 
     def _find_room(self, audit: Audit[Subject], subject: Subject) -> Chunks | None:
-        replay, room = audit.replays[0], self._replayer.room
-        if not room.fits(replay.end):
+        if not self._fits(audit):
             return None
         self._crowded_out = 0
-        return _Chunks(replay, subject, self._most, room, self._ask)
+        parts = audit.replays[0], subject, self._most, self._replayer.room, self._ask
+        return _Chunks(*parts, evicts=self._may_evict(audit))
+
+    def _fits(self, audit: Audit[Subject]) -> bool:
+        return self._replayer.room.fits(audit.replays[0].end) or self._may_evict(audit)
+
+    def _may_evict(self, audit: Audit[Subject]) -> bool:
+        return self._replayer.reserve.allows(audit.replays[0].end, is_urgent=audit.is_urgent)
 
     def _has_other_weights(self, subject: Subject, *, than_loaded: bool) -> bool:
         return than_loaded and self.updates.has_happened  # an update drops the open audits

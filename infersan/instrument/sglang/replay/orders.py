@@ -22,6 +22,7 @@ class Chunk:
     start: int
     end: int
     subject: Subject | None  # with the first
+    evicts: bool  # its room is to be kept free of the prefix cache
 
     @property
     def is_decode(self) -> bool:

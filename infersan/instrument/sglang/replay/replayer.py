@@ -24,8 +24,9 @@ from infersan.instrument.sglang import table
 from infersan.instrument.sglang.replay import batches, recordings
 from infersan.instrument.sglang.replay.orders import Chunk, Subject
 from infersan.instrument.sglang.replay.ranks import Ranks
+from infersan.instrument.sglang.replay.reserve import Reserve
 from infersan.instrument.sglang.replay.room import Room
-from infersan.patches import undo
+from infersan.patches import Call, undo
 
 OTHER_LOGITS = "a model that makes its logits in a way of its own"
 # Most of its models say so only inside their loaders.
@@ -39,7 +40,9 @@ class Replayer:
         self._scheduler, self._ranks, self._guard, self._leads = scheduler, ranks, guard, leads
         self._runner = runner = scheduler.tp_worker.model_runner
         self._heads = [each for each in runner.model.modules() if isinstance(each, LogitsProcessor)]
-        self.room = Room(scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool, guard)
+        allocator, rows = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
+        self.room = Room(allocator, rows, guard)
+        self.reserve = Reserve(allocator, scheduler.tree_cache, rows)
         self._subject: Subject | None = None
 
     @property
@@ -66,6 +69,10 @@ class Replayer:
     def run(self, chunk: Chunk) -> Answer:
         """Never raises. No rank enters the model's collectives unless all can."""
         answer = Answer()
+        if chunk.evicts:
+            self._despite_guard(self.reserve.keep, chunk.replay.end)
+        else:
+            self._despite_guard(self.reserve.release)
         with contextlib.ExitStack() as stack:
             batch, level = self._guard(self._prepare, chunk, stack) or (None, len(_REFUSALS) - 1)
             if level := self._ranks.worst(level):
@@ -74,16 +81,18 @@ class Replayer:
                 self._guard(self._run, chunk, batch, answer)
                 if chunk.replay.way == "as loaded":
                     self._guard(_add_shares, answer, self._ranks.gather(answer.modules)[1:])
-            self._close(stack)
+            self._despite_guard(stack.close)
+        if level or chunk.end == chunk.replay.end:
+            self._despite_guard(self.reserve.release)
         if answer.refusal or chunk.end == chunk.replay.end:
             self._guard(self.room.release)
             self._subject = None
         answer.is_broken = not self._guard.on or answer.refusal == _REFUSALS[-1]
         return answer
 
-    def _close(self, stack: contextlib.ExitStack) -> None:
+    def _despite_guard(self, call: Call, *args: Any) -> None:
         try:
-            stack.close()
+            call(*args)
         except Exception as error:
             self._guard.trip(error)
 

@@ -1,7 +1,7 @@
 """Finds a replay room in the KV cache, without taking any from the engine.
 
-Its slots stay in the allocators' free lists, so their counts, the prefix cache and retractions are
-as without us. They are only kept at the back, and are lost when a grant reaches them.
+Its slots stay in the allocators' free lists, so their counts and retractions are as without us.
+They are only kept at the back, and are lost when a grant reaches them.
 """
 
 from typing import Any
