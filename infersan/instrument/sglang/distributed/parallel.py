@@ -9,7 +9,7 @@ from infersan.events.collectives import ON_HOST
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.sglang import options, table
+from infersan.instrument.sglang import messages, options, table
 from infersan.instrument.torch import patch_distributed, runs
 from infersan.patches import Call, around
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _CALLS, _STALL = ["collective.sequence", "collective.stall"], ["collective.stall"]
 _AGREEMENT = ["collective.agreement"]
-_WORK = ("Tokenized", "BatchTokenized", "AbortReq")  # how the names of ordinary inputs begin
 
 _watch: "ParallelWatch | None" = None
 
@@ -152,9 +151,9 @@ class ParallelWatch:
 
     def _on_input(self, call: Call, request: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A weight update or a profile's dump takes each rank its own time."""
-        if (kind := type(request).__name__).startswith(_WORK):
+        if messages.kind(request).is_work:
             return call(request, *args, **kwargs)
-        self._excuse(f"handling {kind}")
+        self._excuse(f"handling {type(request).__name__}")
         try:
             return call(request, *args, **kwargs)
         finally:

@@ -7,12 +7,11 @@ from typing import Any
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.replay.orders import Answer
-from infersan.instrument.sglang import table
+from infersan.instrument.sglang import messages, table
 from infersan.instrument.sglang.replay.auditor import SchedulerAuditor
 from infersan.instrument.sglang.replay.orders import Chunk
 from infersan.instrument.sglang.replay.ranks import Ranks, Turn
 from infersan.instrument.sglang.replay.replayer import Replayer
-from infersan.instrument.sglang.replay.updates import is_control, renews
 from infersan.patches import Call, around
 
 _IDLE_SECONDS = 0.1  # a shorter pause is a client's turnaround
@@ -63,7 +62,7 @@ class Turns:
         if not self._ranks.is_alone:  # SGLang may skip a broadcast
             own = [each for each in received if not isinstance(each, Turn)]
             received, is_due = own, len(own) < len(received)
-        if is_due and not any(map(is_control, received)):
+        if is_due and all(messages.kind(each).is_harmless for each in received):
             self._take(has_arrivals=bool(received))
         return received
 
@@ -102,9 +101,10 @@ class Turns:
         return None if self._is_replaying and self._guard.on else call(*args, **kwargs)
 
     def _on_input(self, request: Any, *_: Any, **__: Any) -> None:
-        if self._auditor and is_control(request):
-            self._auditor.updates.before(request)
-            self._auditor.drop("a control request", renews=renews(request))
+        if self._auditor and not (kind := messages.kind(request)).is_harmless:
+            if kind.updates:
+                self._auditor.updates.begin()
+            self._auditor.drop("a control request", renews=kind.renews)
 
     def _on_run(self, call: Call, /, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self._auditor and batch.reqs:

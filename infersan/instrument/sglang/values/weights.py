@@ -4,24 +4,19 @@ Its sums are queued on the scheduler's stream, as SGLang's updates are.
 """
 
 import math
-import re
 import weakref
 from collections.abc import Iterator
-from functools import cache
 from time import monotonic
 from typing import Any
 
 from infersan.events.reports import RankReport, Reported
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.sglang import options, table
+from infersan.instrument.sglang import messages, options, table
 from infersan.instrument.sglang.values import loading
 from infersan.instrument.values.weight_patrol import RULES, Patrol
 from infersan.patches import Call, around
 
-# By the type of a control message. `CheckWeights` can fill the model with noise.
-_LOADS = re.compile("UpdateWeight|WeightUpdate|MemoryOccupation|CheckWeights")
-_CHANCES = re.compile("Flush|Generation|LoRA|Rpc|Elastic|PdRole|SetInternalState")
 _QUIET_SECONDS = 3.0  # after a load, before an idle turn: an update may come in many messages
 _WARM_UP_STEPS = 8  # SGLang warms up with live steps, in which a model may prepare its weights
 
@@ -71,10 +66,10 @@ class WeightPatrol(Patrol):
             self._link.send(Reported([RankReport(self._rank, weights=sums)]))
 
     def _on_message(self, call: Call, /, message: Any, *args: Any, **kwargs: Any) -> Any:
-        is_load, is_chance = _kind(type(message).__name__)
-        if is_chance:
+        kind = messages.kind(message)
+        if kind.may_set:
             self._chance()
-        if not (is_load and self.guard.on):
+        if not (kind.loads and self.guard.on):
             return call(message, *args, **kwargs)
         self.guard(self._before_load)
         try:
@@ -100,8 +95,3 @@ class WeightPatrol(Patrol):
 
     def _moves_experts(self) -> bool:
         return any(options.read(f"exec.moe.{n}") for n in ("enable_eplb", "elastic_ep_backend"))
-
-
-@cache
-def _kind(message: str) -> tuple[bool, bool]:
-    return bool(_LOADS.search(message)), bool(_CHANCES.search(message))

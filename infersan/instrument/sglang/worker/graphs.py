@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from infersan.events.graphs import GraphKey, Moved, Replay
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.sglang import table
+from infersan.instrument.sglang import messages, table
 from infersan.patches import Call, around
 
 if TYPE_CHECKING:
     from infersan.instrument.torch.graph_addresses import AddressWatch, Capture
 
-RULES = ["graph.batch", "graph.addresses"]
+RULES = table.DECODE_CAPTURES.rules
 _OURS = "_infersan_captured"
 
 
@@ -59,7 +59,7 @@ class GraphWatch:
 
     def on_message(self, _: Any, message: Any, *__: Any, **___: Any) -> None:
         """An update's first step must not wait for the next look at the weights."""
-        if self._followed and "Weight" in type(message).__name__:
+        if self._followed and messages.kind(message).may_move:
             for addresses in self._followed:
                 addresses.is_stirred = True
 

@@ -1,0 +1,38 @@
+"""What a message to SGLang's scheduler may do, going by the name of its type."""
+
+import re
+from functools import cache
+from typing import NamedTuple
+
+_WORK = "^(Batch)?Tokenized|^AbortReq"
+_UPDATES = "UpdateWeight|WeightUpdate|CheckWeights"  # the last can fill the model with noise
+
+
+class Kind(NamedTuple):
+    is_work: bool  # a client's request, or its abort
+    is_harmless: bool  # it leaves alone what the model computes, and its memory
+    loads: bool  # it loads or discards weights
+    may_set: bool  # weights may be set at this time, by ways that are not seen
+    may_move: bool  # tensors that a graph reads may get new addresses
+    updates: bool  # later answers may come from other weights
+    renews: bool  # it usually comes with new weights, which are to be audited at once
+
+
+_PATTERNS = {
+    "is_work": _WORK,
+    "is_harmless": f"{_WORK}|^Get|^List|^(Open|Close)Session",
+    "loads": f"{_UPDATES}|MemoryOccupation",
+    "may_set": "Flush|Generation|LoRA|Rpc|Elastic|PdRole|SetInternalState",
+    "may_move": "Weight",
+    "updates": f"{_UPDATES}|ResumeMemory|Rpc",
+    "renews": f"{_UPDATES}|ResumeMemory|Rpc|^FlushCache|^PauseGeneration",
+}
+
+
+def kind(message: object) -> Kind:
+    return _kind(type(message).__name__)
+
+
+@cache
+def _kind(name: str) -> Kind:
+    return Kind(**{field: bool(re.search(its, name)) for field, its in _PATTERNS.items()})
