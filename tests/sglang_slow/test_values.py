@@ -1,11 +1,13 @@
 """The rules on values under speculation, other kinds of cache and several ranks."""
 
+import itertools
 import os
 import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from infersan.trace.reader import read
 from lab.models import prompt
 from lab.sglang import recurrent, speculation, texts
 from lab.sglang.sampling import crowd
@@ -70,8 +72,27 @@ def test_a_fault_of_the_second_rank_alone_is_named(tmp_path):
         server.generate("victim-foreign_input", TOKENS, 30)
         found = server.first("device.inputs")
         assert (found["requests"], found["ranks"]) == (["victim-foreign_input"], [1])
+
+
+@pytest.mark.parametrize("flag", [TP, "--pp-size=2"])
+def test_a_damaged_weight_of_the_second_rank_fails_each_request_until_a_reload(tmp_path, flag):
+    with serve(tmp_path, ADMIN, flag, env=ENV | {"LAB_FAULT_RANK": "1"}) as server:
+        right = server.generate("sound", TOKENS, 12).tokens
         server.generate("victim-flipped_weight", TOKENS, 12)
-        assert "on rank 1" in server.first("weights.content")["message"]
+        found = server.first("weights.content")
+        assert (found["ranks"], found["action"]) == ([1], "failed")
+        for number in range(3):
+            later = server.generate(f"later-{number}", TOKENS, 12)
+            assert "infersan" in later.error and not later.tokens
+        (run,) = read(server.trace)
+        listed = {each.request for each in run.victims()[0]}
+        assert listed >= {"victim-flipped_weight", "later-0", "later-1", "later-2"}
+        assert server.call("/update_weights_from_disk", {"model_path": server.model})[0] == 200
+        names = (f"mended-{number}-" for number in itertools.count())
+        assert eventually(lambda: server.generate(next(names), TOKENS, 12).tokens == right)
+        report = server.report()
+    assert len(report["violations"]) == 1
+    assert [gap for gap in report["not_covered"] if gap["invariant"] == "weights.content"] == []
 
 
 def retrained(model, folder):

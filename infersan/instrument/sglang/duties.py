@@ -20,7 +20,8 @@ def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
     recorder.expect(rules)
     lag = 2 * place.pp_size + 3  # the checker gets a step only with its result
     recorder.expect({"kv.written", "device.slots"} & {*rules}, WORKED, lag)
-    recorder.expect({"weights.content"} & {*rules}, WORKED, lag)
+    if watch.leads:  # whose checker compares the sums of all ranks
+        recorder.expect({"weights.content"} & {*rules}, WORKED, lag)
     if place.pp_rank == place.pp_size - 1:
         recorder.expect(
             {"device.finite", "device.inputs", "sampler.choice"} & {*rules}, DECODED, lag

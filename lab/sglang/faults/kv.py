@@ -24,7 +24,8 @@ _SCHEDULER = "sglang.srt.managers.scheduler:Scheduler"
 def _victim(requests: Any, fault: str) -> tuple[int, Any] | None:
     from sglang.srt.runtime_context import get_parallel
 
-    rank = str(get_parallel().tp_rank)
+    place = get_parallel()
+    rank = str(place.pp_rank * place.tp_size + place.tp_rank)
     for row, request in enumerate(requests):
         is_new = "victim" in request.rid and fault in request.rid and request.rid not in _struck
         is_new &= "immune" not in request.rid

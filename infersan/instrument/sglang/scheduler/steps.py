@@ -63,15 +63,17 @@ class SchedulerWatch:
             proxy, recorder, ranks, leads=self.leads, has_loads=has_loads
         )
         self.actions.tracks_slots = not reason
+        relay, mail = None, Guard(recorder, "the mail between ranks", ["containment"])
         if place.tp_size * place.pp_size > 1:
-            guard = Guard(recorder, "the mail between ranks", ["containment"])
-            guard(Relay, recorder, PeerSchedulers(engine, number, self.leads))
+            relay = mail(Relay, recorder, PeerSchedulers(engine, number, self.leads))
         self.rank = WorkerLink(
             recorder, number, engine, [*without, *COLLECTIVE_RULES, "step.inputs"]
         )
         parts = recorder, engine, layout, self.actions, without
         self.link = SchedulerLink(*parts, relayed=True, leads=self.leads, worker=self.rank.source)
         self.rank.kind = "dummy"
+        if relay:
+            mail(relay.start, self.link.send)
         has_window = len(layout.groups) > 1
         slots = None if reason else SlotWatch(scheduler, self._guard, has_window=has_window)
         self._launcher = Launcher(scheduler, slots)
@@ -85,7 +87,8 @@ class SchedulerWatch:
             recorder, runner, self.rank, Guard(recorder, "the model runner's hook", _DEVICE_RULES)
         )
         self._device = DeviceWatch(recorder, scheduler, self.runner, self.rank)
-        self._weights = WeightPatrol(recorder, scheduler, self.link, self.rank)
+        report = relay.report if relay and mail.on and not self.leads else self.link.send
+        self._weights = WeightPatrol(recorder, scheduler, self.rank, report)
         self._cache = CachePatrol(recorder, scheduler, self, self._settlement.in_flight)
         self.launched = 0  # counted outside the guards, since all ranks must number steps alike
         self._processing: Launch | None = None

@@ -5,12 +5,12 @@ Its sums are queued on the scheduler's stream, as SGLang's updates are.
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
 from infersan.events.reports import RankReport, Reported
-from infersan.instrument.links import SchedulerLink, WorkerLink
+from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import messages, options, table
 from infersan.instrument.sglang.values import loading
@@ -23,10 +23,14 @@ _WARM_UP_STEPS = 8  # SGLang warms up with live steps, in which a model may prep
 
 class WeightPatrol(Patrol):
     def __init__(
-        self, recorder: Recorder, scheduler: Any, link: SchedulerLink, rank: WorkerLink
+        self,
+        recorder: Recorder,
+        scheduler: Any,
+        rank: WorkerLink,
+        report: Callable[[Reported], None],
     ) -> None:
-        super().__init__(recorder, is_on=RULES[0] in link.rules)
-        self._scheduler, self._link, self._rank = weakref.proxy(scheduler), link, rank.number
+        super().__init__(recorder, is_on=RULES[0] in rank.rules)
+        self._scheduler, self._report, self._rank = weakref.proxy(scheduler), report, rank.number
         self._rests_until = 0.0  # for idle turns
         self._warmed = 0
         self.guard(self._attach, scheduler)
@@ -63,7 +67,7 @@ class WeightPatrol(Patrol):
 
     def _send(self) -> None:
         if sums := self.read():
-            self._link.send(Reported([RankReport(self._rank, weights=sums)]))
+            self._report(Reported([RankReport(self._rank, weights=sums)]))
 
     def _on_message(self, call: Call, /, message: Any, *args: Any, **kwargs: Any) -> Any:
         kind = messages.kind(message)
