@@ -123,6 +123,15 @@ def test_an_update_a_pause_and_a_flush_drop_audits_and_raise_no_alarm(tmp_path, 
         audits.passed(server, before["clean"] + 1)
 
 
+def test_the_message_that_sglang_sends_itself_at_start_up_drops_no_audit(tmp_path):
+    with serve(tmp_path, env=ON) as server:
+        with server.sent("first", prompt(1, 20), 400, stream=True) as connection:
+            next(lines := connection.getresponse())
+            assert server.call("/freeze_gc", {})[0] == 200
+            lines.read()
+        assert audits.passed(server, 1)["dropped"] == {}
+
+
 def test_no_more_than_a_tenth_of_the_cache_is_evicted_for_a_replay(tmp_path):
     with serve(tmp_path, "--max-total-tokens=400", env=ON) as server:
         server.generate("long", prompt(1, 300), 12)

@@ -20,7 +20,8 @@ class Kind(NamedTuple):
 
 _PATTERNS = {
     "is_work": _WORK,
-    "is_harmless": f"{_WORK}|^Get|^List|^(Open|Close)Session",
+    # SGLang sends itself `FreezeGC` once it is up, while the first requests are being audited.
+    "is_harmless": f"{_WORK}|^(Get|List|OpenSession|CloseSession|FreezeGC|ConfigureLogging)",
     "loads": f"{_UPDATES}|MemoryOccupation",
     "may_set": "Flush|Generation|LoRA|Rpc|Elastic|PdRole|SetInternalState",
     "may_move": "Weight",
