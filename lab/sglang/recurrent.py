@@ -20,6 +20,8 @@ FLAGS = "--mamba-radix-cache-strategy=extra_buffer", f"--mamba-track-interval={I
 BACKEND = "sglang.srt.layers.attention.hybrid_linear_attn_backend"
 _BATCH = "sglang.srt.managers.schedule_batch:ScheduleBatch"
 _LARGEST_GRAPH = 16
+# For each layer of the last verification: its pools, and both states after each token of each row.
+_verified: list[tuple[Any, Any, list[list[tuple[Any, Any]]]]] = []
 
 
 def install() -> None:
@@ -34,6 +36,10 @@ def install() -> None:
         lambda _, mixer, args, kwargs: _mix(mixer, **kwargs)
     )
     patch(f"{BACKEND}:track_mamba_states_if_needed")(lambda _, __, args, kwargs: _track(*args[:5]))
+
+    patch(f"{BACKEND}:scatter_mamba_states_after_mtp_verify")(
+        lambda _, __, args, kwargs: _commit(*args[1:5])
+    )
 
     @patch(f"{BACKEND}:Mamba2AttnBackend.init_forward_metadata")
     def _(eager: Any, backend: Any, args: Any, kwargs: Any) -> None:
@@ -51,6 +57,16 @@ def whole_track_buffer() -> None:
         ("self.mamba_track_indices_buf[:bs]", "self.mamba_track_indices_buf"),
         ("track_buf.copy_(", "track_buf[:bs].copy_("),
     )
+
+
+def rejected_drafts_kept() -> None:
+    """A defect: a row goes on from its state after the last draft, accepted or not."""
+
+    @patch(f"{BACKEND}:HybridLinearAttnBackend.update_mamba_state_after_mtp_verify")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> None:
+        steps = kwargs["last_correct_step_indices"]
+        last = torch.full_like(steps, len(_verified[0][2][0]) - 1)
+        call(*args, **kwargs | {"last_correct_step_indices": last})
 
 
 def misplaced_states() -> None:
@@ -86,14 +102,18 @@ def misplaced_states() -> None:
 def _mix(
     mixer: Any, hidden_states: Any, output: Any, layer_cache: Any, metadata: Any, **_: Any
 ) -> Any:
-    """Token by token. It saves no state within a prefill, so keep prompts under one chunk."""
+    """Token by token. It saves no state within a prefill, so keep prompts under one chunk. The
+    drafts of a verification must form a chain."""
     sizes = [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
     gate, inputs, steps = mixer.in_proj(hidden_states)[0].split(sizes, -1)
     steps, outputs = softplus(steps + mixer.dt_bias), []
-    bounds = metadata.query_start_loc.tolist()
+    bounds, rows = metadata.query_start_loc.tolist(), list[list[tuple[Any, Any]]]()
     for row, slot in enumerate(metadata.mamba_cache_indices.tolist()):
         past, state = layer_cache.conv[0][slot], layer_cache.temporal[slot]
-        if row < metadata.num_prefills and not metadata.mixed_metadata.has_initial_states[row]:
+        if metadata.is_target_verify:
+            past, state = past.clone(), state.clone()
+            rows.append([])
+        elif row < metadata.num_prefills and not metadata.mixed_metadata.has_initial_states[row]:
             past.zero_(), state.zero_()
         for token in range(bounds[row], bounds[row + 1]):
             window = torch.cat([past, inputs[token, :, None]], 1)
@@ -103,10 +123,24 @@ def _mix(
             x, step = x.view(mixer.num_heads, -1), steps[token, :, None, None]
             state.copy_(state * (step * mixer.A[:, None, None]).exp() + step * x[..., None] * b)
             outputs.append((state @ c + mixer.D[:, None] * x).flatten())
+            if rows:
+                rows[-1].append((past.clone(), state.clone()))
+    if rows:
+        _verified.append((layer_cache.conv[0], layer_cache.temporal, rows))
     result = mixer.out_proj(mixer.norm.forward_native(torch.stack(outputs), gate))[0]
     if output is not None:
         output.copy_(result)
     return result, None, None
+
+
+def _commit(slots: Any, steps: Any, saved_slots: Any, saved_steps: Any) -> None:
+    moves = [(slots, steps), *[(saved_slots, saved_steps)] * (saved_slots is not None)]
+    while _verified:
+        conv, temporal, rows = _verified.pop()
+        for its_slots, its_steps in moves:
+            for states, slot, step in zip(rows, its_slots, its_steps, strict=True):
+                if slot >= 0 <= step:
+                    conv[slot], temporal[slot] = states[step]
 
 
 def _track(conv: Any, temporal: Any, sources: Any, mask: Any, destinations: Any) -> None:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from lab import models
 from lab.cache import cached
 
+FAVOURITE = 7
 _WEIGHTS = "model.safetensors"
 
 
@@ -28,6 +29,22 @@ def standalone(branches: int = 1) -> tuple[str, ...]:
         (folder / "new").replace(folder / _WEIGHTS)
 
     return _flags("STANDALONE", cached("drafter-noisy", [models.tiny("llama")], build), branches)
+
+
+def stubborn() -> tuple[str, ...]:
+    """It drafts `FAVOURITE` nearly always, so a request's bias for that token sets how many
+    drafts any target accepts."""
+
+    def build(folder: Path) -> None:
+        shutil.copytree(models.tiny("llama"), folder, dirs_exist_ok=True)
+        weights = {name: each.clone() for name, each in load_file(folder / _WEIGHTS).items()}
+        weights["model.embed_tokens.weight"][:, 0] = 1000
+        weights["model.norm.weight"][0] = 1
+        weights["lm_head.weight"][FAVOURITE, 0] = 1000
+        save_file(weights, folder / "new")
+        (folder / "new").replace(folder / _WEIGHTS)
+
+    return _flags("STANDALONE", cached("drafter-stubborn", [models.tiny("llama")], build), 1)
 
 
 def eagle(branches: int = 1) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import pytest
 
 from lab.models import prompt
-from lab.sglang import recurrent
+from lab.sglang import audits, recurrent, speculation
 from lab.sglang.server import reply, serve
 from lab.waiting import eventually
 from tests.sglang.test_traffic import SEEDS, round_of
@@ -40,6 +40,7 @@ LAYOUTS = {
     "lazy-mixed": (*recurrent.FLAGS, LAZY, "--enable-mixed-chunk"),
     "serial-pages": (*recurrent.FLAGS, "--disable-overlap-schedule", "--page-size=16"),
     "no-buffer": ("--mamba-radix-cache-strategy=no_buffer", "--disable-overlap-schedule"),
+    "drafts": recurrent.FLAGS,
 }
 
 
@@ -48,6 +49,7 @@ def test_random_traffic_leaves_each_row_its_own_state(tmp_path, name):
     """Only the bookkeeping is real here: the lab's prefills save no state."""
     env = {"INFERSAN": "contain", "LAB_FAULT": INSTALL, "SGLANG_INIT_NEW_TOKEN_RATIO": "0.01"}
     tight = "--chunked-prefill-size=128", "--max-total-tokens=640", "--max-mamba-cache-size=32"
+    tight += speculation.stubborn() if name == "drafts" else ()
     with serve(tmp_path, *LAYOUTS[name], *tight, kind="hybrid", env=env) as server:
         for seed in range(SEEDS + 2):
             round_of(server, seed, False)
@@ -76,3 +78,45 @@ def test_a_row_that_starts_from_anothers_state_is_recomputed(tmp_path):
         _, *found = server.report()["violations"]
     assert {each["invariant"] for each in found} == {"state.continuity"}
     assert {name for each in found for name in each["requests"]} == {"running", "shared_state"}
+
+
+def speculating(folder, mode, fault=""):
+    env = {"INFERSAN": mode, "LAB_FAULT": f"{INSTALL},{fault}", **audits.EAGERLY}
+    env["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
+    return serve(folder, *recurrent.FLAGS, *speculation.stubborn(), kind="hybrid", env=env)
+
+
+def test_accepted_and_rejected_drafts_and_a_hit_on_their_checkpoint_are_silent(tmp_path):
+    prompts = {f"row-{n}": prompt(n, 20 + n) for n in range(6)}
+    bias = {"logit_bias": {str(speculation.FAVOURITE): 2.6}}
+    with speculating(tmp_path, "contain") as server:
+        replies = server.together(prompts, 60, sampling_params=bias)
+        favoured = [t == speculation.FAVOURITE for each in replies.values() for t in each.tokens]
+        assert 0.1 < sum(favoured) / len(favoured) < 0.9
+        clean = audits.passed(server, 3)["clean"]
+        for name, tokens in prompts.items():
+            turn = tokens + replies[name].tokens
+            again = server.generate(f"again-{name}", turn, 8)
+            assert (again.tokens, again.cached) == (server.right(turn, 8), recurrent.INTERVAL)
+        assert audits.passed(server, clean + 3)["tokens"]["prefix-hit"]
+        checks = server.report()["checks"]
+    assert checks["state.continuity"] > 100 < checks["spec.rollback"]
+
+
+def test_a_state_that_keeps_rejected_drafts_is_found_by_a_replay(tmp_path):
+    with speculating(tmp_path, "1", f"{recurrent.__name__}:rejected_drafts_kept") as server:
+        assert server.generate("one", prompt(1, 20), 24).tokens != server.right(prompt(1, 20), 24)
+        assert server.first("model.replay")["requests"] == ["one"]
+
+
+def test_a_verification_in_anothers_state_is_recomputed(tmp_path):
+    own, other = prompt(3, 9), prompt(4, 5)
+    with speculating(tmp_path, "contain", f"{recurrent.__name__}:misplaced_states") as server:
+        with server.sent("running", other, 300) as running:
+            assert eventually(lambda: server.report()["checks"].get("spec.rollback"))
+            assert server.generate("shared_state", own, 6).tokens == server.right(own, 6)
+            assert reply(running).tokens[:55] == server.right(other, 55)
+        found = server.report()["violations"]
+    assert {(each["invariant"], each["action"]) for each in found} == {
+        ("state.continuity", "recomputed")
+    }

@@ -26,6 +26,7 @@ SERVERS = {
     "eagle": lambda: ("llama", *speculation.eagle()),
     "window": lambda: ("mixed", WINDOW, "--dtype=bfloat16", "--page-size=4"),
     "hybrid": lambda: ("hybrid", *recurrent.FLAGS),
+    "hybrid-drafts": lambda: ("hybrid", *recurrent.FLAGS, *speculation.stubborn()),
     "ranks": lambda: ("llama", TP, "--max-total-tokens=500"),
 }
 
