@@ -96,6 +96,32 @@ def test_a_damaged_weight_of_the_second_rank_fails_each_request_until_a_reload(t
     assert [gap for gap in report["not_covered"] if gap["invariant"] == "weights.content"] == []
 
 
+PAGES, WHOLE_PAGES = "--page-size=16", {"LAB_FAULT": f"{FAULTS}:install,{FAULTS}:whole_pages"}
+
+
+@pytest.mark.parametrize("flag", [TP, "--disable-radix-cache", "--disable-overlap-schedule"])
+def test_a_nan_does_not_pass_to_the_next_user_of_its_page(tmp_path, flag):
+    with serve(tmp_path, PAGES, flag, env=ENV | WHOLE_PAGES) as server:
+        for name in "sound", "victim-nan_kv", "next", "last":
+            tokens = prompt(name, 18)
+            assert server.generate(name, tokens, 8).tokens == server.right(tokens, 8)
+        (found,) = server.report()["violations"]
+    assert (found["invariant"], found["requests"]) == ("device.finite", ["victim-nan_kv"])
+    assert "zeroed 2 blocks" in found["action_detail"]
+
+
+def test_nor_does_a_nan_that_a_replay_has_made(tmp_path):
+    env = ENV | WHOLE_PAGES | {"INFERSAN": "1", "LAB_NAN_IN_REPLAYS": "1"}
+    with serve(
+        tmp_path, PAGES, "--max-total-tokens=96", "--disable-radix-cache", env=env
+    ) as server:
+        server.generate("first", prompt(1, 40), 8)
+        server.first("model.replay")
+        tokens = prompt(2, 50)  # it ends in a page that the replay had
+        assert server.generate("next", tokens, 2).tokens == server.right(tokens, 2)
+        assert {each["invariant"] for each in server.report()["violations"]} == {"model.replay"}
+
+
 def retrained(model, folder):
     shutil.copytree(model, folder)
     weights = {name: each * 1.01 for name, each in load_file(f"{model}/model.safetensors").items()}

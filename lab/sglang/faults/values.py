@@ -5,6 +5,7 @@ rank or on `LAB_FAULT_RANK`. All strike in a decode step or a verification, unle
 `flipped_kv` changes position 3, which should be a hit: a slot that has no sum yet is not checked.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -126,3 +127,24 @@ def unloaded_weight() -> None:
     @patch("sglang.srt.model_loader.loader:DefaultModelLoader._get_all_weights")
     def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return (each for each in call(*args, **kwargs) if "layers.1.input_layernorm" not in each[0])
+
+
+def whole_pages() -> None:
+    """Attention reads to the end of a row's last page and masks by weight, as tiled kernels may.
+    `nan_kv` then leaves a NaN behind the victim's last token, and `LAB_NAN_IN_REPLAYS` in each
+    slot that a replay writes."""
+
+    @patch(f"{_RUNNER}._forward_raw")
+    def _(call: Any, runner: Any, args: Any, kwargs: Any) -> Any:
+        output, batch, size = call(*args, **kwargs), args[0], runner.page_size
+        values, table = runner.token_to_kv_pool.v_buffer[-1], runner.req_to_token_pool.req_to_token
+        firsts = (table[batch.req_pool_indices, batch.seq_lens - 1] // size * size).tolist()
+        if "replay" in batch.rids[0]:
+            if os.environ.get("LAB_NAN_IN_REPLAYS"):
+                values[batch.out_cache_loc] = torch.nan
+        elif (row := _strikes("nan_kv")) is not None:
+            values[firsts[row] + size - 1] = torch.nan
+        for row, first in enumerate(firsts):
+            if values[first : first + size].isnan().any():
+                output.logits_output.next_token_logits[row] = torch.nan
+        return output

@@ -26,6 +26,7 @@ from infersan.instrument.sglang.replay.orders import Chunk, Subject
 from infersan.instrument.sglang.replay.ranks import Ranks
 from infersan.instrument.sglang.replay.reserve import Reserve
 from infersan.instrument.sglang.replay.room import Room
+from infersan.instrument.sglang.scheduler import scrubber
 from infersan.patches import Call, undo
 
 OTHER_LOGITS = "a model that makes its logits in a way of its own"
@@ -146,7 +147,10 @@ class Replayer:
                 hooks.callback(undo, table.HEAD.patch(head, keep))
             with get_forward().scoped(forward_batch=batch):
                 last = runner._forward_raw(batch, None).logits_output.next_token_logits[:1]
-            if self._leads and is_read:
+            if last.isnan().any():  # it would pass to the slots' next user
+                scrubber.zero(self._scheduler, self.room.slots[: chunk.end])
+                answer.is_finite = False
+            elif self._leads and is_read:
                 self._read(chunk, torch.cat(seen or [last]), last, answer)
         if reads:
             answer.modules, answer.widths = look.projections(), look.widths

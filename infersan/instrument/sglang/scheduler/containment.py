@@ -22,6 +22,7 @@ from infersan.instrument.sglang.scheduler import namespaces, recomputation
 from infersan.instrument.sglang.scheduler.eviction import Eviction
 from infersan.instrument.sglang.scheduler.ranks import Ranks
 from infersan.instrument.sglang.scheduler.recomputation import MESSAGE, Recomputation, error
+from infersan.instrument.sglang.scheduler.scrubber import Scrubber
 from infersan.settings import Mode
 
 # Begins the message of the abort that carries an order. A client cannot choose such a message.
@@ -60,6 +61,7 @@ class SchedulerActions:
         cache = scheduler.tree_cache
         is_prunable = hasattr(cache, "tree_core") and not (has_loads or cache.disable)
         self.eviction = Eviction(scheduler, ranks) if ranks and is_prunable else None
+        self.scrubber = Scrubber(scheduler)
         self._scheduler, self._ranks = scheduler, ranks
         self._leads = leads
         self._has_loads = has_loads
@@ -120,7 +122,13 @@ class SchedulerActions:
         return False
 
     def scrub(self, blocks: Collection[BlockId]) -> bool:
-        return False
+        """Not where they would stay in a retired cache."""
+        is_freed = self.eviction or (self._ranks and self._scheduler.tree_cache.disable)
+        if not (is_freed and self.tracks_slots and self.scrubber.is_able):
+            return False
+        if self._leads or self.confers:
+            self._pending().setdefault("scrub", []).extend(blocks)
+        return True
 
     def mend_pool(self) -> None:
         if self.eviction and self.tracks_slots:
@@ -196,6 +204,8 @@ class SchedulerActions:
         from sglang.srt.managers.io_struct import AbortReq
 
         self.confers = order.get("confer", self.confers)
+        if "scrub" in order:
+            self.scrubber.add(order["scrub"])
         for name in order["fail"]:
             if self._leads and step:  # the order may be another rank's
                 self._condemn(name)
@@ -229,6 +239,8 @@ class SchedulerActions:
             if not eviction.carry_out():
                 self._retire(f"{name}-{self._scheduler.forward_ct}")
                 self._recorder.log.warning("infersan: could not evict, so retired the prefix cache")
+        if self.scrubber.turns:
+            self.scrubber.turn()
 
     def _retire(self, namespace: str) -> None:
         self.namespace = namespace

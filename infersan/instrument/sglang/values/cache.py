@@ -8,6 +8,7 @@ allocator. The sums are queued on the scheduler's stream, for which the next for
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -87,11 +88,14 @@ class CachePatrol:
         self._page = scheduler.token_to_kv_pool_allocator.page_size
         self._counter = self._recorder.counter(f"checks/{CONTENT}")
         table.WRITES.patch(scheduler.tp_worker.model_runner, self._guard.before(self._writing))
+        self._actions.scrubber.on_write = partial(self._guard, self._will_write)
         table.IDLE.patch(scheduler, self._guard.before(self._idle))
 
     def _writing(self, forward_batch: Any, *_: Any, **__: Any) -> None:
         """Also for a forward that is no live step, and may write to free slots."""
-        slots = forward_batch.out_cache_loc
+        self._will_write(forward_batch.out_cache_loc)
+
+    def _will_write(self, slots: Any) -> None:
         if slots is not None and slots.numel():
             self._forwards += 1
             self._writes.append(HostCopy([slots.flatten()]))
