@@ -7,7 +7,6 @@ turns: with no hooks, with hooks that check nothing, without replays, and in eac
 See docs/performance.md.
 """
 
-import argparse
 import mmap
 import os
 import queue
@@ -135,10 +134,7 @@ def _device_shares(turn: Callable[[], float]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("shape", choices=traffic.SHAPES)
-    parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
-    options = parser.parse_args()
+    options = traffic.arguments(__doc__)
     os.environ.update(INFERSAN="contain", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     EngineCore.input_queue = queue.SimpleQueue()  # as a server's: no caller has its weights
     runs = Path(os.environ["INFERSAN_DIR"])

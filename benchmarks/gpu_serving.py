@@ -3,8 +3,6 @@
 scripts/gpu --benchmark serve:0.6b
 """
 
-import argparse
-import asyncio
 import contextlib
 import json
 import os
@@ -15,8 +13,6 @@ import time
 import urllib.request
 from functools import partial
 from pathlib import Path
-
-import aiohttp
 
 from benchmarks import traffic
 from infersan.dashboards.report import summarize
@@ -52,30 +48,18 @@ def await_health(server: subprocess.Popen[bytes], port: int) -> None:
     raise RuntimeError(f"a server exited with {server.returncode}; see its log")
 
 
-async def serve(port: int, concurrency: int) -> float:
-    common = {"model": "m", "ignore_eos": True, "temperature": 0.7}
-    common["cache_salt"] = os.urandom(8).hex()
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=concurrency)) as session:
-
-        async def ask(prompt: list[int], answer: int) -> None:
-            body = {**common, "prompt": prompt, "max_tokens": answer}
-            async with session.post(f"http://127.0.0.1:{port}/v1/completions", json=body) as reply:
-                assert (await reply.json())["usage"]["completion_tokens"] == answer
-
-        asked, began = traffic.requests(concurrency), time.perf_counter()
-        await asyncio.gather(*(ask(*each) for each in asked))
-        return time.perf_counter() - began
+def body(prompt: list[int], answer: int) -> dict:
+    sampling = {"max_tokens": answer, "ignore_eos": True, "temperature": 0.7}
+    return {"model": "m", "prompt": prompt, **sampling}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("shape", choices=traffic.SHAPES)
-    parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
-    options = parser.parse_args()
+    options = traffic.arguments(__doc__)
     runs, ports = Path(os.environ["INFERSAN_DIR"]), {side: free_port() for side in SIDES}
 
     def turn(concurrency: int, side: str) -> float:
-        return asyncio.run(serve(ports[side], concurrency))
+        url = f"http://127.0.0.1:{ports[side]}/v1/completions"
+        return traffic.post(url, concurrency, body, "usage")
 
     with traffic.starting() as alone, contextlib.ExitStack() as stack:
         servers = {side: start(options.shape, side, port, runs) for side, port in ports.items()}

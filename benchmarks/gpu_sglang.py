@@ -3,17 +3,11 @@
 scripts/gpu --sglang ARCHIVE --benchmark sglang:8b
 """
 
-import argparse
-import asyncio
-import os
 import sys
-import time
 from functools import partial
 
-import aiohttp
-
 from benchmarks import traffic
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 from lab.gpu.sglang import servers
 
 LOADS = [*traffic.LOADS][:3]
@@ -30,30 +24,17 @@ SIDES = {
 }
 
 
-async def serve(url: str, concurrency: int) -> float:
-    salt = os.urandom(8).hex()
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=concurrency)) as session:
-
-        async def ask(prompt: list[int], answer: int) -> None:
-            sampling = {"max_new_tokens": answer, "ignore_eos": True, "temperature": 0.7}
-            body = {"input_ids": prompt, "sampling_params": sampling, "cache_salt": salt}
-            async with session.post(f"{url}/generate", json=body) as reply:
-                assert (await reply.json())["meta_info"]["completion_tokens"] == answer
-
-        asked, began = traffic.requests(concurrency), time.perf_counter()
-        await asyncio.gather(*(ask(*each) for each in asked))
-        return time.perf_counter() - began
+def body(prompt: list[int], answer: int) -> dict:
+    sampling = {"max_new_tokens": answer, "ignore_eos": True, "temperature": 0.7}
+    return {"input_ids": prompt, "sampling_params": sampling}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("shape", choices=traffic.SHAPES)
-    parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
-    options = parser.parse_args()
+    options = traffic.arguments(__doc__)
     with traffic.starting() as alone, servers(traffic.model(options.shape), **SIDES) as started:
 
         def turn(concurrency: int, side: str) -> float:
-            return asyncio.run(serve(started[side].url, concurrency))
+            return traffic.post(f"{started[side].url}/generate", concurrency, body, "meta_info")
 
         for side in started:
             turn(LOADS[-1], side)

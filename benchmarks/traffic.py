@@ -1,5 +1,7 @@
 """What the GPU benchmarks share: the models' shapes, the traffic, and the comparison in turns."""
 
+import argparse
+import asyncio
 import contextlib
 import fcntl
 import json
@@ -11,8 +13,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from lab.gpu.command import ON_CPU
+import aiohttp
+
+from lab.gpu.catalog import ON_CPU
 
 _FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads vocab_size"
 SHAPES = {
@@ -23,9 +28,17 @@ SHAPES = {
 # Requests at a time, and how many a turn serves. A request arrives whenever another has finished.
 LOADS = {2: 3} if ON_CPU else {1: 1, 16: 24, 128: 160, 256: 512}
 FULL_LOAD = max(LOADS)
-_PROMPTS, _ANSWERS = (50, 300), (2, 4) if ON_CPU else (30, 130)
+PROMPTS, ANSWERS = (50, 300), (30, 130)
+_ANSWERS = (2, 4) if ON_CPU else ANSWERS
 _GRAPHS = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512]
 _LEAST_ROUNDS = 4
+
+
+def arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--seconds", type=float, default=30, help="for each concurrency")
+    return parser.parse_args()
 
 
 def model(shape: str) -> str:
@@ -56,9 +69,28 @@ def requests(concurrency: int) -> list[tuple[list[int], int]]:
     meets a shape for which a kernel has yet to be compiled."""
     draw = random.Random(concurrency)
     prompts = (
-        draw.choices(range(500), k=draw.randrange(*_PROMPTS)) for _ in range(LOADS[concurrency])
+        draw.choices(range(500), k=draw.randrange(*PROMPTS)) for _ in range(LOADS[concurrency])
     )
     return [(prompt, draw.randrange(*_ANSWERS)) for prompt in prompts]
+
+
+def post(url: str, concurrency: int, body: Callable[[list[int], int], dict], counts: str) -> float:
+    """Seconds for a turn over HTTP. `body` is given a prompt and the length of its answer, and
+    `counts` is the field of a reply that counts its tokens."""
+    salt = {"cache_salt": os.urandom(8).hex()}
+
+    async def ask(session: Any, prompt: list[int], answer: int) -> None:
+        async with session.post(url, json=body(prompt, answer) | salt) as reply:
+            assert (await reply.json())[counts]["completion_tokens"] == answer
+
+    async def turn() -> float:
+        connector = aiohttp.TCPConnector(limit=concurrency)
+        async with aiohttp.ClientSession(connector=connector) as session:
+            asked, began = requests(concurrency), time.perf_counter()
+            await asyncio.gather(*(ask(session, *each) for each in asked))
+            return time.perf_counter() - began
+
+    return asyncio.run(turn())
 
 
 @contextlib.contextmanager

@@ -13,8 +13,9 @@ class HostCopy:
 
     def __init__(self, tensors: list[Any]) -> None:
         self._sizes = [tensor.shape[0] for tensor in tensors]
-        joined = torch.cat(tensors)
-        self._host = joined.to("cpu", non_blocking=True)
+        is_alone = len(tensors) == 1  # which saves a launch
+        joined = tensors[0] if is_alone else torch.cat(tensors)
+        self._host = joined.to("cpu", non_blocking=True, copy=is_alone)
         self._event = None
         if joined.device.type != "cpu":
             self._event = torch.get_device_module(joined.device).Event()
