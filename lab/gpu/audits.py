@@ -18,7 +18,7 @@ from lab.engines.driver import Job
 from lab.faults import model as faults
 from lab.faults import weights
 from lab.gpu import graphs
-from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
+from lab.gpu.catalog import ON_CPU, PROGRESS, seconds_left
 from lab.models import wide
 from lab.scenarios.audits import TRAINED, Prose
 

@@ -31,7 +31,7 @@ from lab.gpu import (
     verifying,
     weights,
 )
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 from lab.scenarios import defects, gated_layers, memory, recurrent_state, stores
 from lab.scenarios.defects import Outcome, prompt
 from lab.scenarios.recurrent_state import DRAFTS, guessable

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from lab.faults.content import flip_bit, overwrite
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 from lab.scenarios import content
 
 _HALF = {} if ON_CPU else {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}

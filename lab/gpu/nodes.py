@@ -19,7 +19,7 @@ from lab.engines.disaggregated import Side
 from lab.engines.parallel import EP, PP, TP
 from lab.engines.processes import free_port
 from lab.faults.link import STRUCK
-from lab.gpu.command import ON_CPU, seconds_left
+from lab.gpu.catalog import ON_CPU, seconds_left
 
 LIMIT, FAULT_SECONDS = 5, 8
 _SIZES = {"cudagraph_capture_sizes": [2, 4, 8]}

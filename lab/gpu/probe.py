@@ -9,7 +9,7 @@ from typing import Any
 
 from lab import models, probing
 from lab.engines import server
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 
 ROUNDS = 3 if ON_CPU else 50
 

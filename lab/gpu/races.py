@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 from lab.models import layerwise as layerwise_model
 from lab.scenarios import layerwise
 from lab.scenarios.defects import prompt

@@ -11,7 +11,7 @@ from typing import Any
 from lab.engines.disaggregated import reply
 from lab.engines.parallel import EP, PP, TP
 from lab.gpu import nodes
-from lab.gpu.command import ON_CPU, PROGRESS
+from lab.gpu.catalog import ON_CPU, PROGRESS
 from lab.gpu.nodes import LIMIT, Nodes
 from lab.models import wide
 from lab.scenarios.defects import prompt

@@ -14,7 +14,7 @@ from typing import Any
 
 from lab import models
 from lab.engines import hosts
-from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
+from lab.gpu.catalog import ON_CPU, PROGRESS, seconds_left
 from lab.models import prompt, wide
 from lab.sglang import sampling, server, speculation
 from lab.sglang.faults.layers import HICACHE

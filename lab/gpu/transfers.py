@@ -7,7 +7,7 @@ from typing import Any
 from lab.engines import disaggregated, server
 from lab.engines.disaggregated import Options
 from lab.gpu import nodes
-from lab.gpu.command import ON_CPU, seconds_left
+from lab.gpu.catalog import ON_CPU, seconds_left
 from lab.models import wide
 from lab.scenarios.defects import prompt
 from lab.waiting import eventually

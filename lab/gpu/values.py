@@ -19,7 +19,7 @@ from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.faults import values
-from lab.gpu.command import ON_CPU, PROGRESS, seconds_left
+from lab.gpu.catalog import ON_CPU, PROGRESS, seconds_left
 from lab.gpu.device import ANSWER, CROWD
 from lab.models import oracle
 from lab.scenarios import sampling

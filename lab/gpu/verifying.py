@@ -16,7 +16,7 @@ from benchmarks import reference
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
 from lab.engines import server
-from lab.gpu.command import ON_CPU, PROGRESS
+from lab.gpu.catalog import ON_CPU, PROGRESS
 from lab.scenarios.audits import TRAINED
 
 _RULE = "weights.content"

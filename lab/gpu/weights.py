@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from infersan.instrument.kernels.weight_sums import BATCH_PARTS, Batch, parts
 from lab.faults import weights
-from lab.gpu.command import ON_CPU
+from lab.gpu.catalog import ON_CPU
 from lab.scenarios import weights as scenarios
 
 
