@@ -53,6 +53,7 @@ class PeerSchedulers:
         self._monitor, self._place, self._mail = monitor, place, mail
         self.leads = place.leads
         self.can_act = False  # all ranks carry out this one's orders
+        self.contained: deque[str] = deque(maxlen=_REMEMBERED)  # violations that needed no order
         self.victims: deque[Victim] = deque(maxlen=_REMEMBERED)  # which only the first rank lists
         self._known: OrderedDict[str, Violation] = OrderedDict()
         self._inbox: deque[tuple[float, Letter]] = deque()
@@ -105,7 +106,8 @@ class PeerSchedulers:
 
     def _has_contained(self, violation: Violation) -> bool:
         """There is no action for a fault in a step that an earlier one has already voided."""
-        is_in_time = self.can_act and not (violation.tokens_escaped or violation.counting)
+        could_act = self.can_act or violation.id in self.contained
+        is_in_time = could_act and not (violation.tokens_escaped or violation.counting)
         is_judged = violation.action != "reported" or violation.id.startswith(_PREFIX)
         return is_in_time and is_judged and violation.severity == "corruption"
 

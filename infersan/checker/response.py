@@ -242,6 +242,15 @@ class Response:
         self._monitor.announce(copy.copy(violation))
         return violation
 
+    def handle_refused(self, finding: Finding, transit: Transit, step: Dispatched) -> None:
+        """For a load that is failed already, whichever rank this is."""
+        violation = self.violation(finding, step.step, [transit.name])
+        violation.action, violation.action_detail = "failed", f"failed {quoted([transit.name])}"
+        violation.counting = False
+        if peers := self._monitor.peers:
+            peers.contained.append(violation.id)
+        self._monitor.announce(copy.copy(violation))
+
     def follow(self, finding: Finding, violation: Violation, step: Dispatched) -> None:
         """A step reads a load that `violation` has named."""
         victims = self._victims(finding, step)

@@ -315,6 +315,15 @@ class Labelled(Event):
     differences: list[str]  # from the request's own inputs, such as "for other tokens"
 
 
+class Summed(Event):
+    """A published load has come with its producer's checksums, and the rank has taken its own."""
+
+    serial: int
+    differences: list[str]  # the parts of the cache that differ, such as "layer 3"
+    parts: int  # how many were compared
+    is_refused: bool  # the rank fails the load for all ranks, before any has read or cached it
+
+
 class Polled(Event):
     """A rank has looked at its transfers, ahead of this step."""
 

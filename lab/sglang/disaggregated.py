@@ -61,6 +61,11 @@ class Pair:
         """Lets the named request's transfer through a `held_link` or a `slow_wire`."""
         (self.folder / f"{OPEN}{name}").touch()
 
+    def gaps(self, rule: str) -> list[str]:
+        """Why the decode server does not check the rule, or not all of it."""
+        gaps = self.decode.report()["not_covered"]
+        return [gap["reason"] for gap in gaps if gap["invariant"] == rule]
+
     def violations(self, name: str = "") -> list[dict[str, Any]]:
         """Of either side, about the named request or any. infersan's own errors fail the test."""
         found = []
@@ -79,10 +84,15 @@ def pair(
     env: Mapping[str, str] | None = None,
     prefill: Sequence[str] = (),
     decode: Sequence[str] = (),
+    kind: str = "llama",
+    shims: Sequence[str] = (),
+    own_env: Mapping[str, Mapping[str, str]] | None = None,
 ) -> Iterator[Pair]:
-    """`flags` and `env` are for both servers. Their logs and traces are kept under `folder`."""
+    """`flags`, `env` and `shims`, which join `LAB_FAULT`, are for both servers. `own_env` is by a
+    server's name, which is also that of the folder under `folder` with its log and trace."""
+    faults = (f"lab.sglang.faults.{module}:install" for module in ("transfers", "damage"))
     variables = {
-        "LAB_FAULT": "lab.sglang.faults.transfers:install",
+        "LAB_FAULT": ",".join([*faults, *shims]),
         "LAB_LINK": str(folder),
         **(env or {}),
     }
@@ -90,7 +100,8 @@ def pair(
     def start(mode: str, own: Sequence[str], name: str, port: int) -> Any:
         options = f"mode={mode}", "transfer-backend=nixl", f"bootstrap-port={port}"
         arguments = *(f"--disaggregation-{option}" for option in options), *flags, *own
-        return serve(folder / name, *arguments, env=variables, wait=False)
+        its = {**variables, **(own_env or {}).get(name, {})}
+        return serve(folder / name, *arguments, kind=kind, env=its, wait=False)
 
     port, start_prefill = free_port(), partial(start, "prefill", prefill)
     with start_prefill("prefill", port) as first, start("decode", decode, "decode", port) as second:

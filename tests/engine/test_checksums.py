@@ -82,6 +82,10 @@ def assert_follows_definition(device, blocks):
     for index, row in zip(order, sums, strict=True):
         expected = [by_definition(buffers[index][block], KEY, 3) for block in blocks]
         assert row.tolist() == expected, names[index]
+    ids = torch.tensor([-1, BLOCKS, 0, BLOCKS - 1, *blocks], device=device)
+    kept = BlockChecksums(buffers, shard=3).on_device(ids, KEY).cpu().numpy().view(np.uint32)
+    assert np.array_equal(kept[::-1, 4:], sums)
+    assert np.array_equal(kept[:, :2], kept[:, 2:4])
 
 
 def test_every_layout_follows_the_definition(device):

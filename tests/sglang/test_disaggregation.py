@@ -86,7 +86,7 @@ def test_healthy_traffic_with_aborts_and_a_failed_link_is_silent(request, mode):
     report = servers.decode.report()
     assert report["paths"]["transfer"] >= 8
     assert all(report["checks"][f"transfer.{rule}"] >= 5 for rule in ("order", "lease", "outcome"))
-    assert "transfer.content" in {gap["invariant"] for gap in report["not_covered"]}
+    assert any("another tensor-parallel size" in gap for gap in servers.gaps("transfer.content"))
     assert report["checks"]["transfer.identity"] >= len(prompts)
 
 

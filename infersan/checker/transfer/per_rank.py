@@ -10,7 +10,7 @@ from infersan.events.transfers import TransferReport
 from infersan.ids import shorten
 from infersan.invariants.shadow.facts import Dispatched, Rows
 from infersan.invariants.shadow.sequence import Sequence
-from infersan.invariants.shadow.transit import Described, Reused, Transit
+from infersan.invariants.shadow.transit import Described, Received, Reused, Transit
 
 
 class RankTransfers(Transfers):
@@ -24,11 +24,16 @@ class RankTransfers(Transfers):
         self.books.caches[self._rank] = events.CacheReport(events.Profile(), [], 0, 0)
         kinds = events.Published, events.Progressed, events.Polled
         self.handlers |= dict.fromkeys(kinds, self._at_gate)
-        self.handlers |= {events.Labelled: self._labelled}
+        self.handlers |= {events.Labelled: self._labelled, events.Summed: self._summed}
 
     def _labelled(self, event: events.Labelled) -> None:
         if load := self._published.get(event.serial):
             self.response.judge([Described(load, event.differences)])
+
+    def _summed(self, event: events.Summed) -> None:
+        if load := self._published.get(event.serial):
+            load.refused = event.is_refused
+            self.response.judge([Received(load, self._rank, event.differences, event.parts)])
 
     def _at_gate(self, event: events.Published | events.Progressed | events.Polled) -> None:
         with self._scheduler.at_gate():

@@ -85,6 +85,9 @@ class TransferResponse:
         step, self._step = self._step or step, None
         while self._found:
             transit, finding = self._found.pop(0)
+            if transit.refused and finding.invariant == transit.cause:
+                self._response.handle_refused(finding, transit, step)
+                continue
             if finding.severity == "corruption":
                 self._pin(transit)
             if transit.read and finding.severity == "corruption":

@@ -63,6 +63,21 @@ class Kernel:
 
         return read
 
+    def on_device(self, blocks: torch.Tensor, key: NDArray[np.int32]) -> torch.Tensor:
+        shape, on_cuda = (len(self._views), len(blocks)), self._device.type == "cuda"
+        words = np.concatenate((key, np.arange(shape[0])))
+        header = torch.empty(len(words), dtype=torch.int32, device="cpu", pin_memory=on_cuda)
+        header.numpy()[:] = words
+        first = len(header) + len(blocks)
+        job = torch.zeros(first + math.prod(shape), dtype=torch.int32, device=self._device)
+        job[: len(header)].copy_(header, non_blocking=True)
+        job[len(header) : first].copy_(blocks)
+        with torch.cuda.device(self._device if on_cuda else -1):
+            self._launch(job, *shape, int(self._tiles.max()))
+            if on_cuda:
+                self._table.record_stream(torch.cuda.current_stream())
+        return job[first:].view(shape)
+
     def _launch(self, job: torch.Tensor, buffers: int, blocks: int, tiles: int) -> None:
         grid = tiles * max(1, -(-blocks // _BLOCKS_A_PROGRAM)), buffers
         # One warp a program: its sum then needs no barrier.

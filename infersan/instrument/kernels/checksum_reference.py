@@ -22,9 +22,17 @@ class Reference:
     def start(
         self, buffers: NDArray[np.int64], blocks: NDArray[np.int64], key: NDArray[np.int32]
     ) -> Callable[[], NDArray[np.uint32]]:
-        device = self._views[0].device
-        ids = torch.from_numpy(blocks).to(device)
-        sums = torch.zeros((len(buffers), len(blocks)), dtype=torch.int32, device=device)
+        sums = self._sums(buffers, torch.from_numpy(blocks).to(self._views[0].device), key)
+        return lambda: sums.cpu().numpy().view(np.uint32)
+
+    def on_device(self, blocks: torch.Tensor, key: NDArray[np.int32]) -> torch.Tensor:
+        return self._sums(np.arange(len(self._views)), blocks, key)
+
+    def _sums(
+        self, buffers: NDArray[np.int64], ids: torch.Tensor, key: NDArray[np.int32]
+    ) -> torch.Tensor:
+        device = ids.device
+        sums = torch.zeros((len(buffers), len(ids)), dtype=torch.int32, device=device)
         salts: dict[int, torch.Tensor] = {}
         for row, index in zip(sums, buffers, strict=True):
             view = self._views[index]
@@ -38,7 +46,7 @@ class Reference:
             for some, out in zip(ids.split(step), row.split(step), strict=True):
                 terms = _mix(_words(view, some).bitwise_xor_(salt)).mul_(odd)
                 torch.sum(terms, 1, dtype=torch.int32, out=out)
-        return lambda: sums.cpu().numpy().view(np.uint32)
+        return sums
 
 
 def _words(view: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:

@@ -32,6 +32,8 @@ class _Backend(Protocol):
         self, buffers: NDArray[np.int64], blocks: NDArray[np.int64], key: NDArray[np.int32]
     ) -> Pending: ...
 
+    def on_device(self, blocks: torch.Tensor, key: NDArray[np.int32]) -> torch.Tensor: ...
+
 
 class BlockChecksums:
     """Buffers are views [blocks, ...] of any dtype and strides, on one device.
@@ -56,15 +58,23 @@ class BlockChecksums:
         The result gives uint32 [len(buffers), len(blocks)], at any later time and on any thread.
         On CUDA, this call waits for nothing and the result only for this call's work.
         """
-        if not 0 <= key < 1 << 64:
-            raise ValueError("the key must be an unsigned 64-bit integer")
-        chosen = _indices("buffer", buffers, len(self._lengths))
+        halves, chosen = _halves(key), _indices("buffer", buffers, len(self._lengths))
         if not len(chosen) or not len(blocks):
             empty = np.zeros((len(chosen), len(blocks)), np.uint32)
             return lambda: empty
         ids = _indices("block", blocks, self._lengths[chosen].min())
-        halves = np.array([key & 0xFFFFFFFF, key >> 32], np.uint32).view(np.int32)
         return self._backend.start(chosen, ids, halves)
+
+    def on_device(self, blocks: torch.Tensor, key: int) -> torch.Tensor:
+        """The same for every buffer, where the ids and the result, int32 [buffers, blocks], stay
+        on the device. Nobody can look at such an id, so one out of range is the nearest block's."""
+        return self._backend.on_device(blocks.clamp(0, int(self._lengths.min()) - 1), _halves(key))
+
+
+def _halves(key: int) -> NDArray[np.int32]:
+    if not 0 <= key < 1 << 64:
+        raise ValueError("the key must be an unsigned 64-bit integer")
+    return np.array([key & 0xFFFFFFFF, key >> 32], np.uint32).view(np.int32)
 
 
 def _backend(views: list[torch.Tensor], shard: int) -> _Backend:

@@ -4,6 +4,7 @@ from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 from infersan.instrument.sglang.scheduler import pools
@@ -126,6 +127,15 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
     return rules
 
 
+def _of_content(scheduler: Any, recorder: Recorder) -> str:
+    """Why what this server sends or loads cannot be summed."""
+    from infersan.instrument.sglang.transfer import parts  # it needs torch
+
+    guard = Guard(recorder, "the checksums of transfers", ["transfer.content"])
+    reason = guard(parts.obstacle, scheduler)
+    return "an internal error" if reason is None else str(reason)
+
+
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
@@ -154,4 +164,7 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
+    elif reason := obstacle(scheduler, parallel) or _of_content(scheduler, recorder):
+        recorder.not_covered(["transfer.content"], reason)
+        unread.append("transfer.content")
     return [*_NEVER, *unused, *unread, *options.review(recorder)]

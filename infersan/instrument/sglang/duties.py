@@ -7,7 +7,7 @@ from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang.values.coverage import TEXT, has_text_hook
 from infersan.trace.duties import DECODED, WORKED
 
-_UNCHECKED = ["transfer.geometry", "transfer.content", "stage.sizes"]
+_UNCHECKED = ["transfer.geometry", "stage.sizes"]
 
 
 def declare(recorder: Recorder, scheduler: Any, place: Any, watch: Any) -> None:
@@ -40,7 +40,7 @@ def _idle(recorder: Recorder, scheduler: Any, *, has_loads: bool) -> set[str]:
     needs = [
         (_UNCHECKED, False),
         (["transfer.order"], has_loads or scheduler.disaggregation_mode.name != "NULL"),
-        (["transfer.identity"], scheduler.disaggregation_mode.name == "DECODE"),
+        (["transfer.identity", "transfer.content"], scheduler.disaggregation_mode.name == "DECODE"),
         (["kv.identity"], not getattr(scheduler.tree_cache, "disable", False)),
         (["collective.agreement"], recorder.settings.deep),
         (["device.finite", "sampler.choice"], scheduler.is_generation),

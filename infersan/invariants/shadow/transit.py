@@ -38,6 +38,7 @@ class Transit:
     failed: set[BlockId] = field(default_factory=set)
     profiled: bool = False  # the two servers' profiles have been compared
     read: bool = False
+    refused: bool = False  # the hooks have failed it, with no order from the checker
     cause: str = ""  # the first rule that it broke
     overdue: bool = False
 
@@ -126,6 +127,14 @@ class Compared(Fact):
     differences: list[Difference]
     blocks: Tables
     buffers: list[list[str]]
+
+
+class Received(Fact):
+    """One rank's part of a load, against the producer's checksums. The hooks have compared them."""
+
+    rank: int
+    differences: list[str]
+    parts: int
 
 
 class Restored(Fact):

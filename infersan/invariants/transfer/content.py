@@ -1,19 +1,19 @@
 from infersan.events import Finding
-from infersan.invariants.rule import Runbook, blocks, quoted
-from infersan.invariants.shadow.transit import Compared, Landed, Restored
+from infersan.invariants.rule import Runbook, blocks, quoted, span
+from infersan.invariants.shadow.transit import Compared, Landed, Received, Restored
 from infersan.invariants.transfer.rule import TransferRule
 
 
 class TransferContent(TransferRule):
     name = "transfer.content"
-    holds_when = "What arrived equals what was sent (NIXL on CUDA, or under INFERSAN_DEEP)"
+    holds_when = "What arrived equals what was sent (on vLLM: NIXL on CUDA, or under INFERSAN_DEEP)"
     order = 130
     runbook = Runbook(
-        means="The KV that arrived differs from what was sent. Except with NIXL on CUDA, only "
-        "the share of requests that `INFERSAN_DEEP` gives is checked, so others may be "
-        "wrong too, even under `INFERSAN=contain`.",
-        now="Take the pair out of service, or check every request with `INFERSAN_DEEP=1` and "
-        "`INFERSAN=contain` on both servers.",
+        means="The KV that arrived differs from what was sent. On vLLM, except with NIXL on "
+        "CUDA, only the share of requests that `INFERSAN_DEEP` gives is checked, so others may "
+        "be wrong too, even under `INFERSAN=contain`.",
+        now="Take the pair out of service, or run both servers with `INFERSAN=contain`, and "
+        "on vLLM with `INFERSAN_DEEP=1`, to check every request.",
         cause="The violation names the layers, and often the rank. The same rank each time "
         "points at its device or link; the same layers, at the connector. For offloaded "
         "blocks, look for a copy that does not wait for compute, and restart the server to "
@@ -55,6 +55,20 @@ class TransferContent(TransferRule):
             actual=f"others in {blocks(wrong)}",
             details=swaps[:2],
             ranks=sorted({rank for difference in found for rank in difference.ranks}),
+        )
+
+    def on_received(self, fact: Received) -> list[Finding]:
+        self.count(1)
+        if not fact.differences:
+            return []
+        transit, positions = fact.transit, span("position", fact.transit.start, fact.transit.end)
+        return self.broken(
+            fact,
+            f'request "{transit.name}" loaded other bytes{transit.source} than were sent, '
+            f"in {quoted(fact.differences)}",
+            expected=f"the producer's checksums of {positions}",
+            actual=f"others in {len(fact.differences)} of {fact.parts} parts of the cache",
+            ranks=[fact.rank],
         )
 
     def on_restored(self, fact: Restored) -> list[Finding]:

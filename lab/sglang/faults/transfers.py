@@ -24,7 +24,7 @@ def install() -> None:
     _in_decode()
 
 
-def _strikes(fault: str, room: int) -> bool:
+def strikes(fault: str, room: int) -> bool:
     if fault not in (name := _names.get(room, "")):
         return False
     os.write(2, f"{STRUCK} {fault} {name}\n".encode())
@@ -43,11 +43,11 @@ def _in_prefill() -> None:
         chunk = args[0]
         if chunk.is_last_chunk and manager.attn_tp_rank == manager.attn_tp_size - 1:
             # The worker waits for this event, with the chunk counted as in flight.
-            if _strikes("held_link", chunk.room):
-                chunk.wait_event = _Link(_names[chunk.room])
+            if strikes("held_link", chunk.room):
+                chunk.wait_event = _Link(_names[chunk.room], chunk.wait_event)
             elif "slow_wire" in _names.get(chunk.room, ""):
                 slow.append(_Link(_names[chunk.room]))
-            elif _strikes("broken_link", chunk.room):
+            elif strikes("broken_link", chunk.room):
                 chunk.prefill_kv_indices = chunk.prefill_kv_indices[:0]
                 broken.add(chunk.room)
         return wrapped(*args, **kwargs)
@@ -70,11 +70,13 @@ def _in_prefill() -> None:
 
 
 class _Link:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, earlier: Any = None) -> None:
+        self.name, self._earlier = name, earlier
         self._sign = Path(os.environ["LAB_LINK"], f"{OPEN}{name}")
 
     def synchronize(self) -> None:
+        if self._earlier is not None:
+            self._earlier.synchronize()
         while not self._sign.exists():
             time.sleep(0.01)
 
@@ -85,9 +87,9 @@ def _in_decode() -> None:
     @patch(f"{_DISAGGREGATION}.common.conn:CommonKVManager.apply_prefill_status")
     def on_status(wrapped, manager, args, kwargs):
         room = kwargs["bootstrap_room"]
-        if _strikes("first_report", room):
+        if strikes("first_report", room):
             manager.required_prefill_response_num_table[room] = 1
-        if kwargs["status"] == KVPoll.Failed and _strikes("ignored_failure", room):
+        if kwargs["status"] == KVPoll.Failed and strikes("ignored_failure", room):
             kwargs["status"] = KVPoll.Success
         return wrapped(*args, **kwargs)
 
@@ -95,13 +97,13 @@ def _in_decode() -> None:
     def on_poll(wrapped, receiver, args, kwargs):
         room = receiver.bootstrap_room
         # Luck has it that the transfer is over whenever the receiver would not have looked.
-        if receiver.kv_mgr.check_status(room) == KVPoll.Success and _strikes("won_race", room):
+        if receiver.kv_mgr.check_status(room) == KVPoll.Success and strikes("won_race", room):
             return KVPoll.Success
         return wrapped(*args, **kwargs)
 
     @patch(f"{_DISAGGREGATION}.decode:DecodeTransferQueue._defer_release")
     def on_abort(wrapped, queue, args, kwargs):
         entry: Any = args[0]
-        if _strikes("freed_destination", entry.req.bootstrap_room):
+        if strikes("freed_destination", entry.req.bootstrap_room):
             return queue._do_release(entry, entry.metadata_buffer_index)
         return wrapped(*args, **kwargs)

@@ -42,17 +42,19 @@ class Polls:
 
 
 @dataclass(eq=False)
-class _Load:
+class Load:
     """To the rules, each prefill rank's part of a load is one handle."""
 
     serial: int
     has_blocks: bool
     receiver: Any
     writers: int
+    positions: range | None  # None if it goes to host memory
     # These two are by prefill rank, and filled by SGLang's listening thread.
     reports: dict[int, HandleState] = field(default_factory=dict)
     drained: set[int] = field(default_factory=set)  # it writes no more, after an abort
     has_landed: bool = False
+    is_committed: bool = False
     is_moving: bool = False  # it landed with a handle open
     released: float = 0.0  # when
 
@@ -66,11 +68,11 @@ class _Load:
 class Completions:
     def __init__(self, recorder: Recorder, scheduler: Any, polls: Polls) -> None:
         self.recorder = recorder
-        self._polls, self._serials = polls, itertools.count(1)
+        self.polls, self._serials = polls, itertools.count(1)
         self._manager = manager = scheduler.disagg_decode_prealloc_queue.kv_manager
         self._caches = not scheduler.tree_cache.disable
-        self._rooms: dict[int, _Load] = {}  # while a prefill rank may still write
-        self._holders: dict[Any, _Load] = {}  # by request, while it has its slots
+        self._rooms: dict[int, Load] = {}  # while a prefill rank may still write
+        self._holders: dict[Any, Load] = {}  # by request, while it has its slots
         self._has_released = self._lacks_labels = False
         # Elsewhere the ids that a peer gets are not those of the pool, or move.
         self._knows_pages = not (scheduler.enable_hisparse or scheduler.enable_unified_memory)
@@ -95,10 +97,10 @@ class Completions:
         if earlier := self._rooms.get(receiver.bootstrap_room):
             self._give_up(earlier)  # their reports cannot be told apart
         serial = next(self._serials)
-        self._polls.send(Published(serial, request.rid, peer, start, end, blocks))
+        self.polls.send(Published(serial, request.rid, peer, start, end, blocks))
         # Those that get the addresses, not the number that the engine waits for.
         writers = sum(not info["is_dummy"] for info in receiver.bootstrap_infos)
-        load = _Load(serial, bool(blocks), receiver, writers)
+        load = Load(serial, bool(blocks), receiver, writers, range(*rows) if rows else None)
         self._rooms[receiver.bootstrap_room] = self._holders[request] = load
 
     def on_status(self, *, bootstrap_room: int, status: int, prefill_rank: int, **_: Any) -> None:
@@ -114,6 +116,10 @@ class Completions:
         if load := self._rooms.get(bootstrap_room):
             load.drained.add(prefill_rank)
 
+    def load_of(self, request: Any) -> Load | None:
+        """Until the request lets go of its slots."""
+        return self._holders.get(request)
+
     def handles(self, entry: Any) -> list[HandleState] | None:
         """As the queue is about to commit the request."""
         if (load := self._holders.get(entry.req)) is None:
@@ -125,7 +131,7 @@ class Completions:
     def read_label(self, buffers: Any, entry: Any) -> None:
         if load := self._holders.get(entry.req):
             if (differences := labels.differences(buffers, entry)) is not None:
-                self._polls.send(Labelled(load.serial, differences))
+                self.polls.send(Labelled(load.serial, differences))
             elif not (entry.is_rebootstrap or self._lacks_labels):
                 self._lacks_labels = True
                 self.recorder.not_covered(["transfer.identity"], "loads that came with no label")
@@ -136,7 +142,8 @@ class Completions:
         is_refused = entry.req.finished()
         self._land(load, handles, failed=is_refused)
         if not is_refused:
-            self._polls.send(Progressed(load.serial, "committed", is_cached=self._caches))
+            load.is_committed = True
+            self.polls.send(Progressed(load.serial, "committed", is_cached=self._caches))
         self._act()
 
     def released(self, request: Any) -> None:
@@ -145,10 +152,10 @@ class Completions:
         load.released, self._has_released = time.monotonic(), True
         self._land(load, load.handles(), failed=True)
         if not (self._hears_drains and load.has_blocks):
-            self._polls.send(Progressed(load.serial, "abandoned"))
+            self.polls.send(Progressed(load.serial, "abandoned"))
             self._give_up(load)
         self._follow(load)
-        self._polls.send(Progressed(load.serial, "released"))
+        self.polls.send(Progressed(load.serial, "released"))
 
     def review(self) -> None:
         """In each turn of the scheduler's loop."""
@@ -157,7 +164,7 @@ class Completions:
                 self._follow(load)
             self._act()
 
-    def _follow(self, load: _Load) -> None:
+    def _follow(self, load: Load) -> None:
         if not load.has_landed:
             concluded = load.receiver.conclude_state
             if concluded is None:
@@ -176,19 +183,19 @@ class Completions:
         if is_dead or is_lost or "open" not in load.handles():
             self._give_up(load)
 
-    def _land(self, load: _Load, handles: list[HandleState], *, failed: bool) -> None:
+    def _land(self, load: Load, handles: list[HandleState], *, failed: bool) -> None:
         if not load.has_landed:
             load.has_landed, load.is_moving = True, "open" in handles
-            self._polls.send(Progressed(load.serial, "failed" if failed else "landed", handles))
+            self.polls.send(Progressed(load.serial, "failed" if failed else "landed", handles))
 
-    def _give_up(self, load: _Load) -> None:
+    def _give_up(self, load: Load) -> None:
         """Nothing more is expected of its prefill ranks."""
         self._land(load, [], failed=True)
         load.is_moving = False
-        self._polls.send(Progressed(load.serial, "settled"))
+        self.polls.send(Progressed(load.serial, "settled"))
         if self._rooms.get(room := load.receiver.bootstrap_room) is load:
             del self._rooms[room]
 
     def _act(self) -> None:
         self._has_released = False
-        self._polls.polled()
+        self.polls.polled()

@@ -10,7 +10,7 @@ from infersan.ids import shorten
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
-from infersan.instrument.sglang.transfer import labels
+from infersan.instrument.sglang.transfer import content, labels
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
 from infersan.patches import Call, around, undo
 
@@ -19,16 +19,20 @@ def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
     new = NewConnector(watch.link.source, 1, 1, rank=watch.rank.number, leads=watch.leads)
     polls = Polls(weakref.proxy(watch), recorder.declare(new))
     guard = Guard(recorder, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
-    recorder.not_covered(
-        ["transfer.geometry", "transfer.content"], "SGLang's transfers, which carry no manifest"
-    )
+    recorder.not_covered(["transfer.geometry"], "SGLang's transfers, which carry no manifest")
+    summing = Guard(recorder, "the checksums of transfers", [content.RULE])
+    summing.on = content.RULE in watch.link.rules
     buffers = scheduler.disagg_metadata_buffers
     unknown = "the weights, the media and which adapter a prefill server used"
     reason = unknown if labels.has_room(buffers) else "metadata that is kept on a device"
     recorder.not_covered(["transfer.identity"], reason)
     if scheduler.disaggregation_mode.name == "DECODE":
-        _hook_decode(scheduler, Completions(recorder, scheduler, polls), guard)
+        completions = Completions(recorder, scheduler, polls)
+        _hook_decode(scheduler, completions, guard)
+        guard.on_trip.append(lambda: setattr(summing, "on", False))  # it rests on the loads
+        summing(content.Receiver, scheduler, completions, watch.link, summing)
     else:
+        summing(content.Sender, recorder, scheduler, summing)
         recorder.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
         if labels.has_room(buffers):
             label = guard.after(lambda _, req, *__, **___: labels.write(buffers, req))

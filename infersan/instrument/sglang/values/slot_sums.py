@@ -23,6 +23,10 @@ def buffers_of(scheduler: Any) -> Buffers | None:
     pool = scheduler.token_to_kv_pool_allocator.get_kvcache()
     if type(pool).__name__ in ("SWAKVPool", "HybridLinearKVPool"):
         pool = pool.full_kv_pool
+    return buffers_in(pool)
+
+
+def buffers_in(pool: Any) -> Buffers | None:
     kind, tensors = type(pool).__name__, []
     if kind == "MHATokenToKVPool" and pool.kv_cache_layout == "nhd":
         tensors = [*(pool.k_buffer or ()), *(pool.v_buffer or ())]

@@ -23,6 +23,11 @@ class HostCopy:
     def is_ready(self) -> bool:
         return self._event is None or bool(self._event.query())
 
+    def wait(self) -> None:
+        """Only for a thread that no step waits for."""
+        if self._event is not None:
+            self._event.synchronize()
+
     def open(self) -> list[Any]:
         values = self._host.numpy()
         return [values[start:end] for start, end in pairwise(accumulate(self._sizes, initial=0))]
