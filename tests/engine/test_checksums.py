@@ -83,7 +83,9 @@ def assert_follows_definition(device, blocks):
         expected = [by_definition(buffers[index][block], KEY, 3) for block in blocks]
         assert row.tolist() == expected, names[index]
     ids = torch.tensor([-1, BLOCKS, 0, BLOCKS - 1, *blocks], device=device)
-    kept = BlockChecksums(buffers, shard=3).on_device(ids, KEY).cpu().numpy().view(np.uint32)
+    on_device = BlockChecksums(buffers, shard=3).on_device
+    assert on_device(ids[:0], KEY).shape == (len(buffers), 0)
+    kept = on_device(ids, KEY).cpu().numpy().view(np.uint32)
     assert np.array_equal(kept[::-1, 4:], sums)
     assert np.array_equal(kept[:, :2], kept[:, 2:4])
 

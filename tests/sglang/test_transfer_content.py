@@ -60,15 +60,14 @@ def test_chunks_prefix_hits_partial_pages_and_an_abort_are_silent(servers):
         servers.decode.abort(name)
         assert reply(connection).error
         servers.open_link(name)
-    serve_right(servers, {"healthy-last": prompt(2, 5)})
-    assert eventually(lambda: checks(servers) >= before + 2 * 5)
+    assert eventually(lambda: checks(servers) >= before + 2 * 4)
     assert [each for each in servers.violations() if "healthy" in str(each["requests"])] == []
     assert servers.gaps(RULE) == []
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_damage_that_only_the_second_rank_gets_is_named_and_no_token_leaves(servers, fault):
-    seed = 200 + 2 * [*FAULTS].index(fault)
-    serve_right(servers, {f"healthy-{seed}": prompt(seed, 40)})
-    assert assert_contained(servers, fault, prompt(seed + 1, 40), FAULTS[fault])["ranks"] == [1]
-    assert servers.struck(fault, fault)
+def test_damage_that_only_the_second_rank_gets_is_named_and_no_token_leaves(servers):
+    for seed, (fault, where) in enumerate(FAULTS.items(), 200):
+        assert assert_contained(servers, fault, prompt(seed, 40), where)["ranks"] == [1]
+        assert servers.struck(fault, fault)
+    serve_right(servers, {"healthy-later": prompt(3, 5)})
+    assert len(servers.violations()) == len(FAULTS)

@@ -14,6 +14,7 @@ from infersan.instrument.sglang.worker import graphs
 _NEVER = ["device.indices", "weights.restored"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _KV_RULES = ["kv.written", "kv.identity", "kv.ownership"]
+_CONTENT = ["transfer.content"]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 # They verify a fixed number of drafts for each row, and move the accepted ones to its first slots.
 _DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2", "MultiLayerEagleWorkerV2", "NGRAMWorker")
@@ -127,13 +128,13 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
     return rules
 
 
-def _of_content(scheduler: Any, recorder: Recorder) -> str:
-    """Why what this server sends or loads cannot be summed."""
+def _sums_transfers(scheduler: Any, parallel: Any, recorder: Recorder) -> bool:
     from infersan.instrument.sglang.transfer import parts  # it needs torch
 
-    guard = Guard(recorder, "the checksums of transfers", ["transfer.content"])
-    reason = guard(parts.obstacle, scheduler)
-    return "an internal error" if reason is None else str(reason)
+    reason = obstacle(scheduler, parallel) or parts.obstacle(scheduler)
+    for gap in [reason] if reason else parts.left_out(scheduler):
+        recorder.not_covered(_CONTENT, gap)
+    return not reason
 
 
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
@@ -164,7 +165,7 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
-    elif reason := obstacle(scheduler, parallel) or _of_content(scheduler, recorder):
-        recorder.not_covered(["transfer.content"], reason)
-        unread.append("transfer.content")
+    else:
+        guard = Guard(recorder, "the checksums of transfers", _CONTENT)
+        unread += [] if guard(_sums_transfers, scheduler, parallel, recorder) else _CONTENT
     return [*_NEVER, *unused, *unread, *options.review(recorder)]

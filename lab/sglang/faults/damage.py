@@ -57,6 +57,8 @@ def _in_prefill() -> None:
 
 
 def _in_decode() -> None:
+    from sglang.srt.disaggregation.base import KVPoll
+
     destinations: dict[int, tuple[Any, Any]] = {}  # pages and side buffers' rows, by room
 
     @patch(f"{_COMMON}:CommonKVReceiver.send_metadata")
@@ -67,11 +69,12 @@ def _in_decode() -> None:
     @patch(f"{_COMMON}:CommonKVManager.apply_prefill_status")
     def on_status(wrapped, manager, args, kwargs):
         room, cache = kwargs["bootstrap_room"], manager.kv_args
-        pages, rows = destinations.pop(room, (None, None))
-        if _is_last_rank(manager) and strikes("flipped_bit", room):
-            _flip(cache.kv_data_ptrs[0], cache.kv_item_lens[0], pages)
-        elif _is_last_rank(manager) and strikes("flipped_side_bit", room):
-            _flip(cache.state_data_ptrs[0][0], cache.state_item_lens[0][0], rows[0])
+        if kwargs["status"] == KVPoll.Success and _is_last_rank(manager):
+            pages, rows = destinations.pop(room, (None, None))
+            if strikes("flipped_bit", room):
+                _flip(cache.kv_data_ptrs[0], cache.kv_item_lens[0], pages)
+            elif strikes("flipped_side_bit", room):
+                _flip(cache.state_data_ptrs[0][0], cache.state_item_lens[0][0], rows[0])
         return wrapped(*args, **kwargs)
 
 

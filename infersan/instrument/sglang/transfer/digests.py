@@ -28,9 +28,8 @@ def of(layout: bytes, length: int, by_part: NDArray[np.uint32]) -> Digest:
     count, width = _shape(len(by_part))
     folded = np.pad(by_part, (0, -len(by_part) % count)).reshape(-1, count).sum(0, np.uint32)
     marks = folded.astype(">u4").view(np.uint8).reshape(count, -1)[:, :width].tobytes()
-    return Digest(
-        layout, length, int(by_part.sum(dtype=np.uint32)), marks.ljust(_MARK_BYTES, b"\0")
-    )
+    whole = int(by_part.sum(dtype=np.uint32))
+    return Digest(layout, length, whole, marks.ljust(_MARK_BYTES, b"\0"))
 
 
 def differences(ours: Digest, theirs: Digest, parts: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Hooks on a prefill or a decode server's transfers. They read only what is on the host."""
+"""Hooks on a prefill or a decode server's transfers."""
 
 import weakref
 from typing import Any
@@ -10,9 +10,13 @@ from infersan.ids import shorten
 from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
-from infersan.instrument.sglang.transfer import content, labels
+from infersan.instrument.sglang.transfer import labels
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
+from infersan.instrument.sglang.transfer.received_sums import ReceivedSums
+from infersan.instrument.sglang.transfer.sent_sums import SentSums
 from infersan.patches import Call, around, undo
+
+_CONTENT = "transfer.content"
 
 
 def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
@@ -20,8 +24,8 @@ def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
     polls = Polls(weakref.proxy(watch), recorder.declare(new))
     guard = Guard(recorder, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
     recorder.not_covered(["transfer.geometry"], "SGLang's transfers, which carry no manifest")
-    summing = Guard(recorder, "the checksums of transfers", [content.RULE])
-    summing.on = content.RULE in watch.link.rules
+    summing = Guard(recorder, "the checksums of transfers", [_CONTENT])
+    summing.on = _CONTENT in watch.link.rules
     buffers = scheduler.disagg_metadata_buffers
     unknown = "the weights, the media and which adapter a prefill server used"
     reason = unknown if labels.has_room(buffers) else "metadata that is kept on a device"
@@ -30,9 +34,9 @@ def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
         completions = Completions(recorder, scheduler, polls)
         _hook_decode(scheduler, completions, guard)
         guard.on_trip.append(lambda: setattr(summing, "on", False))  # it rests on the loads
-        summing(content.Receiver, scheduler, completions, watch.link, summing)
+        summing(ReceivedSums, scheduler, completions, watch.link, summing)
     else:
-        summing(content.Sender, recorder, scheduler, summing)
+        summing(SentSums, scheduler, summing)
         recorder.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
         if labels.has_room(buffers):
             label = guard.after(lambda _, req, *__, **___: labels.write(buffers, req))

@@ -26,7 +26,7 @@ class Group(NamedTuple):
 
 def obstacle(scheduler: Any) -> str:
     """Why transfers cannot be summed, on a server whose slots are followed."""
-    manager, pool = manager_of(scheduler), scheduler.token_to_kv_pool_allocator.get_kvcache()
+    manager, pool = _manager_of(scheduler), scheduler.token_to_kv_pool_allocator.get_kvcache()
     device = scheduler.req_to_token_pool.req_to_token.device.type
     has_tiers = scheduler.enable_hierarchical_cache or scheduler.enable_decode_hicache
     reasons = {
@@ -43,7 +43,7 @@ def obstacle(scheduler: Any) -> str:
 
 def left_out(scheduler: Any) -> list[str]:
     """What SGLang sends beside the groups."""
-    sent = manager_of(scheduler).kv_args
+    sent = _manager_of(scheduler).kv_args
     kinds = {kind.value for kind in sent.state_types} - _KNOWN_STATES
     gaps = [f'side buffers of the type "{kind}"' for kind in sorted(kinds)]
     if states := getattr(scheduler.req_to_token_pool, "mamba_pool", None):
@@ -51,7 +51,7 @@ def left_out(scheduler: Any) -> list[str]:
     return gaps + ["a drafter's KV"] * bool(sent.num_draft_entries)
 
 
-def manager_of(scheduler: Any) -> Any:
+def _manager_of(scheduler: Any) -> Any:
     if scheduler.disaggregation_mode.name == "DECODE":
         return scheduler.disagg_decode_prealloc_queue.kv_manager
     return scheduler.disagg_prefill_bootstrap_queue.kv_manager
@@ -69,8 +69,8 @@ def groups_of(scheduler: Any) -> list[Group]:
     if type(pool).__name__ == "SWAKVPool":
         if (sliding := buffers_in(pool.swa_kv_pool)) is None:
             return []
-        mapping, size = allocator.full_to_swa_index_mapping, scheduler.sliding_window_size
-        groups.append(_of_slots(sliding, partial(_window, mapping, size)))
+        window = partial(_window, allocator, scheduler.sliding_window_size)
+        groups.append(_of_slots(sliding, window))
     if type(pool).__name__ == "HybridLinearKVPool":
         groups.append(_recurrent(scheduler.req_to_token_pool))
     return groups
@@ -85,7 +85,8 @@ def _all_slots(_: int, slots: Any) -> Any:
     return slots
 
 
-def _window(mapping: Any, size: int, _: int, slots: Any) -> Any:
+def _window(allocator: Any, size: int, _: int, slots: Any) -> Any:
+    mapping = allocator.full_to_swa_index_mapping
     return mapping.index_select(0, slots[-size:].clamp(0, len(mapping) - 1))
 
 

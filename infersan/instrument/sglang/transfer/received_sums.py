@@ -1,65 +1,18 @@
-"""Hooks for `transfer.content`: each rank sums a request's part of the cache at its own end."""
+"""A decode rank's half of `transfer.content`: it sums what has arrived, and compares."""
 
 import sys
 import weakref
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
-
-import torch
 
 from infersan.events.transfers import Summed
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import SchedulerLink
-from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
 from infersan.instrument.sglang.scheduler.recomputation import MESSAGE
-from infersan.instrument.sglang.transfer import digests, parts
+from infersan.instrument.sglang.transfer import digests
 from infersan.instrument.sglang.transfer.completions import Completions, Load
 from infersan.instrument.sglang.transfer.request_sums import RequestSums
 from infersan.instrument.sglang.worker.host_copies import HostCopy
-
-RULE = "transfer.content"
-
-
-class Sender:
-    """Sums all that a request sends as its last chunk is queued, by when its forwards have ended.
-
-    SGLang holds the slots until the transfer is over, and that waits for the sums. So they need no
-    place in the scheduler's stream, where its next read of page ids would wait for them.
-    """
-
-    def __init__(self, recorder: Recorder, scheduler: Any, guard: Guard) -> None:
-        buffers = scheduler.disagg_metadata_buffers
-        self._guard, self._padding = guard, digests.Padding(buffers)
-        self._sums = _sums_of(scheduler, recorder)
-        self._device = torch.get_device_module(scheduler.req_to_token_pool.req_to_token.device)
-        self._stream = self._device.Stream(priority=-1)  # or a running forward would starve it
-        guard.on_trip.append(partial(self._padding.erase, slice(None)))
-        table.METADATA.patch(buffers, guard.after(self._on_last_chunk))
-
-    def _on_last_chunk(self, _: None, req: Any, *__: Any, **___: Any) -> None:
-        sender, row = req.disagg_kv_sender, req.metadata_buffer_index
-        self._padding.erase(row)
-        if not hasattr(sender, "num_kv_indices"):  # a warm-up's
-            return
-        positions = range(req.disagg_decode_prefix_len, len(req.origin_input_ids))
-        self._stream.wait_stream(self._device.current_stream())
-        with self._device.stream(self._stream):
-            copy = self._sums.start(req.kv.req_pool_idx, positions)
-        earlier, room = sender._next_send_wait_event, req.bootstrap_room
-
-        def synchronize() -> None:
-            """SGLang's transfer thread calls this before it sends the chunk and its metadata."""
-            if earlier is not None:
-                earlier.synchronize()
-            self._guard(self._write, copy, row, room, positions.stop)
-
-        sender._next_send_wait_event = SimpleNamespace(synchronize=synchronize)
-
-    def _write(self, copy: HostCopy, row: int, room: int, length: int) -> None:
-        copy.wait()
-        self._padding.write(row, room, digests.of(self._sums.layout, length, self._sums.read(copy)))
 
 
 class _Summing(NamedTuple):
@@ -68,7 +21,7 @@ class _Summing(NamedTuple):
     copy: HostCopy
 
 
-class Receiver:
+class ReceivedSums:
     """Sums a load once it has landed, on the scheduler's stream, for which the next forward waits.
 
     The ranks commit a load only when the least of their polls is a success. So where the mode waits
@@ -83,7 +36,7 @@ class Receiver:
 
         self._completions, self._link, self._states = completions, link, KVPoll
         self._padding = digests.Padding(scheduler.disagg_metadata_buffers)
-        self._sums = _sums_of(scheduler, completions.recorder)
+        self._sums = RequestSums(scheduler)
         self._summing: dict[Load, _Summing] = {}
         self._seen: weakref.WeakSet[Load] = weakref.WeakSet()
         gate = table.METADATA_GATE
@@ -124,7 +77,7 @@ class Receiver:
             copy = self._sums.start(req.kv.req_pool_idx, load.positions)
             self._summing[load] = _Summing(req, theirs, copy)
             return
-        self._completions.recorder.not_covered([RULE], gap)
+        self._completions.recorder.not_covered(["transfer.content"], gap)
 
     def _review(self, *_: Any, **__: Any) -> None:
         for load, summing in [*self._summing.items()]:
@@ -147,9 +100,3 @@ class Receiver:
         if differences:
             polls.polled()
         return is_refused
-
-
-def _sums_of(scheduler: Any, recorder: Recorder) -> RequestSums:
-    for gap in parts.left_out(scheduler):
-        recorder.not_covered([RULE], gap)
-    return RequestSums(scheduler)
