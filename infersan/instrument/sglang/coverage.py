@@ -4,6 +4,7 @@ from typing import Any
 
 from infersan.catalog import COLLECTIVE_RULES, RULES, TRANSFER_RULES
 from infersan.events import CacheGroup, CacheLayout
+from infersan.instrument.hooks import Guard
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import options
 from infersan.instrument.sglang.scheduler import pools
@@ -13,6 +14,7 @@ from infersan.instrument.sglang.worker import graphs
 _NEVER = ["device.indices", "weights.restored"]
 _GRAPH_RULES = [name for name in RULES if name.startswith("graph.")]
 _KV_RULES = ["kv.written", "kv.identity", "kv.ownership"]
+_CONTENT = ["transfer.content"]
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
 # They verify a fixed number of drafts for each row, and move the accepted ones to its first slots.
 _DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2", "MultiLayerEagleWorkerV2", "NGRAMWorker")
@@ -126,6 +128,15 @@ def _of_graphs(runner: Any, recorder: Recorder) -> list[str]:
     return rules
 
 
+def _sums_transfers(scheduler: Any, parallel: Any, recorder: Recorder) -> bool:
+    from infersan.instrument.sglang.transfer import parts  # it needs torch
+
+    reason = obstacle(scheduler, parallel) or parts.obstacle(scheduler)
+    for gap in [reason] if reason else parts.left_out(scheduler):
+        recorder.not_covered(_CONTENT, gap)
+    return not reason
+
+
 def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     """The rules that get no events here. Those that would apply are reported."""
     runner = scheduler.tp_worker.model_runner
@@ -154,4 +165,7 @@ def unchecked(scheduler: Any, parallel: Any, recorder: Recorder) -> list[str]:
     if scheduler.disaggregation_mode.name == "NULL":
         used = ["transfer.order", *["transfer.outcome"] * scheduler.enable_hierarchical_cache]
         unused = [*unused, *(rule for rule in TRANSFER_RULES if rule not in used)]
+    else:
+        guard = Guard(recorder, "the checksums of transfers", _CONTENT)
+        unread += [] if guard(_sums_transfers, scheduler, parallel, recorder) else _CONTENT
     return [*_NEVER, *unused, *unread, *options.review(recorder)]

@@ -1,4 +1,4 @@
-"""Hooks on a prefill or a decode server's transfers. They read only what is on the host."""
+"""Hooks on a prefill or a decode server's transfers."""
 
 import weakref
 from typing import Any
@@ -12,23 +12,31 @@ from infersan.instrument.recorder import Recorder
 from infersan.instrument.sglang import table
 from infersan.instrument.sglang.transfer import labels
 from infersan.instrument.sglang.transfer.completions import Completions, Polls
+from infersan.instrument.sglang.transfer.received_sums import ReceivedSums
+from infersan.instrument.sglang.transfer.sent_sums import SentSums
 from infersan.patches import Call, around, undo
+
+_CONTENT = "transfer.content"
 
 
 def attach(recorder: Recorder, scheduler: Any, watch: Any) -> None:
     new = NewConnector(watch.link.source, 1, 1, rank=watch.rank.number, leads=watch.leads)
     polls = Polls(weakref.proxy(watch), recorder.declare(new))
     guard = Guard(recorder, "the hook on disaggregation", [*TRANSFER_RULES, "step.progress"])
-    recorder.not_covered(
-        ["transfer.geometry", "transfer.content"], "SGLang's transfers, which carry no manifest"
-    )
+    recorder.not_covered(["transfer.geometry"], "SGLang's transfers, which carry no manifest")
+    summing = Guard(recorder, "the checksums of transfers", [_CONTENT])
+    summing.on = _CONTENT in watch.link.rules
     buffers = scheduler.disagg_metadata_buffers
     unknown = "the weights, the media and which adapter a prefill server used"
     reason = unknown if labels.has_room(buffers) else "metadata that is kept on a device"
     recorder.not_covered(["transfer.identity"], reason)
     if scheduler.disaggregation_mode.name == "DECODE":
-        _hook_decode(scheduler, Completions(recorder, scheduler, polls), guard)
+        completions = Completions(recorder, scheduler, polls)
+        _hook_decode(scheduler, completions, guard)
+        guard.on_trip.append(lambda: setattr(summing, "on", False))  # it rests on the loads
+        summing(ReceivedSums, scheduler, completions, watch.link, summing)
     else:
+        summing(SentSums, scheduler, summing)
         recorder.not_covered(["transfer.lease"], "the slots that a prefill server sends from")
         if labels.has_room(buffers):
             label = guard.after(lambda _, req, *__, **___: labels.write(buffers, req))
