@@ -22,11 +22,11 @@ class Heartbeat:
         self._set(health.PROGRESS, now)
         self._set(health.HEARTBEAT, now)
 
-    def beat(self, mark: int, *, busy: bool) -> None:
-        """`mark` changes when work gets done. `busy`: there is work to do."""
+    def beat(self, mark: int, *, busy: bool, is_vain: bool = False) -> None:
+        """`mark` changes when work gets done, unless that `is_vain`. `busy`: there is work."""
         now = time.time_ns()
         self._follow_clock(now)
-        if mark != self._mark:
+        if mark != self._mark and not is_vain:
             self._mark = mark
             self._set(health.PROGRESS, now)
         if not busy:

@@ -263,7 +263,9 @@ class Checker:
         if beat.mark is None:
             self._hearts[key].stop()
         else:
-            self._hearts[key].beat(beat.mark, busy=beat.busy)
+            own = (each for each in self._schedulers() if each.identity.engine == beat.engine)
+            is_vain = any(each.is_looping for each in own)
+            self._hearts[key].beat(beat.mark, busy=beat.busy, is_vain=is_vain)
 
     def _sync(self, sync: events.Sync) -> None:
         if sync.then == "close":

@@ -1,6 +1,6 @@
 """Follows one scheduler: keeps its shadow state, records its steps and runs its rules."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from infersan.checker import content
@@ -59,6 +59,7 @@ class Replica:
         self.on_reports: Callable[[list[RankReport], Dispatched], None] | None = None
         self.on_gate: Callable[[], None] | None = None
         self.last: Dispatched | None = None
+        self.preemptions = Counter[RequestId]()  # since a client last got a token or an ending
         self._monitor, self._actions = monitor, actions
         self._counts = writer.counts
         self._steps = writer.counter("steps" if leads else "steps/followed")
@@ -110,6 +111,10 @@ class Replica:
     def dispatch(self, schedule: Schedule) -> Dispatched:
         self.last = step = self.ledger.dispatch(schedule)
         finished = schedule.batch_update.finished if schedule.batch_update else ()
+        if schedule.batch_update and (schedule.batch_update.preempted or self.preemptions):
+            self.preemptions.update(schedule.batch_update.preempted)
+            for request in finished:
+                del self.preemptions[request]
         self.recorder.record(step, self._monitor.now, finished)
         counts, routine = self._counts, self.rules.routine
         counts[self._steps] += bool(schedule.counts)
@@ -214,7 +219,10 @@ class Replica:
                 self._compare(outputs, step)
             while self._after_delivery:
                 response.handle(self._after_delivery.pop(0), step)
-        self._weights.delivered(step, sum(len(sent) for _, sent, _ in outputs))
+        tokens = sum(len(sent) for _, sent, _ in outputs)
+        self._weights.delivered(step, tokens)
+        if tokens or ended:
+            self.preemptions.clear()
         self._past.append((number, step.rows.requests, step.starts))
         ledger.retire()
 

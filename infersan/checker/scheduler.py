@@ -35,6 +35,7 @@ class Scheduler:
         self.has_begun = not monitor.restarts  # or it does not know the step's number yet
         self.origins: dict[RequestId, Origin] = {}
         self._states = StateSlots()
+        self._looping: set[RequestId] = set()  # named in a stall, and still being preempted
         self._has_slots = False  # its steps come as `SlotStep`
         self._monitor, self._new = monitor, new
         self._worker, self._peers = worker, monitor.peers
@@ -71,6 +72,11 @@ class Scheduler:
         if self._monitor.settings.mode is Mode.REPORT:
             return CALM
         return HAS_FINDINGS if self._peers and self._peers.heard else self.replica.urgency
+
+    @property
+    def is_looping(self) -> bool:
+        """Its steps have work in them, and yet are no progress."""
+        return bool(self._looping)
 
     def origin(self, request: RequestId, sent: Origin) -> Origin:
         """The one object for a request, which gathers its history."""
@@ -177,7 +183,10 @@ class Scheduler:
         if self._spans and poll.census is not None:
             self._spans.queued = poll.census
         names = {pending.request: pending.name for pending in poll.census or ()} | poll.in_flight
+        poll.preemptions = preemptions = self.replica.preemptions
+        self._looping = {request for request in self._looping if request in preemptions}
         for finding in self.replica.rules.check(poll):
+            self._looping |= preemptions.keys() & finding.requests
             self.replica.give_up_waiting()
             stuck = [names[request] for request in finding.requests]
             self.replica.response.announce(finding, poll.dispatched, stuck)

@@ -312,6 +312,8 @@ class Poll(Event):
     places: list[str] = []
     workers: list[int] = []  # the processes that are ranks of its model
     has_turned: bool = False  # an engine that dispatches no empty steps has looked for work
+    # The checker adds how often each request has been preempted since any client got an output.
+    preemptions: Mapping[RequestId, int] = {}
 
 
 class Finding(Struct):

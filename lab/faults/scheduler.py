@@ -171,6 +171,17 @@ def never_admits() -> None:
         return None
 
 
+def leaked_blocks() -> None:
+    """All but three of the pool's blocks are lost."""
+
+    @patch(f"{SCHEDULER}.schedule")
+    def _(schedule: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
+        if strikes("leaked_blocks"):
+            pool = scheduler.kv_cache_manager.block_pool
+            pool.get_new_blocks(pool.get_num_free_blocks() - 3)
+        return schedule(*args, **kwargs)
+
+
 def lost_request() -> None:
     """The victim drops out of the running list and into no other."""
 

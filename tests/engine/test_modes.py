@@ -1,11 +1,14 @@
 """What each mode does about a fault: retries, descendants, stalls, strict, and errors of ours."""
 
+import os
 import time
 
 import pytest
 
 from infersan.cli import main
 from infersan.records import Admitted
+from infersan.trace import health
+from infersan.trace.reader import read
 from lab import faults, models
 from lab.engines import driver
 from lab.engines.driver import Job
@@ -15,6 +18,7 @@ from lab.isolate import ChildExited, isolated
 from lab.models import oracle
 from lab.scenarios.defects import prompt
 from lab.trial import trial
+from lab.waiting import eventually
 
 VICTIM = Job("victim", prompt(12, 100), 12)
 NEIGHBOUR = Job("neighbour", prompt(11, 90), 12)
@@ -122,6 +126,34 @@ def test_a_stall_is_reported_once_and_not_contained(name):
     assert (stall["invariant"], stall["severity"]) == ("step.progress", "stall")
     assert words in stall["message"]
     assert (set(stall["requests"]), stall["action"]) == (requests, "reported")
+
+
+def test_endless_preemption_is_a_stall_though_each_step_has_work():
+    def state():
+        (run,) = read(os.environ["INFERSAN_DIR"])
+        return health.of_run(run)[0].state
+
+    def scenario():
+        options = {"max_num_batched_tokens": 32, "scheduler_reserve_full_isl": False}
+        llm = driver.start(models.tiny("llama"), enable_prefix_caching=False, **options)
+
+        def state_after_a_step():
+            llm.llm_engine.step()
+            time.sleep(0.05)
+            return state()
+
+        scheduler.leaked_blocks()
+        with pytest.raises(driver.StepLimitReached):
+            driver.run(llm, [VICTIM], max_steps=20)
+        assert eventually(lambda: state_after_a_step() == "stalled")
+        assert {state_after_a_step() for _ in range(10)} == {"stalled"}
+        llm.llm_engine.abort_request(["victim"])
+        assert eventually(lambda: state_after_a_step() == "ok")
+
+    run = trial(scenario, "1", {"INFERSAN_STALL_SECONDS": "2"})
+    [stall] = run.violations
+    assert (stall["invariant"], stall["requests"]) == ("step.progress", ["victim"])
+    assert "preempted again and again" in stall["message"]
 
 
 def test_an_engine_that_is_idle_or_not_being_stepped_is_not_stalled():

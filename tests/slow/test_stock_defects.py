@@ -1,9 +1,14 @@
 """Every defect of `lab.scenarios.stock_defects`: without a fix, with its own, and with all."""
 
+import time
+
 import pytest
 
 from infersan.records import DEFERRED
+from lab.engines.versions import VLLM
+from lab.scenarios import traffic
 from lab.scenarios.stock_defects import DEFECTS
+from lab.standin import client
 from lab.trial import trial
 
 
@@ -32,6 +37,23 @@ def test_the_answer_is_right_and_silent_with_the_fix(defect, alone):
     assert run.interventions.get(mending) or not alone
     assert mending not in [f["name"] for f in run.report["fixes"] if not f["applied"]]
     assert [fix for fix in run.report["fixes"] if not fix["applied"] and not is_idle(fix)] == []
+
+
+@pytest.mark.skipif(VLLM < (0, 36), reason="its prefills save no recurrent checkpoints")
+def test_a_request_that_never_fits_in_a_pool_that_vllm_accepts_is_a_stall():
+    def scenario():
+        setup = traffic.random_setup(11182, contended=False)
+        played = client.Client(setup, 11182, 8, tuple(client.DEFECTS))
+        with pytest.raises(TimeoutError):
+            played.run()
+        deadline = time.monotonic() + 6
+        while time.monotonic() < deadline:
+            assert not played._step()
+
+    (stall,) = trial(
+        scenario, "1", {"INFERSAN_FIXES": "auto", "INFERSAN_STALL_SECONDS": "2"}
+    ).violations
+    assert "preempted again and again" in stall["message"]
 
 
 def is_idle(fix):

@@ -1,9 +1,12 @@
+import math
 from collections.abc import Callable
 
 from infersan.events import Finding, Pending, Poll, RequestId
 from infersan.invariants.collective.stall import LONGEST_EXCUSE
 from infersan.invariants.rule import Rule, Runbook, quoted
 from infersan.invariants.shadow.transit import Overdue
+
+_LEAST_PREEMPTIONS = 4
 
 
 class StepProgress(Rule):
@@ -19,14 +22,15 @@ class StepProgress(Rule):
     order = 50
     routine = "request served"
     runbook = Runbook(
-        means="For `INFERSAN_STALL_SECONDS`, a step or a transfer did not end, or a request was "
-        "not scheduled. Those clients hang, while vLLM's own health route may still answer "
-        "200.",
+        means="For `INFERSAN_STALL_SECONDS`, a step or a transfer did not end, a request was "
+        "not scheduled, or the engine kept preempting and answered nobody. Those clients hang, "
+        "while vLLM's own health route may still answer 200.",
         now="If `infersan_stalled` is 1, restart the server. If other requests are being served, "
         "abort and retry the named ones; for a transfer, check its peer.",
         cause="For a stuck step, the violation holds each worker's last collective and Python "
         "stack: look for the one that differs. If all are alike, suspect the device. For a "
-        "transfer, it names the peer and the ranks that have not reported.",
+        "transfer, it names the peer and the ranks that have not reported. A request that is "
+        "preempted again and again does not fit in the KV cache, which is too small or leaks.",
         fix="If healthy steps really take this long, raise `INFERSAN_STALL_SECONDS`.",
     )
 
@@ -38,6 +42,7 @@ class StepProgress(Rule):
         self._since_census = 0.0
         self._worked_at_census = 0
         self._stuck_for: dict[RequestId, tuple[int, float]] = {}  # its position, and how long
+        self._looping: dict[RequestId, tuple[int, float]] = {}  # its preemptions, and how long
 
     def on_poll(self, poll: Poll) -> list[Finding]:
         last, self._last = self._last, poll
@@ -53,7 +58,8 @@ class StepProgress(Rule):
         if poll.census is None:
             return []
         elapsed, self._since_census = self._since_census, 0.0
-        return self._passed_over(poll, stepped, elapsed)
+        has_worked = poll.worked != self._worked_at_census
+        return self._passed_over(poll, stepped, elapsed) + self._loops(poll, elapsed * has_worked)
 
     def on_overdue(self, fact: Overdue) -> list[Finding]:
         transit = fact.transit
@@ -113,14 +119,26 @@ class StepProgress(Rule):
             self._stuck_for[pending.request] = (pending.position, now)
             if age < poll.limit <= now:
                 overdue.setdefault(pending.state, []).append(pending)
-        return [
-            self._stall(
-                [pending.request for pending in stuck],
-                f"request {quoted(pending.name for pending in stuck)} {_WHY[state]}",
-                poll,
-            )
-            for state, stuck in overdue.items()
-        ]
+        return [self._stall_of(stuck, state, poll) for state, stuck in overdue.items()]
+
+    def _loops(self, poll: Poll, elapsed: float) -> list[Finding]:
+        """Each step has work in it, and a preemption throws that work away. One recomputation may
+        take long, so it is said only at yet another preemption."""
+        before, self._looping, stuck = self._looping, {}, []
+        for pending in poll.census or ():
+            if (count := poll.preemptions.get(pending.request, 0)) < _LEAST_PREEMPTIONS:
+                continue
+            earlier, age = before.get(pending.request, (count + 1, 0.0))
+            age = age + elapsed if count >= earlier else 0.0
+            if count > earlier and age >= poll.limit:
+                stuck.append(pending)
+                age = -math.inf  # said once
+            self._looping[pending.request] = count, age
+        return [self._stall_of(stuck, "preempted", poll)] if stuck else []
+
+    def _stall_of(self, stuck: list[Pending], why: str, poll: Poll) -> Finding:
+        message = f"request {quoted(pending.name for pending in stuck)} {_WHY[why]}"
+        return self._stall([pending.request for pending in stuck], message, poll)
 
     def _stall(self, stuck: list[RequestId], message: str, poll: Poll) -> Finding:
         return Finding(
@@ -138,4 +156,5 @@ _WHY = {
     "lost": "is unfinished but in none of the scheduler's queues",
     "running": "is running but is left out of steps that have room for it",
     "waiting": "is queued, and the scheduler keeps producing empty steps",
+    "preempted": "is preempted again and again, and no client gets a token",
 }

@@ -151,11 +151,20 @@ def watch(seconds, scheduler):
     rule, found = StepProgress(lambda _: None), []
 
     def poll(
-        step=1, in_flight=(), worked=1, inside=False, has_room=True, pending=(), compiles=False
+        step=1,
+        in_flight=(),
+        worked=1,
+        inside=False,
+        has_room=True,
+        pending=(),
+        compiles=False,
+        preempted=0,
     ):
         state = step, step - bool(in_flight), worked, {r: r for r in in_flight}, inside, has_room
         census = [Pending("p", "p", *pending)] if pending else []
-        return Poll(1.0, LIMIT, *state, census, compiles, ["in forward"])
+        return Poll(
+            1.0, LIMIT, *state, census, compiles, ["in forward"], preemptions={"p": preempted}
+        )
 
     for second in range(seconds + 1):
         found += [(second, finding) for finding in rule.check(poll(**scheduler(second)))]
@@ -178,6 +187,27 @@ def test_a_step_that_does_not_end_is_reported_once_at_the_limit():
 )
 def test_time_counts_only_within_one_step(scheduler):
     assert watch(50, scheduler) == []
+
+
+@pytest.mark.parametrize(
+    ("preempted", "is_stall"),
+    [
+        (lambda t: t, True),
+        (lambda t: t // 5, True),
+        (lambda t: 9, False),
+        (lambda t: 4 + t % (LIMIT - 1), False),
+        (lambda t: t // 30, False),
+    ],
+    ids=["always", "seldom", "one long recomputation", "others are answered", "three times"],
+)
+def test_endless_preemption_is_reported_once(preempted, is_stall):
+    def scheduler(t):
+        return {"step": t, "worked": t, "pending": ("waiting", t), "preempted": preempted(t)}
+
+    found = watch(100, scheduler)
+    assert [(f.requests, "again and again" in f.message) for _, f in found] == [
+        (["p"], True)
+    ] * is_stall
 
 
 def test_a_scheduler_that_produces_no_step_stalls_what_is_pending():
