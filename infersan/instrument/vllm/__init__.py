@@ -13,7 +13,7 @@ from infersan.instrument.vllm.output import routes
 from infersan.instrument.vllm.replay import turns
 from infersan.instrument.vllm.scheduler import client_inputs, requests
 from infersan.instrument.vllm.scheduler import steps as scheduler
-from infersan.instrument.vllm.worker import paths, relay, runner_v2
+from infersan.instrument.vllm.worker import attachment, paths, relay, runner_v2
 from infersan.instrument.vllm.worker import steps as worker
 from infersan.patches import Call, Wrapper, around, when_imported
 
@@ -54,7 +54,7 @@ def install(recorder: Recorder) -> None:
     attach(table.CORE, "get_supported_tasks", scheduler.confirm, "the engine core hook")
     for engine in (table.ONLINE, table.OFFLINE):
         attach(engine, "__init__", output.attach, "the hook on outputs")
-    in_worker = attach(table.NEW_WORKER, "init_device", worker.attach, "the worker hook")
+    in_worker = attach(table.NEW_WORKER, "init_device", attachment.attach, "the worker hook")
     Guard(recorder, "the hook on Ray's actor", worker.RULES)(ray_graph.wrap_in_actor, in_worker)
     rpc = origins.before(scheduler.workers_called)
     table.ORIGINS.on_import(recorder, preprocess_add_request=around(preprocess), collective_rpc=rpc)
@@ -64,8 +64,8 @@ def install(recorder: Recorder) -> None:
         (table.RAY_EXECUTOR, ray.before(ray_graph.ask_every_actor)),
         (table.V2_DISPATCH, runner_v2.on_dispatch),
         (table.ENCODER, around(paths.on_encoder)),
-        (table.ADAPTER_LOAD, around(worker.on_adapter)),
-        (table.NEW_CONNECTOR, around(worker.on_connector)),
+        (table.ADAPTER_LOAD, around(attachment.on_adapter)),
+        (table.NEW_CONNECTOR, around(attachment.on_connector)),
         (table.NEW_GROUP, around(parallel.on_group)),
         (table.MICRO_BATCH, parallel.on_stage),
     ):

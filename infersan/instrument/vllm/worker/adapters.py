@@ -1,6 +1,7 @@
-"""Reads which LoRA slot the kernels are sent to for each row, and what that slot holds now."""
+"""Reads which LoRA slot the kernels are sent to for each row, and what an adapter holds."""
 
 import weakref
+import zlib
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from infersan.events import Prepared
 from infersan.events.adapters import Route, Routing
 from infersan.instrument.hooks import Guard
 from infersan.instrument.vllm import table
+from infersan.instrument.vllm.scheduler.requests import host_bytes
 from infersan.instrument.vllm.worker.runner import RunnerReader
 
 _BASE = Route(-1, 0)
@@ -70,3 +72,14 @@ class RouteReader:
                 if count
             }
         )
+
+
+def digest_of(adapter: Any) -> int:
+    """Of the weights as they were read, on the host, so the same files give the same digest."""
+    digest = 0
+    modules = {**adapter.loras, **getattr(adapter, "modules_to_save", {})}
+    for _, module in sorted(modules.items()):
+        for name, value in sorted(vars(module).items()):
+            data = host_bytes(value) if hasattr(value, "numpy") else f"{name}={value}".encode()
+            digest = zlib.crc32(data, digest)
+    return digest

@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -24,12 +23,10 @@ from infersan.events.reports import RankReport
 from infersan.instrument.hooks import Guard
 from infersan.instrument.links import WorkerLink
 from infersan.instrument.recorder import Recorder
-from infersan.instrument.vllm import compat, duties, options, table
+from infersan.instrument.vllm import compat, options, table
 from infersan.instrument.vllm.compat import drafter, ray_graph
-from infersan.instrument.vllm.compat.runner_v1 import V1Reader
 from infersan.instrument.vllm.compat.seeds import Seeds
 from infersan.instrument.vllm.distributed import parallel
-from infersan.instrument.vllm.scheduler.requests import host_bytes
 from infersan.instrument.vllm.transfer.worker_side import WorkerConnector
 from infersan.instrument.vllm.worker import adapters, memory, recurrent, relay, sampling, sleep
 from infersan.instrument.vllm.worker.runner import RunnerReader
@@ -43,26 +40,6 @@ RULES = ["step.inputs"]
 _DEVICE_RULES = [*DEVICE_RULES, "sampler.choice"]
 _AUDIT_RULES = ["model.replay", "model.reference"]
 _GRAPH_RULES = ["graph.batch", "graph.addresses", "graph.shadow"]
-_READERS: dict[str, type[RunnerReader]] = {
-    "vllm.v1.worker.gpu_model_runner": V1Reader,
-    "vllm.v1.worker.gpu.model_runner": V2Reader,
-}
-_watches: "weakref.WeakSet[WorkerWatch]" = weakref.WeakSet()
-
-
-def attach(recorder: Recorder, wrapper: Any) -> None:
-    worker = wrapper.worker
-    if parallel.is_parallel(worker.vllm_config):
-        Guard(recorder, "joining the run", [])(parallel.join_run, recorder, worker.vllm_config)
-    layout = worker.vllm_config.parallel_config
-    is_apart = layout.world_size > 1 or layout.distributed_executor_backend in ("mp", "ray")
-    recorder.open("worker" if is_apart else "engine core")
-    runner, rules = type(worker.model_runner), duties.of_worker(recorder, worker)
-    readers = [_READERS[base.__module__] for base in runner.__mro__ if base.__module__ in _READERS]
-    if readers:
-        _watches.add(WorkerWatch(recorder, worker, readers[0]))
-    else:
-        recorder.missed(rules, f"the model runner {runner.__name__} is not known")
 
 
 def _follow_graphs(recorder: Recorder, worker: Any, reader: RunnerReader, rank: WorkerLink) -> Any:
@@ -95,21 +72,6 @@ def _follow_audits(recorder: Recorder, worker: Any, watch: "WorkerWatch") -> Any
 
     is_on = _AUDIT_RULES[0] in watch.reader.rank.rules and isinstance(watch.reader, V2Reader)
     return Replayer(recorder, worker, watch) if is_on else None
-
-
-def on_adapter(call: Call, manager: Any, /, *args: Any, **kwargs: Any) -> Any:
-    adapter = call(manager, *args, **kwargs)
-    for watch in _watches:
-        watch.adapter_guard(watch.loaded, manager, adapter)
-    return adapter
-
-
-def on_connector(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """The worker's half of a KV connector is made after the worker."""
-    connector = call(*args, **kwargs)
-    for watch in _watches:
-        watch.transfer_guard(watch.connected, connector)
-    return connector
 
 
 class WorkerWatch:
@@ -453,18 +415,7 @@ class WorkerWatch:
 
     def loaded(self, manager: Any, adapter: Any) -> None:
         if getattr(self.reader.runner, "lora_manager", None) is manager:
-            self._reporting().adapters[adapter.id] = _digest(adapter)
+            self._reporting().adapters[adapter.id] = adapters.digest_of(adapter)
             if self._replayer:
                 step = self._header.step if self._header else 0
                 self._replayer.adapter_loads[adapter.id] = step + (self._rank.kind != "live")
-
-
-def _digest(adapter: Any) -> int:
-    """Of the weights as they were read, on the host, so the same files give the same digest."""
-    digest = 0
-    modules = {**adapter.loras, **getattr(adapter, "modules_to_save", {})}
-    for _, module in sorted(modules.items()):
-        for name, value in sorted(vars(module).items()):
-            data = host_bytes(value) if hasattr(value, "numpy") else f"{name}={value}".encode()
-            digest = zlib.crc32(data, digest)
-    return digest
