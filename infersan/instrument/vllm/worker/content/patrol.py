@@ -136,6 +136,9 @@ class CachePatrol:
     def _lend(self, blocks: set[BlockId]) -> None:
         with self._lock:
             if tables := self._catch_up():
+                if tables.has_unsummed(blocks):  # as of a request whose end no step has told yet
+                    tables.advance_all()
+                    self._sum_all_written(tables, _Job(self._step), set())
                 tables.hand_out(blocks, self._step + 1)
 
     def complete(self) -> list[Mismatch]:
@@ -149,15 +152,21 @@ class CachePatrol:
                 job = _Job(self._step, cleared=_positions([*tables.ending, *tables.rows.values()]))
                 blocks = self._in_reach(row for row, _ in job.cleared).union(self._idle())
                 tables.ending.clear()
-                unfinished = tables.unfinished()
-                tables.filled.update(unfinished)
-                self._launch(job, blocks | tables.hits)
-                for block in unfinished:  # they could only show that nothing was written
-                    del tables.summed[block]
+                self._sum_all_written(tables, job, blocks)
             self._read()
             found = [*self._unsent]
             self._unsent.clear()
         return found
+
+    def _sum_all_written(self, tables: BlockTables, job: _Job, checked: set[BlockId]) -> None:
+        """Between steps, once the rows have been advanced. It waits for the device."""
+        unfinished = tables.unfinished()
+        tables.filled.update(unfinished)
+        with gpu_sync_allowed():
+            self._launch(job, checked | tables.hits)
+            for block in unfinished:  # they could only show that nothing was written
+                del tables.summed[block]
+            self._read()
 
     def _warm_up(self, *_: Any, **__: Any) -> None:
         self._forget()

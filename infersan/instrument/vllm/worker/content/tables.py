@@ -119,6 +119,12 @@ class BlockTables:
             if group.kind != "recurrent" and block in self._writers
         }
 
+    def has_unsummed(self, blocks: set[BlockId]) -> bool:
+        """Whether a row that still counts as running was given one of these, and it has no sum."""
+        open_ = {b for b in blocks if b in self._writers and b not in self.summed}
+        tables = (table for row in self.rows.values() for table in row.tables.values())
+        return bool(open_) and not all(map(open_.isdisjoint, tables))
+
     def in_reach(self, row: Row) -> Iterator[BlockId]:
         """What it may have read since it was last known to be clean."""
         read = (its[self._columns(row, g, row.clean)] for g, its in row.tables.items())
