@@ -12,7 +12,7 @@ from lab.kernels.operators import supply
 
 
 def register() -> None:
-    supply(init_cpu_memory_env, silu_and_mul, gelu_new, gelu_quick)
+    supply(init_cpu_memory_env, silu_and_mul, gelu_tanh_and_mul, gelu_new, gelu_quick)
     _hide_instruction_sets()
     _keep_gpu_layout()
     _run_uncompiled()
@@ -29,6 +29,12 @@ def silu_and_mul(out: Tensor, x: Tensor) -> None:
     """0.30 looks this up even with custom operators off."""
     gate, up = x.chunk(2, -1)
     out.copy_(silu(gate) * up)
+
+
+def gelu_tanh_and_mul(out: Tensor, x: Tensor) -> None:
+    """And this, for Gemma."""
+    gate, up = x.chunk(2, -1)
+    out.copy_(gelu(gate, approximate="tanh") * up)
 
 
 def gelu_new(out: Tensor, x: Tensor) -> None:
