@@ -64,8 +64,9 @@ def test_a_server_that_can_keep_no_trace_says_so_in_its_metrics(disk, tmp_path):
     series, health, log = isolated(scenario, timeout=600)
     assert series["processes"] == 0
     lost = series["records_dropped_total{traces}"]
-    assert (lost, health) == ((3, "ok") if disk == "full" else (0, "down"))
-    assert log.count("no trace can be kept") == 3
+    checkers = 4  # of the API server, the engine core and two workers
+    assert (lost, health) == ((checkers, "ok") if disk == "full" else (0, "down"))
+    assert log.count("no trace can be kept") == checkers
     assert "after an internal" not in log
 
 
