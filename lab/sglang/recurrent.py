@@ -22,6 +22,7 @@ _BATCH = "sglang.srt.managers.schedule_batch:ScheduleBatch"
 _LARGEST_GRAPH = 16
 # For each layer of the last verification: its pools, and both states after each token of each row.
 _verified: list[tuple[Any, Any, list[list[tuple[Any, Any]]]]] = []
+_saving: dict[tuple[int, int], int] = {}  # the slot for a row's state after so many of its tokens
 
 
 def install() -> None:
@@ -48,6 +49,22 @@ def install() -> None:
         if backend.mamba_track_indices_buf is None:
             backend.init_cuda_graph_state(_LARGEST_GRAPH, _LARGEST_GRAPH)
         return backend.init_forward_metadata_out_graph(args[0])
+
+
+def prefill_checkpoints() -> None:
+    """Has prefills save their checkpoints too. Without it, a hit on one gives wrong tokens."""
+
+    @patch("sglang.srt.managers.scheduler:Scheduler.run_batch")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        batch = args[0]
+        if batch.forward_mode.is_extend() and batch.mamba_track_mask is not None:
+            for row in batch.mamba_track_mask.nonzero()[:, 0].tolist():
+                length = batch.reqs[row].kv.mamba_last_track_seqlen - batch.prefix_lens[row]
+                _saving[row, length] = int(batch.mamba_track_indices[row])
+        try:
+            return call(*args, **kwargs)
+        finally:
+            _saving.clear()
 
 
 def whole_track_buffer() -> None:
@@ -102,8 +119,7 @@ def misplaced_states() -> None:
 def _mix(
     mixer: Any, hidden_states: Any, output: Any, layer_cache: Any, metadata: Any, **_: Any
 ) -> Any:
-    """Token by token. It saves no state within a prefill, so keep prompts under one chunk. The
-    drafts of a verification must form a chain."""
+    """Token by token. The drafts of a verification must form a chain."""
     sizes = [mixer.intermediate_size, mixer.conv_dim, mixer.num_heads]
     gate, inputs, steps = mixer.in_proj(hidden_states)[0].split(sizes, -1)
     steps, outputs = softplus(steps + mixer.dt_bias), []
@@ -123,6 +139,8 @@ def _mix(
             x, step = x.view(mixer.num_heads, -1), steps[token, :, None, None]
             state.copy_(state * (step * mixer.A[:, None, None]).exp() + step * x[..., None] * b)
             outputs.append((state @ c + mixer.D[:, None] * x).flatten())
+            if saved := _saving.get((row, token + 1 - bounds[row])):
+                layer_cache.conv[0][saved], layer_cache.temporal[saved] = past, state
             if rows:
                 rows[-1].append((past.clone(), state.clone()))
     if rows:

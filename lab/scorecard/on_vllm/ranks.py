@@ -119,6 +119,7 @@ CASES = [
         "No dummy pass where the input outgrows the drafter",
         drafter_skipped,
         env={"VLLM_USE_V2_MODEL_RUNNER": "0", "INFERSAN_STALL_SECONDS": str(_STALL_SECONDS)},
-        note="Ranks that hang are reported, and need a restart.",
+        note="Ranks that hang are reported, and need a restart. On a busy machine "
+        "`step.progress` has fired first.",
     ),
 ]
