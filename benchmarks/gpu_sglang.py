@@ -8,7 +8,7 @@ from functools import partial
 
 from benchmarks import traffic
 from lab.gpu.catalog import ON_CPU
-from lab.gpu.sglang import servers
+from lab.gpu.sglang.sides import servers
 
 LOADS = [*traffic.LOADS][:3]
 _FLAGS = (

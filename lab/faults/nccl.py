@@ -4,7 +4,6 @@
 step, or with `-decoding` in its first decode step. `-on0` and `-on1` pick the rank.
 """
 
-import functools
 import os
 import re
 import signal
@@ -13,11 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import globaltimer
 
-from lab.faults import collectives, patch
+from lab.faults import collectives, patch, spin
 from lab.faults.link import strike
 from lab.faults.worker import V2
 
@@ -28,35 +24,8 @@ _ON_GPU = os.environ.get("VLLM_TARGET_DEVICE") != "cpu"
 _armed: dict[str, str] = {}  # each fault's victim
 
 
-@triton.jit
-def _spin(countdown: tl.tensor, MILLISECONDS: tl.constexpr) -> None:
-    """Only the launch that counts down to zero takes any time."""
-    left = tl.load(countdown)
-    tl.debug_barrier()
-    tl.store(countdown, tl.maximum(left - 1, 0))
-    if left == 1:
-        began = globaltimer()
-        while (globaltimer() - began) // 1_000_000 < MILLISECONDS:
-            pass
-
-
-@functools.cache
-def _countdown() -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.int64, device="cuda")
-
-
-def _seconds() -> float:
-    return float(os.environ["LAB_FAULT_SECONDS"])
-
-
-def _count_down() -> None:
-    _spin[(1,)](_countdown(), int(1000 * _seconds()), num_warps=1)
-
-
-def _stick() -> None:
-    _countdown().fill_(1)
-    _count_down()
+def _sleep() -> None:
+    time.sleep(float(os.environ["LAB_FAULT_SECONDS"]))
 
 
 def _if_armed(fault: str, act: Callable[[], object] = lambda: None) -> bool:
@@ -80,30 +49,30 @@ def install() -> None:
             if found and is_due and found["rank"] in (rank, None):
                 spent.add(request)
                 _armed[found["fault"]] = request
-        if _ON_GPU and not _countdown.cache_info().currsize:
-            _count_down()  # which compiles it
-        _if_armed("slow", lambda: time.sleep(_seconds()))
+        if _ON_GPU:
+            spin.prepare()
+        _if_armed("slow", _sleep)
         _if_armed("killed", lambda: signal.raise_signal(signal.SIGKILL))
-        _if_armed("stuck", _stick)
-        _if_armed("stuck_inside", lambda: _countdown().fill_(3))
+        _if_armed("stuck", spin.stick)
+        _if_armed("stuck_inside", spin.stick_later)
         return execute(*args, **kwargs)
 
     @patch(f"{V2}.sample_tokens")
     def _(sample: Any, _: Any, args: Any, kwargs: Any) -> Any:
         output = sample(*args, **kwargs)
-        _if_armed("stuck_after", _stick)
+        _if_armed("stuck_after", spin.stick)
         return output
 
     @patch(_DRAFTER)
     def _(copy: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        _if_armed("slow_drafter", lambda: time.sleep(_seconds()))
+        _if_armed("slow_drafter", _sleep)
         return copy(*args, **kwargs)
 
     @patch(_ALL_REDUCE)
     def _(all_reduce: Any, group: Any, args: Any, kwargs: Any) -> Any:
         """Inside the operator that hides it from the compiler."""
         if _ON_GPU:
-            _count_down()
+            spin.count_down()
         if _if_armed("skipped"):
             return args[0].clone()
         if _if_armed("mis_sized"):

@@ -56,10 +56,8 @@ MISMATCHES = {
 }
 AUDITED = (*AUDITS, *FEATURES, *MISMATCHES, "verify-8b")
 _LAYOUTS = "tp tp-deep past-the-communicator pp dp overlap drafts padding audit"
-SGLANG = tuple(
-    f"sglang-{each}"
-    for each in ["healthy", "window", "drafts", "faults", "audits", "graphs", "host-tier"]
-)
+_OF_SGLANG = "healthy window drafts recurrent faults audits graphs host-tier nccl nixl"
+SGLANG = tuple(f"sglang-{each}" for each in _OF_SGLANG.split())
 # These judge their own servers.
 SERVED = (*(f"nccl-{each}" for each in _LAYOUTS.split()), "healthy-nixl", *SGLANG)
 PROGRESS = "so far:"  # the last such line of a log is shown if its run gives no result

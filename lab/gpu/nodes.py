@@ -4,13 +4,10 @@ import contextlib
 import json
 import os
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from infersan.dashboards.report import summarize
 from infersan.trace.reader import read
@@ -19,18 +16,11 @@ from lab.engines.disaggregated import Side
 from lab.engines.parallel import EP, PP, TP
 from lab.engines.processes import free_port
 from lab.faults.link import STRUCK
+from lab.gpu import hangs
 from lab.gpu.catalog import ON_CPU, seconds_left
 
-LIMIT, FAULT_SECONDS = 5, 8
 _SIZES = {"cudagraph_capture_sizes": [2, 4, 8]}
-_ENV = {
-    "INFERSAN_STALL_SECONDS": str(LIMIT),
-    "LAB_FAULT_SECONDS": str(FAULT_SECONDS),
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_IB_DISABLE": "1",
-    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
-}
+_ENV = hangs.ENV | {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0"}
 
 
 def flags(*, compiled: bool = False) -> list[str]:
@@ -59,17 +49,6 @@ class Nodes:
             if found := re.search(rf"{STRUCK} \w+ cmpl-{name}-0\S* at (\d+)", log):
                 return rank, int(found[1])
         return None
-
-    def freeze(self, rank: int) -> int:
-        """Stops that node's processes for a while, wherever they are, and returns when."""
-        processes = psutil.Process(self.servers[rank].process.pid).children(recursive=True)
-        began = time.time_ns()
-        for act in psutil.Process.suspend, psutil.Process.resume:
-            for process in processes:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    act(process)
-            time.sleep(FAULT_SECONDS * (act is psutil.Process.suspend))
-        return began
 
 
 @contextlib.contextmanager

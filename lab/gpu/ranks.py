@@ -12,18 +12,15 @@ from lab.engines.disaggregated import reply
 from lab.engines.parallel import EP, PP, TP
 from lab.gpu import nodes
 from lab.gpu.catalog import ON_CPU, PROGRESS
-from lab.gpu.nodes import LIMIT, Nodes
+from lab.gpu.hangs import DEVICE, PROMISED, SEQUENCE, STALL, Outcome, described, freeze, judged, of
+from lab.gpu.nodes import Nodes
 from lab.models import wide
 from lab.scenarios.defects import prompt
 from lab.waiting import eventually
 
 Violations = Callable[[], list[dict[str, Any]]]  # those since the act began
-Outcome = tuple[bool, str]
 Act = Callable[[Nodes, Violations], Outcome]
 
-_STALL, _SEQUENCE = "collective.stall", "collective.sequence"
-_DEVICE = "its device has stopped"
-_PROMISED = LIMIT + 2
 _PATIENCE = 40
 _MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
 _OVERLAP = "--enable-dbo", "--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=32"
@@ -39,27 +36,27 @@ def healthy(
 
     with ThreadPoolExecutor(4) as pool:
         statuses = [ask(1), *pool.map(ask, range(2, 6))]
-    time.sleep(_PROMISED)
-    wanted = _SEQUENCE, _STALL, "sampler.choice", *counts
+    time.sleep(PROMISED)
+    wanted = SEQUENCE, STALL, "sampler.choice", *counts
 
     def missing() -> list[str]:
         report = engine.report()
         return [each for each in wanted if not (report["checks"] | report["paths"]).get(each)]
 
     is_covered = eventually(lambda: not missing(), _PATIENCE / 2)
-    said = f"statuses {statuses}, unchecked {missing()}, {_described(new())}"
+    said = f"statuses {statuses}, unchecked {missing()}, {described(new())}"
     return {*statuses} == {200} and is_covered and not new(), said
 
 
-def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = _STALL) -> Outcome:
+def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = STALL) -> Outcome:
     """`word` must be in the message. Without one, no rank can be told, and none may be blamed."""
     name, is_fatal = f"victim-{name}", name.startswith(("killed", "skipped", "mis_sized"))
     with engine.head.sent(name, prompt(len(name), 100), 6, cache_salt=name) as connection:
-        eventually(lambda: _of(new(), rule), _PATIENCE)
+        eventually(lambda: of(new(), rule), _PATIENCE)
         is_served = is_fatal or reply(connection).status == 200
     if not (struck := engine.strike(name)):
         return False, "the fault did not strike"
-    passed, said = _judged(new(), rule, word, *struck)
+    passed, said = judged(new(), rule, word, *struck)
     return passed and is_served, said
 
 
@@ -67,9 +64,9 @@ def frozen(engine: Nodes, new: Violations) -> Outcome:
     """From outside and in the middle of an answer, when both ranks have work queued."""
     with engine.head.sent("frozen", prompt(3, 20), 480, stream=True) as connection:
         connection.getresponse().readline()
-        began = engine.freeze(1)
+        began = freeze(engine.servers[1].process.pid)
     time.sleep(2)
-    return _judged(new(), _STALL, "frozen", 1, began)
+    return judged(new(), STALL, "frozen", 1, began)
 
 
 def contained(rules: set[str], ranks: set[int], engine: Nodes, new: Violations) -> Outcome:
@@ -82,37 +79,14 @@ def contained(rules: set[str], ranks: set[int], engine: Nodes, new: Violations) 
     found = new()
     passed = {each["invariant"] for each in found} == rules and answer == right and bool(right)
     passed &= all({*each["ranks"]} <= ranks and not each["tokens_escaped"] for each in found)
-    return passed, f"{right} and {answer}; {_described(found)}"
+    return passed, f"{right} and {answer}; {described(found)}"
 
 
 def audited(engine: Nodes, new: Violations) -> Outcome:
     for n in range(3):
         engine.head.complete(f"audited-{n}", prompt(n, 60), 16)
     eventually(new, _PATIENCE)
-    return {each["invariant"] for each in new()} == {"model.replay"}, _described(new())
-
-
-def _judged(found: list[dict[str, Any]], rule: str, word: str, rank: int, at: int) -> Outcome:
-    if not (named := _of(found, rule)):
-        return False, _described(found)
-    delay, blamed = (named[0]["time"] - at) / 1e9, [rank] * bool(word)
-    passed = word in named[0]["message"] and delay <= _PROMISED
-    culprits = (each["ranks"] for each in found if each["invariant"] in (_STALL, _SEQUENCE))
-    passed &= all(ranks == blamed for ranks in culprits)
-    return passed, f"after {delay:.1f} s: {_described(found, details=not passed)}"
-
-
-def _of(found: list[dict[str, Any]], rule: str) -> list[dict[str, Any]]:
-    return [each for each in found if each["invariant"] == rule]
-
-
-def _described(found: list[dict[str, Any]], *, details: bool = False) -> str:
-    said = (
-        f"{each['invariant']} {each['ranks']} {each['action']}: {each['message']}"
-        + "".join(f" | {line[:240]}" for line in each["details"] * details)
-        for each in found
-    )
-    return " || ".join(said) or "no violation"
+    return {each["invariant"] for each in new()} == {"model.replay"}, described(new())
 
 
 def play(
@@ -152,8 +126,8 @@ def play(
 _STAGES: dict[str, Act | str] = {
     "slow-decoding-on0": "slow",
     "slow-decoding-on1": "slow",
-    "stuck-decoding-on0": _DEVICE,
-    "stuck-decoding-on1": _DEVICE,
+    "stuck-decoding-on0": DEVICE,
+    "stuck-decoding-on1": DEVICE,
 }
 _PADDING = ",".join(
     f"lab.faults.device:{name}" for name in ("negative_length", "indexer", "dangling_index")
@@ -168,7 +142,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
             "contained": partial(contained, {"device.inputs"}, {1}),
             "frozen": frozen,
             **_STAGES,
-            "stuck_inside-on1": _DEVICE,
+            "stuck_inside-on1": DEVICE,
             "stuck_inside-decoding-on1": "",
             "skipped-on1": "skipped",
         },
@@ -181,8 +155,8 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         TP,
         {
             "healthy": partial(healthy, counts=["collective.agreement"]),
-            "stuck_inside-decoding-on1": _DEVICE,
-            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule=_SEQUENCE),
+            "stuck_inside-decoding-on1": DEVICE,
+            "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule=SEQUENCE),
         },
         env={"INFERSAN_DEEP": "1"},
     ),
@@ -194,7 +168,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
             "healthy": healthy,
             "frozen": frozen,
             "slow-decoding-on1": "slow",
-            "stuck_after-decoding-on1": _DEVICE,
+            "stuck_after-decoding-on1": DEVICE,
             "killed-decoding-on1": "dead",
         },
         env={"LAB_PAST_THE_COMMUNICATOR": "1"},
@@ -213,7 +187,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
             "healthy": partial(healthy, counts=["stage.sizes"]),
             "frozen": frozen,
             "slow-decoding": "slow",
-            "stuck-decoding": _DEVICE,
+            "stuck-decoding": DEVICE,
             "killed-decoding": "dead",
         },
     ),
@@ -228,7 +202,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         play,
         wide.mla,
         TP,
-        {"healthy": healthy, "slow_drafter-decoding-on1": "draft", "stuck-decoding-on1": _DEVICE},
+        {"healthy": healthy, "slow_drafter-decoding-on1": "draft", "stuck-decoding-on1": DEVICE},
         args=[f"--speculative-config={_MTP}"],
     ),
     "nccl-padding": partial(

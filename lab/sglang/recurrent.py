@@ -50,10 +50,6 @@ def install() -> None:
             backend.init_cuda_graph_state(_LARGEST_GRAPH, _LARGEST_GRAPH)
         return backend.init_forward_metadata_out_graph(args[0])
 
-
-def prefill_checkpoints() -> None:
-    """Has prefills save their checkpoints too. Without it, a hit on one gives wrong tokens."""
-
     @patch("sglang.srt.managers.scheduler:Scheduler.run_batch")
     def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
         batch = args[0]
@@ -65,6 +61,15 @@ def prefill_checkpoints() -> None:
             return call(*args, **kwargs)
         finally:
             _saving.clear()
+
+
+def unsaved_checkpoints() -> None:
+    """A defect: a prefill leaves its checkpoint unwritten, so a hit on one gives wrong tokens."""
+
+    @patch(f"{BACKEND}:Mamba2AttnBackend.init_forward_metadata")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> None:
+        _saving.clear()
+        call(*args, **kwargs)
 
 
 def whole_track_buffer() -> None:

@@ -46,7 +46,6 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_random_traffic_leaves_each_row_its_own_state(tmp_path, name):
-    """Only the bookkeeping is real here: the lab's prefills save no state."""
     env = {"INFERSAN": "contain", "LAB_FAULT": INSTALL, "SGLANG_INIT_NEW_TOKEN_RATIO": "0.01"}
     tight = "--chunked-prefill-size=128", "--max-total-tokens=640", "--max-mamba-cache-size=32"
     tight += speculation.stubborn() if name == "drafts" else ()
@@ -78,6 +77,15 @@ def test_a_row_that_starts_from_anothers_state_is_recomputed(tmp_path):
         _, *found = server.report()["violations"]
     assert {each["invariant"] for each in found} == {"state.continuity"}
     assert {name for each in found for name in each["requests"]} == {"running", "shared_state"}
+
+
+def test_a_hit_on_a_checkpoint_that_its_prefill_never_saved_is_found_by_a_replay(tmp_path):
+    faults = f"{INSTALL},{recurrent.__name__}:unsaved_checkpoints"
+    env, tokens = {"INFERSAN": "1", "LAB_FAULT": faults, **audits.EAGERLY}, prompt(1, 70)
+    with serve(tmp_path, *recurrent.FLAGS, kind="hybrid", env=env) as server:
+        assert server.generate("first", tokens, 1).tokens == server.right(tokens, 1)
+        assert server.generate("hit", tokens, 16).cached == recurrent.INTERVAL
+        assert server.first("model.replay")["requests"] == ["hit"]
 
 
 def speculating(folder, mode, fault=""):

@@ -48,9 +48,10 @@ class Marks:
             if self._in_graphs:
                 lane.mark_in_graph = partial(self._mark_in_graph, address)
 
-    def end(self, step: int) -> None:
+    def end(self, step: int, stream: int | None = None) -> None:
+        """`stream` is the handle of the one that the step ran on, unless that is the current."""
         self._steps[self._ends % _STEPS] = step
-        self._mark(self._address, self._ends + 1)
+        self._mark(self._address, self._ends + 1, stream)
         self._ends += 1
 
     def read(self) -> Backlog | None:
@@ -65,8 +66,9 @@ class Marks:
         step = self._steps[(ends >> 32) % _STEPS] if 0 < left <= _STEPS else None
         return Backlog(behind, step) if self._is_on else None
 
-    def _mark(self, address: int, number: int) -> None:
-        if self._is_on and (error := self._write(self._stream(), address, number << 32, 0)):
+    def _mark(self, address: int, number: int, stream: int | None = None) -> None:
+        stream = self._stream() if stream is None else stream
+        if self._is_on and (error := self._write(stream, address, number << 32, 0)):
             self._refused(error)
 
     def _mark_in_graph(self, address: int, number: int) -> None:

@@ -92,7 +92,7 @@ class Groups:
         key = id(process_group)
         if key not in _lanes:
             group = self._group(process_group)
-            _lanes[key] = self._marked(self._open(group), process_group) if group else None
+            _lanes[key] = self._open(group, _is_nccl(process_group)) if group else None
             self._remember(process_group)
             self._note_device()
         return _lanes[key]
@@ -104,8 +104,8 @@ class Groups:
             self.watch.recorder.not_covered(["collective.stall"], reason)
         elif key not in self._pairs and (group := self._group(process_group)):
             ends = (*(() if peer is None else (group.members[peer],)), self.world.rank)
-            lane = self.world.lane(Group(group.name, ends[:: 1 if sends else -1], "pair"))
-            self._pairs[key] = self._marked(lane, process_group)
+            pair = Group(group.name, ends[:: 1 if sends else -1], "pair")
+            self._pairs[key] = self._marked(pair, _is_nccl(process_group))
             self._remember(process_group)
         return self._pairs.get(key)
 
@@ -124,11 +124,13 @@ class Groups:
         except Exception as error:
             self.trip(error)
 
-    def _open(self, group: Group) -> Lane:
-        return self.world.lane(group, lockstep=is_lockstep(group))
+    def _open(self, group: Group, is_queued: bool) -> Lane:
+        return self._marked(group, is_queued, lockstep=is_lockstep(group))
 
-    def _marked(self, lane: Lane, process_group: Any) -> Lane:
-        if self.marks and not lane.mark and "nccl" in dist.get_backend(process_group):
+    def _marked(self, group: Group, is_queued: bool, *, lockstep: bool = False) -> Lane:
+        """`is_queued`: its calls return before the device has run them."""
+        lane = self.world.lane(group, lockstep=lockstep)
+        if self.marks and is_queued and not lane.mark:
             self.marks.follow(lane)
         return lane
 
@@ -163,6 +165,10 @@ def follow_program(recorder: Recorder) -> None:
         if not recorder.is_open:
             recorder.run = agree(default_store(), "run", recorder.run)
         Groups(recorder, compares_results=True).watch.may_miss_calls = _has_compiled
+
+
+def _is_nccl(process_group: Any) -> bool:
+    return "nccl" in dist.get_backend(process_group)
 
 
 def _first(position: int) -> Callable[[Any], Any]:

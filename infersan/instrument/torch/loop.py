@@ -1,14 +1,17 @@
 """Keeps the calls that an engine's loop makes between steps apart from those of its steps."""
 
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
+from infersan.instrument.collectives.collectives import Collectives
 from infersan.instrument.recorder import Recorder
 from infersan.instrument.torch.groups import Groups
 from infersan.invariants.collective.sequence import is_lockstep
+from infersan.trace.journal import Lane
 
 
 class LoopGroups(Groups):
@@ -31,10 +34,10 @@ class LoopGroups(Groups):
         if group and self._is_in_one_stage(group):
             self.world.lane(group, lockstep=is_lockstep(group))
 
-    def _open(self, group: Group) -> Any:
-        outer = group.between_steps()
+    def _open(self, group: Group, is_queued: bool) -> Any:
+        outer, lane = group.between_steps(), partial(self._marked, is_queued=is_queued)
         # What is in a step on one stage may be between two on another.
-        return _Fork(self, group if self._is_in_one_stage(group) else outer, outer)
+        return _Fork(self.watch, lane, group if self._is_in_one_stage(group) else outer, outer)
 
     def _is_in_one_stage(self, group: Group) -> bool:
         return len({member // self._stage for member in group.members}) == 1
@@ -53,10 +56,12 @@ class _Fork:
     """Stands in for a lane. Other threads' calls are left out: they keep their own time, so a
     call that falls in a step on one rank does not on another."""
 
-    __slots__ = ("_between", "_context", "_inner", "_outer", "_watch", "_within", "_world")
+    __slots__ = ("_between", "_context", "_inner", "_lane", "_outer", "_watch", "_within")
 
-    def __init__(self, groups: Groups, inner: Group, outer: Group) -> None:
-        self._watch, self._context, self._world = groups.watch, groups.watch.context, groups.world
+    def __init__(
+        self, watch: Collectives, lane: Callable[..., Lane], inner: Group, outer: Group
+    ) -> None:
+        self._watch, self._context, self._lane = watch, watch.context, lane
         self._inner, self._outer = inner, outer
         self._within: Callable[[Signature], None] = self._first_within
         self._between: Callable[[Signature], None] = self._first_between
@@ -71,9 +76,9 @@ class _Fork:
 
     def _first_within(self, signature: Signature) -> None:
         lockstep = self._inner.is_of_steps and is_lockstep(self._inner)
-        self._within = self._world.lane(self._inner, lockstep=lockstep).record
+        self._within = self._lane(self._inner, lockstep=lockstep).record
         self._within(signature)
 
     def _first_between(self, signature: Signature) -> None:
-        self._between = self._world.lane(self._outer).record
+        self._between = self._lane(self._outer).record
         self._between(signature)

@@ -25,8 +25,7 @@ def adapter_namespace(defective: bool) -> Seen:
 
 def stale_tail(defective: bool) -> Seen:
     """The first turn decodes over a boundary, whose state the second turn finds in the cache."""
-    faults = [f"{recurrent.__name__}:{name}" for name in ("install", "prefill_checkpoints")]
-    faults += [f"{__name__}:put_back"] * defective
+    faults = [f"{recurrent.__name__}:install", *[f"{__name__}:put_back"] * defective]
     env, first = {"LAB_FAULT": ",".join(faults)}, prompt(1, 60)
     with serve(folder(), *recurrent.FLAGS, kind="hybrid", env=env) as server:
         right = server.right(first, N)

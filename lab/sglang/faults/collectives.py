@@ -70,12 +70,28 @@ def install() -> None:
 
     @patch(f"{_SCHEDULER}.run_batch")
     def _(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        batch = args[0]
-        victim = named({request.rid for request in batch.reqs} - spent)
-        if victim and ("decoding" not in victim or batch.forward_mode.is_decode()) and _is_ours():
-            spent.add(victim)
-            armed.update({fault: victim for fault in DEPTHS if fault.__name__ in victim})
+        victim = _due(args[0], spent)
+        armed.update({fault: victim for fault in DEPTHS if fault.__name__ in victim})
         return run(*args, **kwargs)
+
+
+def on_device() -> None:
+    """`stuck` stops the GPU ahead of the victim's forward pass, and `stuck_inside` within it."""
+    from lab.faults import spin
+
+    spent: set[str] = set()
+
+    @patch("sglang.srt.managers.tp_worker:TpModelWorker.forward_batch_generation")
+    def _(forward: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if "stuck" in (victim := _due(args[0], spent)):
+            strike("stuck", f"{victim} at {time.time_ns()}")
+            spin.stick_later() if "stuck_inside" in victim else spin.stick()
+        return forward(*args, **kwargs)
+
+    @patch(f"{_GROUP}.all_reduce")
+    def _(all_reduce: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        spin.count_down()
+        return all_reduce(*args, **kwargs)
 
 
 def unhurried() -> None:
@@ -101,6 +117,14 @@ def paddable() -> None:
     @patch("sglang.srt.layers.rotary_embedding.base:RotaryEmbedding.forward_native")
     def _(rotate: Any, _: Any, args: Any, kwargs: Any) -> Any:
         return rotate(*args, **kwargs) if len(args[0]) else args[1:3]
+
+
+def _due(batch: Any, spent: set[str]) -> str:
+    victim = named({request.rid for request in batch.reqs} - spent)
+    if victim and ("decoding" not in victim or batch.forward_mode.is_decode()) and _is_ours():
+        spent.add(victim)
+        return victim
+    return ""
 
 
 def _is_ours() -> bool:

@@ -32,7 +32,7 @@ def install(recorder: Recorder) -> None:
 
         if _watch is None and dist.get_world_size() > 1 and not _is_elastic():
             runs.join(recorder, dist.get_world_size())
-            _watch = ParallelWatch(recorder, guard)
+            _watch = ParallelWatch(recorder, guard, coordinator.device)
         if _watch:
             _watch.follow(coordinator)
 
@@ -59,7 +59,7 @@ class ParallelWatch:
     """The phase is `setup`, in which no wait is a stall, until the scheduler is built and while
     it handles a control request. Between steps there is none."""
 
-    def __init__(self, recorder: Recorder, guard: Guard) -> None:
+    def __init__(self, recorder: Recorder, guard: Guard, device: Any) -> None:
         from infersan.instrument.torch.loop import LoopGroups
 
         self._recorder, self._guard = recorder, guard
@@ -67,6 +67,8 @@ class ParallelWatch:
         self._leads = not (layout.pp_rank or layout.attn_cp_rank or layout.attn_tp_rank)
         recorder.open("engine core" if self._leads else "worker")
         self._groups = LoopGroups(recorder, layout.tp_size)
+        self._groups.follow_device(device)
+        self._forward_stream: int | None = None  # if the loop itself runs on another
         self._watch = watch = self._groups.watch
         self._context = watch.context
         self._agreement: Agreement | None = None
@@ -98,6 +100,8 @@ class ParallelWatch:
         layout = self._layout
         self._watch.serve(layout.dp_rank or 0, rank.source, leads_replica=self._leads)
         self._note_unseen(layout)
+        if self._groups.marks and options.read("schedule.launches_before_result"):
+            self._forward_stream = scheduler.forward_stream.cuda_stream
         table.LOOP.patch(
             scheduler,
             run_event_loop=around(self._on_loop),
@@ -115,6 +119,8 @@ class ParallelWatch:
     def end(self) -> None:
         if self._agreement and sys.exc_info()[0] is None:  # a step that failed waits for nobody
             self._compares(self._agreement.end)
+        if self._groups.marks:
+            self._groups.marks.end(self._context.step, self._forward_stream)
         self._watch.busy = False
         self._context.set(self._context.step, 0, 0, "")
 
@@ -172,7 +178,6 @@ class ParallelWatch:
         note(_CALLS, "collectives of SGLang's other threads, such as HiCache's prefetch")
         if not on_cpu:
             note(_CALLS, "kernels that communicate by themselves, such as FlashInfer's fused norm")
-            note(_STALL, "how far a GPU has come through the calls that are queued")
         if (backend := settings.moe.moe_a2a_backend) != "none":
             note([*_CALLS, "stage.sizes"], f"the all-to-all kernels of {backend}")
         if envs.SGLANG_OPT_SCHEDULER_SHM_SYNC.get():
