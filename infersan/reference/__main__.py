@@ -1,7 +1,9 @@
 """The process that `background.Pass` starts."""
 
+import ctypes
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -17,12 +19,14 @@ from infersan.reference.background import MODULE_ROWS, Job, Outcome
 from infersan.reference.settings import NotCoveredError
 
 _MARGIN_BYTES = 1 << 30  # that the container must have beyond the pass's peak
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
     os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     Path("/proc/self/oom_score_adj").write_text("1000")
-    os.setpgid(0, 0)  # if its caller dies while it is stopped, the kernel then lets it go on
+    # While it is paused, it could not see its caller die, and would keep its memory and its turn.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a model's code may print
     job = pickle.load(sys.stdin.buffer)

@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 
 class Pass:
     def __init__(self, job: Job) -> None:
+        """The process is killed when the calling thread ends."""
         self.outcome: Outcome | None = None
         self._reason = ""
         hidden = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "INFERSAN"), "")

@@ -36,10 +36,10 @@ def freeze(server: int) -> int:
 def judged(found: list[dict[str, Any]], rule: str, word: str, rank: int, at: int) -> Outcome:
     if not (named := of(found, rule)):
         return False, described(found)
-    delay, blamed = (named[0]["time"] - at) / 1e9, [rank] * bool(word)
+    delay = (named[0]["time"] - at) / 1e9
     passed = word in named[0]["message"] and delay <= PROMISED
     culprits = (each["ranks"] for each in found if each["invariant"] in (STALL, SEQUENCE))
-    passed &= all(ranks == blamed for ranks in culprits)
+    passed &= all(ranks == [rank] for ranks in culprits)
     return passed, f"after {delay:.1f} s: {described(found, details=not passed)}"
 
 

@@ -49,7 +49,7 @@ def healthy(
 
 
 def hang(name: str, word: str, engine: Nodes, new: Violations, rule: str = STALL) -> Outcome:
-    """`word` must be in the message. Without one, no rank can be told, and none may be blamed."""
+    """`word` must be in the message."""
     name, is_fatal = f"victim-{name}", name.startswith(("killed", "skipped", "mis_sized"))
     with engine.head.sent(name, prompt(len(name), 100), 6, cache_salt=name) as connection:
         eventually(lambda: of(new(), rule), _PATIENCE)
@@ -143,7 +143,7 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
             "frozen": frozen,
             **_STAGES,
             "stuck_inside-on1": DEVICE,
-            "stuck_inside-decoding-on1": "",
+            "stuck_inside-decoding-on1": DEVICE,
             "skipped-on1": "skipped",
         },
         faults=("", "lab.faults.values:foreign_prompt_token"),
@@ -155,7 +155,6 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         TP,
         {
             "healthy": partial(healthy, counts=["collective.agreement"]),
-            "stuck_inside-decoding-on1": DEVICE,
             "mis_sized-on1": partial(hang, "mis_sized-on1", "left", rule=SEQUENCE),
         },
         env={"INFERSAN_DEEP": "1"},
@@ -202,7 +201,12 @@ CASES: dict[str, Callable[[], dict[str, Any]]] = {
         play,
         wide.mla,
         TP,
-        {"healthy": healthy, "slow_drafter-decoding-on1": "draft", "stuck-decoding-on1": DEVICE},
+        {
+            "healthy": healthy,
+            "slow_drafter-decoding-on1": "draft",
+            "stuck-decoding-on1": DEVICE,
+            "stuck_inside-decoding-on1": DEVICE,
+        },
         args=[f"--speculative-config={_MTP}"],
     ),
     "nccl-padding": partial(

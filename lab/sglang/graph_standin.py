@@ -49,6 +49,7 @@ def captured() -> None:
     """With `install`: decode graphs of 1 and `ROWS` rows are captured and replayed through
     infersan's hooks. They read every weight, and run nothing."""
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+    from sglang.srt.model_executor.runner.shape_key import ShapeKey
 
     from infersan.instrument.sglang import coverage
     from infersan.instrument.torch import graphs
@@ -60,7 +61,7 @@ def captured() -> None:
 
         def replay(self) -> None: ...
 
-    made, execute = {1: Graph(), ROWS: Graph()}, DecodeCudaGraphRunner.execute
+    made, execute = {ShapeKey(size): Graph() for size in (1, ROWS)}, DecodeCudaGraphRunner.execute
 
     def capture(executor: Any) -> None:
         weights = np.sort([each.data_ptr() for each in executor.model_runner.model.parameters()])
@@ -68,15 +69,16 @@ def captured() -> None:
             mock.patch("torch.cuda.current_stream", lambda: SimpleNamespace(cuda_stream=0)),
             mock.patch("infersan.instrument.kernels.pointers.captured_by", lambda _: weights),
         ):
-            for size in made:
-                executor.capture_one_shape(size)
+            for key in made:
+                executor.capture_one_shape(key.size)
+        executor.backend = SimpleNamespace(_graphs=made)
 
     def capture_one_shape(_: Any, size: int) -> None:
-        made[size].capture_begin()
-        made[size].capture_end()
+        made[ShapeKey(size)].capture_begin()
+        made[ShapeKey(size)].capture_end()
 
     def replay(executor: Any, batch: Any, **_: Any) -> Any:
-        made[executor._make_graph_key(1 if batch.batch_size == 1 else ROWS).size].replay()
+        made[ShapeKey(1 if batch.batch_size == 1 else ROWS)].replay()
         return execute(executor, batch)
 
     graphs.hook(Graph)

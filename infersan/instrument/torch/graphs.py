@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
+from infersan.instrument.collectives.branch import Branch
 from infersan.instrument.collectives.collectives import Collectives
 from infersan.patches import Call, Patch
 from infersan.trace.journal import Lane
@@ -25,13 +26,14 @@ class Observer(Protocol):
 
 
 _watch: Collectives | None = None
+_branch: Branch | None = None
 _observer: "weakref.ref[Any] | None" = None
 _is_hooked = False
 
 
-def follow(watch: Collectives) -> None:
-    global _watch
-    _watch = watch
+def follow(watch: Collectives, branch: Branch | None = None) -> None:
+    global _watch, _branch
+    _watch, _branch = watch, branch
     _hook_once()
 
 
@@ -67,6 +69,8 @@ def _beginning(begin: Call) -> Call:
         setattr(graph, _OPEN, True)
         if _watch:
             _watch.context.captured = []
+        if _branch:
+            _branch.begin()
         return result
 
     return on_begin
@@ -93,6 +97,8 @@ def _ending(end: Call) -> Call:
 
 
 def _close(graph: Any) -> None:
+    if _branch:
+        _branch.end()
     if _watch:
         captured, _watch.context.captured = _watch.context.captured, None
         codes: dict[Lane, list[int]] = {}

@@ -73,13 +73,13 @@ class Groups:
         _hook(self.deep > 0)
         graphs.follow(watch)
 
-    def follow_device(self, device: torch.device) -> None:
+    def follow_device(self, device: torch.device, *, in_graphs: bool = True) -> None:
         """For an engine that names its groups. Call before the first lane is opened."""
-        recorder = self.watch.recorder
-        give_up = partial(recorder.not_covered, ["collective.stall"])
+        give_up = partial(self.watch.recorder.not_covered, ["collective.stall"])
         if device.type == "cuda" and torch.version.cuda:
-            self.marks = Marks(device.index, give_up, in_graphs=recorder.settings.deep > 0)
+            self.marks = Marks(device.index, give_up, in_graphs=in_graphs)
             self.watch.backlog = self.marks.read
+            graphs.follow(self.watch, self.marks.branch)
         elif device.type != "cpu":
             give_up("how far a device other than CUDA's has come")
 

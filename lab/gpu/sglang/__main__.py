@@ -19,7 +19,10 @@ _RECURRENT = [
 CASES: dict[str, Callable[[], Seen]] = {
     "sglang-healthy": lambda: healthy(wide.llama()),
     "sglang-window": lambda: healthy(
-        models.tiny("mixed"), [server.WINDOW], {"short_window": "kv.written"}
+        models.tiny("mixed"),
+        [server.WINDOW],
+        {"short_window": "kv.written"},
+        *["lab.sglang.plugin:whole_window"] * (not ON_CPU),
     ),
     "sglang-drafts": lambda: healthy(
         models.tiny("llama"),

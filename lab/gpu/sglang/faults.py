@@ -1,6 +1,7 @@
 """Faults that one server of one rank must name."""
 
 import contextlib
+import json
 import time
 from collections.abc import Mapping
 
@@ -13,6 +14,8 @@ from lab.sglang.server import Server
 from lab.waiting import eventually
 
 _CANARY = "--kv-canary=log", "--kv-canary-real-data=partial", "--disable-prefill-cuda-graph"
+_HICACHE = "--enable-hierarchical-cache", "--hicache-ratio=8"
+_TIE = 0.1  # nats
 # With the rule that must name the victim.
 _RULES = {
     "foreign_hit": "kv.identity",
@@ -50,8 +53,11 @@ def struck(on: Server, rules: Mapping[str, str], canary: Server | None = None) -
         is_named = any(
             each["invariant"] == rule and f"victim-{fault}" in each["requests"] for each in found
         )
-        is_safe = answer.error or answer.tokens == right or fault.startswith("flipped")
-        said = ["failed" if answer.error else answer.tokens == right]
+        is_right = answer.tokens == right or (
+            not answer.error and _is_tie(on, fault, right, answer)
+        )
+        is_safe = answer.error or is_right or fault.startswith("flipped")
+        said = ["failed" if answer.error else answer.tokens == right or (is_right and "a tie")]
         said += findings(report | {"violations": found})
         said += [f"canary: {_sung(canary, fault)}"] if canary else []
         seen[fault] = is_named and bool(is_safe), said
@@ -73,6 +79,20 @@ def _strike(server: Server, fault: str) -> tuple[list[int], server.Reply]:
         else:
             server.generate(*neighbour, 1)
         return right, server.generate(f"victim-{fault}", own, length)
+
+
+def _is_tie(server: Server, fault: str, right: list[int], answer: server.Reply) -> bool:
+    """A request that is recomputed rounds in another way. By a cold prefill, each of its tokens
+    must still be the likeliest, or nearly."""
+    own = prompt(fault, 60)
+    body = {"input_ids": own + answer.tokens, "sampling_params": {"max_new_tokens": 1}}
+    body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1}
+    status, text = server.call("/generate", body)
+    if status != 200 or len(answer.tokens) != len(right):
+        return False
+    about = json.loads(text)["meta_info"]
+    pairs = [*zip(about["input_token_logprobs"], about["input_top_logprobs"], strict=True)]
+    return all(top[0][0] - chosen[0] < _TIE for chosen, top in pairs[len(own) :])
 
 
 def _sung(canary: Server, fault: str) -> str:
@@ -136,21 +156,24 @@ def graphs() -> Seen:
 def host_tier() -> Seen:
     """An accessor that does not wait for its layer, while the copy stream is late."""
     layers = "lab.sglang.faults.layers"
-    late = f"{layers}:{'hicache' if ON_CPU else 'late_copies'}"
-    flags, racing = (*HICACHE, "--max-total-tokens=512"), f"{late},{layers}:private_keys"
-    sides = {
-        "healthy": (flags, {"INFERSAN": "1", "LAB_FAULT": late}),
-        "racing": (flags, {"INFERSAN": "1", "LAB_FAULT": racing}),
-        "fixed": (flags, {"INFERSAN": "1", "LAB_FAULT": racing, "INFERSAN_FIXES": "auto"}),
-    }
+    flags = *(HICACHE if ON_CPU else _HICACHE), "--max-total-tokens=512"
+    late = {"INFERSAN": "1", "LAB_FAULT": f"{layers}:hicache" * ON_CPU}
+    late |= {} if ON_CPU else {"SGLANG_TEST_HICACHE_H2D_DELAY_CYCLES": "1000000000"}  # a layer
+    racing = late | {"LAB_FAULT": f"{late['LAB_FAULT']},{layers}:private_keys"}
+    fixed = racing | {"INFERSAN_FIXES": "auto"}
+    sides = {"healthy": (flags, late), "racing": (flags, racing), "fixed": (flags, fixed)}
     seen: Seen = {}
     with servers(wide.llama(), **sides) as started:
         for name, each in started.items():
             each.generate("warm", prompt(0, 200), 1)
             right = each.generate("twin", prompt(0, 200), 6).tokens
-            for seed in range(1, 5):
-                each.generate(f"filler-{seed}", prompt(seed, 200), 2)
-            answer, report = each.generate("victim", prompt(0, 200), 6), each.report()
+            for load in "first", "victim":  # the first loads kernels, for which the host waits
+                for seed in range(4):
+                    each.generate(f"filler-{seed}", prompt(f"{load}{seed}", 200), 2)
+                answer = each.generate(load, prompt(0, 200), 6)
+                if ON_CPU:
+                    break
+            report = each.report()
             rules = {found["invariant"] for found in report["violations"]}
             passed = "transfer.order" in rules if name == "racing" else not rules
             passed &= answer.cached > 100 and (answer.tokens == right) == (name != "racing")

@@ -35,7 +35,7 @@ def healthy(
             statuses |= {each.status for each in replies}
             if seconds_left() < 20:
                 break
-        awaited = "reference_ratio" if is_plain else "worst_score"
+        awaited = "reference_ratio" if is_plain else "clean"
         eventually(lambda: both["on"].report()["audits"][awaited], min(60, seconds_left()))
         report = both["on"].report()
         print(PROGRESS, off == on, findings(report), report["audits"], flush=True)

@@ -19,11 +19,11 @@ from lab.sglang.server import TP, Server, reply
 from lab.waiting import eventually
 
 _COLLECTIVES = "lab.sglang.faults.collectives"
-# With the word that the stall's message must have. Without one, no rank may be blamed.
+# With the word that the stall's message must have.
 _HANGS = {
-    "slow-decoding": "slow",
+    "slow": "slow",
     "stuck-decoding": DEVICE,
-    "stuck_inside-decoding": "",
+    "stuck_inside-decoding": DEVICE,
     "skipped": "skipped",
 }
 
@@ -36,7 +36,7 @@ def two_ranks() -> Seen:
     env |= {"INFERSAN_DIR": str(folder / "0/trace"), "LAB_STORE": str(folder / "store")}
     env["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # others use the card too
     flags = TP, "--nnodes=2", f"--dist-init-addr=127.0.0.1:{free_port()}"
-    # The prefill that skips a call must not be a graph's.
+    # A prefill that is slow, or skips a call, cannot be a graph's.
     flags += f"--nccl-port={free_port()}", "--disable-prefill-cuda-graph"
     nodes = {n: ((*flags, f"--node-rank={n}"), env | {"NCCL_HOSTID": f"host-{n}"}) for n in "01"}
     with servers(wide.llama(), **nodes) as started:

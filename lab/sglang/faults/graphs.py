@@ -1,6 +1,7 @@
 """Faults of SGLang's CUDA graphs. They strike as those of `lab.sglang.faults.kv` do."""
 
 from typing import Any
+from unittest import mock
 
 from lab.faults import patch
 from lab.sglang.faults.kv import _victim
@@ -24,8 +25,11 @@ def install() -> None:
                 too_small.append(True)
         return call(*args, **kwargs)
 
-    @patch(f"{_GRAPHS}._make_graph_key")
-    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        return (
-            call(1, *args[1:], **kwargs) if too_small and too_small.pop() else call(*args, **kwargs)
-        )
+    @patch(f"{_GRAPHS}.execute")
+    def _(call: Any, graphs: Any, args: Any, kwargs: Any) -> Any:
+        if not (too_small and too_small.pop()):
+            return call(*args, **kwargs)
+        captured = graphs.backend._graphs
+        smallest = captured[min(captured, key=lambda key: key.size)]
+        with mock.patch.dict(captured, dict.fromkeys(captured, smallest)):
+            return call(*args, **kwargs)

@@ -83,16 +83,6 @@ def hicache() -> None:
         return wrapped(*args, **kwargs)
 
 
-def late_copies() -> None:
-    """No defect: on a GPU, each load waits on its own stream for about 0.2 s."""
-
-    @patch("sglang.srt.mem_cache.l2_transfer:L2TransferEngine.submit_host_to_device")
-    def late(wrapped, engine, args, kwargs):
-        with torch.cuda.stream(engine.host_to_device_stream):
-            torch.cuda._sleep(400_000_000)
-        return wrapped(*args, **kwargs)
-
-
 def private_keys() -> None:
     """A private patch: attention takes a copy of its keys through a new accessor."""
     from sglang.srt.mem_cache.kv.router import KVLayer, KVLayerRouter

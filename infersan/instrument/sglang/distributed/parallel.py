@@ -67,7 +67,9 @@ class ParallelWatch:
         self._leads = not (layout.pp_rank or layout.attn_cp_rank or layout.attn_tp_rank)
         recorder.open("engine core" if self._leads else "worker")
         self._groups = LoopGroups(recorder, layout.tp_size)
-        self._groups.follow_device(device)
+        # A saved graph would write to this process's addresses in another.
+        is_saved = options.read("exec.graph.cuda_graph_persistence")
+        self._groups.follow_device(device, in_graphs=not is_saved)
         self._forward_stream: int | None = None  # if the loop itself runs on another
         self._watch = watch = self._groups.watch
         self._context = watch.context
