@@ -70,7 +70,8 @@ class PeerSchedulers:
     def identify(self, violation: Violation, finding: Finding) -> None:
         """Gives it the id that every rank comes to for the same fault."""
         if not finding.identifier:
-            whose = zlib.crc32("".join(finding.requests[:1]).encode(errors="replace"))
+            subject = finding.requests[0] if finding.requests else finding.message
+            whose = zlib.crc32(subject.encode(errors="replace"))
             where = f"{self._place.engine}-{violation.step}"
             violation.id = f"{_PREFIX}{where}-{finding.invariant}-{whose:x}"
             if not violation.ranks and finding.severity != "stall":

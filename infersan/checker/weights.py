@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections import deque
 from collections.abc import Iterable
 
@@ -79,8 +78,6 @@ class Weights:
         self._note_rows()
         response, step = self._response, self._ledger.step
         names = [name for name, last in self._served.items() if last >= since]
-        if self._monitor.peers:  # or two ranks' damage in one step would be taken for one fault
-            finding.identifier = f"{os.urandom(4).hex()}-{finding.invariant}"
         violation = response.violation(finding, step, names[:MOST_LISTED])
         violation.victims, violation.counting = len(names), False
         violation.tokens_escaped = sum(tokens for number, tokens in self._sent if number >= since)

@@ -68,7 +68,6 @@ def test_shared_chunked_and_retracted_traffic_is_right_and_silent(tmp_path, flag
     assert {read for read in reads if not read.startswith(excused)} == {
         "launches.py:launch:tolist",
         "host_copies.py:open:numpy",
-        "steps.py:<genexpr>:numpy",
         "weight_sums.py:read:numpy",
     }
 

@@ -4,6 +4,8 @@ import contextlib
 
 import pytest
 
+from infersan.trace.affected import affected
+from infersan.trace.reader import read
 from lab.models import prompt
 from lab.sglang.disaggregated import pair
 from lab.sglang.faults import damage
@@ -47,6 +49,10 @@ def assert_contained(servers, name, tokens, where):
     (found,) = eventually(lambda: servers.violations(name))
     assert (found["invariant"], found["action"], found["tokens_escaped"]) == (RULE, "failed", 0)
     assert found["message"].endswith(f"than were sent, in {where}")
+    listed = [each for each in affected(read(servers.decode.trace)).responses if each.id == name]
+    assert [(each.role, each.action, each.tokens_escaped) for each in listed] == [
+        ("hurt", "failed", 0)
+    ]
     return found
 
 

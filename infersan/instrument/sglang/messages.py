@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _WORK = "^(Batch)?Tokenized|^AbortReq"
 _UPDATES = "UpdateWeight|WeightUpdate|CheckWeights"  # the last can fill the model with noise
+_MAY_UPDATE = f"{_UPDATES}|ResumeMemory|Rpc"
 
 
 class Kind(NamedTuple):
@@ -25,8 +26,8 @@ _PATTERNS = {
     "loads": f"{_UPDATES}|MemoryOccupation",
     "may_set": "Flush|Generation|LoRA|Rpc|Elastic|PdRole|SetInternalState",
     "may_move": "Weight",
-    "updates": f"{_UPDATES}|ResumeMemory|Rpc",
-    "renews": f"{_UPDATES}|ResumeMemory|Rpc|^FlushCache|^PauseGeneration",
+    "updates": _MAY_UPDATE,
+    "renews": f"{_MAY_UPDATE}|^FlushCache|^PauseGeneration",
 }
 
 

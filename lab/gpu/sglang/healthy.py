@@ -1,5 +1,7 @@
 """Healthy traffic, with infersan on and off."""
 
+import itertools
+import time
 from collections.abc import Mapping, Sequence
 
 from lab.gpu.catalog import ON_CPU, PROGRESS, seconds_left
@@ -7,7 +9,6 @@ from lab.gpu.sglang.faults import struck
 from lab.gpu.sglang.sides import CONTAIN, FAULTS, OFF, REFERENCE, Seen, findings, servers
 from lab.models import prompt
 from lab.sglang import sampling
-from lab.waiting import eventually
 
 
 def healthy(
@@ -36,7 +37,11 @@ def healthy(
             if seconds_left() < 20:
                 break
         awaited = "reference_ratio" if is_plain else "clean"
-        eventually(lambda: both["on"].report()["audits"][awaited], min(60, seconds_left()))
+        # The reference turns away what comes during a pass, and its first may have too few tokens.
+        deadline, seeds = time.time() + min(90, seconds_left()), itertools.count()
+        while time.time() < deadline and not both["on"].report()["audits"][awaited]:
+            both["on"].together({f"late-{n}": prompt(next(seeds), 30) for n in range(3)}, 48)
+            time.sleep(1)
         report = both["on"].report()
         print(PROGRESS, off == on, findings(report), report["audits"], flush=True)
         faults = struck(both["on"], rules or {})

@@ -72,7 +72,8 @@ def _completed(launch: Launch) -> SlotStep:
     step.inputs = launch.inputs.open() if launch.inputs else None
     step.states = launch.states.open() if launch.states else None
     step.finite = _values(launch.finite)
-    if (tokens := _values(launch.outputs)) is not None:
+    step.seen = launch.values.open() if launch.values else []
+    if tokens := _values(launch.outputs) or (launch.values and launch.values.chosen):
         rows = zip(step.requests, tokens, strict=False)
         step.sampled = [[] if request == launch.unsampled else [token] for request, token in rows]
     if launch.accepted:
@@ -83,7 +84,6 @@ def _completed(launch: Launch) -> SlotStep:
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
     step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
     step.sent = _sent(launch)
-    step.seen = launch.values.open() if launch.values else []
     return step
 
 

@@ -7,6 +7,7 @@ allocator. The sums are queued on the scheduler's stream, for which the next for
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -65,6 +66,7 @@ class CachePatrol:
         """`watch` is the `SchedulerWatch`, and `in_flight` its launches that are not settled."""
         self._recorder, self._scheduler = recorder, weakref.proxy(scheduler)
         self._link, self._rank, self._actions = watch.link, watch.rank.number, watch.actions
+        self._runner = watch.runner
         self._in_flight: deque[Launch] = in_flight
         self._guard = Guard(recorder, "the patrol of the cache", [CONTENT])
         self._guard.on = CONTENT in watch.link.rules
@@ -93,12 +95,12 @@ class CachePatrol:
 
     def _writing(self, forward_batch: Any, *_: Any, **__: Any) -> None:
         """Also for a forward that is no live step, and may write to free slots."""
-        self._will_write(forward_batch.out_cache_loc)
+        self._will_write(forward_batch.out_cache_loc, partial(self._runner.copy_of, forward_batch))
 
-    def _will_write(self, slots: Any) -> None:
+    def _will_write(self, slots: Any, copy: Callable[[list[Any]], HostCopy] = HostCopy) -> None:
         if slots is not None and slots.numel():
             self._forwards += 1
-            self._writes.append(HostCopy([slots.flatten()]))
+            self._writes.append(copy([slots.flatten()]))
 
     def before_step(self, launch: Launch | None) -> None:
         if launch:

@@ -100,10 +100,8 @@ class DeviceWatch:
             return
         step.reads_logits = self._samples and not forward_batch.is_prefill_only
         if INPUTS in self._rules and forward_batch.input_ids is not None:
-            given = forward_batch.input_ids, forward_batch.req_pool_indices
-            step.fed = [each.to("cpu", non_blocking=True, copy=True) for each in given]
-            if not step.reads_logits or is_verify:
-                self._mark(step)
+            given = [forward_batch.input_ids, forward_batch.req_pool_indices]
+            step.fed = self._runner.copy_of(forward_batch, given)
 
     def _live(self) -> Step | None:
         step, launch = self._step, self._runner.launch
@@ -123,13 +121,13 @@ class DeviceWatch:
         logits, facts = output.next_token_logits, batch.sampling_info.facts
         if not self._check.can_read(logits, len(step.rows)):
             self._gap([FINITE, CHOICE], "logits of an unknown type or layout")
-            self._mark(step)
         elif facts.all_greedy and not facts.edits_logits:
             self._logits = logits
         elif self._may_copy(logits, facts):
             self._logits = logits.clone()
         else:
             self._launch(step, logits, None)
+        step.reads_tokens = self._logits is not None
 
     def _may_copy(self, logits: Any, facts: Any) -> bool:
         if facts.watermark:
@@ -211,9 +209,6 @@ class DeviceWatch:
     def _launch(self, step: Step, logits: Any, sampled: Sampled | None) -> None:
         step.rules = [each.rules for each in step.rows]
         step.checked = self._check.launch(self._requests, self._judging, logits, sampled)
-        self._mark(step)
-
-    def _mark(self, step: Step) -> None:
         if (device := self._check.shape.device).type != "cpu":
             step.done = torch.get_device_module(device).Event()
             step.done.record()

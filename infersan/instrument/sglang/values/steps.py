@@ -13,6 +13,7 @@ from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.values.check import Launched
 from infersan.instrument.sglang.values.coverage import CHOICE, FINITE, INPUTS
 from infersan.instrument.sglang.values.requests import Followed
+from infersan.instrument.sglang.worker.host_copies import HostCopy
 from infersan.instrument.values.choices import Rules
 from infersan.instrument.values.logits import Breaches, of_choices, of_logits
 
@@ -27,15 +28,17 @@ class Step:
     launch: Launch | None  # until it is opened, since that refers to this
     has_run: bool = False
     reads_logits: bool = False
+    reads_tokens: bool = False  # the check brings the sampled ones to the host
     width: int = 0  # in a verification: of each row's tokens, or -1 until that is known
-    fed: Any = None  # on the host: the input tokens, and each row's row of the slot table
+    fed: HostCopy | None = None  # the input tokens, and each row's row of the slot table
     checked: Launched | None = None
     rules: list[Rules] = field(default_factory=list)  # by row, as of that launch
-    done: Any = None  # an event behind all that the device does for it
+    done: Any = None  # an event behind the check
+    chosen: list[int] | None = None  # by line of logits, once it is opened
     seen: list[Sighting] = field(default_factory=list)
 
     def is_ready(self) -> bool:
-        return self.done is None or bool(self.done.query())
+        return bool(self.done.query()) if self.done else not self.fed or self.fed.is_ready()
 
     def open(self) -> list[Sighting]:
         """Once it is ready, and in the order of the steps."""
@@ -59,7 +62,7 @@ class Reading:
         step = self._step
         if step.fed is None:
             return []
-        ids, tables = (each.numpy() for each in step.fed)
+        ids, tables = step.fed.open()
         own = [each.row for each in self._launch.running]
         if len(tables) != len(own) or len(ids) != sum(self._counts):
             self._gap([INPUTS], "steps whose tokens are laid out in a way of their own")
@@ -99,6 +102,7 @@ class Reading:
             raise RuntimeError("the device has passed a step's check, which left no receipt")
         self.checks[FINITE] = len(rows)
         chosen = page.chosen[:lines].tolist() if has_choices else []
+        step.chosen = chosen if step.reads_tokens else None
         breaches = self._follow(chosen) if has_choices else {}
         if page.flag[0] == at.UNSEEN and not breaches:
             return []

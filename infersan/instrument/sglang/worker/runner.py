@@ -11,7 +11,7 @@ from infersan.instrument.sglang import table
 from infersan.instrument.sglang.scheduler.launches import Launch
 from infersan.instrument.sglang.worker import states
 from infersan.instrument.sglang.worker.checkpoints import Checkpoints
-from infersan.instrument.sglang.worker.host_copies import HostCopy
+from infersan.instrument.sglang.worker.host_copies import FedCopy, HostCopy
 from infersan.patches import Call, around
 
 _PREFILL_PATHS = {"Piecewise": "piecewise", "Breakable": "breakable"}
@@ -29,6 +29,7 @@ class RunnerWatch:
         self.follows_states = self.follows_hits = False  # of a recurrent model
         self.path = "eager"  # of the last forward pass
         self._rank = rank
+        self._fed: FedCopy | None = None  # of the forward that is running
         self._width = 1  # the logits of each request in the forward that is running
         self._pool = weakref.ref(runner.req_to_token_pool)
         self._checkpoints: Checkpoints | None = None  # while a forward saves some
@@ -38,11 +39,19 @@ class RunnerWatch:
             runner, forward=around(self._on_forward), sample=guard.after(self._sampled)
         )
 
+    def copy_of(self, batch: Any, tensors: list[Any]) -> HostCopy:
+        """Of some that the forward pass of `batch` is about to be given."""
+        if not self.launch:
+            return HostCopy(tensors)
+        self._fed = self._fed or FedCopy(batch)
+        return self._fed.of(tensors)
+
     def _on_forward(self, call: Call, /, forward_batch: Any, *args: Any, **kwargs: Any) -> Any:
         self.executed = _NONE
         if self.launch:
             self._guard(self._before, self.launch, forward_batch)
         output = call(forward_batch, *args, **kwargs)
+        self._fed = None
         self._paths(self._record, forward_batch)
         if self.launch:
             self._guard(self._after, self.launch, output)
@@ -56,7 +65,7 @@ class RunnerWatch:
             extents = [] if batch.positions is None else [batch.seq_lens, batch.positions]
             if extents and is_verifying and _are_chains(batch.spec_info):
                 extents.append(batch.input_ids)
-            launch.inputs = HostCopy([batch.out_cache_loc, *extents])
+            launch.inputs = self.copy_of(batch, [batch.out_cache_loc, *extents])
             if self.follows_states:
                 hits = self.follows_hits
                 launch.states = states.read(launch, self._pool(), batch, follows_hits=hits)
@@ -75,8 +84,8 @@ class RunnerWatch:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
     def _sampled(self, tokens: Any, *_: Any, **__: Any) -> None:
-        if self.launch:
-            self.launch.outputs = HostCopy([tokens.flatten()])
+        if (launch := self.launch) and not (launch.values and launch.values.reads_tokens):
+            launch.outputs = HostCopy([tokens.flatten()])
 
     def _record(self, batch: Any) -> None:
         (kind, executor), launch, rows = self.executed, self.launch, batch.batch_size
