@@ -28,7 +28,7 @@ from infersan.events.collectives import (
 )
 from infersan.events.process import PROCESS, Found
 from infersan.invariants.collective import loop
-from infersan.invariants.collective.waits import may_wait, waits
+from infersan.invariants.collective.waits import LOST, may_wait, waits
 from infersan.trace import journal
 from infersan.trace.neighbours import Neighbours
 
@@ -215,6 +215,10 @@ class Collectives:
         """Returns whether this rank may still be waiting, and has not said so."""
         views = world.views(range(world.size), _GLANCE, only_local=not remote_too)
         waiting = [rank for rank in views if any(waits(rank, views)) or may_wait(views[rank].pose)]
+        lost = {rank for rank, view in views.items() if view.life in LOST}
+        if lost and lost.issuperset(waiting) and self._role.worker:
+            # The engine may be waiting for a last stage's output, which is no collective.
+            return not self._judge_standstill(world, views, self._waited, failed=False)
         own = views[world.rank].pose
         is_unsure = self._may_miss_calls or (world.is_cut_off and not own.busy)
         if world.rank not in waiting or (is_unsure and not own.is_held):

@@ -7,6 +7,7 @@ import signal
 import time
 import urllib.request
 
+import psutil
 import pytest
 
 from infersan.trace.reader import read
@@ -105,6 +106,20 @@ class TestFaults:
             violations = engine.report()["violations"]
         stalls = [found for found in violations if found["invariant"] == "collective.stall"]
         assert {tuple(stall["ranks"]) for stall in stalls} == {(1,)}
+
+    def test_a_last_stage_that_freezes_where_no_call_waits_for_it_is_named(self, tmp_path):
+        with parallel.engine(tmp_path, PP, env=ON) as engine:
+            assert engine.complete("last", TOKENS, 1).status == 200
+            processes = psutil.Process(engine.server.process.pid).children(recursive=True)
+            (stage,) = (each for each in processes if "Worker_PP1" in " ".join(each.cmdline()))
+            stage.suspend()
+            began = time.time()
+            try:
+                stall = first(engine.report, "collective.stall")
+            finally:
+                stage.resume()
+        assert stall["ranks"] == [1] and "frozen" in stall["message"]
+        assert stall["time"] / 1e9 - began < LIMIT + 2 + SLACK
 
     @pytest.mark.usefixtures("private_host")
     def test_a_dispatch_of_more_rows_than_declared_is_named(self, tmp_path):

@@ -240,6 +240,24 @@ def test_what_excuses_a_rank_that_has_not_come(life, excuse, waited, fires):
 
 
 @pytest.mark.parametrize(
+    ("life", "quiet", "waited", "fires"),
+    [
+        ("dead", 0, 10, True),
+        ("dead", 0, 5, False),
+        ("frozen", 10, 10, True),
+        ("silent", 10, 10, True),
+        ("frozen", 2, 10, False),  # a thread may hold Python's lock for a moment
+        ("exited", 10, 10, False),
+        ("running", 0, 10, False),
+    ],
+)
+def test_a_rank_that_is_lost_after_its_last_call_is_named(life, quiet, waited, fires):
+    idle, lost = Rank().run(STEP), Rank().run(STEP)
+    idle.pose.busy, lost.life, lost.quiet = False, life, quiet
+    assert [each.ranks for each in standstill(idle, lost, waited=waited)] == [[1]] * fires
+
+
+@pytest.mark.parametrize(
     ("phase", "root", "fires"),
     [("", 1, False), ("", 0, True), ("decode", 1, True), ("setup", 0, False)],
 )

@@ -7,6 +7,7 @@ from infersan.events.collectives import Group, Pose, RankView, Standstill
 from infersan.invariants.collective import divergence
 from infersan.invariants.collective.sequence import is_lockstep, placed
 from infersan.invariants.collective.waits import (
+    LOST,
     Views,
     Wait,
     follow,
@@ -60,7 +61,10 @@ class CollectiveStall(Rule):
             # The others may be waiting for this one.
             chain, roots = next(filter(all, (follow(rank, views) for rank in views)), ([], []))
         if not chain:
-            return self._all_came(look, look.rank) if look.waited >= look.limit else []
+            if look.waited < look.limit:
+                return []
+            is_waiting = may_wait(views[look.rank].pose)
+            return self._all_came(look, look.rank) if is_waiting else self._unawaited(look)
         if any(views[rank].life == "stopping" for rank in roots):
             return []
         kinds = {rank: _kind(views[rank], chain[0].call) for rank in roots}
@@ -86,9 +90,17 @@ class CollectiveStall(Rule):
         """A device may be held in an earlier call: by a rank whose host no longer moves its data,
         or by one that made another call there."""
         views = look.views
-        if lost := [r for r, its in views.items() if its.life in ("dead", "frozen", "silent")]:
+        if lost := [r for r, its in views.items() if its.life in LOST]:
             return [self._finding(look, chain, lost, _FATES[views[lost[0]].life])]
         return next(filter(None, (self._unknown_or_diverged(look, wait) for wait in chain)), [])
+
+    def _unawaited(self, look: Standstill) -> list[Finding]:
+        """No call waits for the rank, and yet no further step can end without it."""
+        views = look.views
+        if any(its.life == "stopping" for its in views.values()):
+            return []
+        lost = [r for r, its in views.items() if its.life in LOST and _is_lost(its, look, True)]
+        return [self._finding(look, [], lost, _FATES[views[lost[0]].life])] if lost else []
 
     def _all_came(self, look: Standstill, rank: int) -> list[Finding]:
         view = look.views[rank]
@@ -96,7 +108,7 @@ class CollectiveStall(Rule):
         if view.pose.excuse:
             return []
         if view.pose.backlog and not (on_host and on_host[0].is_on_host):
-            return self._on_devices(look, rank) if may_wait(view.pose) else []
+            return self._on_devices(look, rank)
         if not on_host or on_host[1].phase == "setup":
             return []
         group, call = on_host

@@ -12,6 +12,7 @@ from infersan.events.collectives import Group, Pose, RankView
 from infersan.invariants.collective.sequence import placed
 from infersan.invariants.rule import ranks
 
+LOST = "dead", "frozen", "silent"  # the lives of a rank that has not said that it leaves
 _MOST_SHOWN = 16
 Views = Mapping[int, RankView]
 Place = tuple[Group, Call]

@@ -40,16 +40,21 @@ class PoolWatch:
 
     def _grant(self, slots: Any, *_: Any, swa: Any = None, **__: Any) -> None:
         if slots is not None:
-            self.granted.append(slots.clone())
+            self.granted.append(_copy(slots))
             if swa and self.window:  # one kernel has taken from both pools
                 self.window.granted.append(swa[1][slots])
 
     def _free(self, _: Any, free_index: Any) -> None:
         if self._allocator.free_group is None:  # a group is freed by one more call at its end
-            self.freed.append(free_index.flatten().clone())
+            self.freed.append(_copy(free_index.flatten()))
 
     def _free_pages(self, _: Any, *pages: Any) -> None:
-        self.freed += [each.clone() for each in pages]
+        self.freed += map(_copy, pages)
+
+
+def _copy(slots: Any) -> Any:
+    """In the slot table's dtype, since tensors of one dtype are joined in a single launch."""
+    return slots.to(torch.int32, non_blocking=True, copy=True)
 
 
 class SlotWatch:
