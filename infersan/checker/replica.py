@@ -109,6 +109,7 @@ class Replica:
         self.ledger.weights_epoch = self.ledger.step + 1
 
     def dispatch(self, schedule: Schedule) -> Dispatched:
+        """`judge_schedule` must follow, at the latest before the step's output."""
         self.last = step = self.ledger.dispatch(schedule)
         finished = schedule.batch_update.finished if schedule.batch_update else ()
         if schedule.batch_update and (schedule.batch_update.preempted or self.preemptions):
@@ -129,11 +130,13 @@ class Replica:
                 counts[slot] += len(notes.admitted)
             if finished and self.response.escaping:
                 self.response.count_escapes({}, finished)
-            if notes.facts:
-                self._judge(notes.facts, step)
+        return step
+
+    def judge_schedule(self, schedule: Schedule, step: Dispatched) -> None:
+        if step.notes and step.notes.facts:
+            self._judge(step.notes.facts, step)
         if self._shows_steps:
             self._judge([schedule, step], step)
-        return step
 
     def hear(self, finding: Finding) -> None:
         """Of a worker. It is judged with its step's output, unless it comes after that."""

@@ -20,8 +20,9 @@ from infersan.events.channel import CALM, HAS_FINDINGS
 from infersan.events.device import Ungrammatical
 from infersan.events.process import NewScheduler
 from infersan.events.reports import RankReport, Reported, Sampled
-from infersan.events.slots import SlotStep, Unfollowed
+from infersan.events.slots import SlotResult, SlotStep, Unfollowed
 from infersan.events.transfers import Rewinding
+from infersan.invariants.shadow.facts import Dispatched
 from infersan.settings import Mode
 
 _MOST_WAITING = 4096  # preempted requests, of an engine that does not say when such a one ends
@@ -36,6 +37,7 @@ class Scheduler:
         self.origins: dict[RequestId, Origin] = {}
         self._states = StateSlots()
         self._looping: set[RequestId] = set()  # named in a stall, and still being preempted
+        self._unjudged: tuple[SlotStep, SlotEvidence, Schedule, Dispatched] | None = None
         self._has_slots = False  # its steps come as `SlotStep`
         self._monitor, self._new = monitor, new
         self._worker, self._peers = worker, monitor.peers
@@ -54,6 +56,7 @@ class Scheduler:
             Delivered: self._delivered,
             Reported: lambda reported: self.replica.reported(reported.reports),
             SlotStep: self._slot_step,
+            SlotResult: self._slot_result,
             Ungrammatical: self._ungrammatical,
             Gate: self._gate,
             Poll: self._poll,
@@ -118,6 +121,9 @@ class Scheduler:
 
     def _schedule(self, schedule: Schedule) -> None:
         self._begin(schedule.step)
+        self.replica.judge_schedule(schedule, self._dispatch(schedule))
+
+    def _dispatch(self, schedule: Schedule) -> Dispatched:
         if update := schedule.batch_update:
             for request in update.finished:
                 self.origins.pop(request, None)
@@ -127,6 +133,7 @@ class Scheduler:
         step = self.replica.dispatch(schedule)
         if self._spans:
             self._spans.dispatched(schedule, step, self.identity, self._monitor.now)
+        return step
 
     def _sampled(self, sampled: Sampled) -> None:
         if self._spans:
@@ -149,28 +156,38 @@ class Scheduler:
             self.replica.leaving(event.step, event)
 
     def _slot_step(self, step: SlotStep) -> None:
-        """The ledger gets such a step only with its result, since its slots come from the device.
-        The device runs steps in the same order, so the ledger is right though it is late."""
-        assert self._worker is not None
+        """The ledger gets such a step late, since its slots come from the device. The device runs
+        steps in the same order, so the ledger is still right."""
         self._begin(step.step)
-        if self._peers:
-            self._peers.can_act = step.is_early
-        replica, evidence = self.replica, SlotEvidence(step, self.replica.ledger)
         with self.at_gate():
-            self._schedule(evidence.schedule())
-            report = RankReport(self._worker.number, seen=evidence.sightings() + step.seen)
-            sampled = step.sampled or [[] for _ in step.requests]
+            evidence = SlotEvidence(step, self.replica.ledger)
+            schedule = evidence.schedule()
+            self._unjudged = step, evidence, schedule, self._dispatch(schedule)
+        if step.result:
+            self._slot_result(step.result)
+
+    def _slot_result(self, result: SlotResult) -> None:
+        if not self._unjudged:  # its step went to the checker before this one
+            return
+        assert self._worker is not None
+        (step, evidence, schedule, dispatched), self._unjudged = self._unjudged, None
+        if self._peers:
+            self._peers.can_act = result.is_early
+        replica = self.replica
+        with self.at_gate():
+            replica.judge_schedule(schedule, dispatched)
+            report = RankReport(self._worker.number, seen=evidence.sightings(result))
+            sampled = result.sampled or [[] for _ in step.requests]
             replica.sampled(step.step, step.requests, sampled, [report])
-            if replica.last:
-                for fact in self._states.advance(step, replica.last, replica.ledger):
-                    replica.leaving(step.step, fact)
-            if not step.is_early:
-                replica.delivered(step.step, step.sent, are_known=step.sampled is not None)
+            for fact in self._states.advance(step, dispatched, replica.ledger):
+                replica.leaving(step.step, fact)
+            if not result.is_early:
+                replica.delivered(step.step, result.sent, are_known=result.sampled is not None)
         self._has_slots = True
-        self._finish(step.step, step.sent)
-        checked = {"device.slots": step.inputs, "device.finite": step.finite}
+        self._finish(step.step, result.sent)
+        checked = {"device.slots": step.inputs, "device.finite": result.finite}
         checked["state.continuity"] = step.states
-        for rule, values in (checked | {"step.inputs": step.sampled}).items():
+        for rule, values in (checked | {"step.inputs": result.sampled}).items():
             if values is not None and rule in replica.rules.names:
                 self._monitor.add(f"checks/{rule}", len(step.requests))
         if len(self.origins) > len(replica.ledger.live) + _MOST_WAITING:

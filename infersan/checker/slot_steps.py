@@ -17,7 +17,7 @@ from infersan.events import (
     Tables,
 )
 from infersan.events.device import Addressing, Look, NonFinite, Row, Sighting, Unsaved, Write
-from infersan.events.slots import SlotStep
+from infersan.events.slots import SlotResult, SlotStep
 from infersan.invariants.shadow.ledger import Ledger
 from infersan.invariants.shadow.sequence import Sequence
 
@@ -113,15 +113,15 @@ class SlotEvidence:
         first = max(known.held_from[g], pool.group.first_read(known.cursor) // self._size)
         return recorded[:first] + pool.blocks(known.request, 0)[first : len(recorded)]
 
-    def sightings(self) -> list[Sighting]:
+    def sightings(self, result: SlotResult) -> list[Sighting]:
         """Call once the ledger has the step."""
-        step, seen = self._step, self._addressing()
-        if step.unsaved:
-            seen.append(Unsaved(self._look(), step.unsaved))
-        if step.finite and not all(step.finite):
-            rows = [row for row, is_finite in enumerate(step.finite) if not is_finite]
+        seen = self._addressing()
+        if result.unsaved:
+            seen.append(Unsaved(self._look(), result.unsaved))
+        if result.finite and not all(result.finite):
+            rows = [row for row, is_finite in enumerate(result.finite) if not is_finite]
             seen.append(NonFinite(self._look(), rows))
-        return seen
+        return seen + result.seen
 
     def _addressing(self) -> list[Sighting]:
         """Compares what the model got with the slot table."""

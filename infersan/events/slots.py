@@ -6,8 +6,19 @@ from infersan.events import Event, Origin, RequestId, Tokens
 from infersan.events.device import Sighting
 
 
+class SlotResult(Event):
+    """What the device made of the last `SlotStep`, by its rows."""
+
+    is_early: bool = False  # the engine has yet to take its tokens; `Delivered` follows
+    finite: list[bool] | None = None  # whether each row's logits were
+    sampled: list[list[int]] | None = None
+    unsaved: list[int] = []  # rows whose recurrent state missed its checkpoint
+    sent: list[tuple[RequestId, list[int], int | None]] = []
+    seen: list[Sighting] = []  # by the check of values
+
+
 class SlotStep(Event):
-    """A step whose result has come. The lists follow the batch's rows; `Any` is a NumPy array."""
+    """A step whose slots have come. The lists follow the batch's rows; `Any` is a NumPy array."""
 
     step: int
     requests: list[RequestId]
@@ -15,7 +26,6 @@ class SlotStep(Event):
     starts: list[int]
     counts: list[int]
     is_decode: bool
-    is_early: bool = False  # the engine has yet to take its tokens; `Delivered` follows
     admitted: dict[RequestId, tuple[Origin, Tokens]] = {}
     finished: list[RequestId] = []
     preempted: list[RequestId] = []
@@ -33,15 +43,11 @@ class SlotStep(Event):
     # Cache slots; then lengths and positions, unless a graph has them; then tokens, if they are
     # chains of drafts.
     inputs: list[Any] | None = None
-    finite: list[bool] | None = None  # whether each row's logits were
-    sampled: list[list[int]] | None = None
     # Slots of recurrent state: each row's; then, if hits are followed, the sources of copies,
     # their destinations, and where each row saves a checkpoint (-1 for nowhere).
     states: list[Any] | None = None
     saved_lengths: list[int] = []  # of a prefill's checkpoints
-    unsaved: list[int] = []  # rows whose recurrent state missed its checkpoint
-    sent: list[tuple[RequestId, list[int], int | None]] = []
-    seen: list[Sighting] = []  # by the check of values
+    result: SlotResult | None = None  # or it follows, as an event of its own
 
 
 class Unfollowed(Event):

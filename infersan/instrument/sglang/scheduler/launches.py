@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from infersan.events import Adapter, Origin, RequestId
-from infersan.events.slots import SlotStep
+from infersan.events.slots import SlotResult, SlotStep
 from infersan.ids import shorten
 from infersan.instrument.sampling import summary
 from infersan.instrument.sglang import coverage
@@ -60,10 +60,15 @@ class Launch:
     saved: HostCopy | None = None  # whether each of those did
     sent_before: list[int] | None = None  # each request's output length, ahead of the result
     values: Any = None  # the `values.steps.Step` that follows it
+    is_ahead: bool = False  # its event has been sent, without the result
+    result: SlotResult | None = None
+
+    def has_slots(self) -> bool:
+        return all(each.is_ready() for each in (self.slots, self.inputs, self.states) if each)
 
     def is_ready(self) -> bool:
-        copies = self.slots, self.inputs, self.finite, self.outputs, self.saved, self.values
-        return all(each.is_ready() for each in (*copies, self.accepted, self.states) if each)
+        copies = self.finite, self.outputs, self.saved, self.values, self.accepted
+        return all(each.is_ready() for each in copies if each) and self.has_slots()
 
 
 class Launcher:

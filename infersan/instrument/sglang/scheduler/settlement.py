@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from infersan.events import ENDINGS, Delivered, NewRequest, RequestId, StepHeader, WorkerSchedule
-from infersan.events.slots import SlotStep
+from infersan.events.slots import SlotResult, SlotStep
 from infersan.ids import shorten
 from infersan.instrument.links import SchedulerLink, WorkerLink
 from infersan.instrument.sglang.scheduler.launches import Launch
@@ -33,6 +33,14 @@ class Settlement:
         rows = [*starts], [*starts.values()], ()
         self._rank.send(WorkerSchedule(header, *rows, new_requests, counts, {}, leaving))
 
+    def send_ahead(self) -> None:
+        """Gives the checker the next step's slots, which are most of its work. It does that while
+        another step is being launched, so that `judge` has little left to wait for."""
+        launch = self.in_flight[0] if self.in_flight else None
+        if launch and not launch.is_ahead and launch.has_slots():
+            launch.is_ahead = True
+            self._link.send(_with_slots(launch))
+
     def judge(self, launch: Launch, result: Any) -> None:
         """Has a step checked before SGLang commits its tokens. SGLang is about to wait for it."""
         if result.copy_done is not None:
@@ -40,19 +48,19 @@ class Settlement:
         while not launch.is_ready():
             time.sleep(_POLL_SECONDS)
         self.settle(launch.iteration - 1)
-        step, self._judged = _completed(launch), launch
-        step.sent, step.is_early = [], True
-        self._link.gate(step)
+        self._judged = launch
+        self._link.gate(_completed(launch, is_early=True))
         self.in_flight.popleft()
 
     def _deliver(self, launch: Launch) -> None:
         """Waits only if the checker will have something to say."""
-        step, sent = launch.event, _sent(launch)
+        assert launch.result is not None
+        sampled, sent = launch.result.sampled, _sent(launch)
         is_altered = any(
             tokens and tokens != (own if ending is None else own[: len(tokens)])
-            for (_, tokens, ending), own in zip(sent, step.sampled or (), strict=False)
+            for (_, tokens, ending), own in zip(sent, sampled or (), strict=False)
         )
-        delivered = Delivered(step.step, sent, are_known=step.sampled is not None)
+        delivered = Delivered(launch.event.step, sent, are_known=sampled is not None)
         (self._link.gate if is_altered else self._link.send)(delivered)
 
     def settle(self, iteration: int) -> None:
@@ -66,25 +74,33 @@ class Settlement:
             in_flight.popleft()
 
 
-def _completed(launch: Launch) -> SlotStep:
-    step, running = launch.event, launch.running
+def _with_slots(launch: Launch) -> SlotStep:
+    step = launch.event
     step.slots = launch.slots.open() if launch.slots else None
     step.inputs = launch.inputs.open() if launch.inputs else None
     step.states = launch.states.open() if launch.states else None
-    step.finite = _values(launch.finite)
-    step.seen = launch.values.open() if launch.values else []
+    return step
+
+
+def _completed(launch: Launch, *, is_early: bool = False) -> SlotStep | SlotResult:
+    step, running = launch.event, launch.running
+    launch.result = result = SlotResult(is_early, _values(launch.finite))
+    result.seen = launch.values.open() if launch.values else []
     if tokens := _values(launch.outputs) or (launch.values and launch.values.chosen):
         rows = zip(step.requests, tokens, strict=False)
-        step.sampled = [[] if request == launch.unsampled else [token] for request, token in rows]
+        result.sampled = [[] if name == launch.unsampled else [token] for name, token in rows]
     if launch.accepted:
         tokens, lengths = (each.tolist() for each in launch.accepted.open())
         firsts = range(0, len(tokens), step.width)
-        step.sampled = [tokens[at : at + n] for at, n in zip(firsts, lengths, strict=True)]
+        result.sampled = [tokens[at : at + n] for at, n in zip(firsts, lengths, strict=True)]
     # The slots of a request that had left before this step may be another's by now.
     saved = zip(launch.saving, _values(launch.saved) or (), strict=False)
-    step.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
-    step.sent = _sent(launch)
-    return step
+    result.unsaved = [row for row, is_saved in saved if not (is_saved or running[row].has_left())]
+    result.sent = [] if is_early else _sent(launch)
+    if launch.is_ahead:
+        return result
+    step.result = result
+    return _with_slots(launch)
 
 
 def _sent(launch: Launch) -> list[tuple[RequestId, list[int], int | None]]:

@@ -167,6 +167,8 @@ class SchedulerWatch:
         self._processing = None
         self._guard(self._settlement.settle, batch.forward_iter or 0)
         self.actions.is_committing = False
+        if self.actions.confers:
+            self._guard(self._settlement.send_ahead)
         return result
 
     def _confer(self, batch: Any, result: Any) -> None:
