@@ -20,7 +20,7 @@ from infersan.instrument.sglang.values.check import Check, Sampled
 from infersan.instrument.sglang.values.coverage import CHOICE, FINITE, INPUTS, RULES
 from infersan.instrument.sglang.values.requests import Requests
 from infersan.instrument.sglang.values.steps import Reading, Step
-from infersan.instrument.sglang.worker.host_copies import upload
+from infersan.instrument.sglang.worker.host_copies import recorded, upload
 from infersan.instrument.sglang.worker.runner import RunnerWatch
 from infersan.instrument.values.choices import Judging
 from infersan.patches import Call, around
@@ -209,9 +209,7 @@ class DeviceWatch:
     def _launch(self, step: Step, logits: Any, sampled: Sampled | None) -> None:
         step.rules = [each.rules for each in step.rows]
         step.checked = self._check.launch(self._requests, self._judging, logits, sampled)
-        if (device := self._check.shape.device).type != "cpu":
-            step.done = torch.get_device_module(device).Event()
-            step.done.record()
+        step.done = recorded(self._check.shape.device)
 
     def _open(self, step: Step) -> list[Sighting]:
         if not step.has_run:

@@ -16,10 +16,7 @@ class HostCopy:
         is_alone = len(tensors) == 1  # which saves a launch
         joined = tensors[0] if is_alone else torch.cat(tensors)
         self._host = joined.to("cpu", non_blocking=True, copy=is_alone)
-        self._event = None
-        if joined.device.type != "cpu":
-            self._event = torch.get_device_module(joined.device).Event()
-            self._event.record()
+        self._event = recorded(joined.device)
 
     def is_ready(self) -> bool:
         return self._event is None or bool(self._event.query())
@@ -55,6 +52,16 @@ class FedCopy:
         """The runner may have replaced one since, as when it pads a batch."""
         places = [self._places[key] for key in map(id, tensors) if key in self._places]
         return self._copy.only(places) if len(places) == len(tensors) else HostCopy(tensors)
+
+
+def recorded(device: Any) -> Any:
+    """An event at this point of the current stream, or None on a CPU. Unlike `torch.cuda.Event`,
+    this class finds the stream without running any Python."""
+    if device.type == "cpu":
+        return None
+    event = torch.Event(device)
+    event.record()
+    return event
 
 
 def upload(values: list[int], device: Any) -> Any:
