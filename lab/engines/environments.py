@@ -24,6 +24,7 @@ _NIXL = ("nixl==1.5.2", "nixl-cu12==1.5.2")
 _RAY = ("ray==2.61.0", "msgpack==1.1.2")
 # 0.5.7 lacks the module that vLLM's LMCacheConnectorV1 imports.
 _LMCACHE = ("lmcache==0.5.6", "aiofile==3.9.0", "aiofiles==25.1.0", "caio==0.9.24")
+_MOONCAKE = ("mooncake-transfer-engine-non-cuda==0.3.13.post1",)
 _XDIST = ("pytest-xdist==3.9.0", "execnet==2.1.2")
 _PYTHON = f"{sys.base_prefix} {sys.version}"
 _REQUIRED = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -89,6 +90,11 @@ def ray() -> Path:
 def lmcache() -> Path:
     """Returns a folder for `sys.path`. See `lab.connectors.lmcache_on_cpu`."""
     return _extra("lmcache", _LMCACHE)
+
+
+def mooncake() -> Path:
+    """Returns a folder for `sys.path`. It needs the system's libibverbs, even over TCP."""
+    return _extra("mooncake", _MOONCAKE)
 
 
 def xdist() -> Path:

@@ -1,14 +1,16 @@
-"""A prefill and a decode SGLang server, joined by real NIXL on loopback. The caller routes."""
+"""A prefill and a decode SGLang server, joined by real NIXL or Mooncake. The caller routes."""
 
 import contextlib
 import http.client
 import itertools
+import site
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lab.engines import environments
 from lab.engines.processes import free_port
 from lab.sglang.faults.transfers import OPEN, STRUCK
 from lab.sglang.server import Reply, Server, reply, serve
@@ -87,18 +89,24 @@ def pair(
     kind: str = "llama",
     shims: Sequence[str] = (),
     own_env: Mapping[str, Mapping[str, str]] | None = None,
+    transport: str = "nixl",
 ) -> Iterator[Pair]:
     """`flags`, `env` and `shims`, which join `LAB_FAULT`, are for both servers. `own_env` is by a
-    server's name, which is also that of the folder under `folder` with its log and trace."""
+    server's name, which is also that of the folder under `folder` with its log and trace. Mooncake
+    listens on every address, so use it inside `hosts.alone`."""
+    if transport == "mooncake":
+        site.addsitedir(str(environments.mooncake()))  # which the servers inherit
     faults = (f"lab.sglang.faults.{module}:install" for module in ("transfers", "damage"))
     variables = {
         "LAB_FAULT": ",".join([*faults, *shims]),
         "LAB_LINK": str(folder),
+        "LAB_TRANSPORT": transport,
+        "MC_FORCE_TCP": "1",
         **(env or {}),
     }
 
     def start(mode: str, own: Sequence[str], name: str, port: int) -> Any:
-        options = f"mode={mode}", "transfer-backend=nixl", f"bootstrap-port={port}"
+        options = f"mode={mode}", f"transfer-backend={transport}", f"bootstrap-port={port}"
         arguments = *(f"--disaggregation-{option}" for option in options), *flags, *own
         its = {**variables, **(own_env or {}).get(name, {})}
         return serve(folder / name, *arguments, kind=kind, env=its, wait=False)

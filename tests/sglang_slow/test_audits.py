@@ -81,7 +81,7 @@ def test_a_decode_kernel_that_is_off(tmp_path, layout):
 
 
 def test_a_hit_on_a_recurrent_state_that_was_never_saved(tmp_path):
-    with served(tmp_path, "hybrid", ON) as server:
+    with served(tmp_path, "hybrid", ON, f"{recurrent.__name__}:unsaved_checkpoints") as server:
         server.generate("first", prompt(1, 100), 12)
         assert server.generate("second", prompt(1, 100), 12).cached
         assert server.first("model.replay")["requests"] == ["second"]

@@ -79,16 +79,6 @@ def test_a_row_that_starts_from_anothers_state_is_recomputed(tmp_path):
     assert {name for each in found for name in each["requests"]} == {"running", "shared_state"}
 
 
-def test_a_hit_on_a_checkpoint_that_its_prefill_never_saved_is_found_by_a_replay(tmp_path):
-    faults = f"{INSTALL},{recurrent.__name__}:unsaved_checkpoints"
-    env, tokens = {"INFERSAN": "1", "LAB_FAULT": faults, **audits.EAGERLY}, prompt(1, 70)
-    env["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # bfloat16's limit is above this model's 3%
-    with serve(tmp_path, *recurrent.FLAGS, kind="hybrid", env=env) as server:
-        assert server.generate("first", tokens, 1).tokens == server.right(tokens, 1)
-        assert server.generate("hit", tokens, 16).cached == recurrent.INTERVAL
-        assert server.first("model.replay")["requests"] == ["hit"]
-
-
 def speculating(folder, mode, fault=""):
     env = {"INFERSAN": mode, "LAB_FAULT": f"{INSTALL},{fault}", **audits.EAGERLY}
     env["SGLANG_MAMBA_CONV_DTYPE"] = "float32"

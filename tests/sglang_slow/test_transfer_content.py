@@ -57,8 +57,7 @@ def assert_silent(servers, lengths=(1, 5, 64, 150, 170), shared=140):
 def test_a_side_buffer_that_is_damaged_or_not_sent_is_named(tmp_path, name):
     flags, kind, shims, first, every = SIDE_BUFFERS[name]
     with pair(tmp_path, *flags, env=CONTAIN, prefill=[CHUNKED], kind=kind, shims=shims) as servers:
-        is_short = kind == "hybrid"  # the lab saves no state within a prefill
-        assert_silent(servers, *([(1, 5, 60), 30] if is_short else []))
+        assert_silent(servers)
         assert_contained(servers, "flipped_side_bit", prompt(10, 50), first)
         assert_contained(servers, "unsent_side_buffer", prompt(11, 50), every)
         serve_right(servers, {"later": prompt(12, 50)})

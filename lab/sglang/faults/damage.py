@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from lab.faults import patch
-from lab.sglang.faults.transfers import strikes
+from lab.sglang.faults.transfers import manager_class, strikes
 
-_MANAGER = "sglang.srt.disaggregation.nixl.conn:NixlKVManager"
 _COMMON = "sglang.srt.disaggregation.common.conn"
 
 
@@ -30,11 +29,11 @@ def _in_prefill() -> None:
     earlier: list[int] = []  # the first page of the last request's last chunk
     short: list[int] = []  # how many pages the next write leaves off its end
 
-    @patch(f"{_MANAGER}._queue_transfer_chunk")
+    @patch(f"{manager_class()}._queue_transfer_chunk")
     def queue(wrapped, manager, args, kwargs):
         chunk = args[0]
         if chunk.is_last_chunk and _is_last_rank(manager):
-            pages = chunk.prefill_kv_indices = chunk.prefill_kv_indices.copy()
+            pages = chunk.prefill_kv_indices = np.asarray(chunk.prefill_kv_indices).copy()
             own = pages[:1].tolist()
             if strikes("swapped_pages", chunk.room):
                 pages[:2] = pages[1], pages[0]
@@ -53,6 +52,13 @@ def _in_prefill() -> None:
         if short:
             count = short.pop()
             kwargs |= {name: kwargs[name][:-count] for name in ("src_indices", "dst_indices")}
+        return wrapped(*args, **kwargs)
+
+    @patch("sglang.srt.disaggregation.mooncake.transport:MooncakeTransport.write_all")
+    def write_all(wrapped, _, args, kwargs):
+        """It has a copy for each buffer."""
+        if short and short.pop():
+            return wrapped(args[0], args[1][:-1])
         return wrapped(*args, **kwargs)
 
 

@@ -11,6 +11,10 @@ STRUCK = "lab: struck"
 OPEN = "open-"
 
 _DISAGGREGATION = "sglang.srt.disaggregation"
+_MANAGERS = {
+    "nixl": f"{_DISAGGREGATION}.nixl.conn:NixlKVManager",
+    "mooncake": f"{_DISAGGREGATION}.mooncake.conn:MooncakeKVManager",
+}
 _names: dict[int, str] = {}  # of this server's requests, by room
 
 
@@ -22,6 +26,11 @@ def install() -> None:
 
     _in_prefill()
     _in_decode()
+
+
+def manager_class() -> str:
+    """Of the transport that the pair was started with."""
+    return _MANAGERS[os.environ["LAB_TRANSPORT"]]
 
 
 def strikes(fault: str, room: int) -> bool:
@@ -38,7 +47,7 @@ def _in_prefill() -> None:
     broken: set[int] = set()
     slow: list[_Link] = []
 
-    @patch(f"{_DISAGGREGATION}.nixl.conn:NixlKVManager._queue_transfer_chunk")
+    @patch(f"{manager_class()}._queue_transfer_chunk")
     def link(wrapped, manager, args, kwargs):
         chunk = args[0]
         if chunk.is_last_chunk and manager.attn_tp_rank == manager.attn_tp_size - 1:
@@ -52,7 +61,7 @@ def _in_prefill() -> None:
                 broken.add(chunk.room)
         return wrapped(*args, **kwargs)
 
-    @patch(f"{_DISAGGREGATION}.nixl.conn:NixlKVManager.send_kvcache")
+    @patch(f"{manager_class()}.send_kvcache")
     def wire(wrapped, _, args, kwargs):
         """Unlike a held link, this write is past the point at which an abort can stop it."""
         if not slow:

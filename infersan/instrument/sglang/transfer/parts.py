@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from infersan.instrument.sglang.transfer import labels
 from infersan.instrument.sglang.values.slot_sums import Buffers, buffers_in, buffers_of
 
+# Their threads send a last chunk's metadata whole, and only after its event.
+_MANAGERS = "NixlKVManager", "MooncakeKVManager"
 _KNOWN_STATES = {"dsa", "mamba", "swa"}  # of SGLang's StateType
 # Is given a request's row in the request pool, and its slots for the positions that are moved.
 _Finder = Callable[[int, Any], Any]
@@ -30,7 +32,7 @@ def obstacle(scheduler: Any) -> str:
     device = scheduler.req_to_token_pool.req_to_token.device.type
     has_tiers = scheduler.enable_hierarchical_cache or scheduler.enable_decode_hicache
     reasons = {
-        f"transfers by {type(manager).__name__}": type(manager).__name__ != "NixlKVManager",
+        f"transfers by {type(manager).__name__}": type(manager).__name__ not in _MANAGERS,
         "transfers through staging buffers": getattr(manager, "enable_staging", False),
         "metadata that is kept on a device": not labels.has_room(scheduler.disagg_metadata_buffers),
         f"a cache on a device of type {device}": device not in ("cpu", "cuda"),
