@@ -155,7 +155,11 @@ def main() -> int:
         budget.credit = 0  # what start-up gives is spent in a server's first seconds
         gaps: dict[str, list[float]] = {side: [] for side in SIDES}
 
+        patrol = core.model_executor.driver_worker.worker._infersan.content
+
         def turn(concurrency: int, side: str) -> float:
+            if side in ("off", "floor"):  # which hands out cached blocks unseen
+                patrol._tables.summed.clear()
             switch.turn(side not in ("off", "floor"))
             if side == "floor":
                 with floor:

@@ -5,7 +5,7 @@ from typing import Any
 from lab.engines import driver
 from lab.engines.driver import Job
 from lab.faults import patch
-from lab.gpu import graphs
+from lab.gpu import device, graphs
 from lab.gpu.cases import SPECULATION
 from lab.scenarios.defects import prompt
 from lab.scenarios.recurrent_state import DRAFTS
@@ -65,6 +65,7 @@ def grown_workspace(defective: bool) -> Seen:
 
 def reloaded_weights(defective: bool) -> Seen:
     right = expected("llama", _VICTIM)
+    device.keep_tokens_in_vocabulary()  # the freed memory may come to hold a NaN
     llm = start("llama")
     driver.run(llm, [Job("before", prompt(2, 20), 4)])
     if defective:
