@@ -118,7 +118,7 @@ class TestFaults:
                 stall = first(engine.report, "collective.stall")
             finally:
                 stage.resume()
-        assert stall["ranks"] == [1] and "frozen" in stall["message"]
+        assert (stall["ranks"], stall["requests"]) == ([1], []) and "frozen" in stall["message"]
         assert stall["time"] / 1e9 - began < LIMIT + 2 + SLACK
 
     @pytest.mark.usefixtures("private_host")

@@ -100,7 +100,11 @@ class CollectiveStall(Rule):
         if any(its.life == "stopping" for its in views.values()):
             return []
         lost = [r for r, its in views.items() if its.life in LOST and _is_lost(its, look, True)]
-        return [self._finding(look, [], lost, _FATES[views[lost[0]].life])] if lost else []
+        if not lost:
+            return []
+        finding = self._finding(look, [], lost, _FATES[views[lost[0]].life])
+        finding.step = 0  # its last one may have ended; `step.progress` names those who wait
+        return [finding]
 
     def _all_came(self, look: Standstill, rank: int) -> list[Finding]:
         view = look.views[rank]
