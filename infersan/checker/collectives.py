@@ -217,8 +217,7 @@ class Collectives:
         waiting = [rank for rank in views if any(waits(rank, views)) or may_wait(views[rank].pose)]
         lost = {rank for rank, view in views.items() if view.life in LOST}
         if lost and lost.issuperset(waiting) and self._role.worker:
-            # The engine may be waiting for a last stage's output, which is no collective.
-            return not self._judge_standstill(world, views, self._waited, failed=False)
+            return self._look_at_lost(world, views, lost)
         own = views[world.rank].pose
         is_unsure = self._may_miss_calls or (world.is_cut_off and not own.busy)
         if world.rank not in waiting or (is_unsure and not own.is_held):
@@ -230,6 +229,17 @@ class Collectives:
             return True
         views = world.views(range(world.size), _FULL, only_local=not remote_too)
         return not self._judge_standstill(world, views, self._waited, failed=False)
+
+    def _look_at_lost(self, world: World, views: dict[int, RankView], lost: set[int]) -> bool:
+        """No call waits for them, but the engine may, for a last stage's output. Another host is
+        asked only shortly before the limit, and its silence may be the store's."""
+        has_listened = self._waited >= 2 * self._limit and not world.is_cut_off
+        is_overdue = any(
+            views[rank].life == "dead"
+            or (views[rank].quiet >= self._limit and (rank in world.local or has_listened))
+            for rank in lost
+        )
+        return not (is_overdue and self._judge_standstill(world, views, self._waited, failed=False))
 
     def _leaving(self, leaving: Leaving) -> bool:
         """Answers whether a peer has yet to show a call that this rank is to compare."""

@@ -160,3 +160,14 @@ def test_stops_special_tokens_and_partial_characters_are_silent(tmp_path, family
         assert eventually(lambda: silent(server)["output.text"] >= 12 * SEEDS, 10)
         server.generate("victim-sliced_text", TOKENS, 12)
         assert server.first("output.text")["requests"] == ["victim-sliced_text"]
+
+
+def test_a_check_of_values_that_breaks_sets_off_no_other_rule(tmp_path):
+    faults = ",".join(f"lab.sglang.faults.values:{each}" for each in ("install", "broken_check"))
+    with serve(tmp_path, env={"INFERSAN": "contain", "LAB_FAULT": faults}) as server:
+        replies = server.together({"beside": TOKENS[:9], "victim-broken_check": TOKENS}, 12)
+        turn = TOKENS + replies["victim-broken_check"].tokens
+        assert server.generate("later", turn, 4).cached > len(TOKENS)
+        report = server.report()
+    assert turn == TOKENS + server.right(TOKENS, 12)
+    assert (report["violations"], report["internal_errors"]) == ([], 1)

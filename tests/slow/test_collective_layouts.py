@@ -111,7 +111,9 @@ class TestFaults:
         with parallel.engine(tmp_path, PP, env=ON) as engine:
             assert engine.complete("last", TOKENS, 1).status == 200
             processes = psutil.Process(engine.server.process.pid).children(recursive=True)
-            (stage,) = (each for each in processes if "Worker_PP1" in " ".join(each.cmdline()))
+            (stage,) = (
+                each for each in processes if "Worker_PP1" in str(each.as_dict(["cmdline"]))
+            )
             stage.suspend()
             began = time.time()
             try:
@@ -268,6 +270,14 @@ class TestTwoHosts:
             assert eventually(lambda: other.struck_at("victim-slow"))
             far.unplug()
             assert first(head.report, "collective.stall")["ranks"] == [1]
+
+    def test_an_idle_host_that_drops_off_is_named(self, tmp_path):
+        with self.replica(tmp_path, ON) as (head, _, far):
+            assert head.wrong_answers(1) == []
+            time.sleep(1.5)  # until the head has heard of its last call
+            far.unplug()
+            stall = first(head.report, "collective.stall")
+        assert (stall["ranks"], stall["requests"]) == ([1], [])
 
     def test_a_partial_sum_on_the_far_rank_is_recomputed(self, tmp_path):
         with self.replica(tmp_path, {**DEEP, "INFERSAN": "contain"}) as (head, other, _):

@@ -257,6 +257,13 @@ def test_a_rank_that_is_lost_after_its_last_call_is_named(life, quiet, waited, f
     assert [each.ranks for each in standstill(idle, lost, waited=waited)] == [[1]] * fires
 
 
+@pytest.mark.parametrize(("phase", "excuse"), [("setup", ""), ("decode", "compiling")])
+def test_a_rank_that_nobody_waits_for_may_be_quiet_while_it_starts_or_compiles(phase, excuse):
+    idle, quiet = (Rank().run(STEP, phase=phase) for _ in range(2))
+    idle.pose.busy, quiet.life, quiet.quiet, quiet.pose.excuse = False, "frozen", 10, excuse
+    assert standstill(idle, quiet) == []
+
+
 @pytest.mark.parametrize(
     ("phase", "root", "fires"),
     [("", 1, False), ("", 0, True), ("decode", 1, True), ("setup", 0, False)],

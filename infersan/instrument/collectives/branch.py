@@ -34,8 +34,9 @@ class Branch:
         pinned[0] = 0
 
     def begin(self) -> None:
-        """Just after a capture has begun."""
-        self._capture, self._has_forked = self._current_capture(), False
+        """Just after a capture has begun. The branch can be in only one at a time."""
+        if not self._has_forked:
+            self._capture = self._current_capture()
 
     def write(self, word: int, number: int) -> None:
         """Once the current stream has come this far, if it is in the capture."""
@@ -46,7 +47,9 @@ class Branch:
 
     def end(self) -> None:
         """Just before the capture ends. One that has failed has nothing to join."""
-        if self._has_forked and self._current_capture() == self._capture:
+        if (ending := self._current_capture()) not in (0, self._capture):
+            return
+        if self._has_forked and ending:
             torch.cuda.current_stream(self._device).wait_event(self._stream.record_event())
         self._capture, self._has_forked = 0, False
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from infersan import errors
 from infersan.events import calls
 from infersan.events.calls import Signature
 from infersan.events.collectives import Group
@@ -77,7 +78,11 @@ class Groups:
         """For an engine that names its groups. Call before the first lane is opened."""
         give_up = partial(self.watch.recorder.not_covered, ["collective.stall"])
         if device.type == "cuda" and torch.version.cuda:
-            self.marks = Marks(device.index, give_up, in_graphs=in_graphs)
+            try:
+                self.marks = Marks(device.index, give_up, in_graphs=in_graphs)
+            except Exception as error:  # the calls are still to be recorded
+                give_up(f"how far the GPU has come: {errors.describe(error)}")
+                return
             self.watch.backlog = self.marks.read
             graphs.follow(self.watch, self.marks.branch)
         elif device.type != "cpu":

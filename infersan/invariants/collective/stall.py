@@ -99,7 +99,14 @@ class CollectiveStall(Rule):
         views = look.views
         if any(its.life == "stopping" for its in views.values()):
             return []
-        lost = [r for r, its in views.items() if its.life in LOST and _is_lost(its, look, True)]
+        # A rank that starts, loads or compiles may hold Python's lock for long.
+        serves = any(last[1].phase != "setup" for last in map(latest, views.values()) if last)
+        lost = [
+            rank
+            for rank, its in views.items()
+            if its.life == "dead"
+            or (its.life in LOST and its.quiet >= look.limit and serves and not its.pose.excuse)
+        ]
         if not lost:
             return []
         finding = self._finding(look, [], lost, _FATES[views[lost[0]].life])

@@ -148,3 +148,13 @@ def whole_pages() -> None:
             if values[first : first + size].isnan().any():
                 output.logits_output.next_token_logits[row] = torch.nan
         return output
+
+
+def broken_check() -> None:
+    """A defect of infersan's own: the check of values fails in a victim's first decode step."""
+
+    @patch("infersan.instrument.sglang.values.check:Check.launch")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if _strikes("broken_check") is not None:
+            raise RuntimeError("lab: broken check")
+        return call(*args, **kwargs)

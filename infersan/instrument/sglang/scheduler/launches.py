@@ -53,7 +53,7 @@ class Launch:
     slots: HostCopy | None = None
     inputs: HostCopy | None = None
     finite: HostCopy | None = None
-    outputs: HostCopy | None = None  # tokens, unless `values` has them
+    outputs: HostCopy | None = None  # tokens
     accepted: HostCopy | None = None  # of a verification: each row's tokens, and how many count
     states: HostCopy | None = None
     saving: Sequence[int] = ()  # the rows that are to save their recurrent state

@@ -86,7 +86,7 @@ def _completed(launch: Launch, *, is_early: bool = False) -> SlotStep | SlotResu
     step, running = launch.event, launch.running
     launch.result = result = SlotResult(is_early, _values(launch.finite))
     result.seen = launch.values.open() if launch.values else []
-    if tokens := _values(launch.outputs) or (launch.values and launch.values.chosen):
+    if (tokens := _values(launch.outputs)) is not None:
         rows = zip(step.requests, tokens, strict=False)
         result.sampled = [[] if name == launch.unsampled else [token] for name, token in rows]
     if launch.accepted:

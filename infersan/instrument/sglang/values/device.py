@@ -127,7 +127,6 @@ class DeviceWatch:
             self._logits = logits.clone()
         else:
             self._launch(step, logits, None)
-        step.reads_tokens = self._logits is not None
 
     def _may_copy(self, logits: Any, facts: Any) -> bool:
         if facts.watermark:

@@ -28,13 +28,11 @@ class Step:
     launch: Launch | None  # until it is opened, since that refers to this
     has_run: bool = False
     reads_logits: bool = False
-    reads_tokens: bool = False  # the check brings the sampled ones to the host
     width: int = 0  # in a verification: of each row's tokens, or -1 until that is known
     fed: HostCopy | None = None  # the input tokens, and each row's row of the slot table
     checked: Launched | None = None
     rules: list[Rules] = field(default_factory=list)  # by row, as of that launch
     done: Any = None  # an event behind the check
-    chosen: list[int] | None = None  # by line of logits, once it is opened
     seen: list[Sighting] = field(default_factory=list)
 
     def is_ready(self) -> bool:
@@ -102,7 +100,6 @@ class Reading:
             raise RuntimeError("the device has passed a step's check, which left no receipt")
         self.checks[FINITE] = len(rows)
         chosen = page.chosen[:lines].tolist() if has_choices else []
-        step.chosen = chosen if step.reads_tokens else None
         breaches = self._follow(chosen) if has_choices else {}
         if page.flag[0] == at.UNSEEN and not breaches:
             return []

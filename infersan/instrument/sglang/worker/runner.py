@@ -84,8 +84,9 @@ class RunnerWatch:
             launch.saved, self._checkpoints = self._checkpoints.compare(), None
 
     def _sampled(self, tokens: Any, *_: Any, **__: Any) -> None:
-        if (launch := self.launch) and not (launch.values and launch.values.reads_tokens):
-            launch.outputs = HostCopy([tokens.flatten()])
+        """The check of values sees them too, but the ledger must not lose any if that fails."""
+        if self.launch:
+            self.launch.outputs = HostCopy([tokens.flatten()])
 
     def _record(self, batch: Any) -> None:
         (kind, executor), launch, rows = self.executed, self.launch, batch.batch_size
