@@ -165,6 +165,14 @@ def test_without_containment_the_wrong_tokens_are_counted_and_steps_are_recorded
     assert (forward.step, forward.path, forward.tokens) == (1, "eager", 60)
 
 
+@pytest.mark.parametrize("mode", ["1", "contain"])
+def test_a_step_that_its_device_never_ends_is_a_stall(tmp_path, mode):
+    env = {"INFERSAN": mode, "INFERSAN_STALL_SECONDS": "1", **FAULTS}
+    with serve(tmp_path, env=env) as server, server.sent("victim-stuck_device", SHARED, 5):
+        found = server.first("step.progress", 15)
+    assert found["requests"] == ["victim-stuck_device"] and "has not ended" in found["message"]
+
+
 def test_a_request_that_an_idle_scheduler_never_admits_is_a_stall(tmp_path):
     env = {"INFERSAN": "1", "INFERSAN_STALL_SECONDS": "1", **FAULTS}
     with serve(tmp_path, env=env) as server, server.sent("never_admitted", SHARED, 5):

@@ -87,6 +87,13 @@ def test_a_hit_on_a_recurrent_state_that_was_never_saved(tmp_path):
         assert server.first("model.replay")["requests"] == ["second"]
 
 
+def test_a_device_that_hangs_in_a_replay_is_a_stall(tmp_path):
+    env = ON | {"INFERSAN_STALL_SECONDS": "1"}
+    with served(tmp_path, "serial", env, f"{FAULTS}:stuck_replay") as server:
+        assert server.generate("first", prompt(1, 40), 12).status == 200
+        assert server.first("step.progress", 15)["requests"] == []
+
+
 def test_retractions_are_as_without_replays(tmp_path):
     flags = "--max-total-tokens=400", "--disable-radix-cache"
     batch = {"input_ids": [prompt(n, 50) for n in range(6)]}

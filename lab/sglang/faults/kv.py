@@ -9,6 +9,8 @@ import random
 import sys
 import time
 import traceback
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -93,6 +95,14 @@ def install() -> None:
             result.next_token_ids[found[0] * (result.speculative_num_draft_tokens or 1)] ^= 1
         return call(*args, **kwargs)
 
+    @patch(f"{_SCHEDULER}.run_batch")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """A step that is launched, and that its device never ends."""
+        result = call(*args, **kwargs)
+        if args[0].forward_mode.is_decode() and _victim(args[0].reqs, "stuck_device"):
+            result.copy_done = SimpleNamespace(synchronize=partial(time.sleep, 3600))
+        return result
+
     @patch(f"{_SCHEDULER}._get_new_batch_prefill_raw")
     def _(call: Any, scheduler: Any, args: Any, kwargs: Any) -> Any:
         if any("never_admitted" in request.rid for request in scheduler.waiting_queue):
@@ -155,7 +165,7 @@ def spy_on_reads() -> None:
 
     def is_replaying() -> bool:
         callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
-        return any(code.co_qualname == "Turns._take" for code in callers)
+        return any(code.co_qualname == "Turns._take_turn" for code in callers)
 
     def spy(name: str) -> None:
         method = getattr(torch.Tensor, name)

@@ -2,6 +2,7 @@
 those inside the model are captured into its graphs."""
 
 import os
+import time
 from typing import Any
 
 import torch
@@ -39,6 +40,15 @@ def not_causal() -> None:
         if not _batch(args, kwargs).forward_mode.is_extend_without_speculative():
             return output
         return output.lerp(torch.cat([output[1:], output[-1:]]), 0.5)
+
+
+def stuck_replay() -> None:
+    """A forward pass that is no customer's never ends."""
+
+    @patch("sglang.srt.model_executor.model_runner:ModelRunner._forward_raw")
+    def _(call: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        time.sleep(3600 * ("replay" in args[0].rids[0]))
+        return call(*args, **kwargs)
 
 
 def misread_weight() -> None:

@@ -63,7 +63,7 @@ class Turns:
             own = [each for each in received if not isinstance(each, Turn)]
             received, is_due = own, len(own) < len(received)
         if is_due and all(messages.kind(each).is_harmless for each in received):
-            self._take(has_arrivals=bool(received))
+            self._take_turn(has_arrivals=bool(received))
         return received
 
     @property
@@ -79,7 +79,7 @@ class Turns:
             auditor.drop("a rank cannot replay")
         return are_ready
 
-    def _take(self, *, has_arrivals: bool) -> None:
+    def _take_turn(self, *, has_arrivals: bool) -> None:
         """Even with this rank's guard off, since the others wait for it."""
         with self._watch.aside():
             if not (auditor := self._auditor):

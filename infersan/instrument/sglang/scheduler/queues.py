@@ -10,7 +10,9 @@ from typing import Any
 from infersan.events import Pending, Poll
 from infersan.instrument.sglang.scheduler.launches import Launch
 
-_STEP_FUNCTIONS = ("get_next_batch_to_run", "run_batch", "process_batch_result")
+_LOOP, _CONTROL = "run_event_loop", "_process_input_request"
+# The last is the audits'.
+_STEP_FUNCTIONS = "get_next_batch_to_run", "run_batch", "process_batch_result", "_take_turn"
 
 
 class SchedulerQueues:
@@ -34,11 +36,12 @@ class SchedulerQueues:
         return Poll(elapsed, limit, *steps, names, is_inside, has_room=False, has_turned=has_turned)
 
     def _inside_step(self) -> bool:
-        """With a step in flight, the wait for new requests is also one for the other ranks."""
+        """With a step in flight, any place in the loop may wait for the device or another rank."""
         frame = sys._current_frames().get(self.thread)
-        functions = (*_STEP_FUNCTIONS, "recv_requests") if self._in_flight else _STEP_FUNCTIONS
-        callers = traceback.walk_stack(frame) if frame else ()
-        return any(caller.f_code.co_name in functions for caller, _ in callers)
+        callers = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)} if frame else ()
+        if self._in_flight and _LOOP in callers and _CONTROL not in callers:
+            return True
+        return any(function in callers for function in _STEP_FUNCTIONS)
 
     def has_work(self) -> bool:
         scheduler = self._scheduler
