@@ -311,7 +311,7 @@ class Poll(Event):
     is_excused: bool = False
     places: list[str] = []
     workers: list[int] = []  # the processes that are ranks of its model
-    has_turned: bool = False  # an engine that dispatches no empty steps has looked for work
+    has_turned: bool = False  # its loop has gone round without a step, or has run a replay
     # The checker adds how often each request has been preempted since any client got an output.
     preemptions: Mapping[RequestId, int] = {}
 

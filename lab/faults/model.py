@@ -2,6 +2,8 @@
 starts: a graph then captures them. They work on a CPU and on a GPU."""
 
 import copy
+import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -81,3 +83,12 @@ def misread_weight(name: str = "model.layers.1.mlp.down_proj.weight") -> None:
 
 def nan_in_decode() -> None:
     decode_kernel(torch.nan)
+
+
+def slow_replays() -> None:
+    """Each step of a replay takes `LAB_FAULT_SECONDS` more."""
+
+    @patch("infersan.instrument.vllm.replay.turns:Turns._ask")
+    def _(ask: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        time.sleep(float(os.environ["LAB_FAULT_SECONDS"]))
+        return ask(*args, **kwargs)

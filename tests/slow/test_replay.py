@@ -89,6 +89,19 @@ def test_a_decode_kernel_that_is_off_is_traced_to_its_layer(layout, tmp_path):
     assert "first differ in model.layers.1.self_attn" in violation["details"][0]
 
 
+@pytest.mark.parametrize("seconds", [0.5, 3600], ids=["slow", "hung"])
+def test_an_idle_servers_replay_is_a_stall_only_if_a_step_of_it_hangs(tmp_path, seconds):
+    env = {**ON, "INFERSAN_STALL_SECONDS": "3", "LAB_FAULT_SECONDS": str(seconds)}
+    env["LAB_FAULT"] = f"{faults.__name__}:slow_replays"
+    with parallel.engine(tmp_path, env=env) as engine:
+        engine.complete("one", models.prompt(1, 400), 8)
+        if seconds < 3:
+            assert audited(engine, 1) and engine.report()["violations"] == []
+        else:
+            assert first(engine.report, "step.progress", 15)["requests"] == []
+            engine.kill()
+
+
 def test_an_idle_server_audits_on_no_budget_and_a_pause_does_not_wait(tmp_path):
     env = {**ON, "INFERSAN_AUDIT": "1e-9", "VLLM_SERVER_DEV_MODE": "1"}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -129,7 +129,9 @@ class Turns:
 
     def _turn(self, *, is_idle: bool = False) -> bool:
         with contextlib.suppress(_WorkersGoneError):
-            return self._may_run() and self.auditor.turn(is_idle=is_idle)
+            if self._may_run() and self.auditor.turn(is_idle=is_idle):
+                self._watch.queues.has_replayed = True
+                return True
         return False
 
     def _may_run(self) -> bool:

@@ -12,7 +12,10 @@ from infersan.events import Pending, Poll, RequestId
 from infersan.ids import shorten
 from infersan.instrument.vllm.scheduler.requests import arrival_of
 
-_STEP_FUNCTIONS = ("step", "step_with_batch_queue")
+_STEP_FUNCTIONS = {
+    *(("vllm.v1.engine.core", name) for name in ("step", "step_with_batch_queue")),
+    ("infersan.instrument.vllm.replay.turns", "_turn"),  # which an idle engine takes too
+}
 _LOADING = "WAITING_FOR_REMOTE_KVS"
 # Other statuses wait for a client or a grammar, not for the scheduler.
 _OWED: dict[str, Literal["running", "waiting"]] = {
@@ -38,6 +41,7 @@ class SchedulerQueues:
         self.thread = 0  # that last admitted a request
         self.workers: list[int] = []
         self.dispatched = self.worked = self.tokens = 0
+        self.has_replayed = False  # since the last poll
         self.in_flight: deque[InFlight] = deque()
 
     def poll(self, elapsed: float, limit: float) -> Poll:
@@ -45,7 +49,9 @@ class SchedulerQueues:
         ended = in_flight[0].number - 1 if in_flight else dispatched
         steps, names = (dispatched, ended, self.worked), self.names([*in_flight][:1])
         has_room = 2 * self.tokens < self._scheduler.max_num_scheduled_tokens
-        return Poll(elapsed, limit, *steps, names, self._inside_step(), has_room)
+        has_turned, self.has_replayed = self.has_replayed, False
+        is_inside = self._inside_step()
+        return Poll(elapsed, limit, *steps, names, is_inside, has_room, has_turned=has_turned)
 
     def names(self, steps: Iterable[InFlight]) -> dict[RequestId, str]:
         requests = self._scheduler.requests
@@ -55,8 +61,7 @@ class SchedulerQueues:
     def _inside_step(self) -> bool:
         frame = sys._current_frames().get(self.thread)
         return frame is not None and any(
-            caller.f_code.co_name in _STEP_FUNCTIONS
-            and caller.f_globals.get("__name__") == "vllm.v1.engine.core"
+            (caller.f_globals.get("__name__"), caller.f_code.co_name) in _STEP_FUNCTIONS
             for caller, _ in traceback.walk_stack(frame)
         )
 
