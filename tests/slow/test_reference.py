@@ -18,6 +18,7 @@ from lab.scenarios.audits import ANSWER, crowd, served
 from lab.trial import trial
 from lab.watch import watching
 from tests.engine.test_reference import ON, gaps
+from tests.slow.test_replay import NGRAM
 
 RULE = "model.reference"
 
@@ -64,7 +65,7 @@ def test_its_process_yields_to_the_server_and_ends_with_it(tmp_path):
         *({"kind": kind} for kind in models.KINDS if kind != "linear"),
         {"dtype": "bfloat16"},
         {"kind": "moe", "dtype": "bfloat16"},
-        {"speculative_config": driver.ngram(3)},
+        pytest.param({"speculative_config": driver.ngram(3)}, marks=NGRAM),
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}},
     ],
     ids=lambda options: "-".join(f"{value}"[:12] for value in options.values()),

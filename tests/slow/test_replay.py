@@ -12,6 +12,7 @@ from lab.engines import disaggregated, driver, hosts, parallel
 from lab.engines.disaggregated import Options, eventually
 from lab.engines.driver import Job
 from lab.engines.parallel import DP, EP, PP, TP, first
+from lab.engines.versions import runners
 from lab.faults import model as faults
 from lab.features import unchanged
 from lab.models import adapters, encoders
@@ -22,6 +23,7 @@ from lab.watch import scrape
 V2 = {"VLLM_USE_V2_MODEL_RUNNER": "1"}
 ON = {**V2, "INFERSAN": "contain", "INFERSAN_AUDIT": "20%"}
 RULE = "model.replay"
+NGRAM = pytest.mark.skipif(not runners()[0].has_ngram, reason="the V2 runner lacks it")
 LAYOUTS = {
     "alone": ("llama", []),
     "tp": ("llama", [TP]),
@@ -146,8 +148,8 @@ def test_a_decode_server_audits_what_was_transferred(is_sound, tmp_path):
     [
         *({"kind": kind} for kind in models.KINDS if kind not in ("gdn", "linear")),
         {"kind": "hybrid", "enable_prefix_caching": False},
-        {"kind": "hybrid", "speculative_config": driver.ngram(3)},
-        {"speculative_config": driver.ngram(3)},
+        pytest.param({"kind": "hybrid", "speculative_config": driver.ngram(3)}, marks=NGRAM),
+        pytest.param({"speculative_config": driver.ngram(3)}, marks=NGRAM),
         {"dtype": "bfloat16"},
         {"kind": "moe", "dtype": "bfloat16"},
         {"async_scheduling": False, "enable_prefix_caching": False},

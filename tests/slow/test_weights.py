@@ -16,6 +16,7 @@ from lab import models
 from lab.engines import driver, parallel
 from lab.engines.disaggregated import eventually
 from lab.engines.driver import Job
+from lab.engines.versions import VLLM
 from lab.faults import weights
 from lab.features import assert_silent
 from lab.isolate import isolated
@@ -110,6 +111,8 @@ FORMATS = {
         "config_groups": {"all": {"targets": ["Linear"], "weights": CHANNELS}},
     },
 }
+NO_KERNEL = pytest.mark.skipif(VLLM <= (0, 30), reason="vLLM has no kernel for it on a CPU")
+CHECKPOINTS = "fp8", pytest.param("compressed-tensors", marks=NO_KERNEL)
 
 
 def start_quantized(folder, way, without=""):
@@ -138,7 +141,7 @@ def start_quantized(folder, way, without=""):
     return driver.start(str(folder), quantization=way, **options)
 
 
-@pytest.mark.parametrize("way", [*FORMATS, "fp8_per_tensor", "fp8_per_channel"])
+@pytest.mark.parametrize("way", [*CHECKPOINTS, "fp8_per_tensor", "fp8_per_channel"])
 def test_a_quantized_model_is_silent_until_it_is_damaged(tmp_path, way):
     def scenario():
         llm, found = start_quantized(tmp_path, way), []
@@ -160,7 +163,7 @@ def test_a_quantized_model_is_silent_until_it_is_damaged(tmp_path, way):
     assert [gap for gap in run.report["not_covered"] if gap["invariant"] == RULE] == []
 
 
-@pytest.mark.parametrize("way", FORMATS)
+@pytest.mark.parametrize("way", CHECKPOINTS)
 def test_a_weight_that_a_quantized_checkpoint_lacks_is_named(tmp_path, way):
     def scenario():
         return infersan.check(start_quantized(tmp_path, way, without=weights.TENSOR))
