@@ -108,8 +108,8 @@ class Replica:
     def weights_changed(self) -> None:
         self.ledger.weights_epoch = self.ledger.step + 1
 
-    def dispatch(self, schedule: Schedule) -> Dispatched:
-        """`judge_schedule` must follow, at the latest before the step's output."""
+    def dispatch(self, schedule: Schedule, *, judges: bool = True) -> Dispatched:
+        """Unless it `judges`, `judge_schedule` must follow before the step's output."""
         self.last = step = self.ledger.dispatch(schedule)
         finished = schedule.batch_update.finished if schedule.batch_update else ()
         if schedule.batch_update and (schedule.batch_update.preempted or self.preemptions):
@@ -130,6 +130,8 @@ class Replica:
                 counts[slot] += len(notes.admitted)
             if finished and self.response.escaping:
                 self.response.count_escapes({}, finished)
+        if judges:
+            self.judge_schedule(schedule, step)
         return step
 
     def judge_schedule(self, schedule: Schedule, step: Dispatched) -> None:

@@ -121,16 +121,16 @@ class Scheduler:
 
     def _schedule(self, schedule: Schedule) -> None:
         self._begin(schedule.step)
-        self.replica.judge_schedule(schedule, self._dispatch(schedule))
+        self._dispatch(schedule, judges=True)
 
-    def _dispatch(self, schedule: Schedule) -> Dispatched:
+    def _dispatch(self, schedule: Schedule, *, judges: bool) -> Dispatched:
         if update := schedule.batch_update:
             for request in update.finished:
                 self.origins.pop(request, None)
             for admission in update.admissions:
                 admission.origin = self.origin(admission.request, admission.origin)
                 admission.tokens = array("i", admission.tokens)
-        step = self.replica.dispatch(schedule)
+        step = self.replica.dispatch(schedule, judges=judges)
         if self._spans:
             self._spans.dispatched(schedule, step, self.identity, self._monitor.now)
         return step
@@ -162,7 +162,7 @@ class Scheduler:
         with self.at_gate():
             evidence = SlotEvidence(step, self.replica.ledger)
             schedule = evidence.schedule()
-            self._unjudged = step, evidence, schedule, self._dispatch(schedule)
+            self._unjudged = step, evidence, schedule, self._dispatch(schedule, judges=False)
         if step.result:
             self._slot_result(step.result)
 
