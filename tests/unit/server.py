@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from infersan.events import CacheGroup, Delivered
-from infersan.events.channel import RING_BYTES
+from infersan.events.channel import HEARTBEAT, RING_BYTES
 from infersan.events.process import PROCESS, Gaps
 from infersan.events.reports import Sampled
 from infersan.instrument import recorder as recorder_module
@@ -125,6 +125,7 @@ def say(**facts):
 def starve(recorder, pid):
     freeze(pid)
     for _ in range(33):
+        recorder.channel.words[HEARTBEAT] += 1  # or a slow flood would pass for its silence
         recorder.channel.send(PROCESS, Gaps([], "x" * (RING_BYTES // 32), False))
     os.kill(pid, signal.SIGCONT)
 
